@@ -1,0 +1,44 @@
+"""`make bench`: our figures and the baselines' in one run, as a table of ratios."""
+
+import argparse
+import os
+import tempfile
+from importlib import import_module
+from pathlib import Path
+
+from benchmarks.harness import Bench
+
+SUITES = ["loader", "build", "scale", "records", "training", "evaluation", "startup"]
+HEADER = "| measurement | ours | baseline | ratio | target | met |\n|---|---|---|---|---|---|"
+
+
+def figure(measured):
+    return f"{measured.median:,.{0 if measured.median >= 100 else 2 if measured.median >= 0.1 else 4}f} ±{measured.spread:.0%}"
+
+
+def line(result):
+    baseline = f"{result.baseline_name}: {figure(result.baseline)}" if result.baseline else ""
+    ratio = f"{result.value:,.2f}×" if result.baseline else ""
+    limits = [f"{sign} {limit:g}" for sign, limit in (("≥", result.at_least), ("≤", result.at_most)) if limit]
+    met = ("yes" if result.met else "**no**") if limits else ""
+    return f"| {result.name} | {figure(result.ours)} {result.unit} | {baseline} | {ratio} | {' '.join(limits)} | {met} |"
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("suites", nargs="*", default=SUITES, help=f"any of {', '.join(SUITES)}")
+    parser.add_argument("--data", type=Path, default=os.environ.get("MASKLOOM_DATA", "../shared/data"))
+    parser.add_argument("--rounds", type=int, default=5)
+    options = parser.parse_args()
+    with tempfile.TemporaryDirectory() as scratch:
+        bench = Bench(options.data.resolve(), Path(scratch), options.rounds)
+        if not bench.wikipedia.exists():
+            parser.error(f"{bench.wikipedia} is missing; docs/performance.md says what data is needed")
+        for suite in options.suites:
+            print(f"\n### {suite}\n\n{HEADER}", flush=True)
+            for result in import_module(f"benchmarks.{suite}").run(bench):
+                print(line(result), flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,4 @@
+from maskloom.cli import main
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,37 @@
+"""The command line: it parses, calls and prints. Commands import their work late, to keep `--help` quick."""
+
+import sys
+import warnings
+from typing import Any
+
+import typer
+
+from maskloom.cli import build
+from maskloom.cli.terminal import printable
+from maskloom.errors import Error
+
+app = typer.Typer(
+    help="Text in, training batches out, for masked and causal language models.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+app.command("build")(build.build)
+
+
+@app.callback()
+def _commands() -> None:
+    pass
+
+
+def _show_warning(message: Warning | str, *details: Any, **more: Any) -> None:
+    print(f"warning: {printable(str(message), keep_lines=True)}", file=sys.stderr)
+
+
+def main() -> None:
+    warnings.showwarning = _show_warning
+    try:
+        app(prog_name="maskloom")
+    except Error as error:
+        sys.exit(f"error: {printable(str(error), keep_lines=True)}")

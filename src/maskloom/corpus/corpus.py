@@ -1,0 +1,150 @@
+"""Tokenized documents, and subsets of them."""
+
+import hashlib
+import operator
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from maskloom.corpus.shard import Origin, Shard
+from maskloom.errors import OptionError, check_int, check_number
+from maskloom.tokenizer import Tokenizer
+
+Cut = tuple[int, float, bool]
+"""One `split`: its seed, its fraction, and whether this side is the held-out one."""
+
+
+class Corpus:
+    """Documents as token ids, read from memory maps. Made by `ml.build` or `ml.open`."""
+
+    def __init__(
+        self,
+        shards: Sequence[Shard],
+        tokenizer: Tokenizer,
+        *,
+        digest: str,
+        path: Path | None = None,
+        manifest: dict[str, Any] | None = None,
+        cuts: tuple[Cut, ...] = (),
+    ) -> None:
+        self.shards = list(shards)
+        self.tokenizer = tokenizer
+        self.digest = digest
+        """Identifies the content, wherever it lies."""
+        self.path = path
+        self.manifest = manifest or {}
+        self._cuts = cuts
+
+    def __len__(self) -> int:
+        return int(self._first_documents[-1])
+
+    def __getitem__(self, index: int) -> np.ndarray:
+        """A document's ids, unframed: a read-only view."""
+        shard, document = self.locate(index)
+        _, sentences = shard.offsets(document, document + 1)
+        return shard.tokens[sentences[0] : sentences[-1]]
+
+    def __iter__(self) -> Iterator[np.ndarray]:
+        return (self[index] for index in range(len(self)))
+
+    def __repr__(self) -> str:
+        name = f"{str(self.path)!r}, " if self.path else ""
+        return f"Corpus({name}{len(self):,} documents, {self.num_tokens:,} tokens)"
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in self.__dict__.items() if name != "_members"}
+
+    @cached_property
+    def num_tokens(self) -> int:
+        if not self._cuts:
+            return sum(shard.num_tokens for shard in self.shards)
+        total = 0
+        for shard in self.shards:
+            documents, sentences = shard.offsets(0, shard.num_documents)
+            total += int(np.diff(sentences[documents])[self.kept(shard, 0, shard.num_documents)].sum())
+        return total
+
+    @property
+    def share(self) -> float:
+        """The expected share of the stored documents that this side of a `split` holds."""
+        return float(np.prod([fraction if held_out else 1 - fraction for _, fraction, held_out in self._cuts]))
+
+    def text(self, index: int) -> str:
+        """A document decoded. Whatever the tokenizer normalises away (case, spacing) is gone."""
+        return self.tokenizer.decode(self[index])
+
+    def sentences(self, index: int) -> list[np.ndarray]:
+        """A document's ids, cut where the build split it."""
+        shard, document = self.locate(index)
+        _, offsets = shard.offsets(document, document + 1)
+        return np.split(self[index], offsets[1:-1] - offsets[0])
+
+    def origin(self, index: int) -> Origin:
+        """The file, line and user's id of a document."""
+        shard, document = self.locate(index)
+        return shard.origin(document)
+
+    def split(self, fraction: float, seed: int = 0) -> tuple["Corpus", "Corpus"]:
+        """The rest, and about `fraction` of the documents held out. Copies nothing.
+
+        A document's side depends on its content alone: duplicates stay together, and appending moves none.
+        """
+        fraction, seed = check_number("fraction", fraction, 0, 1), check_int("seed", seed)
+        if fraction in (0, 1):
+            raise OptionError(f"fraction={fraction:g} leaves one side empty. Give a share such as 0.01.")
+        return self._side((seed, fraction, False)), self._side((seed, fraction, True))
+
+    def document_frequencies(self, *, max_words: int = 2_000_000, threads: int | None = None) -> dict[str, int]:
+        """Word → the number of documents that hold it, commonest first, spelled as the tokenizer normalises it.
+
+        Memory is bounded by `max_words`; past that many distinct words the rarest are left out, with a warning.
+        """
+        from maskloom.corpus.frequencies import document_frequencies
+
+        return document_frequencies(self, max_words, threads)
+
+    def kept(self, shard: Shard, first: int, end: int) -> np.ndarray:
+        """int64: which of a shard's documents `first` to `end` belong to this corpus."""
+        documents = np.arange(first, end)
+        for depth, (seed, fraction, held_out) in enumerate(self._cuts):
+            # Salted by depth, so that a side can be split again with the same seed.
+            draws = _uniform(shard.hashes[documents], f"{seed}/{depth}")
+            documents = documents[(draws < fraction) == held_out]
+        return documents
+
+    def locate(self, index: int) -> tuple[Shard, int]:
+        """A document's shard, and its number there."""
+        index = operator.index(index)
+        if not -len(self) <= index < len(self):
+            raise IndexError(f"document {index} is out of range: this corpus has {len(self):,}")
+        index %= len(self)
+        number = int(np.searchsorted(self._first_documents, index, "right")) - 1
+        place = index - int(self._first_documents[number])
+        return self.shards[number], int(self._members[number][place]) if self._cuts else place
+
+    @cached_property
+    def _members(self) -> list[np.ndarray]:
+        return [self.kept(shard, 0, shard.num_documents) for shard in self.shards]
+
+    @cached_property
+    def _first_documents(self) -> np.ndarray:
+        if self._cuts:
+            return np.cumsum([0, *(len(self.kept(shard, 0, shard.num_documents)) for shard in self.shards)])
+        return np.cumsum([0, *(shard.num_documents for shard in self.shards)])
+
+    def _side(self, cut: Cut) -> "Corpus":
+        digest = hashlib.blake2b(f"{self.digest}{cut}".encode(), digest_size=16).hexdigest()
+        return Corpus(
+            self.shards, self.tokenizer, digest=digest, path=self.path, manifest=self.manifest, cuts=(*self._cuts, cut)
+        )
+
+
+def _uniform(hashes: np.ndarray, salt: str) -> np.ndarray:
+    """A number in [0, 1) for each hash."""
+    mixed = hashes ^ np.frombuffer(hashlib.blake2b(salt.encode(), digest_size=8).digest(), "<u8")
+    for multiplier in (0xBF58476D1CE4E5B9, 0x94D049BB133111EB):
+        mixed = (mixed ^ (mixed >> np.uint64(31))) * np.uint64(multiplier)
+    return (mixed >> np.uint64(11)) * 2.0**-53

@@ -1,0 +1,85 @@
+"""A run of documents as flat arrays, whichever files hold them."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from maskloom.errors import DataError
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Where a document came from."""
+
+    file: str | None
+    line: int | None
+    """From 1; the record's number where the file has no lines."""
+    id: str | int | None
+    """The value of `id_field`."""
+
+
+class Shard(ABC):
+    """Arrays are loaded on first use and then stay put, because kernels hold their addresses."""
+
+    def __init__(self, name: str, num_documents: int, num_tokens: int) -> None:
+        self.name = name
+        self.num_documents = num_documents
+        self.num_tokens = num_tokens
+        self._arrays: dict[str, np.ndarray] = {}
+
+    @abstractmethod
+    def load(self, name: str) -> np.ndarray:
+        """The array of this name: aligned, contiguous and of the right length. Its values are checked by the reader."""
+
+    @abstractmethod
+    def origin(self, document: int) -> Origin: ...
+
+    def integer_ids(self, documents: np.ndarray) -> np.ndarray:
+        """int64: the user's id of each of these documents where it is a non-negative integer, else -1."""
+        return np.full(len(documents), -1, np.int64)
+
+    def array(self, name: str) -> np.ndarray:
+        if name not in self._arrays:
+            self._arrays.setdefault(name, self.load(name))  # the first thread's array wins
+        return self._arrays[name]
+
+    @property
+    def tokens(self) -> np.ndarray:
+        """uint16 or uint32 [T]: every document's ids, back to back."""
+        return self.array("tokens")
+
+    @property
+    def sentences(self) -> np.ndarray:
+        """int64 [S + 1]: sentence s is `tokens[sentences[s]:sentences[s + 1]]`."""
+        return self.array("sentences")
+
+    @property
+    def documents(self) -> np.ndarray:
+        """int64 [D + 1]: document d is sentences `documents[d]` up to `documents[d + 1]`."""
+        return self.array("documents")
+
+    @property
+    def hashes(self) -> np.ndarray:
+        """uint64 [D]: a hash of each document's content."""
+        return self.array("hashes")
+
+    def offsets(self, first: int, end: int) -> tuple[np.ndarray, np.ndarray]:
+        """Checked views of `documents[first:end + 1]` and of the `sentences` that they span."""
+        documents = self.documents[first : end + 1]
+        self._check("document", documents, len(self.sentences) - 1, first == 0, end == self.num_documents)
+        sentences = self.sentences[documents[0] : documents[-1] + 1]
+        self._check("sentence", sentences, len(self.tokens), first == 0, end == self.num_documents)
+        return documents, sentences
+
+    def _check(self, kind: str, offsets: np.ndarray, total: int, at_start: bool, at_end: bool) -> None:
+        inside = offsets[0] >= 0 and offsets[-1] <= total and not (offsets[1:] < offsets[:-1]).any()
+        if not inside or (at_start and offsets[0] != 0) or (at_end and offsets[-1] != total):
+            raise DataError(
+                f"{self.name}: its {kind} offsets are out of order or out of range, so the file is damaged. "
+                "Run `maskloom verify` on the data, then copy or build it again."
+            )
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**self.__dict__, "_arrays": {}}

@@ -1,0 +1,84 @@
+"""The error types, and the checks of arguments that raise them."""
+
+import difflib
+import math
+import numbers
+from collections.abc import Iterable
+from importlib import import_module
+from typing import Any
+
+
+class Error(Exception):
+    """Every expected failure. The message says what happened, where, and what to do."""
+
+
+class InputError(Error):
+    """Text or a tokenizer that can't be read."""
+
+
+class DataError(Error):
+    """A corpus or record file that is missing, damaged or can't be written."""
+
+
+class OptionError(Error, ValueError):
+    """An argument that is wrong, alone or for this data."""
+
+
+class StateError(Error):
+    """A saved state that does not fit this loader."""
+
+
+class MissingExtraError(Error, ImportError):
+    """An optional dependency that is not installed."""
+
+
+class DataWarning(UserWarning):
+    """The work goes on, but the result is probably not what was meant."""
+
+
+def import_extra(module: str, extra: str) -> Any:
+    """Import an optional dependency, or say how to install it."""
+    try:
+        return import_module(module)
+    except ModuleNotFoundError as error:
+        raise MissingExtraError(
+            f"this needs {error.name or module}, which is not installed. "
+            f'In a checkout of maskloom, run: pip install ".[{extra}]"'
+        ) from error
+
+
+def suggest(word: object, choices: Iterable[str]) -> str:
+    """A sentence that names the choices, the nearest to `word` first."""
+    choices = list(choices)
+    nearest = difflib.get_close_matches(str(word), choices, n=1)
+    return (f"Did you mean {nearest[0]!r}? " if nearest else "") + f"Choose from: {', '.join(choices)}."
+
+
+def check_choice(name: str, value: object, choices: Iterable[str]) -> None:
+    choices = list(choices)
+    if not isinstance(value, str) or value not in choices:
+        raise OptionError(f"{name}={value!r} is not known. {suggest(value, choices)}")
+
+
+def check_flag(name: str, value: object) -> None:
+    if not isinstance(value, bool):
+        raise OptionError(f"{name}={value!r} must be true or false.")
+
+
+def check_int(name: str, value: object, low: int = 0, high: int | None = None) -> int:
+    """`value` as a plain int, if it is a whole number from `low` to `high`."""
+    whole = isinstance(value, numbers.Integral) and not isinstance(value, bool)
+    number = int(value) if whole else 0  # type: ignore[call-overload]
+    if not whole or number < low or (high is not None and number > high):
+        limits = f"of at least {low}" if high is None else f"from {low} to {high}"
+        raise OptionError(f"{name}={value!r} must be a whole number {limits}.")
+    return number
+
+
+def check_number(name: str, value: object, low: float = -math.inf, high: float = math.inf) -> float:
+    """`value` as a plain float, if it is a finite number from `low` to `high`."""
+    number = float(value) if isinstance(value, numbers.Real) and not isinstance(value, bool) else math.nan
+    if not (math.isfinite(number) and low <= number <= high):
+        limits = f" from {low:g} to {high:g}" if high < math.inf else f" of at least {low:g}" if low > -math.inf else ""
+        raise OptionError(f"{name}={value!r} must be a number{limits}.")
+    return number

@@ -1,0 +1,83 @@
+"""The one internal currency: every source makes Examples, and every layout and writer takes them."""
+
+from dataclasses import dataclass, fields, replace
+
+import numpy as np
+
+IGNORE = -100
+"""The label of a place where nothing is scored."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class RowShape:
+    """What all the rows of one loader have in common."""
+
+    seq_len: int
+    """L."""
+    max_per_row: int = 1
+    """K, the most sequences in a row."""
+    packed: bool = False
+    max_predictions: int = 0
+    """P, the most targets in a row."""
+    pair_task: str | None = None
+    """"nsp" or "sop" where sequences are pairs."""
+    second_type: int = 1
+    """The token type of a pair's B. RoBERTa's template has 0."""
+    causal: bool = False
+    """Labels are the inputs, unshifted."""
+    pad_id: int = 0
+
+
+@dataclass(kw_only=True, slots=True)
+class Examples:
+    """B rows of width L. Arrays are C-contiguous and belong to this object alone."""
+
+    shape: RowShape
+    inputs: np.ndarray
+    """int32 [B, L]: what the model sees, framed; sequences back to back from 0, then `pad_id`."""
+    labels: np.ndarray
+    """int32 [B, L]: the original token at each target, IGNORE elsewhere."""
+    bounds: np.ndarray
+    """int32 [B, K + 1]: sequence k is `bounds[k]:bounds[k + 1]`. Unused ones are empty; a filler row is all 0."""
+    second_starts: np.ndarray
+    """int32 [B, K]: where in the row each pair's B starts; the sequence's end where it has none."""
+    pair_labels: np.ndarray
+    """int32 [B, K]: 1 for a random or swapped B, 0 for the true one, IGNORE where there is no pair."""
+    origins: np.ndarray
+    """int64 [B, 2]: the first sequence's document and its number within that document; -1 on filler."""
+
+    @classmethod
+    def filler(cls, shape: RowShape, rows: int) -> "Examples":
+        """Rows of padding alone."""
+        return cls(
+            shape=shape,
+            inputs=np.full((rows, shape.seq_len), shape.pad_id, np.int32),
+            labels=np.full((rows, shape.seq_len), IGNORE, np.int32),
+            bounds=np.zeros((rows, shape.max_per_row + 1), np.int32),
+            second_starts=np.zeros((rows, shape.max_per_row), np.int32),
+            pair_labels=np.full((rows, shape.max_per_row), IGNORE, np.int32),
+            origins=np.full((rows, 2), -1, np.int64),
+        )
+
+    def __len__(self) -> int:
+        return len(self.inputs)
+
+    def __getitem__(self, rows: slice | np.ndarray) -> "Examples":
+        return replace(self, **{name: getattr(self, name)[rows] for name in _ARRAYS})
+
+    def __setitem__(self, rows: slice | np.ndarray, other: "Examples") -> None:
+        for name in _ARRAYS:
+            getattr(self, name)[rows] = getattr(other, name)
+
+    @property
+    def lengths(self) -> np.ndarray:
+        """int32 [B]: tokens in each row, framing included. Padding is told by this, never by id."""
+        return self.bounds[:, -1]
+
+    @property
+    def tokens(self) -> np.ndarray:
+        """int32 [B, L]: the rows as they were before masking."""
+        return np.where(self.labels == IGNORE, self.inputs, self.labels)
+
+
+_ARRAYS = [field.name for field in fields(Examples) if field.name != "shape"]

@@ -1,0 +1,95 @@
+"""The one decorator that owns Numba's settings, and the few low-level operations that kernels share."""
+
+import hashlib
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar, cast
+
+import numba
+from llvmlite import ir
+from numba.core import cgutils, event, types
+from numba.extending import intrinsic
+
+from maskloom.files import cache_folder
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+_digests: dict[str, str] = {}
+
+
+def kernel(function: Function) -> Function:
+    """Compile `function` on first call: serial, free of the GIL, and cached on disk where a folder can be written.
+
+    Indices are not checked (set NUMBA_BOUNDSCHECK=1 to check them), so the Python caller validates first.
+    """
+    folder = cache_folder("kernels")
+    users_folder = numba.config.CACHE_DIR
+    try:
+        if folder is not None:
+            numba.config.CACHE_DIR = str(folder / _digest(function.__globals__))
+        return cast(Function, numba.njit(function, nogil=True, cache=folder is not None, error_model="numpy"))
+    finally:
+        numba.config.CACHE_DIR = users_folder
+
+
+def inline(function: Function) -> Function:
+    """A helper that only kernels call. It is compiled into them."""
+    _digest(function.__globals__)
+    options = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True, "forceinline": True}
+    return cast(Function, numba.njit(function, nogil=True, error_model="numpy", **options))
+
+
+def _digest(namespace: dict[str, Any]) -> str:
+    """Names a module's compiled code. Numba's own key misses callees and constants from other files."""
+    name = namespace["__name__"]
+    if name not in _digests:
+        parts = [Path(__file__).read_bytes(), Path(namespace["__file__"]).read_bytes(), numba.config.BOUNDSCHECK]
+        for key, value in namespace.items():
+            if isinstance(value, numba.core.dispatcher.Dispatcher):
+                parts.append(_digests.get(value.py_func.__module__))
+            elif key.isupper() and isinstance(value, int | float):
+                parts.append(value)
+        _digests[name] = hashlib.blake2b(repr(parts).encode(), digest_size=8).hexdigest()
+    return _digests[name]
+
+
+class _CompileNotice(event.Listener):
+    """Explains the pause of a first run."""
+
+    said = False
+
+    def on_start(self, started: Any) -> None:
+        if not self.said and started.data["dispatcher"].py_func.__module__.startswith("maskloom."):
+            self.said = True
+            print("maskloom: compiling kernels for this machine; later runs load them from a cache.", file=sys.stderr)
+
+    def on_end(self, ended: Any) -> None:
+        pass
+
+
+event.register("numba:compile", _CompileNotice())
+
+
+@intrinsic
+def pointer(context: Any, address: Any) -> Any:
+    """An integer address as a pointer for `numba.carray`: one kernel call can then read any number of maps."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.inttoptr(arguments[0], cgutils.voidptr_t)
+
+    return types.voidptr(types.int64), generate
+
+
+@intrinsic
+def prefetch(context: Any, address: Any) -> Any:
+    """Start loading the cache line at `address`. Never faults."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        int32 = ir.IntType(32)
+        kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, int32, int32, int32])
+        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        builder.call(function, [builder.inttoptr(arguments[0], cgutils.voidptr_t), int32(0), int32(2), int32(1)])
+        return context.get_dummy_value()
+
+    return types.void(types.int64), generate
