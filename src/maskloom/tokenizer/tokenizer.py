@@ -1,0 +1,205 @@
+"""The one tokenizer type that the rest of the package knows."""
+
+import codecs
+import os
+from collections.abc import Iterable, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import msgspec
+import numpy as np
+
+from maskloom.errors import DataError, InputError, OptionError
+from maskloom.tokenizer import words
+from maskloom.tokenizer.encoded import Encoded
+from maskloom.tokenizer.template import Template
+from maskloom.tokenizer.vocabulary import Vocabulary
+
+if TYPE_CHECKING:
+    from maskloom.tokenizer.encoder import Encoder
+
+Ids = Sequence[int] | np.ndarray
+
+
+class Tokenizer:
+    """A tokenizer, the roles of its special tokens, and how it frames a sequence.
+
+    `source` is a hub name, a folder, a tokenizer.json, a vocab.txt, or a tokenizer of `transformers`, `tokenizers` or
+    maskloom, which is left unchanged. The other arguments give a role to a token of the vocabulary, by text or by id.
+    """
+
+    def __init__(
+        self,
+        source: Any,
+        *,
+        mask: str | int | None = None,
+        pad: str | int | None = None,
+        cls: str | int | None = None,
+        sep: str | int | None = None,
+        eos: str | int | None = None,
+    ) -> None:
+        roles = {"mask": mask, "pad": pad, "cls": cls, "sep": sep, "eos": eos}
+        given = {role: token for role, token in roles.items() if token is not None}
+        if isinstance(source, Tokenizer) and not given:
+            self.__dict__.update(source.__dict__)
+            return
+        from maskloom.tokenizer.identity import identify
+        from maskloom.tokenizer.sources import Source, read_source
+
+        if isinstance(source, Tokenizer):
+            found = Source(source.name, source.json, [source.config()])
+        else:
+            found = read_source(source)
+        self._adopt(found.name, *identify(found, given))
+
+    @classmethod
+    def restore(cls, json_path: str | os.PathLike[str], description: dict[str, Any]) -> "Tokenizer":
+        """The tokenizer whose `json` was saved and whose `describe()` was kept. The file is read when first needed."""
+        tokenizer = cls.__new__(cls)
+        try:
+            tokenizer._adopt(os.fspath(json_path), Path(json_path).absolute(), description)
+        except (KeyError, TypeError, ValueError, AttributeError) as error:
+            raise DataError(f"{json_path}: its description is damaged ({error!r}). Build the corpus again.") from None
+        return tokenizer
+
+    def _adopt(self, name: str, json: str | Path, description: dict[str, Any]) -> None:
+        self.name = name
+        """For display only."""
+        self._json = json
+        self._description = description
+        self.digest: str = description["digest"]
+        """The same for the same definition and roles, wherever they came from."""
+        self.vocab_size: int = description["vocab_size"]
+        self.special_ids: frozenset[int] = frozenset(description["special_ids"])
+        roles = description["roles"]
+        self.mask_id: int | None = roles["mask"]
+        self.pad_id: int | None = roles["pad"]
+        self.cls_id: int | None = roles["cls"]
+        self.sep_id: int | None = roles["sep"]
+        self.eos_id: int | None = roles["eos"]
+        self.unk_id: int | None = roles["unk"]
+        fields: dict[str, Any] = {
+            key: value if isinstance(value, int) else tuple(value) for key, value in description["template"].items()
+        }
+        self.template = Template(**fields)
+
+    def __getstate__(self) -> tuple[str, str | Path, dict[str, Any]]:
+        return self.name, self._json, self._description
+
+    def __setstate__(self, state: tuple[str, str | Path, dict[str, Any]]) -> None:
+        self._adopt(*state)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Tokenizer) and self.digest == other.digest
+
+    def __hash__(self) -> int:
+        return hash(self.digest)
+
+    def __repr__(self) -> str:
+        return f"Tokenizer({self.name!r}, vocab_size={self.vocab_size})"
+
+    def require(self, role: str, purpose: str) -> int:
+        """The id that has `role` ("mask", "pad"…). `purpose` names what needs it, as in "masking"."""
+        id: int | None = self._description["roles"][role]
+        if id is None:
+            raise OptionError(
+                f"{purpose} needs a {role} token, and the tokenizer {self.name!r} has none. Name one, by text or id: "
+                f"pass tokenizer=ml.Tokenizer(source, {role}=...) to ml.build or ml.open."
+            )
+        return id
+
+    def describe(self) -> dict[str, Any]:
+        """Roles, template, size and digest as plain values, for `restore`."""
+        return dict(msgspec.json.decode(msgspec.json.encode(self._description)))
+
+    def config(self) -> dict[str, Any]:
+        """The tokenizer_config.json with which `transformers.AutoTokenizer` loads `json`."""
+        roles = {role: id for role, id in self._description["roles"].items() if id is not None}
+        inputs = ["input_ids", *["token_type_ids"] * bool(self.template.second_type), "attention_mask"]
+        tokens = {f"{role}_token": self._vocabulary.pieces[id] for role, id in roles.items()}
+        return {"tokenizer_class": "PreTrainedTokenizerFast", "model_input_names": inputs, **tokens}
+
+    @cached_property
+    def json(self) -> str:
+        """The canonical tokenizer.json: no truncation, no padding, and the same bytes every time."""
+        if isinstance(self._json, str):
+            return self._json
+        try:
+            return self._json.read_bytes().decode()
+        except (OSError, ValueError) as error:
+            raise DataError(f"{self._json}: can't be read ({error}). Restore it, or build the corpus again.") from None
+
+    @cached_property
+    def token_flags(self) -> np.ndarray:
+        """uint8 [vocab_size]: which tokens are ordinary and which continue a word. `words` explains the bits."""
+        return words.token_flags(self._vocabulary, self.special_ids)
+
+    @cached_property
+    def replacement_ids(self) -> np.ndarray:
+        """int32, ascending: the ids fit to be random replacements."""
+        return words.replacement_ids(self._vocabulary, self.special_ids)
+
+    @cached_property
+    def spellings(self) -> list[bytes]:
+        """The UTF-8 bytes that each id adds to a word, without markers or spaces; none for special tokens."""
+        surfaces = self._vocabulary.surfaces
+        return [b"" if id in self.special_ids else surface.strip(b" ") for id, surface in enumerate(surfaces)]
+
+    def encode(self, text: str) -> np.ndarray:
+        """The ids of `text`, unframed. Text that spells a special token stays text."""
+        return self.encode_documents([text], "none").tokens
+
+    def encode_documents(self, texts: Sequence[str], split: str) -> Encoded:
+        """Each text's ids, and where its sentences, paragraphs or lines start. The ids don't depend on `split`."""
+        return self._encoder.encode(texts, split)
+
+    def decode(self, ids: Ids) -> str:
+        """The text of `ids`, special tokens included."""
+        return str(self._decoder.decode(self._checked(ids), skip_special_tokens=False))
+
+    def pieces(self, ids: Ids) -> list[str]:
+        """Each token as the vocabulary spells it."""
+        return [self._vocabulary.pieces[id] for id in self._checked(ids)]
+
+    def piece_ids(self, pieces: Iterable[str]) -> list[int]:
+        ids = self._vocabulary.ids
+        try:
+            return [ids[piece] for piece in pieces]
+        except KeyError as error:
+            raise InputError(
+                f"{error.args[0]!r} is not a token of {self.name}. Give the tokenizer that made these tokens."
+            ) from None
+
+    def display(self, ids: Ids) -> list[str]:
+        """Each token as readable text with its leading space. A character goes to the token that completes it."""
+        surfaces, decoder = self._vocabulary.surfaces, codecs.getincrementaldecoder("utf-8")("replace")
+        checked = self._checked(ids)
+        texts = [decoder.decode(surfaces[id], place == len(checked)) for place, id in enumerate(checked, 1)]
+        return texts
+
+    def _checked(self, ids: Ids) -> list[int]:
+        checked: list[int] = list(ids.tolist() if hasattr(ids, "tolist") else ids)
+        if checked and not 0 <= min(checked) <= max(checked) < self.vocab_size:
+            stray = min(checked) if min(checked) < 0 else max(checked)
+            raise OptionError(
+                f"{stray} is not an id of {self.name}, which has ids 0 to {self.vocab_size - 1}. "
+                "Use the tokenizer that made these ids, and leave out labels that mark no target."
+            )
+        return checked
+
+    @cached_property
+    def _vocabulary(self) -> Vocabulary:
+        return Vocabulary(msgspec.json.decode(self.json))
+
+    @cached_property
+    def _encoder(self) -> "Encoder":
+        from maskloom.tokenizer.encoder import Encoder
+
+        return Encoder(self.json, self.vocab_size)
+
+    @cached_property
+    def _decoder(self) -> Any:
+        import tokenizers
+
+        return tokenizers.Tokenizer.from_str(self.json)

@@ -1,0 +1,80 @@
+"""What a tokenizer.json says about each id, read without the `tokenizers` library."""
+
+import re
+from functools import cached_property
+from typing import Any
+
+_PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
+_UNPRINTABLE = [byte for byte in range(256) if byte not in _PRINTABLE]
+BYTE_OF_LETTER = {byte: byte for byte in _PRINTABLE} | {256 + place: byte for place, byte in enumerate(_UNPRINTABLE)}
+"""Byte-level vocabularies spell each byte as one printable letter."""
+
+_FALLBACK_BYTE = re.compile(r"<0x[0-9A-F]{2}>")
+
+
+def steps(component: dict[str, Any] | None) -> list[dict[str, Any]]:
+    """A normalizer, pre-tokenizer or decoder as a flat list."""
+    if component is None:
+        return []
+    if component["type"] != "Sequence":
+        return [component]
+    return [step for parts in component.values() if isinstance(parts, list) for part in parts for step in steps(part)]
+
+
+class Vocabulary:
+    def __init__(self, definition: dict[str, Any]) -> None:
+        model = definition["model"]
+        vocab = model["vocab"]
+        entries = list(vocab.items()) if isinstance(vocab, dict) else [(row[0], id) for id, row in enumerate(vocab)]
+        entries += [(token["content"], token["id"]) for token in definition["added_tokens"]]
+        self.ids: dict[str, int] = dict(entries)
+        self.pieces = [""] * (max(self.ids.values(), default=-1) + 1)
+        """Each id's token; empty for an id that has none."""
+        for piece, id in entries:
+            self.pieces[id] = piece
+        self.added: set[int] = {token["id"] for token in definition["added_tokens"]}
+        self.marked_special: set[int] = {token["id"] for token in definition["added_tokens"] if token["special"]}
+        self.unk: int | None = model.get("unk_id", self.ids.get(model.get("unk_token")))
+
+        parts = [step for key in ("normalizer", "pre_tokenizer", "decoder") for step in steps(definition.get(key))]
+        self.byte_level = any(step["type"] == "ByteLevel" for step in parts)
+        self.byte_fallback = bool(model.get("byte_fallback"))
+        self.prefix: str = model.get("continuing_subword_prefix") or ""
+        """Marks a token that continues a word."""
+        self.suffix: str = model.get("end_of_word_suffix") or ""
+        """Marks a token that ends a word."""
+        spaces = [step.get("replacement") for step in parts if step["type"] == "Metaspace"]
+        spaces += [step["content"] for step in parts if step["type"] == "Replace" and step["content"] == "▁"]
+        self.space: str = spaces[0] if spaces else ""
+        """Stands for a space, and so marks a token that starts a word."""
+        splits = {step["type"] for step in steps(definition.get("pre_tokenizer"))}
+        self.drops_spaces = not (self.byte_level or self.space) and bool(
+            splits & {"Whitespace", "WhitespaceSplit", "BertPreTokenizer"}
+        )
+        self.whole_words = model["type"] == "WordLevel"
+
+    def has(self, id: int) -> bool:
+        return 0 <= id < len(self.pieces) and self.pieces[id] != ""
+
+    @cached_property
+    def surfaces(self) -> list[bytes]:
+        """Each token as the bytes that it adds to running text, with the spaces that its markers stand for."""
+        surfaces = list(map(self._surface, self.pieces))
+        spaced = self.prefix or self.whole_words or self.drops_spaces
+        for id in self.added:
+            surfaces[id] = (" " * bool(spaced and not self.suffix) + self.pieces[id]).encode()
+        return surfaces
+
+    def _surface(self, piece: str) -> bytes:
+        before = after = b""
+        if self.suffix and piece.endswith(self.suffix):
+            piece, after = piece[: -len(self.suffix)], b" "
+        if self.prefix and piece.startswith(self.prefix) and piece != self.prefix:
+            piece = piece[len(self.prefix) :]
+        elif piece and not self.suffix and (self.prefix or self.whole_words or self.drops_spaces):
+            before = b" "
+        if self.byte_level:
+            return before + piece.translate(BYTE_OF_LETTER).encode("latin-1", "replace") + after
+        if self.byte_fallback and _FALLBACK_BYTE.fullmatch(piece):
+            return bytes([int(piece[3:5], 16)])
+        return before + (piece.replace(self.space, " ") if self.space else piece).encode() + after
