@@ -1,0 +1,77 @@
+"""The file that makes a folder a corpus: what it holds, how it was made, and a checksum of everything."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import xxhash
+
+from maskloom.errors import DataError
+
+MANIFEST = "manifest.json"
+SHARDS = "shards"
+WORK = ".building"
+"""Holds the pieces of an unfinished build."""
+FORMAT = "maskloom-corpus"
+VERSION = 1
+FEATURES: frozenset[str] = frozenset()
+"""The `required_features` that this version understands."""
+REPAIR = "Copy the corpus again, or rebuild it with --overwrite."
+
+_SEAL = re.compile(rb'"checksum": "([0-9a-f]{32})"\n}\n\Z')
+_PLAIN_NAME = re.compile(r"\w[\w.-]*")
+
+
+def checksum(data: Any) -> str:
+    return xxhash.xxh3_128_hexdigest(data)
+
+
+def file_checksum(path: Path) -> str:
+    state = xxhash.xxh3_128()
+    with open(path, "rb", buffering=0) as file:
+        while data := file.read(1 << 18):
+            state.update(data)
+    return state.hexdigest()
+
+
+def seal(manifest: dict[str, Any]) -> bytes:
+    """The manifest's text. Its last field is the checksum of all the bytes before that field."""
+    fields = {name: value for name, value in manifest.items() if name != "checksum"}
+    body = msgspec.json.format(msgspec.json.encode(fields), indent=1).removesuffix(b"\n}") + b",\n "
+    return body + f'"checksum": "{checksum(body)}"\n}}\n'.encode()
+
+
+def has_manifest(folder: Path) -> bool:
+    """Whether the folder's manifest is ours, whole or damaged. Other tools write a `manifest.json` too."""
+    try:
+        with open(folder / MANIFEST, "rb") as file:
+            if f'"{FORMAT}"'.encode() in file.read(200):
+                return True
+        return any((folder / SHARDS).glob("*/sentences.npy"))
+    except OSError:
+        return False
+
+
+def read_manifest(folder: Path) -> dict[str, Any]:
+    path = folder / MANIFEST
+    try:
+        text = path.read_bytes()
+    except (FileNotFoundError, NotADirectoryError):
+        if (folder / WORK).exists():
+            raise DataError(f"{folder}: its build has not finished. Rerun the build: it resumes.") from None
+        raise DataError(f"{folder}: is not a corpus, as it has no {MANIFEST}. Make one with `maskloom build`.") from None
+    except OSError as error:
+        raise DataError(f"{path}: can't be read ({error.strerror}). Check its permissions.") from error
+    sealed = _SEAL.search(text, max(0, len(text) - 64))
+    if not sealed or checksum(memoryview(text)[: sealed.start()]) != sealed[1].decode():
+        raise DataError(f"{path}: does not match its own checksum, so it was damaged or edited. {REPAIR}")
+    manifest: dict[str, Any] = msgspec.json.decode(text)
+    unknown = sorted(set(manifest["required_features"]) - FEATURES)
+    if manifest["version"] != VERSION or unknown:
+        needs = f"the features {', '.join(unknown)}" if unknown else f"format version {manifest['version']}"
+        raise DataError(f"{folder}: needs {needs}, which this maskloom does not have. Upgrade maskloom.")
+    for name in (*manifest["files"], *(shard["name"] for shard in manifest["shards"])):
+        if not _PLAIN_NAME.fullmatch(name):
+            raise DataError(f"{path}: names the file {name!r}, which is not inside the corpus. {REPAIR}")
+    return manifest
