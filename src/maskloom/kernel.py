@@ -15,20 +15,24 @@ from maskloom.files import cache_folder
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
+# Without Numba's runtime there are no reference counts to keep in hot loops, and compiling is quicker.
+_OPTIONS = {"nogil": True, "error_model": "numpy", "_nrt": False}
+
 _digests: dict[str, str] = {}
 
 
 def kernel(function: Function) -> Function:
     """Compile `function` on first call: serial, free of the GIL, and cached on disk where a folder can be written.
 
-    Indices are not checked (set NUMBA_BOUNDSCHECK=1 to check them), so the Python caller validates first.
+    A kernel can't allocate or return arrays, and checks no indices unless NUMBA_BOUNDSCHECK=1: its Python caller
+    allocates and validates.
     """
     folder = cache_folder("kernels")
     users_folder = numba.config.CACHE_DIR
     try:
         if folder is not None:
             numba.config.CACHE_DIR = str(folder / _digest(function.__globals__))
-        return cast(Function, numba.njit(function, nogil=True, cache=folder is not None, error_model="numpy"))
+        return cast(Function, numba.njit(function, cache=folder is not None, **_OPTIONS))
     finally:
         numba.config.CACHE_DIR = users_folder
 
@@ -37,7 +41,7 @@ def inline(function: Function) -> Function:
     """A helper that only kernels call. It is compiled into them."""
     _digest(function.__globals__)
     options = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True, "forceinline": True}
-    return cast(Function, numba.njit(function, nogil=True, error_model="numpy", **options))
+    return cast(Function, numba.njit(function, **_OPTIONS, **options))
 
 
 def _digest(namespace: dict[str, Any]) -> str:
@@ -72,13 +76,18 @@ event.register("numba:compile", _CompileNotice())
 
 
 @intrinsic
-def pointer(context: Any, address: Any) -> Any:
-    """An integer address as a pointer for `numba.carray`: one kernel call can then read any number of maps."""
+def array_at(context: Any, address: Any, length: Any, dtype: Any) -> Any:
+    """The read-only array that lies at an address: one kernel call can then read any number of maps."""
+    kind = types.Array(dtype.dtype, 1, "C", readonly=True)
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        return builder.inttoptr(arguments[0], cgutils.voidptr_t)
+        array, item = context.make_array(kind)(context, builder), context.get_data_type(kind.dtype)
+        size = context.get_constant(types.intp, context.get_abi_sizeof(item))
+        data = builder.inttoptr(arguments[0], array.data.type)
+        context.populate_array(array, data=data, shape=[arguments[1]], strides=[size], itemsize=size, meminfo=None)
+        return array._getvalue()
 
-    return types.voidptr(types.int64), generate
+    return kind(types.int64, types.intp, dtype), generate
 
 
 @intrinsic

@@ -125,6 +125,19 @@ class Corpus:
         place = index - int(self._first_documents[number])
         return self.shards[number], int(self._members[number][place]) if self._cuts else place
 
+    def integer_ids(self, indices: np.ndarray) -> np.ndarray:
+        """int64: each document's id from the user if that is an integer, else its number in the whole corpus."""
+        numbers = np.searchsorted(self._first_documents, indices, "right") - 1
+        stored_firsts = np.cumsum([0, *(shard.num_documents for shard in self.shards)])
+        ids = np.empty(len(indices), np.int64)
+        for number in np.unique(numbers).tolist():
+            here = numbers == number
+            places = indices[here] - self._first_documents[number]
+            documents = self._members[number][places] if self._cuts else places
+            given = self.shards[number].integer_ids(documents)
+            ids[here] = np.where(given >= 0, given, stored_firsts[number] + documents)
+        return ids
+
     @cached_property
     def _members(self) -> list[np.ndarray]:
         return [self.kept(shard, 0, shard.num_documents) for shard in self.shards]

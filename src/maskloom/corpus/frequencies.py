@@ -1,0 +1,136 @@
+"""In how many documents each word occurs."""
+
+import warnings
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from typing import NamedTuple
+
+import numpy as np
+
+from maskloom.corpus.blocks import Block, BlockText, bad_token, find_blocks, read_block
+from maskloom.corpus.corpus import Corpus
+from maskloom.errors import DataWarning, check_int
+from maskloom.files import usable_cores
+from maskloom.kernel import kernel
+from maskloom.words import Spellings, find_ordinary, find_slot, find_words, hash_spellings, table_size, word_hash
+
+# `block`, `place` and `length` locate one occurrence, from which the word is spelled at the end.
+WORD = np.dtype([("hash", "i8"), ("documents", "i8"), ("block", "i4"), ("place", "i4"), ("length", "i4")], align=True)
+
+
+class _Scratch(NamedTuple):
+    places: np.ndarray
+    words: np.ndarray
+    keys: np.ndarray
+    entries: np.ndarray
+    """For each slot of `keys`, the word's number in the output."""
+    last_document: np.ndarray
+
+
+@kernel
+def _count(text: BlockText, flags: np.ndarray, spellings: Spellings, scratch: _Scratch, out: np.ndarray) -> int:
+    """Returns the number of distinct words, or -1 if `out` is too small for them."""
+    count = 0
+    for document in range(len(text.firsts)):
+        start = text.offsets[text.firsts[document]] - text.offsets[0]
+        end = text.offsets[text.ends[document]] - text.offsets[0]
+        places = scratch.places[: find_ordinary(text.tokens, start, end, flags, scratch.places, 0)]
+        for word in range(find_words(text.tokens, places, flags, scratch.words)):
+            place, length = places[scratch.words[word]], scratch.words[word + 1] - scratch.words[word]
+            key = word_hash(text.tokens, place, length, spellings)
+            if key == 0:
+                continue
+            slot = find_slot(scratch.keys, key)
+            if scratch.keys[slot] == 0:
+                if count == len(out):
+                    return -1
+                scratch.keys[slot], scratch.entries[slot], scratch.last_document[slot] = key, count, -1
+                out[count]["hash"], out[count]["place"], out[count]["length"] = key, place, length
+                count += 1
+            if scratch.last_document[slot] != document:
+                scratch.last_document[slot] = document
+                out[scratch.entries[slot]]["documents"] += 1
+    return count
+
+
+def _count_block(corpus: Corpus, block: Block, spellings: Spellings) -> np.ndarray:
+    text, vocab_size = read_block(corpus, block), corpus.tokenizer.vocab_size
+    if (highest := int(text.tokens.max(initial=0))) >= vocab_size:
+        raise bad_token(corpus.shards[block.shard].name, highest, vocab_size)
+    longest = int((text.offsets[text.ends] - text.offsets[text.firsts]).max(initial=0)) + 1
+    capacity = (1 << 17) - 1
+    while True:
+        out, slots = np.zeros(capacity, WORD), table_size(capacity)
+        places, words, entries, last = (np.empty(size, np.int32) for size in (longest, longest, slots, slots))
+        scratch = _Scratch(places, words, np.zeros(slots, np.int64), entries, last)
+        if (count := _count(text, corpus.tokenizer.token_flags, spellings, scratch, out)) >= 0:
+            return out[:count].copy()
+        capacity *= 4
+
+
+def _merge(tables: list[np.ndarray]) -> np.ndarray:
+    """One entry for each word, in the order of their hashes."""
+    words = np.concatenate(tables)
+    _, firsts, inverse = np.unique(words["hash"], return_index=True, return_inverse=True)
+    merged = words[firsts]
+    merged["documents"] = np.bincount(inverse, words["documents"], len(merged))
+    return merged
+
+
+def _commonest(words: np.ndarray, count: int) -> np.ndarray:
+    return words[np.argsort(-words["documents"], kind="stable")[:count]]
+
+
+def _total(tables: Iterator[np.ndarray], max_words: int) -> tuple[np.ndarray, bool]:
+    """The sum of the tables, cut back to `max_words` as it grows, and whether it ever was."""
+    pending, size, pruned = [np.empty(0, WORD)], 0, False
+    for table in tables:
+        pending.append(table)
+        size += len(table)
+        if size > max_words:
+            merged = _merge(pending)
+            pruned |= len(merged) > max_words
+            pending, size = [_commonest(merged, max_words)], 0
+    merged = _merge(pending)
+    return _commonest(merged, max_words), pruned or len(merged) > max_words
+
+
+def _each_block(count: Callable[[int], np.ndarray], blocks: int, threads: int) -> Iterator[np.ndarray]:
+    with ThreadPoolExecutor(threads) as pool:
+        for first in range(0, blocks, 4 * threads):  # a few at a time, so that results don't pile up
+            yield from pool.map(count, range(first, min(first + 4 * threads, blocks)))
+
+
+def document_frequencies(corpus: Corpus, max_words: int, threads: int | None) -> dict[str, int]:
+    max_words = check_int("max_words", max_words, 1)
+    threads = usable_cores() if threads is None else check_int("threads", threads, 1)
+    blocks, pieces = list(find_blocks(corpus)), corpus.tokenizer.spellings
+    spellings = hash_spellings(pieces)
+
+    def count(number: int) -> np.ndarray:
+        table = _count_block(corpus, blocks[number], spellings)
+        table["block"] = number
+        return table
+
+    words, pruned = _total(_each_block(count, len(blocks), threads), max_words)
+    if pruned:
+        # A word that was cut and came back lost part of its count, so the survivors are counted again.
+        survivors = np.sort(words["hash"])
+
+        def recount(number: int) -> np.ndarray:
+            table = count(number)
+            nearest = np.searchsorted(survivors, table["hash"]).clip(max=len(survivors) - 1)
+            return table[survivors[nearest] == table["hash"]]
+
+        words, _ = _total(_each_block(recount, len(blocks), threads), max_words)
+        message = f"the corpus has more than {max_words:,} distinct words, so rare ones are left out. Raise max_words."
+        warnings.warn(message, DataWarning, stacklevel=3)
+
+    tokens = [read_block(corpus, block).tokens for block in blocks]
+    frequencies = {}
+    for _, documents, block, place, length in words.tolist():
+        spelling = b"".join([pieces[token] for token in tokens[block][place : place + length].tolist()])
+        with suppress(UnicodeDecodeError):  # a word cut at its length limit, inside a character, has no spelling
+            frequencies[spelling.decode()] = documents
+    return frequencies

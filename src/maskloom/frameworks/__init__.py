@@ -1,0 +1,1 @@
+"""NumPy ↔ torch, JAX and Paddle."""

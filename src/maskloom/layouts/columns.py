@@ -1,0 +1,97 @@
+"""The per-token arrays that layouts derive from Examples."""
+
+import numpy as np
+
+from maskloom.examples import IGNORE, Examples
+from maskloom.kernel import kernel
+from maskloom.rows.framing import fill
+
+
+def wide_columns(examples: Examples) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """int64 [B, L]: inputs, 1 on tokens and 0 on padding, and labels."""
+    inputs, mask, labels = (np.empty(examples.inputs.shape, np.int64) for _ in range(3))
+    _widen(examples.inputs, examples.labels, examples.bounds, inputs, mask, labels)
+    return inputs, mask, labels
+
+
+def numbered_columns(examples: Examples) -> tuple[np.ndarray, np.ndarray]:
+    """int32 [B, L]: each token's sequence from 1, and its position in that from 0. Both are 0 on padding."""
+    segments, positions = np.empty_like(examples.inputs), np.empty_like(examples.inputs)
+    _number(examples.bounds, segments, positions)
+    return segments, positions
+
+
+def token_types(examples: Examples, dtype: object) -> np.ndarray:
+    """[B, L]: the template's type on each pair's B and on what closes it; 0 elsewhere."""
+    types: np.ndarray = np.empty(examples.inputs.shape, dtype)  # type: ignore[call-overload]
+    _mark_seconds(examples.bounds, examples.second_starts, examples.shape.second_type, types)
+    return types
+
+
+def first_places(examples: Examples) -> np.ndarray:
+    """int32 [B, K]: where each sequence starts; 0 for unused ones."""
+    starts = examples.bounds[:, :-1]
+    return np.where(starts < examples.bounds[:, 1:], starts, 0)
+
+
+def target_slots(examples: Examples) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """int64 [B, P]: the targets' ascending positions and their ids, padded with 0; and bool [B, P], the slots in use."""
+    slots = examples.shape.max_predictions
+    positions, ids = np.zeros((2, len(examples), slots), np.int64)
+    counts = np.empty(len(examples), np.int64)
+    _list_targets(examples.labels, np.empty(examples.shape.seq_len + 1, np.int32), positions, ids, counts)
+    return positions, ids, np.arange(slots) < counts[:, None]
+
+
+@kernel
+def _widen(
+    inputs: np.ndarray,
+    labels: np.ndarray,
+    bounds: np.ndarray,
+    wide: np.ndarray,
+    mask: np.ndarray,
+    wide_labels: np.ndarray,
+) -> None:
+    for row in range(len(inputs)):
+        length = bounds[row, -1]
+        for place in range(inputs.shape[1]):
+            wide[row, place] = inputs[row, place]
+            mask[row, place] = place < length
+            wide_labels[row, place] = labels[row, place]
+
+
+@kernel
+def _number(bounds: np.ndarray, segments: np.ndarray, positions: np.ndarray) -> None:
+    for row in range(len(bounds)):
+        length, sequence = bounds[row, -1], 0
+        while bounds[row, sequence] < length:
+            start, end = bounds[row, sequence], bounds[row, sequence + 1]
+            sequence += 1
+            fill(segments[row, start:end], sequence)
+            own = positions[row, start:end]
+            for place in range(len(own)):
+                own[place] = place
+        fill(segments[row, length:], 0)
+        fill(positions[row, length:], 0)
+
+
+@kernel
+def _mark_seconds(bounds: np.ndarray, second_starts: np.ndarray, second_type: int, types: np.ndarray) -> None:
+    for row in range(len(bounds)):
+        fill(types[row], 0)
+        for sequence in range(second_starts.shape[1]):
+            fill(types[row, second_starts[row, sequence] : bounds[row, sequence + 1]], second_type)
+
+
+@kernel
+def _list_targets(
+    labels: np.ndarray, places: np.ndarray, positions: np.ndarray, ids: np.ndarray, counts: np.ndarray
+) -> None:
+    for row in range(len(labels)):
+        found = np.uint64(0)
+        for place in range(labels.shape[1]):
+            places[found] = place
+            found += np.uint64(labels[row, place] != IGNORE)
+        counts[row] = min(np.int64(found), positions.shape[1])
+        for slot in range(counts[row]):
+            positions[row, slot], ids[row, slot] = places[slot], labels[row, places[slot]]

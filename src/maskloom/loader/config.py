@@ -1,0 +1,139 @@
+"""Recipes as YAML and `key=value` overrides. The keys are those of the Python classes, read from them."""
+
+import dataclasses
+import inspect
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+from yaml import YAMLError
+
+from maskloom import formats, layouts
+from maskloom.corpus.corpus import Corpus
+from maskloom.errors import OptionError, check_choice, suggest
+from maskloom.loader.mix import Mix
+from maskloom.objectives import MLM, Causal, Ramp
+from maskloom.rows import Chunks, Pairs, Sentences
+
+# The first kind of each is the default.
+_KINDS: dict[str, dict[str, Any]] = {
+    "rows": {"sentences": Sentences, "chunks": Chunks, "pairs": Pairs},
+    "objective": {"mlm": MLM, "causal": Causal},
+    "layout": layouts.BY_NAME,
+}
+
+Config = str | os.PathLike[str] | Mapping[str, Any] | None
+
+
+def loader_arguments(
+    loader: type, config: Config, overrides: Sequence[str], given: Mapping[str, Any]
+) -> dict[str, Any]:
+    values = read_config(config, overrides)
+    _check_keys(values, inspect.signature(loader).parameters, "")
+    values = {name: value for name, value in values.items() if name not in given}
+    for name in _KINDS.keys() & values.keys():
+        values[name] = _option(name, values[name])
+    if "data" not in given:
+        if values.get("data") is None:
+            raise OptionError("the recipe names no data. Add `data: PATH` to it, or pass data=.")
+        values["data"] = open_data(values["data"])
+    return {**{name: value for name, value in values.items() if value is not None}, **given}
+
+
+def read_config(config: Config, overrides: Sequence[str]) -> dict[str, Any]:
+    """The file's values with the overrides applied, as plain containers."""
+    if isinstance(overrides, str):
+        raise OptionError(f"overrides must be a list, as in overrides=[{overrides!r}].")
+    where = str(config) if isinstance(config, str | os.PathLike) else "the recipe"
+    try:
+        merged = _load(config)
+        if (
+            not isinstance(merged, DictConfig)
+            or None in merged
+            or (len(merged) == 1 and " " in str(next(iter(merged))))
+        ):
+            raise OptionError(f"{where}: a recipe is a mapping, with lines such as `seq_len: 512`.")
+        for where in overrides:
+            if "=" not in where:
+                raise OptionError(f"{where!r} is not an override. Write key=value, as in objective.rate=0.3.")
+            merged = OmegaConf.merge(_spelled_out(merged), _spelled_out(OmegaConf.from_dotlist([where])))
+        return OmegaConf.to_container(merged, resolve=True, throw_on_missing=True)  # type: ignore[return-value]
+    except (OSError, UnicodeError, YAMLError, OmegaConfBaseException, RecursionError) as error:
+        raise OptionError(f"{where} can't be read as a recipe: {error}") from error
+
+
+def open_data(spec: Any, key: str = "data") -> Any:
+    """`spec` is a path, a list of them, a mapping of `ml.open`'s arguments, or `{mix: {name: {path, weight}}}`."""
+    if not isinstance(spec, Mapping):
+        return formats.open(spec)
+    if "mix" in spec and key == "data":
+        _check_keys(spec, ["mix"], "data.")
+        parts = spec["mix"]
+        if not isinstance(parts, Mapping) or not all(
+            isinstance(part, Mapping) and "weight" in part for part in parts.values()
+        ):
+            raise OptionError("data.mix maps each name to its `path` and `weight`.")
+        specs = {
+            name: {field: value for field, value in part.items() if field != "weight"} for name, part in parts.items()
+        }
+        return Mix({name: (open_data(specs[name], f"data.mix.{name}"), parts[name]["weight"]) for name in parts})
+    _check_keys(spec, [*inspect.signature(formats.open).parameters, "split", "mix"], f"{key}.")
+    if "path" not in spec or "mix" in spec:
+        raise OptionError(f"{key} needs a `path`.")
+    data = formats.open(**{name: value for name, value in spec.items() if name != "split"})
+    return data if spec.get("split") is None else _side(data, spec["split"], f"{key}.split")
+
+
+def _side(data: Any, split: Any, key: str) -> Corpus:
+    if not isinstance(split, Mapping) or not isinstance(data, Corpus):
+        raise OptionError(f"{key} applies to a corpus, and takes `fraction`, `seed` and `side` (train or held_out).")
+    _check_keys(split, ("fraction", "seed", "side"), f"{key}.")
+    check_choice(f"{key}.side", split.get("side", "train"), ("train", "held_out"))
+    return data.split(split.get("fraction"), split.get("seed", 0))[split.get("side") == "held_out"]  # type: ignore[arg-type]
+
+
+def _load(config: Config) -> Any:
+    if config is None or isinstance(config, Mapping):
+        return OmegaConf.create(dict(config or {}))
+    data = Path(config).read_bytes()
+    return OmegaConf.create(data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"))
+
+
+def _spelled_out(config: Any) -> Any:
+    """`rows: pairs` as `rows: {kind: pairs}`, and a path likewise, so that an override adds to it."""
+    values: Any = OmegaConf.to_container(config)
+    for name, key in (*((name, "kind") for name in _KINDS), ("data", "path")):
+        if isinstance(values.get(name), str | list):
+            values[name] = {key: values[name]}
+    return OmegaConf.create(values)
+
+
+def _option(name: str, value: Any) -> Any:
+    if value is None:
+        return None
+    options = dict(value) if isinstance(value, Mapping) else {"kind": value}
+    kind = options.pop("kind", next(iter(_KINDS[name])))
+    check_choice(f"{name}.kind", kind, _KINDS[name])
+    _check_keys(options, ["kind", *_field_names(_KINDS[name][kind])], f"{name}.")
+    if isinstance(options.get("rate"), Mapping):
+        _check_keys(options["rate"], _field_names(Ramp), f"{name}.rate.")
+        options["rate"] = Ramp(**{field: options["rate"].get(field) for field in _field_names(Ramp)})
+    return _KINDS[name][kind](**options)
+
+
+def _field_names(kind: Any) -> list[str]:
+    return [field.name for field in dataclasses.fields(kind)]
+
+
+def _check_keys(values: Mapping[Any, Any], known: Iterable[str], prefix: str) -> None:
+    known = list(known)
+    for key in values:
+        if key not in known:
+            homes = [
+                name for name, kinds in _KINDS.items() if any(key in _field_names(kind) for kind in kinds.values())
+            ]
+            hint = f"Did you mean '{homes[0]}.{key}'?" if homes and not prefix else suggest(key, known)
+            raise OptionError(f"the recipe has an unknown key, '{prefix}{key}'. {hint}")

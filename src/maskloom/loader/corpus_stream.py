@@ -1,0 +1,76 @@
+"""The stream of rows cut from a corpus."""
+
+from typing import Any
+
+import numpy as np
+
+from maskloom.corpus.blocks import bad_token
+from maskloom.corpus.corpus import Corpus
+from maskloom.errors import OptionError
+from maskloom.examples import Examples
+from maskloom.loader.order import Order
+from maskloom.loader.state import check_digest
+from maskloom.loader.stream import FILLER, Selection, Settings, Source, Stream
+from maskloom.rows.cutter import Cutter
+from maskloom.rows.cutting import SEPARATOR
+from maskloom.rows.framing import frame_rows
+from maskloom.rows.plan import RowPlan
+from maskloom.rows.spans import RowSpans, join_spans
+
+
+class CorpusStream(Stream):
+    def __init__(self, corpus: Corpus, settings: Settings, name: str = "") -> None:
+        if settings.seq_len is None or settings.rows is None:
+            raise OptionError("a corpus needs seq_len, the number of tokens in a row. Give one, such as seq_len=512.")
+        self.corpus, self.tokenizer = corpus, corpus.tokenizer
+        self._cutter = Cutter(settings.rows, corpus.tokenizer, settings.seq_len, settings.seed)
+        self._plan = RowPlan(corpus, self._cutter)
+        self._order = Order(self._plan.rows_per_block, settings.seed, name, settings.shuffle, settings.shuffle_window)
+        self.shape, self.num_rows, self.account = self._cutter.shape, self._order.num_rows, self._plan.account
+
+    def select(self, positions: np.ndarray) -> Selection:
+        keys, found, real = np.zeros(len(positions), np.int64), [], positions[positions != FILLER]
+        for visit in self._order.visits(real) if len(real) else ():
+            keys[visit.places] = visit.keys
+            found.append((visit.places, self._cutter.spans(self._plan.window(visit.blocks), visit.rows, visit.keys)))
+        whole = len(found) == 1 and len(real) == len(positions)
+        spans = found[0][1] if whole else join_spans(found, len(positions))
+        return Selection(positions, keys, np.zeros(len(positions), np.int64), *spans)
+
+    def read(self, selection: Selection) -> Examples:
+        examples, highest = self.read_unchecked(selection)
+        if highest >= self.corpus.tokenizer.vocab_size:
+            raise out_of_vocabulary(self, examples, selection, highest)
+        return examples
+
+    def read_unchecked(self, selection: Selection) -> tuple[Examples, int]:
+        """The rows and their highest id. Spans are addresses, so they may be of any corpus with this tokenizer."""
+        return frame_rows(RowSpans(selection.rows, selection.spans), self._cutter.frame, self.shape)
+
+    def sources(self, selection: Selection) -> list[list[Source]]:
+        rows = [selection.spans[first:end] for first, end in selection.rows]
+        return [[self._source(span) for span in spans if span["document"] != SEPARATOR] for spans in rows]
+
+    def use_user_ids(self, examples: Examples, selection: Selection) -> None:
+        real = examples.origins[:, 0] >= 0
+        examples.origins[real, 0] = self.corpus.integer_ids(examples.origins[real, 0])
+
+    def identity(self, position: int) -> dict[str, Any]:
+        return {"data": self.corpus.digest}
+
+    def restore(self, state: dict[str, Any]) -> None:
+        check_digest(state.get("data"), self.corpus.digest)
+
+    def _source(self, span: np.ndarray) -> Source:
+        document = int(span["document"])
+        start, origin = len(self.corpus[document]) - int(span["room"]), self.corpus.origin(document)
+        end = start + int(span["length"])
+        return Source(document=document, start=start, end=end, file=origin.file, line=origin.line, id=origin.id)
+
+
+def out_of_vocabulary(stream: Stream, examples: Examples, selection: Selection, token: int) -> Exception:
+    assert stream.tokenizer is not None
+    row = int(np.argmax((examples.inputs.view(np.uint32) == token).any(axis=1)))
+    source = stream.sources(selection.take(slice(row, row + 1)))[0][0]
+    where = f"the row at position {selection.positions[row]}, which starts in document {source.document}"
+    return bad_token(where + (f" of {source.part!r}" if source.part else ""), token, stream.tokenizer.vocab_size)

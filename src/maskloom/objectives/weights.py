@@ -1,0 +1,124 @@
+"""A table of word weights: reading it, checking it, and measuring how much of the text it covers."""
+
+import json
+import math
+import numbers
+import os
+import warnings
+from collections.abc import Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from maskloom.errors import DataWarning, InputError
+from maskloom.examples import Examples
+from maskloom.kernel import inline, kernel
+from maskloom.tokenizer import Tokenizer
+from maskloom.words import Spellings, find_ordinary, find_slot, find_words, hash_spellings, table_size, word_hash
+
+LITTLE_COVERAGE = 0.5
+
+
+class WeightTable(NamedTuple):
+    spellings: Spellings
+    """Of each token."""
+    keys: np.ndarray
+    weights: np.ndarray
+    """weight^power of the word in each slot of `keys`, scaled so that the highest is 1; 0 in empty slots."""
+
+
+@inline
+def weight_of(table: WeightTable, key: int) -> float:
+    return table.weights[find_slot(table.keys, key)]
+
+
+def weight_table(
+    source: Mapping[str, float] | str | os.PathLike[str], power: float, tokenizer: Tokenizer
+) -> WeightTable:
+    name, weights = ("word_weights", source) if isinstance(source, Mapping) else (str(source), _read(Path(source)))
+    for word, weight in weights.items():
+        number = isinstance(weight, int | float | numbers.Real) and not isinstance(weight, bool)
+        if not (isinstance(word, str) and number and abs(weight) < 1e308):
+            raise InputError(f"{name}: the entry {word!r}: {weight!r} is not a word with a finite number. Mend it.")
+    usable = {word: weight for word, weight in weights.items() if weight > 0 and word}
+    if len(usable) < len(weights):
+        negative = sum(weight < 0 for weight in weights.values())
+        _warn(
+            f"{name}: {len(weights) - len(usable):,} of {len(weights):,} words will never be masked: {negative:,} have "
+            "a negative weight, and the rest a weight of 0. To favour rare words, use a negative power."
+        )
+    _warn_if_cased(name, usable, tokenizer)
+    logs = power * np.log(np.array(list(usable.values()), np.float64))
+    # Rounded, so that the last bit of a machine's logarithm changes no mask.
+    mantissas, exponents = np.frexp(np.exp(np.maximum(logs - logs.max(initial=-math.inf), -600)))
+    slots = table_size(len(usable))
+    table = WeightTable(hash_spellings(tokenizer.spellings), np.zeros(slots, np.int64), np.zeros(slots))
+    hashes = hash_spellings([word.encode(errors="surrogatepass") for word in usable]).hashes
+    _insert(table, hashes, np.ldexp(mantissas.astype(np.float32).astype(np.float64), exponents))
+    return table
+
+
+def measure_coverage(table: WeightTable, examples: Examples, flags: np.ndarray) -> float:
+    """The share of these rows' ordinary tokens that are in words with a weight. Warns when it is little."""
+    places, words = np.empty((2, examples.shape.seq_len + 1), np.int32)
+    covered, total = _count_covered(table, examples.inputs, examples.bounds, flags, places, words)
+    coverage = covered / max(total, 1)
+    if coverage < LITTLE_COVERAGE:
+        _warn(
+            f"word_weights covers only {coverage:.1%} of the text, and unlisted words are never masked. Spell its "
+            "words as the tokenizer normalises them (case, accents); corpus.document_frequencies() does."
+        )
+    return coverage
+
+
+def _read(path: Path) -> Mapping[str, float]:
+    try:
+        weights = json.loads(path.read_bytes())
+    except OSError as error:
+        raise InputError(f"{path}: word_weights can't be read ({error.strerror}). Check the path.") from error
+    except (ValueError, RecursionError) as error:
+        raise InputError(f'{path}: not JSON ({error}). word_weights needs one object: {{"word": 3, ...}}.') from error
+    if not isinstance(weights, dict):
+        raise InputError(
+            f'{path}: holds a {type(weights).__name__}. word_weights needs one object: {{"word": 3, ...}}.'
+        )
+    return weights
+
+
+def _warn_if_cased(name: str, weights: Mapping[str, float], tokenizer: Tokenizer) -> None:
+    """A cased table still covers most of an uncased text, yet misses every name in it."""
+    capitalised = [word for word in weights if word != word.lower()]
+    if capitalised and all(spelling == spelling.lower() for spelling in tokenizer.spellings):
+        _warn(
+            f"{name}: {len(capitalised):,} of {len(weights):,} words, such as {capitalised[0]!r}, have capitals, but the "
+            "corpus is uncased, so they will never be masked. Lower-case the table."
+        )
+
+
+def _warn(message: str) -> None:
+    warnings.warn(message, DataWarning, stacklevel=2)
+
+
+@kernel
+def _insert(table: WeightTable, hashes: np.ndarray, weights: np.ndarray) -> None:
+    for index in range(len(hashes)):
+        slot = find_slot(table.keys, hashes[index])
+        table.keys[slot], table.weights[slot] = hashes[index], weights[index]
+
+
+@kernel
+def _count_covered(
+    table: WeightTable, inputs: np.ndarray, bounds: np.ndarray, flags: np.ndarray, places: np.ndarray, words: np.ndarray
+) -> tuple[int, int]:
+    covered, total = 0, 0
+    for row in range(len(inputs)):
+        for sequence in range(bounds.shape[1] - 1):
+            found = find_ordinary(inputs[row], bounds[row, sequence], bounds[row, sequence + 1], flags, places, 0)
+            total += found
+            for word in range(find_words(inputs[row], places[:found], flags, words)):
+                length = words[word + 1] - words[word]
+                covered += length * (
+                    weight_of(table, word_hash(inputs[row], places[words[word]], length, table.spellings)) > 0
+                )
+    return covered, total

@@ -1,0 +1,141 @@
+"""Cutting a block into pieces: runs of one document's tokens that stay together in a row."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from maskloom.corpus.blocks import BlockText
+from maskloom.kernel import inline, kernel
+from maskloom.randomness import below, draw, uniform
+from maskloom.words import continues
+
+PIECE = np.dtype(
+    [
+        ("start", "i4"),  # within the block
+        ("length", "i4"),
+        ("document", "i4"),  # among the block's documents, or SEPARATOR
+        ("ordinal", "i4"),  # how many pieces of the document come before it
+        ("sentence", "i4"),  # the block's sentence that it starts in; 0 for chunks
+        ("room", "i4"),  # tokens from its start to the document's end
+    ]
+)
+SEPARATOR = -1
+
+
+class SentenceRule(NamedTuple):
+    limit: int
+    min_tokens: int
+    min_sentences: int
+    """A short sequence still takes this many, where they fit the limit."""
+    short_prob: float
+    key: int
+
+
+def cut_chunks(text: BlockText, limit: int, drop_tail: bool) -> np.ndarray:
+    """Each document in pieces of `limit` tokens."""
+    pieces = np.empty(len(text.tokens) // limit + len(text.firsts), PIECE)
+    return pieces[: _cut_chunks(text, limit, limit if drop_tail else 1, pieces)]
+
+
+def cut_across(text: BlockText, limit: int, drop_tail: bool) -> tuple[np.ndarray, np.ndarray]:
+    """The block as one text in rows of `limit` tokens: the pieces, and each row's first piece with a closing entry."""
+    most_rows = (len(text.tokens) + len(text.firsts)) // limit + 1
+    pieces, row_firsts = np.empty(most_rows + 2 * len(text.firsts), PIECE), np.zeros(most_rows + 1, np.int32)
+    rows = _cut_across(text, limit, drop_tail, pieces, row_firsts)
+    return pieces[: row_firsts[rows]], row_firsts[: rows + 1]
+
+
+def cut_sentences(text: BlockText, rule: SentenceRule, flags: np.ndarray) -> np.ndarray:
+    """Each document in pieces of whole sentences."""
+    # Any two successive cuts of one sentence hold more than the limit together.
+    pieces = np.empty(len(text.offsets) + 2 * len(text.tokens) // rule.limit, PIECE)
+    return pieces[: _cut_sentences(text, rule, flags, pieces)]
+
+
+@inline
+def _record(piece: np.ndarray, start: int, end: int, document: int, ordinal: int, sentence: int, room: int) -> None:
+    piece["start"], piece["length"], piece["document"] = start, end - start, document
+    piece["ordinal"], piece["sentence"], piece["room"] = ordinal, sentence, room
+
+
+@kernel
+def _cut_chunks(text: BlockText, limit: int, min_tokens: int, pieces: np.ndarray) -> int:
+    count = 0
+    for document in range(len(text.firsts)):
+        first = text.offsets[text.firsts[document]] - text.offsets[0]
+        end = text.offsets[text.ends[document]] - text.offsets[0]
+        for start in range(first, end - min_tokens + 1, limit):
+            _record(pieces[count], start, min(start + limit, end), document, (start - first) // limit, 0, end - start)
+            count += 1
+    return count
+
+
+@kernel
+def _cut_across(text: BlockText, limit: int, drop_tail: bool, pieces: np.ndarray, row_firsts: np.ndarray) -> int:
+    count, rows, filled = 0, 0, 0
+    for document in range(len(text.firsts)):
+        start = text.offsets[text.firsts[document]] - text.offsets[0]
+        end = text.offsets[text.ends[document]] - text.offsets[0]
+        ordinal, separated = 0, count == 0
+        while start < end:
+            if separated:
+                _record(pieces[count], start, min(start + limit - filled, end), document, ordinal, 0, end - start)
+                start += pieces[count]["length"]
+                ordinal += 1
+            else:
+                _record(pieces[count], 0, 1, SEPARATOR, 0, 0, 0)
+                separated = True
+            filled += pieces[count]["length"]
+            count += 1
+            if filled == limit:
+                rows, filled = rows + 1, 0
+                row_firsts[rows] = count
+    if filled and not drop_tail:
+        rows += 1
+        row_firsts[rows] = count
+    return rows
+
+
+@inline
+def starts_word(flags: np.ndarray, before: int, token: int) -> bool:
+    # Ids outside the vocabulary are reported when their row is made.
+    return max(before, token) >= len(flags) or not continues(flags, before, token)
+
+
+@inline
+def _last_word_start(tokens: np.ndarray, flags: np.ndarray, start: int, end: int) -> int:
+    for place in range(end, start, -1):
+        if starts_word(flags, tokens[place - 1], tokens[place]):
+            return place
+    return end
+
+
+@kernel
+def _cut_sentences(text: BlockText, rule: SentenceRule, flags: np.ndarray, pieces: np.ndarray) -> int:
+    offsets, base, count = text.offsets, text.offsets[0], 0
+    for document in range(len(text.firsts)):
+        sentence, last_sentence = text.firsts[document], text.ends[document]
+        start, document_end, ordinal = offsets[sentence], offsets[last_sentence], 0
+        while start < document_end:
+            while offsets[sentence + 1] <= start:
+                sentence += 1
+            target = rule.limit
+            if rule.short_prob > 0 and uniform(draw(rule.key, 2 * start)) < rule.short_prob:
+                target = rule.min_tokens + below(draw(rule.key, 2 * start + 1), rule.limit - rule.min_tokens + 1)
+            following = sentence + 1
+            if offsets[following] - start > rule.limit:
+                end = base + _last_word_start(text.tokens, flags, start - base, start - base + rule.limit)
+            else:
+                while following < last_sentence:
+                    too_little = (
+                        following - sentence < rule.min_sentences or offsets[following] - start < rule.min_tokens
+                    )
+                    if offsets[following + 1] - start > (rule.limit if too_little else target):
+                        break
+                    following += 1
+                end = offsets[following]
+            if end - start >= rule.min_tokens:
+                _record(pieces[count], start - base, end - base, document, ordinal, sentence, document_end - start)
+                count, ordinal = count + 1, ordinal + 1
+            start, sentence = end, following - 1
+    return count

@@ -1,0 +1,70 @@
+"""The options that say how documents are cut into rows."""
+
+from dataclasses import dataclass
+
+from maskloom.errors import check_choice, check_flag, check_int, check_number
+
+
+@dataclass(frozen=True, kw_only=True)
+class Rows:
+    """What every kind of row has. Framing is added after cutting, and whatever an option drops is counted."""
+
+    pack: bool = False
+    """Sequences share a row, each framed, with its own positions, none attending to another."""
+    max_per_row: int = 32
+    """The most sequences in a packed row."""
+
+    def __post_init__(self) -> None:
+        check_flag("pack", self.pack)
+        check_int("max_per_row", self.max_per_row, 1, 1 << 20)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Chunks(Rows):
+    """Contiguous cuts that pay no heed to sentences or words."""
+
+    tail: str = "pad"
+    """"pad" keeps the short last cut of each document (of each block, across documents); "drop" drops it."""
+    across_documents: bool = False
+    """Cut a whole block as one text, with the tokenizer's `sep` (or else `eos`) between documents."""
+    frame: bool = True
+    """Add the special tokens of the tokenizer's template."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_choice("tail", self.tail, ("pad", "drop"))
+        check_flag("across_documents", self.across_documents)
+        check_flag("frame", self.frame)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sentences(Rows):
+    """Whole sentences of one document, up to the limit. An over-long one is cut between words and carried on."""
+
+    min_tokens: int = 1
+    """Sequences with fewer tokens, before framing, are dropped."""
+    short_prob: float = 0.0
+    """The chance that a sequence aims for a random shorter length. The rest goes to the next one."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_int("min_tokens", self.min_tokens, 1)
+        check_number("short_prob", self.short_prob, 0, 1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Pairs(Rows):
+    """Whole sentences, split anew each epoch into A and B. A lone sentence is split between words.
+
+    A lone token can't be split and is dropped.
+    """
+
+    task: str = "nsp"
+    """Label 1 means that B is from another document ("nsp"), or that A and B are swapped ("sop")."""
+    short_prob: float = 0.1
+    """The chance that a pair aims for a random shorter length."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_choice("task", self.task, ("nsp", "sop"))
+        check_number("short_prob", self.short_prob, 0, 1)

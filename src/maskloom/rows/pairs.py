@@ -1,0 +1,134 @@
+"""Splitting a piece into A and B, and finding a B in another document.
+
+A random B has the length of the true one, and starts and ends as that does: at a sentence's edge or inside one. So
+packs stay valid in every epoch, and only the words tell the label.
+"""
+
+import numpy as np
+
+from maskloom.kernel import array_at, inline, kernel
+from maskloom.randomness import below, draw
+from maskloom.rows.cutting import starts_word
+from maskloom.rows.spans import SECOND, RowSpans, Window, allocate_spans, block_of, write_span
+
+ATTEMPTS = 48
+"""Pieces searched for a B of the right shape. Failing that, B is the start of the roomiest, cut to fit."""
+NONE = -1
+
+
+def pair_spans(window: Window, rows: np.ndarray, keys: np.ndarray, swap: bool, flags: np.ndarray) -> RowSpans:
+    """Two spans for each piece. Unless `swap`, the window must hold pieces of two documents."""
+    out = allocate_spans(window, rows, 2)
+    _pair_spans(window, rows, keys, swap, flags, out)
+    return out
+
+
+@inline
+def _starts_word(block: np.ndarray, place: int, flags: np.ndarray) -> bool:
+    if block["width"] == 2:
+        narrow = array_at(block["tokens"], block["num_tokens"], np.uint16)
+        return starts_word(flags, np.int64(narrow[place - 1]), np.int64(narrow[place]))  # type: ignore[arg-type]
+    wide = array_at(block["tokens"], block["num_tokens"], np.uint32)
+    return starts_word(flags, np.int64(wide[place - 1]), np.int64(wide[place]))  # type: ignore[arg-type]
+
+
+@inline
+def _split(block: np.ndarray, piece: np.ndarray, flags: np.ndarray, bits: int) -> tuple[int, bool, bool]:
+    """The length of A, and whether B starts a sentence and ends one."""
+    offsets, length = array_at(block["offsets"], block["num_offsets"], np.int64), piece["length"]
+    start, first = offsets[0] + piece["start"], piece["sentence"] + 1
+    last = first
+    while offsets[last] < start + length:
+        last += 1
+    ends_sentence = offsets[last] == start + length
+    if last > first:
+        return offsets[first + below(bits, last - first)] - start, True, ends_sentence
+    chosen = below(bits, length - 1)  # type: ignore[arg-type]
+    for step in range(length - 1):
+        split = 1 + (chosen + step) % (length - 1)
+        if _starts_word(block, piece["start"] + split, flags):  # type: ignore[arg-type]
+            return split, False, ends_sentence  # type: ignore[return-value]
+    return 1 + chosen, False, ends_sentence
+
+
+@inline
+def _find_sentences(block: np.ndarray, donor: np.ndarray, length: int) -> int:
+    """How far into `donor` a run of whole sentences of exactly `length` tokens starts."""
+    offsets = array_at(block["offsets"], block["num_offsets"], np.int64)
+    start = offsets[0] + donor["start"]
+    latest = start + min(donor["length"] - 1, donor["room"] - length)
+    first = last = donor["sentence"] + 1
+    while offsets[first] <= latest:
+        while offsets[last] < offsets[first] + length:
+            last += 1
+        if offsets[last] == offsets[first] + length:
+            return offsets[first] - start
+        first += 1
+    return NONE
+
+
+@inline
+def _find_words(block: np.ndarray, donor: np.ndarray, length: int, ends: bool, flags: np.ndarray, bits: int) -> int:
+    """How far into `donor` a run of `length` tokens starts, at a word. If `ends`, it ends a sentence."""
+    offsets = array_at(block["offsets"], block["num_offsets"], np.int64)
+    start, sentence = offsets[0] + donor["start"], donor["sentence"]
+    while offsets[sentence] < start + min(donor["room"], donor["length"] + length):
+        short_by = 0 if ends else below(bits, offsets[sentence + 1] - offsets[sentence])
+        skip = offsets[sentence + 1] - short_by - length - start
+        if skip > 0 and _starts_word(block, donor["start"] + skip, flags):
+            return skip
+        sentence += 1
+    return NONE
+
+
+@inline
+def _other_document(window: Window, own: int, key: int) -> int:
+    """A random piece that is not of document `own`."""
+    piece = 0
+    for step in range(len(window.pieces) + ATTEMPTS):
+        # Where one document fills nearly the whole window, chance gives way to a scan.
+        piece = below(draw(key, step), len(window.pieces)) if step < ATTEMPTS else (piece + 1) % len(window.pieces)
+        if window.blocks[block_of(window, piece)]["first_document"] + window.pieces[piece]["document"] != own:
+            break
+    return piece
+
+
+@inline
+def _displace(window: Window, second: np.ndarray, starts: bool, ends: bool, flags: np.ndarray, key: int) -> None:
+    """Replace the true B in `second` with a random one."""
+    length, roomiest = second["length"], NONE
+    for attempt in range(ATTEMPTS):
+        bits = draw(key, attempt)
+        number = _other_document(window, second["document"], bits)  # type: ignore[arg-type]
+        block, donor = window.blocks[block_of(window, number)], window.pieces[number]
+        if roomiest == NONE or donor["room"] > window.pieces[roomiest]["room"]:
+            roomiest = number
+        if donor["room"] <= length:
+            continue
+        skip = _find_sentences(block, donor, length) if starts else _find_words(block, donor, length, ends, flags, bits)
+        if skip != NONE:
+            write_span(second, block, donor, skip, length)  # type: ignore[arg-type]
+            return
+    donor = window.pieces[roomiest]
+    write_span(second, window.blocks[block_of(window, roomiest)], donor, 0, min(length, donor["room"]))
+
+
+@kernel
+def _pair_spans(
+    window: Window, rows: np.ndarray, keys: np.ndarray, swap: bool, flags: np.ndarray, out: RowSpans
+) -> None:
+    for index in range(len(rows)):
+        first_piece = window.row_firsts[rows[index]]
+        block = window.blocks[block_of(window, first_piece)]
+        for number in range((out.extents[index, 1] - out.extents[index, 0]) // 2):
+            piece, place = window.pieces[first_piece + number], out.extents[index, 0] + 2 * number
+            key = draw(keys[index], -1 - number)  # objectives count upwards from the same key
+            split, starts, ends = _split(block, piece, flags, draw(key, 0))
+            label = draw(key, 1) & 1
+            swapped = label if swap else 0
+            write_span(out.spans[place + swapped], block, piece, 0, split)
+            write_span(out.spans[place + 1 - swapped], block, piece, split, piece["length"] - split)
+            second = out.spans[place + 1]
+            if label and not swap:
+                _displace(window, second, starts, ends, flags, draw(key, 2))
+            second["role"], second["label"] = SECOND, label

@@ -1,0 +1,109 @@
+"""From row numbers to spans: addresses of tokens in memory, in the order in which a row holds them."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from maskloom.examples import IGNORE
+from maskloom.kernel import inline, kernel
+from maskloom.rows.cutting import SEPARATOR
+
+SPAN = np.dtype(
+    [
+        ("address", "i8"),
+        ("document", "i8"),  # its number in the corpus, or SEPARATOR
+        ("length", "i4"),
+        ("width", "i4"),  # bytes per token
+        ("room", "i4"),
+        ("ordinal", "i4"),
+        ("role", "i4"),
+        ("label", "i4"),
+    ]
+)
+OPENS, CONTINUES, SECOND = 0, 1, 2
+"""A span's role: it starts a sequence, runs on in one, or is a pair's B."""
+
+PLACED_BLOCK = np.dtype(
+    [
+        ("first_piece", "i8"),
+        ("first_document", "i8"),
+        ("tokens", "i8"),  # an address
+        ("num_tokens", "i8"),
+        ("width", "i8"),
+        ("offsets", "i8"),  # an address
+        ("num_offsets", "i8"),
+    ]
+)
+
+
+class Window(NamedTuple):
+    """Some blocks, cut into rows. Row r is `pieces[row_firsts[r]:row_firsts[r + 1]]`."""
+
+    blocks: np.ndarray
+    pieces: np.ndarray
+    row_firsts: np.ndarray
+
+
+class RowSpans(NamedTuple):
+    """Row r is `spans[extents[r, 0]:extents[r, 1]]`."""
+
+    extents: np.ndarray
+    spans: np.ndarray
+
+
+def allocate_spans(window: Window, rows: np.ndarray, per_piece: int) -> RowSpans:
+    counts = (window.row_firsts[rows + 1] - window.row_firsts[rows]) * per_piece
+    ends = np.cumsum(counts, dtype=np.int64)
+    return RowSpans(np.stack([ends - counts, ends], axis=1), np.empty(ends[-1], SPAN))
+
+
+def join_spans(parts: Sequence[tuple[np.ndarray, RowSpans]], rows: int) -> RowSpans:
+    """Put each part's rows at the places given with it. Rows that no part has stay empty."""
+    extents, total = np.zeros((rows, 2), np.int64), 0
+    for places, part in parts:
+        extents[places] = part.extents + total
+        total += len(part.spans)
+    # As plain bytes: NumPy copies records field by field.
+    spans = np.concatenate([np.empty(0, np.uint8), *(part.spans.view(np.uint8) for _, part in parts)])
+    return RowSpans(extents, spans.view(SPAN))
+
+
+def single_spans(window: Window, rows: np.ndarray, separator: np.ndarray | None) -> RowSpans:
+    """Each piece is a sequence; or, given the uint32 separator of documents, each row is one."""
+    out = allocate_spans(window, rows, 1)
+    _single_spans(window, rows, 0 if separator is None else separator.ctypes.data, out)
+    return out
+
+
+@inline
+def block_of(window: Window, piece: int) -> int:
+    low, size = 0, len(window.blocks)
+    while size > 1:
+        half = size >> 1
+        low += half * (window.blocks[low + half]["first_piece"] <= piece)
+        size -= half
+    return low
+
+
+@inline
+def write_span(span: np.ndarray, block: np.ndarray, piece: np.ndarray, skip: int, length: int) -> None:
+    """`length` tokens, from `skip` tokens into `piece`."""
+    span["address"] = block["tokens"] + (piece["start"] + skip) * block["width"]
+    span["document"] = block["first_document"] + piece["document"]
+    span["length"], span["width"], span["room"] = length, block["width"], piece["room"] - skip
+    span["ordinal"], span["role"], span["label"] = piece["ordinal"], OPENS, IGNORE
+
+
+@kernel
+def _single_spans(window: Window, rows: np.ndarray, separator: int, out: RowSpans) -> None:
+    for index in range(len(rows)):
+        first = window.row_firsts[rows[index]]
+        block = window.blocks[block_of(window, first)]
+        for number in range(out.extents[index, 1] - out.extents[index, 0]):
+            piece, span = window.pieces[first + number], out.spans[out.extents[index, 0] + number]
+            write_span(span, block, piece, 0, piece["length"])
+            if separator and number:
+                span["role"] = CONTINUES
+            if piece["document"] == SEPARATOR:
+                span["address"], span["width"], span["document"] = separator, 4, SEPARATOR
