@@ -14,6 +14,8 @@ from numba.extending import intrinsic
 from maskloom.files import cache_folder
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+Record = Any
+"""One element of a structured array. Inside a kernel it is a reference, so its fields can be assigned."""
 
 # Without Numba's runtime there are no reference counts to keep in hot loops, and compiling is quicker.
 _OPTIONS = {"nogil": True, "error_model": "numpy", "_nrt": False}

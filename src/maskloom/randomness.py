@@ -3,6 +3,7 @@
 import hashlib
 
 import numpy as np
+from numba import int64, uint64
 
 from maskloom.kernel import inline, kernel
 
@@ -18,10 +19,10 @@ def root_key(seed: int, purpose: str) -> int:
 @inline
 def draw(key: int, counter: int) -> int:
     """64 random bits, by SplitMix64. They can serve as a key in turn."""
-    bits = np.uint64(key) + np.uint64(counter + 1) * np.uint64(0x9E3779B97F4A7C15)
-    bits = (bits ^ (bits >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-    bits = (bits ^ (bits >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    return np.int64(bits ^ (bits >> np.uint64(31)))  # type: ignore[return-value]
+    bits = uint64(key) + uint64(counter + 1) * uint64(0x9E3779B97F4A7C15)
+    bits = (bits ^ (bits >> uint64(30))) * uint64(0xBF58476D1CE4E5B9)
+    bits = (bits ^ (bits >> uint64(27))) * uint64(0x94D049BB133111EB)
+    return int64(bits ^ (bits >> uint64(31)))
 
 
 @inline

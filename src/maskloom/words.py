@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
+from numba import int64, uint32, uint64
 
 from maskloom.kernel import inline, kernel
 from maskloom.tokenizer.words import ORDINARY
@@ -30,39 +31,39 @@ def continues(flags: np.ndarray, before: int, token: int) -> bool:
 @inline
 def find_ordinary(tokens: np.ndarray, start: int, end: int, flags: np.ndarray, places: np.ndarray, count: int) -> int:
     """Append the places of the ordinary tokens in `tokens[start:end]` to `places[:count]`; returns the new count."""
-    found = np.uint64(count)  # unsigned indices spare Numba its test for negative ones
-    for place in range(np.uint64(start), np.uint64(end)):
+    found = uint64(count)  # unsigned indices spare Numba its test for negative ones
+    for place in range(uint64(start), uint64(end)):
         places[found] = place
-        found += np.uint64(flags[np.uint32(tokens[place])] & ORDINARY != 0)
-    return np.int64(found)  # type: ignore[return-value]
+        found += uint64(flags[uint32(tokens[place])] & ORDINARY != 0)
+    return int64(found)
 
 
 @inline
 def find_words(tokens: np.ndarray, places: np.ndarray, flags: np.ndarray, words: np.ndarray) -> int:
     """Group `places` so that word w is `places[words[w]:words[w + 1]]`; returns the number of words."""
-    count, length, tail, expected = np.uint64(0), 0, 0, 0
+    count, length, tail, expected = uint64(0), 0, 0, 0
     for index in range(len(places)):
-        place = np.int64(np.uint32(places[index]))
-        token_flags = np.int64(flags[np.uint32(tokens[place])])
+        place = int64(uint32(places[index]))
+        token_flags = int64(flags[uint32(tokens[place])])
         joined = (tail & token_flags & 7 != 0) & (place == expected) & (length < MAX_WORD_TOKENS)
         words[count] = index
-        count += np.uint64(not joined)
+        count += uint64(not joined)
         length = length * joined + 1
-        tail, expected = token_flags >> 4, place + 1  # type: ignore[assignment]
+        tail, expected = token_flags >> 4, place + 1
     words[count] = len(places)
-    return np.int64(count)  # type: ignore[return-value]
+    return int64(count)
 
 
 @inline
 def _extend(value: int, scale: int, addend: int) -> int:
-    return np.int64(np.uint64(value) * np.uint64(scale) + np.uint64(addend))  # signed sums must not overflow
+    return int64(uint64(value) * uint64(scale) + uint64(addend))  # signed sums must not overflow
 
 
 @inline
 def word_hash(tokens: np.ndarray, place: int, length: int, spellings: Spellings) -> int:
-    value = spellings.hashes[np.uint32(tokens[place])]
+    value = spellings.hashes[uint32(tokens[place])]
     for following in range(place + 1, place + length):
-        token = np.uint32(tokens[following])
+        token = uint32(tokens[following])
         value = _extend(value, spellings.scales[token], spellings.hashes[token])
     return value
 
@@ -87,7 +88,7 @@ def _hash_each(data: np.ndarray, offsets: np.ndarray, out: Spellings) -> None:
     for index in range(len(offsets) - 1):
         value, scale = 0, 1
         for place in range(offsets[index], offsets[index + 1]):
-            value = _extend(value, HASH_BASE, np.int64(data[place]) + 1)
+            value = _extend(value, HASH_BASE, int64(data[place]) + 1)
             scale *= HASH_BASE
         out.hashes[index], out.scales[index] = value, scale
 

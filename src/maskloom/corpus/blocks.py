@@ -1,6 +1,7 @@
 """Blocks: runs of whole documents, about a million tokens each. They are the unit of cutting, packing and counting."""
 
 from collections.abc import Iterator
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -40,8 +41,7 @@ def find_blocks(corpus: Corpus) -> Iterator[Block]:
             marks = [shard.num_tokens * part // count for part in range(1, count)]
             starts = np.searchsorted(shard.documents, np.searchsorted(shard.sentences, marks))
             edges.update(np.minimum(starts, shard.num_documents).tolist())
-        ordered = sorted(edges)
-        yield from (Block(number, first, end) for first, end in zip(ordered, ordered[1:], strict=False))
+        yield from (Block(number, first, end) for first, end in pairwise(sorted(edges)))
 
 
 def read_block(corpus: Corpus, block: Block) -> BlockText:

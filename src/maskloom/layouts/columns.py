@@ -1,6 +1,7 @@
 """The per-token arrays that layouts derive from Examples."""
 
 import numpy as np
+from numba import int64, uint64
 
 from maskloom.examples import IGNORE, Examples
 from maskloom.kernel import kernel
@@ -35,7 +36,7 @@ def first_places(examples: Examples) -> np.ndarray:
 
 
 def target_slots(examples: Examples) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """int64 [B, P]: the targets' ascending positions and their ids, padded with 0; and bool [B, P], the slots in use."""
+    """int64 [B, P]: the targets' ascending positions and ids, padded with 0; and bool [B, P], the slots in use."""
     slots = examples.shape.max_predictions
     positions, ids = np.zeros((2, len(examples), slots), np.int64)
     counts = np.empty(len(examples), np.int64)
@@ -88,10 +89,10 @@ def _list_targets(
     labels: np.ndarray, places: np.ndarray, positions: np.ndarray, ids: np.ndarray, counts: np.ndarray
 ) -> None:
     for row in range(len(labels)):
-        found = np.uint64(0)
+        found = uint64(0)
         for place in range(labels.shape[1]):
             places[found] = place
-            found += np.uint64(labels[row, place] != IGNORE)
-        counts[row] = min(np.int64(found), positions.shape[1])
+            found += uint64(labels[row, place] != IGNORE)
+        counts[row] = min(int64(found), positions.shape[1])
         for slot in range(counts[row]):
             positions[row, slot], ids[row, slot] = places[slot], labels[row, places[slot]]

@@ -28,10 +28,8 @@ _KINDS: dict[str, dict[str, Any]] = {
 Config = str | os.PathLike[str] | Mapping[str, Any] | None
 
 
-def loader_arguments(
-    loader: type, config: Config, overrides: Sequence[str], given: Mapping[str, Any]
-) -> dict[str, Any]:
-    values = read_config(config, overrides)
+def loader_arguments(loader: type, values: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
+    """The arguments of `loader` for a recipe's plain values. Those `given` win."""
     _check_keys(values, inspect.signature(loader).parameters, "")
     values = {name: value for name, value in values.items() if name not in given}
     for name in _KINDS.keys() & values.keys():
@@ -56,10 +54,11 @@ def read_config(config: Config, overrides: Sequence[str]) -> dict[str, Any]:
             or (len(merged) == 1 and " " in str(next(iter(merged))))
         ):
             raise OptionError(f"{where}: a recipe is a mapping, with lines such as `seq_len: 512`.")
+        merged = _spelled_out(merged)
         for where in overrides:
             if "=" not in where:
                 raise OptionError(f"{where!r} is not an override. Write key=value, as in objective.rate=0.3.")
-            merged = OmegaConf.merge(_spelled_out(merged), _spelled_out(OmegaConf.from_dotlist([where])))
+            merged = OmegaConf.merge(merged, _spelled_out(OmegaConf.from_dotlist([where])))
         return OmegaConf.to_container(merged, resolve=True, throw_on_missing=True)  # type: ignore[return-value]
     except (OSError, UnicodeError, YAMLError, OmegaConfBaseException, RecursionError) as error:
         raise OptionError(f"{where} can't be read as a recipe: {error}") from error

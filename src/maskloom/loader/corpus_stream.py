@@ -6,7 +6,6 @@ import numpy as np
 
 from maskloom.corpus.blocks import bad_token
 from maskloom.corpus.corpus import Corpus
-from maskloom.errors import OptionError
 from maskloom.examples import Examples
 from maskloom.loader.order import Order
 from maskloom.loader.state import check_digest
@@ -20,8 +19,7 @@ from maskloom.rows.spans import RowSpans, join_spans
 
 class CorpusStream(Stream):
     def __init__(self, corpus: Corpus, settings: Settings, name: str = "") -> None:
-        if settings.seq_len is None or settings.rows is None:
-            raise OptionError("a corpus needs seq_len, the number of tokens in a row. Give one, such as seq_len=512.")
+        assert settings.seq_len is not None and settings.rows is not None
         self.corpus, self.tokenizer = corpus, corpus.tokenizer
         self._cutter = Cutter(settings.rows, corpus.tokenizer, settings.seq_len, settings.seed)
         self._plan = RowPlan(corpus, self._cutter)

@@ -36,13 +36,14 @@ class Loader:
     """Batches of rows. A row is a pure function of the data, the recipe, the seed and its position.
 
     A loop yields the rest of the current epoch; the next loop is the next epoch. `batch_size` is per rank.
+    On a corpus, `seq_len`, `rows` and `objective` default to 512, `Sentences()` and `MLM()`; on records, to as stored.
     """
 
     def __init__(
         self,
         data: Corpus | Records | Mix,
         seq_len: int | None = None,
-        batch_size: int = 32,
+        batch_size: int = 64,
         *,
         rows: Rows | None = None,
         objective: Objective | None = None,
@@ -64,6 +65,7 @@ class Loader:
             raise OptionError(f"rows={rows!r} must be ml.Chunks(...), ml.Sentences(...) or ml.Pairs(...).")
         if isinstance(next(iter(data.parts.values()))[0] if isinstance(data, Mix) else data, Corpus):
             rows, objective = Sentences() if rows is None else rows, MLM() if objective is None else objective
+            seq_len = 512 if seq_len is None else seq_len
         check_flag("shuffle", shuffle)
         check_flag("check", check)
         check_choice("last", last, LAST)
@@ -102,10 +104,10 @@ class Loader:
     def from_config(
         cls, config: str | os.PathLike[str] | Mapping[str, Any] | None, overrides: Sequence[str] = (), **arguments: Any
     ) -> "Loader":
-        """A loader from a YAML file or a mapping with the Python names, then `key=value` overrides, then `arguments`."""
-        from maskloom.loader.config import loader_arguments
+        """From a YAML file or a mapping with the Python names, then `key=value` overrides, then `arguments`."""
+        from maskloom.loader.config import loader_arguments, read_config
 
-        return cls(**loader_arguments(cls, config, overrides, arguments))
+        return cls(**loader_arguments(cls, read_config(config, overrides), arguments))
 
     @property
     def shape(self) -> RowShape:

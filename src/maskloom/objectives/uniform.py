@@ -1,6 +1,7 @@
 """Masking kernels that favour no word: by token, by whole word and by span."""
 
 import numpy as np
+from numba import int64
 
 from maskloom.kernel import inline, kernel
 from maskloom.objectives.targets import (
@@ -41,7 +42,7 @@ def mask_words(rows: MaskRows, rule: MaskRule, scratch: Scratch, span_shares: np
             for word in range(count):
                 order[word], scratch.taken[word] = word, 0
             scratch.taken[count] = 0
-            left = np.int64(budget)
+            left = int64(budget)
             if len(span_shares):
                 left = _take_spans(rows, row, places, count, left, rule, scratch, span_shares, draw(key, 1 << 40))
             # After spans, single words fill what a crowded sequence has left.

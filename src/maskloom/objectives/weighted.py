@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 import numpy as np
+from numba import int64
 
 from maskloom.kernel import inline, kernel
 from maskloom.objectives.targets import (
@@ -106,7 +107,7 @@ def mask_weighted(
             places = scratch.places[scratch.firsts[sequence] : scratch.firsts[sequence + 1]]
             count = find_words(rows.inputs[row], places, rule.flags, words)
             _, leaves = _fill(rows.inputs[row], places, words[: count + 1], table, urn)
-            left, listed = np.int64(budget), 0
+            left, listed = int64(budget), 0
             while left > 0 and urn.sums[1] > 0:
                 first = listed
                 listed = _list_occurrences(urn, _draw_entry(urn.sums, leaves, draw(key, 2 * first)), order, first)

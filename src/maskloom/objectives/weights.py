@@ -78,7 +78,7 @@ def _read(path: Path) -> Mapping[str, float]:
     except OSError as error:
         raise InputError(f"{path}: word_weights can't be read ({error.strerror}). Check the path.") from error
     except (ValueError, RecursionError) as error:
-        raise InputError(f'{path}: not JSON ({error}). word_weights needs one object: {{"word": 3, ...}}.') from error
+        raise InputError(f'{path}: not JSON ({error}). Write one object: {{"word": 3, ...}}.') from error
     if not isinstance(weights, dict):
         raise InputError(
             f'{path}: holds a {type(weights).__name__}. word_weights needs one object: {{"word": 3, ...}}.'

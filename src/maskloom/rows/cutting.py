@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from maskloom.corpus.blocks import BlockText
-from maskloom.kernel import inline, kernel
+from maskloom.kernel import Record, inline, kernel
 from maskloom.randomness import below, draw, uniform
 from maskloom.words import continues
 
@@ -53,7 +53,7 @@ def cut_sentences(text: BlockText, rule: SentenceRule, flags: np.ndarray) -> np.
 
 
 @inline
-def _record(piece: np.ndarray, start: int, end: int, document: int, ordinal: int, sentence: int, room: int) -> None:
+def _record(piece: Record, start: int, end: int, document: int, ordinal: int, sentence: int, room: int) -> None:
     piece["start"], piece["length"], piece["document"] = start, end - start, document
     piece["ordinal"], piece["sentence"], piece["room"] = ordinal, sentence, room
 

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 import numpy as np
+from numba import uint32
 
 from maskloom.examples import IGNORE, Examples, RowShape
 from maskloom.kernel import array_at, inline, kernel, prefetch
@@ -64,10 +65,10 @@ def _append(row: np.ndarray, place: int, tokens: np.ndarray) -> int:
 
 @inline
 def _highest(row: np.ndarray) -> int:
-    highest = np.uint32(0)
+    highest = uint32(0)
     for index in range(len(row)):
-        highest = max(highest, np.uint32(row[index]))
-    return highest  # type: ignore[return-value]
+        highest = max(highest, uint32(row[index]))
+    return highest
 
 
 @inline
@@ -81,7 +82,7 @@ def _prefetch_row(rows: RowSpans, row: int) -> None:
 
 @kernel
 def _frame_rows(rows: RowSpans, frame: Frame, pad_id: int, out: _Out) -> int:
-    highest = np.uint32(0)
+    highest = uint32(0)
     for row in range(len(rows.extents)):
         if row + 1 < len(rows.extents):
             _prefetch_row(rows, row + 1)
@@ -112,5 +113,5 @@ def _frame_rows(rows: RowSpans, frame: Frame, pad_id: int, out: _Out) -> int:
         fill(out.second_starts[row, sequence:], place)
         fill(tokens[place:], pad_id)
         fill(out.labels[row], IGNORE)
-        highest = max(highest, _highest(tokens[:place]))  # type: ignore[assignment]
-    return highest  # type: ignore[return-value]
+        highest = max(highest, _highest(tokens[:place]))
+    return highest

@@ -5,8 +5,9 @@ packs stay valid in every epoch, and only the words tell the label.
 """
 
 import numpy as np
+from numba import int64
 
-from maskloom.kernel import array_at, inline, kernel
+from maskloom.kernel import Record, array_at, inline, kernel
 from maskloom.randomness import below, draw
 from maskloom.rows.cutting import starts_word
 from maskloom.rows.spans import SECOND, RowSpans, Window, allocate_spans, block_of, write_span
@@ -24,16 +25,16 @@ def pair_spans(window: Window, rows: np.ndarray, keys: np.ndarray, swap: bool, f
 
 
 @inline
-def _starts_word(block: np.ndarray, place: int, flags: np.ndarray) -> bool:
+def _starts_word(block: Record, place: int, flags: np.ndarray) -> bool:
     if block["width"] == 2:
         narrow = array_at(block["tokens"], block["num_tokens"], np.uint16)
-        return starts_word(flags, np.int64(narrow[place - 1]), np.int64(narrow[place]))  # type: ignore[arg-type]
+        return starts_word(flags, int64(narrow[place - 1]), int64(narrow[place]))
     wide = array_at(block["tokens"], block["num_tokens"], np.uint32)
-    return starts_word(flags, np.int64(wide[place - 1]), np.int64(wide[place]))  # type: ignore[arg-type]
+    return starts_word(flags, int64(wide[place - 1]), int64(wide[place]))
 
 
 @inline
-def _split(block: np.ndarray, piece: np.ndarray, flags: np.ndarray, bits: int) -> tuple[int, bool, bool]:
+def _split(block: Record, piece: Record, flags: np.ndarray, bits: int) -> tuple[int, bool, bool]:
     """The length of A, and whether B starts a sentence and ends one."""
     offsets, length = array_at(block["offsets"], block["num_offsets"], np.int64), piece["length"]
     start, first = offsets[0] + piece["start"], piece["sentence"] + 1
@@ -43,16 +44,16 @@ def _split(block: np.ndarray, piece: np.ndarray, flags: np.ndarray, bits: int) -
     ends_sentence = offsets[last] == start + length
     if last > first:
         return offsets[first + below(bits, last - first)] - start, True, ends_sentence
-    chosen = below(bits, length - 1)  # type: ignore[arg-type]
+    chosen = below(bits, length - 1)
     for step in range(length - 1):
         split = 1 + (chosen + step) % (length - 1)
-        if _starts_word(block, piece["start"] + split, flags):  # type: ignore[arg-type]
-            return split, False, ends_sentence  # type: ignore[return-value]
+        if _starts_word(block, piece["start"] + split, flags):
+            return split, False, ends_sentence
     return 1 + chosen, False, ends_sentence
 
 
 @inline
-def _find_sentences(block: np.ndarray, donor: np.ndarray, length: int) -> int:
+def _find_sentences(block: Record, donor: Record, length: int) -> int:
     """How far into `donor` a run of whole sentences of exactly `length` tokens starts."""
     offsets = array_at(block["offsets"], block["num_offsets"], np.int64)
     start = offsets[0] + donor["start"]
@@ -68,7 +69,7 @@ def _find_sentences(block: np.ndarray, donor: np.ndarray, length: int) -> int:
 
 
 @inline
-def _find_words(block: np.ndarray, donor: np.ndarray, length: int, ends: bool, flags: np.ndarray, bits: int) -> int:
+def _find_words(block: Record, donor: Record, length: int, ends: bool, flags: np.ndarray, bits: int) -> int:
     """How far into `donor` a run of `length` tokens starts, at a word. If `ends`, it ends a sentence."""
     offsets = array_at(block["offsets"], block["num_offsets"], np.int64)
     start, sentence = offsets[0] + donor["start"], donor["sentence"]
@@ -94,12 +95,12 @@ def _other_document(window: Window, own: int, key: int) -> int:
 
 
 @inline
-def _displace(window: Window, second: np.ndarray, starts: bool, ends: bool, flags: np.ndarray, key: int) -> None:
+def _displace(window: Window, second: Record, starts: bool, ends: bool, flags: np.ndarray, key: int) -> None:
     """Replace the true B in `second` with a random one."""
     length, roomiest = second["length"], NONE
     for attempt in range(ATTEMPTS):
         bits = draw(key, attempt)
-        number = _other_document(window, second["document"], bits)  # type: ignore[arg-type]
+        number = _other_document(window, second["document"], bits)
         block, donor = window.blocks[block_of(window, number)], window.pieces[number]
         if roomiest == NONE or donor["room"] > window.pieces[roomiest]["room"]:
             roomiest = number
@@ -107,7 +108,7 @@ def _displace(window: Window, second: np.ndarray, starts: bool, ends: bool, flag
             continue
         skip = _find_sentences(block, donor, length) if starts else _find_words(block, donor, length, ends, flags, bits)
         if skip != NONE:
-            write_span(second, block, donor, skip, length)  # type: ignore[arg-type]
+            write_span(second, block, donor, skip, length)
             return
     donor = window.pieces[roomiest]
     write_span(second, window.blocks[block_of(window, roomiest)], donor, 0, min(length, donor["room"]))

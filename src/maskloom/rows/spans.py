@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from maskloom.examples import IGNORE
-from maskloom.kernel import inline, kernel
+from maskloom.kernel import Record, inline, kernel
 from maskloom.rows.cutting import SEPARATOR
 
 SPAN = np.dtype(
@@ -87,7 +87,7 @@ def block_of(window: Window, piece: int) -> int:
 
 
 @inline
-def write_span(span: np.ndarray, block: np.ndarray, piece: np.ndarray, skip: int, length: int) -> None:
+def write_span(span: Record, block: Record, piece: Record, skip: int, length: int) -> None:
     """`length` tokens, from `skip` tokens into `piece`."""
     span["address"] = block["tokens"] + (piece["start"] + skip) * block["width"]
     span["document"] = block["first_document"] + piece["document"]
