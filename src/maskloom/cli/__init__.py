@@ -6,9 +6,9 @@ from typing import Any
 
 import typer
 
-from maskloom.cli import build
-from maskloom.cli.terminal import printable
+from maskloom.cli import bench, build, show, stats
 from maskloom.errors import Error
+from maskloom.markup import printable
 
 app = typer.Typer(
     help="Text in, training batches out, for masked and causal language models.",
@@ -18,6 +18,10 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 app.command("build")(build.build)
+app.command("merge")(build.merge)
+app.command("show")(show.show)
+app.command("stats")(stats.stats)
+app.command("bench")(bench.bench)
 
 
 @app.callback()

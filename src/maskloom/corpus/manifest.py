@@ -60,7 +60,9 @@ def read_manifest(folder: Path) -> dict[str, Any]:
     except (FileNotFoundError, NotADirectoryError):
         if (folder / WORK).exists():
             raise DataError(f"{folder}: its build has not finished. Rerun the build: it resumes.") from None
-        raise DataError(f"{folder}: is not a corpus, as it has no {MANIFEST}. Make one with `maskloom build`.") from None
+        raise DataError(
+            f"{folder}: is not a corpus, as it has no {MANIFEST}. Make one with `maskloom build`."
+        ) from None
     except OSError as error:
         raise DataError(f"{path}: can't be read ({error.strerror}). Check its permissions.") from error
     sealed = _SEAL.search(text, max(0, len(text) - 64))

@@ -70,7 +70,9 @@ def make_origins(
     origins[:, LINE] = lines
     if ids:
         origins[:, NUMBER] = integers = [_integer(value) for value in ids]
-        spelled = [row for row, value in enumerate(ids) if value is not None and (value != integers[row] or value == -1)]
+        spelled = [
+            row for row, value in enumerate(ids) if value is not None and (value != integers[row] or value == -1)
+        ]
         origins[spelled, LABEL] = np.arange(len(labels), len(labels) + len(spelled))
         labels += [msgspec.json.encode(ids[row]) for row in spelled]
     return origins, labels

@@ -96,7 +96,7 @@ def open_corpus(path: str | os.PathLike[str], tokenizer: Tokenizer | None = None
     manifest = read_manifest(folder)
     check_file(folder / "tokenizer.json", manifest["files"]["tokenizer.json"])
     stored = Tokenizer.restore(folder / "tokenizer.json", manifest["tokenizer"])
-    if tokenizer is not None and tokenizer.digest != stored.digest:
+    if tokenizer is not None and tokenizer.digest != stored.digest and _pieces(tokenizer) != _pieces(stored):
         raise OptionError(
             f"{path}: was built with another vocabulary than the given tokenizer's. Leave `tokenizer` out, "
             f"or give roles to the corpus's own: ml.Tokenizer({str(path)!r}, mask=...)."
@@ -105,6 +105,10 @@ def open_corpus(path: str | os.PathLike[str], tokenizer: Tokenizer | None = None
     shards = [StoredShard(prefix + entry["name"], entry, manifest["token_dtype"]) for entry in manifest["shards"]]
     chosen = stored if tokenizer is None else tokenizer
     return Corpus(shards, chosen, digest=manifest["digest"], path=folder, manifest=manifest)
+
+
+def _pieces(tokenizer: Tokenizer) -> list[str]:
+    return tokenizer.pieces(range(tokenizer.vocab_size))
 
 
 def check_file(path: Path, expected: str) -> None:
