@@ -1,5 +1,6 @@
 """Documents as token ids."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -14,3 +15,20 @@ class Encoded(NamedTuple):
     """int64 [S + 1], strictly increasing from 0 to `len(tokens)`."""
     documents: np.ndarray
     """int64 [D + 1], indices into `sentences`."""
+
+
+class Tokens(NamedTuple):
+    """What an engine makes of joined texts and of marks, which are ascending places in them."""
+
+    ids: np.ndarray
+    bounds: np.ndarray
+    """int64 [texts + 1]: each text's range of `ids`."""
+    marks: np.ndarray
+    """int64: how many of `ids` end at or before each mark."""
+
+
+def offsets_of(sizes: Sequence[int] | np.ndarray) -> np.ndarray:
+    """int64 [len(sizes) + 1]: where each item starts when they lie back to back, and where the last one ends."""
+    offsets = np.zeros(len(sizes) + 1, np.int64)
+    np.cumsum(sizes, dtype=np.int64, out=offsets[1:])
+    return offsets

@@ -1,12 +1,14 @@
 """A tokenizer's files on the Hugging Face hub."""
 
+import warnings
 from contextlib import suppress
 from pathlib import Path
 from urllib.parse import quote
 
 import huggingface_hub
+from huggingface_hub import constants
 
-from maskloom.errors import InputError
+from maskloom.errors import DataWarning, InputError
 from maskloom.files import cache_folder
 
 
@@ -15,43 +17,54 @@ class HubRepository:
 
     def __init__(self, name: str) -> None:
         self.name = name
-        self.commit: str | None = None
+        # The cache's layout is documented. Reading it here saves importing an HTTP client.
+        self._cache = Path(constants.HF_HUB_CACHE, "models--" + name.replace("/", "--"))
+        self._found_any = False
 
     def find(self, file: str) -> Path | None:
-        """The file, or None if the repository is known not to have it. Not knowing is an error."""
+        """The file, or None if the repository is known not to have it. Not knowing is never silent."""
+        if commit := self._commit():
+            if (path := self._cache / "snapshots" / commit / file).is_file():
+                self._found_any = True
+                return path
+            if any(note.exists() for note in [self._cache / ".no_exist" / commit / file, *self._own_notes(file)]):
+                return None
         try:
-            path = self._find(file)
+            path = Path(huggingface_hub.hf_hub_download(self.name, file))
         except Exception as error:
-            if _status(error) == 404:
+            self._explain_absence(file, error)
+            return None
+        self._found_any = True
+        return path
+
+    def _explain_absence(self, file: str, error: Exception) -> None:
+        if _status(error) == 404:
+            for note in self._own_notes(file):
                 with suppress(OSError):
-                    if note := self._absence_note(file):
-                        note.touch()
-                return None
-            # Offline by choice, the cache is the repository, as it is for transformers.
-            if self.commit and huggingface_hub.constants.HF_HUB_OFFLINE:
-                return None
+                    note.touch()
+        elif self._found_any and constants.HF_HUB_OFFLINE:
+            warnings.warn(
+                f"tokenizer {self.name!r}: offline, and {file} is not in the hub cache. If the hub has that file, it "
+                "may name other special tokens. Load the tokenizer once online.",
+                DataWarning,
+                stacklevel=2,
+            )
+        else:
             reason = str(error.__cause__ or error).strip().partition("\n")[0]
             raise InputError(
                 f"tokenizer {self.name!r} is no file or folder here, and its {file} could not be fetched from the hub "
                 f"({reason}). Check the name, the network and your access, or give a local folder."
             ) from error
-        if path is not None:
-            self.commit = path.parent.name
-        return path
 
-    def _find(self, file: str) -> Path | None:
-        cached = huggingface_hub.try_to_load_from_cache(self.name, file)
-        if isinstance(cached, str):
-            return Path(cached)
-        note = self._absence_note(file)
-        if cached is not None or (note and note.exists()):
-            return None
-        return Path(huggingface_hub.hf_hub_download(self.name, file))
+    def _commit(self) -> str:
+        with suppress(OSError, ValueError):
+            return (self._cache / "refs" / "main").read_text().strip()
+        return ""
 
-    def _absence_note(self, file: str) -> Path | None:
-        """The hub's own cache remembers a missing file only where the server is the hub itself, not a mirror."""
-        folder = cache_folder("absent") if self.commit else None
-        return folder / quote(f"{self.name}@{self.commit}@{file}", safe="@") if folder else None
+    def _own_notes(self, file: str) -> list[Path]:
+        """The hub's cache remembers a missing file only where the server is the hub itself, not a mirror."""
+        commit, folder = self._commit(), cache_folder("absent")
+        return [folder / quote(f"{self.name}@{commit}@{file}", safe="@")] if commit and folder else []
 
 
 def _status(error: BaseException | None) -> int | None:

@@ -1,7 +1,7 @@
 """From whatever was given to one canonical tokenizer.json and a description of it."""
 
-import hashlib
 import json
+import re
 from dataclasses import asdict
 from typing import Any
 
@@ -9,10 +9,12 @@ import msgspec
 import tokenizers
 
 from maskloom.errors import InputError
-from maskloom.tokenizer.roles import ROLES, declared_id, given_id
+from maskloom.tokenizer.roles import ROLES, declared_id, digest_of, given_id
 from maskloom.tokenizer.sources import Source
 from maskloom.tokenizer.template import bert_post_processor, probe_template
-from maskloom.tokenizer.vocabulary import Vocabulary
+from maskloom.tokenizer.vocabulary import Vocabulary, added_token
+
+_MARKER = re.compile(r"\[\S+\]|<\S+>")
 
 
 def identify(source: Source, given: dict[str, Any]) -> tuple[str, dict[str, Any]]:
@@ -39,14 +41,16 @@ def identify(source: Source, given: dict[str, Any]) -> tuple[str, dict[str, Any]
         roles["sep"] = template.suffix[0] if sep is None else sep
 
     # Padding is told by place, never by id, so any token can serve and still be ordinary in text.
+    markers = {id for id in roles.values() if id is not None and _MARKER.fullmatch(vocabulary.pieces[id])}
     in_roles = {id for role, id in roles.items() if id is not None and role != "pad"}
-    special_ids = vocabulary.marked_special | template.ids | in_roles
+    special_ids = vocabulary.marked_special | template.ids | in_roles | markers
+    definition["added_tokens"] += [added_token(vocabulary.pieces[id], id) for id in markers - vocabulary.added]
+    definition["added_tokens"].sort(key=lambda token: token["id"])
     for token in definition["added_tokens"]:
         token["special"] = token["id"] in special_ids
-    text = msgspec.json.encode(definition).decode()
-    digest = hashlib.sha256((text + json.dumps(roles)).encode()).hexdigest()
-    return text, {
-        "digest": digest,
+    text = msgspec.json.encode(definition)
+    return text.decode(), {
+        "digest": digest_of(text, roles),
         "vocab_size": len(vocabulary.pieces),
         "roles": roles,
         "template": json.loads(json.dumps(asdict(template))),
@@ -60,11 +64,14 @@ def _canonical(source: Source) -> dict[str, Any]:
     except BaseException as error:
         if isinstance(error, KeyboardInterrupt | SystemExit):
             raise
+        newer = re.search(r'"version":\s*"2', source.json[:100])
+        reason = "it is in the format of tokenizers 1.0" if newer else error
         raise InputError(
-            f"{source.name}: not a tokenizer.json that `tokenizers` can load ({error}). "
-            "Give the file of that name that save_pretrained writes."
+            f"{source.name}: not a tokenizer.json that tokenizers {tokenizers.__version__} can load ({reason}). "
+            "Give the file of that name that transformers' save_pretrained writes."
         ) from None
-    definition: dict[str, Any] = msgspec.json.decode(loaded.to_str())
+    # A vocab.txt's definition is canonical already, and saving one with a repeated line prints a complaint.
+    definition: dict[str, Any] = msgspec.json.decode(source.json if source.bare else loaded.to_str())
     definition["truncation"] = definition["padding"] = None
     if "dropout" in definition["model"]:
         definition["model"]["dropout"] = None

@@ -1,5 +1,7 @@
 """Which token is the mask, the padding and so on. A tokenizer.json does not say."""
 
+import hashlib
+import json
 import numbers
 from typing import Any
 
@@ -15,6 +17,13 @@ CONVENTIONAL = {
     "unk": ("[UNK]", "<unk>"),
 }
 ROLES = tuple(CONVENTIONAL)
+
+
+def digest_of(definition: bytes, roles: dict[str, int | None]) -> str:
+    """A tokenizer's identity: its canonical tokenizer.json and its roles."""
+    digest = hashlib.sha256(definition)
+    digest.update(json.dumps({role: roles[role] for role in ROLES}).encode())
+    return digest.hexdigest()
 
 
 def given_id(role: str, value: object, vocabulary: Vocabulary, name: str) -> int:

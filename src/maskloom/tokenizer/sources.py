@@ -10,6 +10,8 @@ from typing import Any, NamedTuple
 
 from maskloom.errors import InputError, OptionError
 
+Find = Callable[[str], Path | None]
+
 CONFIGS = ("tokenizer_config.json", "special_tokens_map.json", "config.json")
 _ACCEPTED = "a hub name, a folder, a tokenizer.json, a vocab.txt or a fast tokenizer object"
 
@@ -26,12 +28,12 @@ class Source(NamedTuple):
 def read_source(source: Any) -> Source:
     if not isinstance(source, str | os.PathLike):
         return _read_live(source)
-    name = os.fspath(source)
+    name = os.fsdecode(source)
     path = Path(os.path.expanduser(name))
     if name and os.path.isdir(path):
         return _read_folder(name, _finder(path))
     if name and os.path.exists(path):
-        return _read_file(name, path, _read_configs(_finder(path.parent)))
+        return _read_file(name, path, _finder(path.parent))
     is_hub_name = isinstance(source, str) and re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", name)
     if not is_hub_name or name.endswith((".json", ".txt", ".model")):
         raise InputError(f"tokenizer {name!r}: no such file or folder. Give {_ACCEPTED}.")
@@ -40,30 +42,30 @@ def read_source(source: Any) -> Source:
     return _read_folder(name, HubRepository(name).find)
 
 
-def _finder(folder: Path) -> Callable[[str], Path | None]:
+def _finder(folder: Path) -> Find:
     return lambda file: folder / file if (folder / file).is_file() else None
 
 
-def _read_folder(name: str, find: Callable[[str], Path | None]) -> Source:
+def _read_folder(name: str, find: Find) -> Source:
     path = find("tokenizer.json") or find("vocab.txt")
     if path is None:
         raise InputError(
             f"tokenizer {name!r}: found neither tokenizer.json nor vocab.txt there. Check the name, or load it with "
             "transformers.AutoTokenizer and pass that object."
         )
-    return _read_file(name, path, _read_configs(find))
+    return _read_file(name, path, find)
 
 
-def _read_configs(find: Callable[[str], Path | None]) -> list[dict[str, Any]]:
-    configs = []
-    for path in filter(None, map(find, CONFIGS)):
-        try:
-            config = json.loads(_read_text(path))
-        except (ValueError, RecursionError) as error:
-            raise InputError(f"{path}: not valid JSON ({error}). It names special tokens: fix or remove it.") from None
-        if isinstance(config, dict):
-            configs.append(config)
-    return configs
+def _read_config(find: Find, file: str) -> dict[str, Any]:
+    path = find(file)
+    try:
+        config = json.loads(_read_text(path)) if path else {}
+    except (ValueError, RecursionError) as error:
+        # Any program may keep a config.json in a folder.
+        if file == "config.json":
+            return {}
+        raise InputError(f"{path}: not valid JSON ({error}). It describes the tokenizer: fix or remove it.") from None
+    return config if isinstance(config, dict) else {}
 
 
 def _read_text(path: Path) -> str:
@@ -77,13 +79,15 @@ def _read_text(path: Path) -> str:
         raise InputError(f"{path}:{line}: not UTF-8 text. A tokenizer is {_ACCEPTED}.") from None
 
 
-def _read_file(name: str, path: Path, configs: list[dict[str, Any]]) -> Source:
+def _read_file(name: str, path: Path, find: Find) -> Source:
     text = _read_text(path)
+    configs = [_read_config(find, file) for file in CONFIGS]
     if path.suffix.lower() == ".json" or re.match(r'\s*\{\s*"\w+"\s*:', text):
         return Source(name, text, configs)
     from maskloom.tokenizer.vocab_file import wordpiece_definition
 
-    return Source(name, json.dumps(wordpiece_definition(path, text, configs)), configs, bare=True)
+    definition = wordpiece_definition(path, text, configs, _read_config(find, "added_tokens.json"))
+    return Source(name, json.dumps(definition), configs, bare=True)
 
 
 def _read_live(source: Any) -> Source:

@@ -1,5 +1,6 @@
 """The special tokens that frame a sequence."""
 
+import json
 from dataclasses import dataclass
 from typing import Any
 
@@ -25,13 +26,10 @@ class Template:
 
 def probe_template(post_processor: dict[str, Any] | None, name: str) -> Template:
     """Watch a post-processor frame two tokens. They get ids that no vocabulary has, so they can be found again."""
-    import json
-
     import tokenizers
 
     first, second = 2**31 - 2, 2**31 - 1
     probe = {
-        "pre_tokenizer": None,
         "post_processor": post_processor,
         "model": {"type": "WordLevel", "vocab": {"a": first, "b": second}, "unk_token": "a"},
     }

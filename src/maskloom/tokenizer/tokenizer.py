@@ -11,8 +11,9 @@ import msgspec
 import numpy as np
 
 from maskloom.errors import DataError, InputError, OptionError
-from maskloom.tokenizer import words
 from maskloom.tokenizer.encoded import Encoded
+from maskloom.tokenizer.roles import digest_of
+from maskloom.tokenizer.tables import token_tables
 from maskloom.tokenizer.template import Template
 from maskloom.tokenizer.vocabulary import Vocabulary
 
@@ -126,19 +127,22 @@ class Tokenizer:
         if isinstance(self._json, str):
             return self._json
         try:
-            return self._json.read_bytes().decode()
-        except (OSError, ValueError) as error:
-            raise DataError(f"{self._json}: can't be read ({error}). Restore it, or build the corpus again.") from None
+            data = self._json.read_bytes()
+        except OSError as error:
+            raise DataError(f"{self._json}: can't be read ({error.strerror}). Restore it, or build again.") from None
+        if digest_of(data, self._description["roles"]) != self.digest:
+            raise DataError(f"{self._json}: is not the tokenizer that was saved here. Restore it, or build again.")
+        return data.decode()
 
-    @cached_property
+    @property
     def token_flags(self) -> np.ndarray:
         """uint8 [vocab_size]: which tokens are ordinary and which continue a word. `words` explains the bits."""
-        return words.token_flags(self._vocabulary, self.special_ids)
+        return self._tables[0]
 
-    @cached_property
+    @property
     def replacement_ids(self) -> np.ndarray:
         """int32, ascending: the ids fit to be random replacements."""
-        return words.replacement_ids(self._vocabulary, self.special_ids)
+        return self._tables[1]
 
     @cached_property
     def spellings(self) -> list[bytes]:
@@ -175,8 +179,7 @@ class Tokenizer:
         """Each token as readable text with its leading space. A character goes to the token that completes it."""
         surfaces, decoder = self._vocabulary.surfaces, codecs.getincrementaldecoder("utf-8")("replace")
         checked = self._checked(ids)
-        texts = [decoder.decode(surfaces[id], place == len(checked)) for place, id in enumerate(checked, 1)]
-        return texts
+        return [decoder.decode(surfaces[id], place == len(checked)) for place, id in enumerate(checked, 1)]
 
     def _checked(self, ids: Ids) -> list[int]:
         checked: list[int] = list(ids.tolist() if hasattr(ids, "tolist") else ids)
@@ -189,8 +192,16 @@ class Tokenizer:
         return checked
 
     @cached_property
+    def _tables(self) -> tuple[np.ndarray, np.ndarray]:
+        _ = self.json  # Reading it checks the digest, which is about to name a file in the cache.
+        return token_tables(self.digest, self.vocab_size, self.special_ids, lambda: self._vocabulary)
+
+    @cached_property
     def _vocabulary(self) -> Vocabulary:
-        return Vocabulary(msgspec.json.decode(self.json))
+        vocabulary = Vocabulary(msgspec.json.decode(self.json))
+        if len(vocabulary.pieces) != self.vocab_size or not all(map(vocabulary.has, self.special_ids)):
+            raise DataError(f"{self.name}: its description does not fit its vocabulary. Build the corpus again.")
+        return vocabulary
 
     @cached_property
     def _encoder(self) -> "Encoder":

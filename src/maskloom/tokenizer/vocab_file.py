@@ -5,16 +5,21 @@ from pathlib import Path
 from typing import Any
 
 from maskloom.errors import InputError
+from maskloom.tokenizer.vocabulary import added_token
 
 SPECIALS = ("[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]")
 
+_LIKE_BERT = re.compile(r"\w*(Bert|Electra|Encoder|Reader|LayoutLM|Lxmert)Tokenizer(Fast)?")
 
-def wordpiece_definition(path: Path, text: str, configs: list[dict[str, Any]]) -> dict[str, Any]:
-    """The tokenizer.json of a file with a token on each line."""
+
+def wordpiece_definition(path: Path, text: str, configs: list[dict[str, Any]], added: dict[str, Any]) -> dict[str, Any]:
+    """The tokenizer.json of a file with a token on each line. `added` holds what added_tokens.json does."""
     # Not `splitlines`: U+2028 and U+0085 are tokens in some vocabularies.
     lines = text.split("\n" if "\n" in text else "\r")
     pieces = [line.rstrip("\r\t ") for line in lines]
-    vocab = {piece: id for id, piece in enumerate(pieces) if piece}
+    # Of a repeated line the last counts, as in Google's code.
+    ids = {piece: id for id, piece in enumerate(pieces) if piece}
+    vocab = {piece: ids[piece] for piece in sorted(ids, key=ids.__getitem__)}
     settings = {key: value for config in reversed(configs) for key, value in config.items() if value is not None}
     unk = settings.get("unk_token", "[UNK]")
     unk = unk.get("content") if isinstance(unk, dict) else unk
@@ -24,13 +29,29 @@ def wordpiece_definition(path: Path, text: str, configs: list[dict[str, Any]]) -
             f"{path}: no line reads [UNK], so this is not a WordPiece vocabulary, which has one token on each line. "
             "Give a vocab.txt or a tokenizer.json."
         )
-    return definition(
+    kind = str(settings.get("tokenizer_class", "BertTokenizer"))
+    if not _LIKE_BERT.fullmatch(kind) or settings.get("do_basic_tokenize") is False:
+        raise InputError(
+            f"{path}: the config beside it asks for a {kind} that splits words otherwise than BERT does. "
+            "Give a tokenizer.json, or the fast tokenizer that transformers loads."
+        )
+    found = definition(
         vocab,
         unk,
         lowercase=settings.get("do_lower_case", not _is_cased(vocab)),
         strip_accents=settings.get("strip_accents"),
         split_chinese=settings.get("tokenize_chinese_chars", True),
     )
+    listed = settings.get("added_tokens_decoder", {})
+    try:
+        more = {int(id): added_token(token, int(id), special=False) for token, id in added.items()}
+        more |= {int(id): added_token(t["content"], int(id), t.get("special", False)) for id, t in listed.items()}
+    except (AttributeError, KeyError, TypeError, ValueError):
+        raise InputError(
+            f"{path}: the added tokens listed beside it are malformed. Save the tokenizer again."
+        ) from None
+    more |= {token["id"]: token for token in found["added_tokens"]}
+    return found | {"added_tokens": [more[id] for id in sorted(more)]}
 
 
 def _is_cased(vocab: dict[str, int]) -> bool:
@@ -42,11 +63,12 @@ def _is_cased(vocab: dict[str, int]) -> bool:
 def definition(
     vocab: dict[str, int], unk: str, *, lowercase: bool, strip_accents: bool | None, split_chinese: bool = True
 ) -> dict[str, Any]:
-    options = {"single_word": False, "lstrip": False, "rstrip": False, "normalized": False, "special": True}
     specials = sorted({*SPECIALS, unk} & vocab.keys(), key=vocab.__getitem__)
     return {
         "version": "1.0",
-        "added_tokens": [{"id": vocab[token], "content": token, **options} for token in specials],
+        "truncation": None,
+        "padding": None,
+        "added_tokens": [added_token(token, vocab[token]) for token in specials],
         "normalizer": {
             "type": "BertNormalizer",
             "clean_text": True,

@@ -4,6 +4,8 @@ import re
 from functools import cached_property
 from typing import Any
 
+from maskloom.errors import InputError
+
 _PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
 _UNPRINTABLE = [byte for byte in range(256) if byte not in _PRINTABLE]
 BYTE_OF_LETTER = {byte: byte for byte in _PRINTABLE} | {256 + place: byte for place, byte in enumerate(_UNPRINTABLE)}
@@ -21,6 +23,12 @@ def steps(component: dict[str, Any] | None) -> list[dict[str, Any]]:
     return [step for parts in component.values() if isinstance(parts, list) for part in parts for step in steps(part)]
 
 
+def added_token(content: str, id: int, special: bool = True) -> dict[str, Any]:
+    """An entry of `added_tokens`."""
+    options = {"single_word": False, "lstrip": False, "rstrip": False, "normalized": not special, "special": special}
+    return {"id": id, "content": content, **options}
+
+
 class Vocabulary:
     def __init__(self, definition: dict[str, Any]) -> None:
         model = definition["model"]
@@ -28,7 +36,10 @@ class Vocabulary:
         entries = list(vocab.items()) if isinstance(vocab, dict) else [(row[0], id) for id, row in enumerate(vocab)]
         entries += [(token["content"], token["id"]) for token in definition["added_tokens"]]
         self.ids: dict[str, int] = dict(entries)
-        self.pieces = [""] * (max(self.ids.values(), default=-1) + 1)
+        size = max(self.ids.values(), default=-1) + 1
+        if size > 2 * len(entries) + 1_000_000:
+            raise InputError(f"the tokenizer has {len(entries)} tokens, but ids up to {size - 1}. Correct those ids.")
+        self.pieces = [""] * size
         """Each id's token; empty for an id that has none."""
         for piece, id in entries:
             self.pieces[id] = piece

@@ -20,6 +20,7 @@ ORDINARY = 8
 LETTER, DIGIT, SYMBOL = 1, 2, 4
 ANY = LETTER | DIGIT | SYMBOL
 
+_SYMBOL_BLOCKS = (b"\xc2", b"\xe2", b"\xe3\x80", b"\xef\xbc", b"\xf0\x9f")
 _RESERVED = re.compile(r"\[unused\d+\]|<unused\d+>|madeupword\d+|<\|reserved_\w+\|>|<extra_id_\d+>")
 
 
@@ -30,7 +31,7 @@ def token_flags(vocabulary: "Vocabulary", special_ids: frozenset[int]) -> np.nda
     elif vocabulary.byte_level and not vocabulary.prefix:
         pairs = list(map(_byte_classes, vocabulary.surfaces))
     else:
-        pairs = [(0 if surface[:1].isspace() else ANY, ANY) for surface in vocabulary.surfaces]
+        pairs = [(ANY * (not text[:1].isspace()), ANY * (text[-1:] != b"\n")) for text in vocabulary.surfaces]
     flags = np.array([ORDINARY | head | tail << 4 for head, tail in pairs], np.uint8)
     flags[list(vocabulary.added)] = ORDINARY
     flags[list(special_ids)] = 0
@@ -38,8 +39,15 @@ def token_flags(vocabulary: "Vocabulary", special_ids: frozenset[int]) -> np.nda
 
 
 def _byte_classes(surface: bytes) -> tuple[int, int]:
+    """A token may hold part of a character. Such an end fits anything, which keeps a character's bytes together."""
     text = surface.decode(errors="surrogateescape")
-    return (_class(text[0]), _class(text[-1])) if text else (0, 0)
+    if not text:
+        return 0, 0
+    head = _class(text[0])
+    if head == ANY and surface[0] >= 0xC0:
+        head = SYMBOL if surface.startswith(_SYMBOL_BLOCKS) else LETTER
+    # A space that no token has together with the next letter still belongs to that letter's word.
+    return head, ANY if text == " " else _class(text[-1])
 
 
 @cache
@@ -50,8 +58,8 @@ def _class(character: str) -> int:
     return 0 if character.isspace() else LETTER if category[0] in "LM" else DIGIT if category[0] == "N" else SYMBOL
 
 
-def replacement_ids(vocabulary: "Vocabulary", special_ids: frozenset[int]) -> np.ndarray:
-    """int32, ascending: the ids that text can hold."""
+def replaceable(vocabulary: "Vocabulary", special_ids: frozenset[int]) -> np.ndarray:
+    """bool [vocab_size]: the ids that a model meets in text, and so can't tell for a random replacement at sight."""
     usable = np.array([piece != "" and not _RESERVED.fullmatch(piece) for piece in vocabulary.pieces])
     usable[list(special_ids)] = False
-    return np.flatnonzero(usable).astype(np.int32)
+    return usable

@@ -1,0 +1,215 @@
+import subprocess
+import sys
+import time
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import maskloom as ml
+from maskloom.text.sentences import CHARACTERS, SPLITS
+from maskloom.tokenizer import byte_engine, encoder, long_texts, word_cache
+from tests.support import BERT, GPT2, MBERT, MODERNBERT, PROSE, ROBERTA, SMOLLM, XLMR
+from tests.tokenizer.support import (
+    SEVEN,
+    THOROUGH,
+    VARIATIONS,
+    documents,
+    expected_ids,
+    library,
+    load,
+    real_records,
+    sentences,
+)
+
+AWKWARD = [
+    *(" ", " ", "  ", " " * 30, "\n", "\n\n", "\r\n", "\t", "\xa0", "\u2028", "\u3000", "\x85", "\x0b", "\x1c", "\0"),
+    *(". ", ". The", "! ", ".\n", '." ', "。", "।", ",", "^", "#", "##", "'s", "'LL", "[1]", "=", "▁", "Ġ"),
+    *("the", "Word", "unbelievably", "a" * 15, "x" * 101, "1", "2024", "²", "٣", "İ", "ΟΔΟΣ", "ß", "ﬁ", "한", "中文"),
+    *("\u0301", "\u0338", "\u0340", "\u1100\u1161", "\u212b", "\u200d", "\u200b", "\u0600", "\xa8", "\ufeff", "\ufffd"),
+    *("\x04", "\u07fd", "\u0890", "\u2e45", "\u088f", "😀", "\U00050000", "\U00011de0", "covid-19", "foo.bar"),
+    *("[MASK]", "[UNK]", "<|endoftext|>", "<|im_end|>", "[unused1]", "|||IP_ADDRESS|||"),
+]
+TEXTS = st.lists(st.lists(st.sampled_from(AWKWARD) | st.text(max_size=3), max_size=30).map("".join), max_size=8)
+
+
+def by_reference(tokenizer, texts, split):
+    fast = tokenizer._encoder
+    engine, fast.engine = fast.engine, fast._reference
+    try:
+        return tokenizer.encode_documents(texts, split)
+    finally:
+        fast.engine = engine
+
+
+def assert_same(found, expected):
+    for ours, theirs in zip(found, expected, strict=True):
+        assert ours.dtype == theirs.dtype
+        assert ours.tolist() == theirs.tolist()
+
+
+def assert_exact(name, texts, split="sentence"):
+    for at in range(0, len(texts), 2000):
+        some = texts[at : at + 2000]
+        found = documents(load(name).encode_documents(some, split))
+        for text, ours, theirs in zip(some, found, expected_ids(name, some), strict=True):
+            assert ours == theirs, ascii(text[:300])
+
+
+@pytest.mark.parametrize("name", [*SEVEN, "llama 3", "qwen 2"])
+def test_a_fast_engine_is_in_use(name):
+    engine = load(name)._encoder.engine
+    assert type(engine).__name__ == ("WordEngine" if name in (BERT, MBERT, XLMR) else "ByteEngine")
+    assert bool(getattr(engine, "tokie", None)) == (name in (BERT, MBERT))
+
+
+@pytest.mark.parametrize("name", SEVEN + VARIATIONS)
+@settings(max_examples=1500 if THOROUGH else 50)
+@given(texts=TEXTS, split=st.sampled_from(SPLITS))
+def test_any_text_gets_the_references_ids_and_sentences_whatever_the_batch(name, texts, split):
+    tokenizer = load(name)
+    encoded = tokenizer.encode_documents(texts, split)
+    assert documents(encoded) == expected_ids(name, texts)
+    assert encoded.tokens.dtype == (np.uint16 if tokenizer.vocab_size <= 65536 else np.uint32)
+    assert encoded.sentences[[0, -1]].tolist() == [0, len(encoded.tokens)]
+    assert (np.diff(encoded.sentences) > 0).all()
+    assert_same(encoded, by_reference(tokenizer, texts, split))
+    alone = [size for text in texts for size in np.diff(tokenizer.encode_documents([text], split).sentences)]
+    assert np.diff(encoded.sentences).tolist() == alone
+
+
+@pytest.mark.parametrize("name", SEVEN)
+def test_wikipedia_gets_the_references_ids(name):
+    assert_exact(name, [record["text"] for record in real_records("wikipedia", None if THOROUGH else 300)])
+
+
+@pytest.mark.parametrize("name", SEVEN)
+def test_every_script_gets_the_references_ids_and_sentences(name):
+    records = real_records("udhr")
+    one_a_script = {record["script"]: record for record in records}
+    assert len(one_a_script) == 41
+    texts = [record["text"] for record in records] if THOROUGH else [r["text"][:2000] for r in one_a_script.values()]
+    assert_exact(name, texts)
+    assert_same(load(name).encode_documents(texts, "sentence"), by_reference(load(name), texts, "sentence"))
+
+
+@pytest.mark.parametrize("name", [BERT, MBERT, XLMR, MODERNBERT, GPT2, SMOLLM, "llama 3", "qwen 2"])
+def test_characters_from_all_over_unicode_get_the_references_ids(name):
+    codes = [*range(0x300), *range(0x300, 0x33500, 1 if THOROUGH else 211), *range(0xE0000, 0xE0200, 7), 0x10FFFF]
+    characters = [chr(code) for code in codes if not 0xD800 <= code < 0xE000]
+    assert_exact(name, [f"a{c}b {c}1{c}  {c}'s{c}" for c in characters])
+
+
+@pytest.mark.parametrize("name", [BERT, MBERT])
+def test_bert_parts_words_wherever_a_sentence_can_end(name):
+    marks = "".join(CHARACTERS[kind] for kind in ("stop", "sure stop", "closer", "quote", "space"))
+    assert_exact(name, [f"one{stop}{mark}Two" for mark in ["", *marks] for stop in "。." + CHARACTERS["sure stop"]])
+
+
+@pytest.mark.parametrize("name", SEVEN)
+def test_text_that_spells_a_special_token_stays_text(name):
+    tokenizer = load(name)
+    for piece in tokenizer.pieces(sorted(tokenizer.special_ids)):
+        for text in (piece, f"type {piece} here", f"a{piece}b"):
+            assert not tokenizer.special_ids & set(tokenizer.encode(text).tolist())
+
+
+@pytest.mark.parametrize("name", [*SEVEN, "llama 3", "llama 2", "added words"])
+def test_a_sentence_starts_with_its_first_word(name):
+    text = "Mr. Smith went home. Zxqv followed him.  Then\r\nit rained.\r\n\r\nthe end\n"
+
+    def cut(split):
+        return ["".join(sentence.lower().split()) for sentence in sentences(load(name), text, split)]
+
+    assert cut("sentence") == ["mr.smithwenthome.", "zxqvfollowedhim.", "thenitrained.", "theend"]
+    assert [len(cut(split)) for split in SPLITS] == [4, 2, 3, 1]
+
+
+@pytest.mark.parametrize("name", [MBERT, XLMR, GPT2, MODERNBERT])
+def test_chinese_is_split_without_spaces(name):
+    found = sentences(load(name), "人人生而自由。他说「好。」你呢？")
+    assert [sentence.replace(" ", "").replace("？", "?") for sentence in found] == [
+        "人人生而自由。",
+        "他说「好。」",
+        "你呢?",
+    ]
+
+
+def test_a_text_without_tokens_has_no_sentences():
+    encoded = load(BERT).encode_documents(["", "One. Two.", " \n\n\0\n\n", "Three"], "sentence")
+    assert encoded.documents.tolist() == [0, 0, 2, 2, 3]
+    assert [array.tolist() for array in load(BERT).encode_documents([], "line")] == [[], [0], [0]]
+
+
+@pytest.mark.parametrize("name", [BERT, XLMR, MODERNBERT, SMOLLM, "llama 3", "llama 2"])
+def test_a_long_text_is_encoded_in_pieces_to_the_same_result(name, monkeypatch):
+    texts = [
+        "short",
+        "".join(PROSE)[:30_000],
+        "人人生而自由，在尊严和权利上一律平等。" * 300,
+        "e\u0301 x.\n" * 1500,
+        "ab" * 3000,
+    ]
+    whole = load(name).encode_documents(texts, "sentence")
+    assert documents(whole) == expected_ids(name, texts)
+    monkeypatch.setattr(long_texts, "PIECE_BYTES", 2000)
+    assert_same(load(name).encode_documents(texts, "sentence"), whole)
+    assert len(list(long_texts.pieces(texts[1].encode(), load(name)._encoder._reference.ids))) >= 14
+
+
+@pytest.mark.parametrize("name", [BERT, ROBERTA])
+def test_long_runs_without_a_space_get_the_references_ids(name):
+    assert_exact(name, ["ab" * 40_000, "a-b" * 25_000, "한국어" * 880 + " 한국" * 3000, "中文" * 12_000], "none")
+
+
+@pytest.mark.parametrize("name", [BERT, GPT2])
+def test_caches_that_overflow_change_nothing(name, monkeypatch):
+    monkeypatch.setattr(word_cache, "SLOT_BITS", 4)
+    monkeypatch.setattr(word_cache, "POOL_TOKENS", 100)
+    monkeypatch.setattr(byte_engine, "TOKENS_PER_LOAD", 8000)
+    monkeypatch.setattr(encoder, "BATCH_BYTES", 5000)
+    texts = [text[:2000] for text in PROSE[:50]]
+    assert documents(ml.Tokenizer(library(name)).encode_documents(texts, "sentence")) == expected_ids(name, texts)
+
+
+@pytest.mark.parametrize(("name", "package"), [(BERT, "tokie"), (GPT2, "gigatoken")])
+def test_results_are_the_same_without_the_fast_engines(name, package, monkeypatch):
+    texts = [*PROSE[:8], "".join(AWKWARD)]
+    expected = load(name).encode_documents(texts, "sentence")
+    monkeypatch.setitem(sys.modules, package, None)
+    assert_same(ml.Tokenizer(library(name)).encode_documents(texts, "sentence"), expected)
+
+
+def test_encoding_stays_on_the_calling_thread():
+    tokenizer = ml.Tokenizer(library(BERT))
+    process, thread = time.process_time(), time.thread_time()
+    tokenizer.encode_documents([f"word{number}" for number in range(200_000)], "sentence")
+    assert time.thread_time() - thread > 0.9 * (time.process_time() - process)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.parametrize("name", [BERT, GPT2])
+def test_a_50_mb_text_takes_less_than_1_gb(name):
+    script = f"""
+import maskloom as ml
+encoded = ml.Tokenizer({name!r}).encode_documents(["Some words here. " * 3_000_000, "ab" * 500_000], "sentence")
+print(len(encoded.sentences), open("/proc/self/status").read().split("VmHWM:")[1].split()[0])
+"""
+    count, kilobytes = subprocess.run([sys.executable, "-c", script], capture_output=True, check=True).stdout.split()
+    assert int(count) == 3_000_002
+    assert int(kilobytes) < 1_000_000
+
+
+@pytest.mark.parametrize(
+    ("texts", "split", "message"),
+    [
+        (["a"], "sentences", "Did you mean 'sentence'"),
+        (["a", None], "none", "text 1 is of type NoneType"),
+        (["a\ud800"], "none", "text 0 has a lone surrogate at character 1"),
+        ("a string", "none", "list of strings"),
+    ],
+)
+def test_bad_arguments_are_explained(texts, split, message):
+    with pytest.raises(ml.Error, match=message):
+        load(BERT).encode_documents(texts, split)
