@@ -1,9 +1,11 @@
+import json
 import subprocess
 import sys
 import time
 
 import numpy as np
 import pytest
+import tokenizers
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -15,6 +17,7 @@ from tests.tokenizer.support import (
     SEVEN,
     THOROUGH,
     VARIATIONS,
+    definition,
     documents,
     expected_ids,
     library,
@@ -179,6 +182,29 @@ def test_results_are_the_same_without_the_fast_engines(name, package, monkeypatc
     expected = load(name).encode_documents(texts, "sentence")
     monkeypatch.setitem(sys.modules, package, None)
     assert_same(ml.Tokenizer(library(name)).encode_documents(texts, "sentence"), expected)
+
+
+@pytest.mark.parametrize(
+    ("part", "changes"),
+    [
+        ("normalizer", {"lowercase": True, "strip_accents": True}),
+        ("normalizer", {"lowercase": True, "strip_accents": False}),
+        ("normalizer", {"lowercase": False, "strip_accents": True}),
+        ("normalizer", {"lowercase": False, "strip_accents": False}),
+        ("normalizer", {"handle_chinese_chars": False}),
+        ("normalizer", {"clean_text": False}),
+        ("model", {"max_input_chars_per_word": 5}),
+        ("model", {"unk_token": "[unused5]"}),
+    ],
+)
+def test_berts_other_settings_get_the_references_ids(part, changes):
+    changed = json.loads(definition(BERT))
+    changed[part] |= changes | ({"type": "WordPiece"} if part == "model" else {})
+    live = tokenizers.Tokenizer.from_str(json.dumps(changed))
+    live.encode_special_tokens = True
+    text = "Élan vital. Café " + " ".join(AWKWARD) + "".join(AWKWARD)
+    found = ml.Tokenizer(live).encode_documents([text], "sentence")
+    assert found.tokens.tolist() == live.encode(text, add_special_tokens=False).ids
 
 
 def test_encoding_stays_on_the_calling_thread():

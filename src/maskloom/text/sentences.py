@@ -4,8 +4,8 @@ The rules need no language setting, and look only at the words on either side of
 """
 
 import re
-from collections.abc import Iterable
 from functools import cache
+from typing import Literal
 
 import numpy as np
 
@@ -107,8 +107,8 @@ def _word(texts: JoinedTexts, kinds: np.ndarray, places: np.ndarray, dtype: str)
     return windows(texts.data, dtype)[places] & mask, ((mask & ones) * ones >> np.uint64(56)).astype(np.int64)
 
 
-def _keys(spellings: Iterable[str], order: str) -> np.ndarray:
-    return np.array(sorted(int.from_bytes(word.encode()[:7], order) for word in spellings), np.uint64)  # type: ignore[arg-type]
+def _keys(listed: str, order: Literal["big", "little"]) -> np.ndarray:
+    return np.array(sorted(int.from_bytes(word.encode(), order) for word in listed.split()), np.uint64)
 
 
 _TITLES, _ABBREVIATIONS, _BEFORE_NUMBERS = (

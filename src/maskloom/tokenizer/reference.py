@@ -33,7 +33,7 @@ class Reference:
         return library
 
     def ids(self, part: bytes) -> list[int]:
-        return self._encoding(part.lstrip(SEPARATOR)).ids  # type: ignore[no-any-return]
+        return self._encoding(part.lstrip(SEPARATOR)).ids
 
     def encode_words(self, texts: JoinedTexts, begins: np.ndarray, ends: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The ids of ranges of `texts.data`, and how many each has."""

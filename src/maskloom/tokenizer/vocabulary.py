@@ -54,7 +54,7 @@ class Vocabulary:
         """Marks a token that continues a word."""
         self.suffix: str = model.get("end_of_word_suffix") or ""
         """Marks a token that ends a word."""
-        spaces = [step.get("replacement") for step in parts if step["type"] == "Metaspace"]
+        spaces = [step["replacement"] for step in parts if step["type"] == "Metaspace"]
         spaces += [step["content"] for step in parts if step["type"] == "Replace" and step["content"] == "▁"]
         self.space: str = spaces[0] if spaces else ""
         """Stands for a space, and so marks a token that starts a word."""
