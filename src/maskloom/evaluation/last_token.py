@@ -1,0 +1,140 @@
+"""Passages whose last token or word is to be predicted."""
+
+import warnings
+from itertools import islice
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from maskloom.errors import DataWarning, InputError, OptionError, check_choice, check_flag, check_int
+from maskloom.evaluation.batches import IGNORE, Batch, Batches, View, padded
+from maskloom.evaluation.inputs import documents, opened, reading_of
+from maskloom.evaluation.targets import split_passages
+
+
+class _Row(NamedTuple):
+    passage: int
+    ids: np.ndarray
+    labels: np.ndarray
+    first_logit: int
+
+
+class LastTokenLoader(Batches):
+    """Batches in which `logits[row, label_indices[row]]` predicts `labels[row]`.
+
+    `data` is what `ml.build` takes (plain text has a passage a line), lists of ids, or a Corpus; `reading` is `build`'s
+    options for reading it. A batch has int64 `input_ids` and `attention_mask` [B, L], padded on the right; `labels` and
+    `label_indices`, [B] for a token and [B, K] for a word, with label -100 in unused slots; and `passages` [B], each
+    row's place in the input.
+
+    Rows are grouped by length. With `pad_to` they keep their order and every batch has one shape: the last is filled up
+    with rows whose passage is -1 and whose label is -100.
+
+    `masked` rows show mask tokens in place of the target; causal rows end before its last token. The default is masked
+    if the tokenizer has a mask token and closes its sequences.
+    """
+
+    def __init__(
+        self,
+        data: Any,
+        tokenizer: Any = None,
+        batch_size: int = 1,
+        seq_len: int = 512,
+        target: str = "token",
+        pad_to: int | None = None,
+        pad_id: int | None = None,
+        device: Any = None,
+        *,
+        masked: bool | None = None,
+        limit: int | None = None,
+        framework: str = "torch",
+        **reading: Any,
+    ) -> None:
+        check_choice("target", target, ("token", "word"))
+        self.target = target
+        self.pad_to = None if pad_to is None else check_int("pad_to", pad_to, 1)
+        self.seq_len = min(check_int("seq_len", seq_len, 1), self.pad_to or seq_len)
+        limit = None if limit is None else check_int("limit", limit, 1)
+        how = reading_of({"document_per": "line", **reading})
+        data, tokenizer = opened(data, tokenizer)
+        super().__init__(tokenizer, batch_size, pad_id, framework, device)
+        self.masked = tokenizer.mask_id is not None and bool(tokenizer.template.suffix) if masked is None else masked
+        check_flag("masked", self.masked)
+        if self.masked and tokenizer.mask_id is None:
+            raise OptionError(
+                f"masked=True needs a mask token, and {tokenizer.name!r} has none. "
+                "Name one with ml.Tokenizer(source, mask=...)."
+            )
+
+        self.truncated = 0
+        """How many passages were cut from the left."""
+        self.skipped: list[int] = []
+        """The places of passages that were left out: they have no context, or no room for it beside the target."""
+        self._rows: list[_Row] = []
+        passages = islice(documents(data, tokenizer, how), limit)
+        for number, (context, labels) in enumerate(split_passages(passages, tokenizer, target)):
+            self._add(number, context, labels)
+        self._report_skipped()
+        self.num_rows = len(self._rows)
+        self.longest = max(len(row.ids) for row in self._rows)
+        """Tokens in the longest row, without padding."""
+        self._most_labels = max(len(row.labels) for row in self._rows)
+        if self.pad_to is None:
+            # Longest first, so that a batch too large for the device fails at once.
+            self._rows.sort(key=lambda row: -len(row.ids))
+
+    def as_tuples(self) -> View:
+        """`(input_ids, labels, label_indices)` for each batch. No filler rows, since scripts count every row."""
+        if self.masked and any(not self._batch(n, fill=False)["attention_mask"].all() for n in range(len(self))):
+            warnings.warn(
+                "tuples have no attention mask, so a masked model will attend to their padding. "
+                "Use the loader's own batches, or batch_size=1 without pad_to.",
+                DataWarning,
+                stacklevel=2,
+            )
+        return View(self, self._tuple)
+
+    def _tuple(self, number: int) -> tuple[Any, Any, Any]:
+        batch = self._deliver(self._batch(number, fill=False))
+        return batch["input_ids"], batch["labels"], batch["label_indices"]
+
+    def _add(self, passage: int, context: np.ndarray, labels: np.ndarray) -> None:
+        template = self.tokenizer.template
+        after = [self.tokenizer.mask_id] * len(labels) + list(template.suffix) if self.masked else labels[:-1].tolist()
+        room = self.seq_len - len(template.prefix) - len(after)
+        if not len(context) or not len(labels) or room < 1:
+            self.skipped.append(passage)
+            return
+        self.truncated += len(context) > room
+        before = [*template.prefix, *context[-room:].tolist()]
+        first_logit = len(before) if self.masked else len(before) - 1
+        self._rows.append(_Row(passage, np.array(before + after, np.int32), labels.astype(np.int32), first_logit))
+
+    def _report_skipped(self) -> None:
+        need = f"A passage needs some context before its last {self.target}, and room for both in {self.seq_len} tokens"
+        if not self._rows:
+            found = f"none of its {len(self.skipped):,} passages can be scored" if self.skipped else "it is empty"
+            raise InputError(f"nothing to evaluate in this data: {found}. {need}.")
+        if self.skipped:
+            warnings.warn(
+                f"left out {len(self.skipped):,} of {len(self.skipped) + len(self._rows):,} passages, "
+                f"the first at index {self.skipped[0]}. {need}.",
+                DataWarning,
+                stacklevel=3,
+            )
+
+    def _batch(self, number: int, fill: bool = True) -> Batch:
+        rows = self._rows[number * self.batch_size : (number + 1) * self.batch_size]
+        if fill and self.pad_to:
+            # A row that attends to nothing gives NaN, so filler has one token.
+            rows += [_Row(-1, rows[0].ids[:1], rows[0].labels[:0], 0)] * (self.batch_size - len(rows))
+        slots = len(rows), self._most_labels if self.pad_to else max(len(row.labels) for row in rows)
+        labels = padded([row.labels for row in rows], slots, IGNORE)
+        indices = padded([row.first_logit + np.arange(len(row.labels)) for row in rows], slots, 0)
+        shape = len(rows), self.pad_to or max(len(row.ids) for row in rows)
+        return {
+            **self._inputs([row.ids for row in rows], shape),
+            "labels": labels if self.target == "word" else labels.ravel(),
+            "label_indices": indices if self.target == "word" else indices.ravel(),
+            "passages": np.array([row.passage for row in rows], np.int64),
+        }
