@@ -77,7 +77,9 @@ def test_any_text_gets_the_references_ids_and_sentences_whatever_the_batch(name,
     assert encoded.tokens.dtype == (np.uint16 if tokenizer.vocab_size <= 65536 else np.uint32)
     assert encoded.sentences[[0, -1]].tolist() == [0, len(encoded.tokens)]
     assert (np.diff(encoded.sentences) > 0).all()
-    assert_same(encoded, by_reference(tokenizer, texts, split))
+    # The library's offsets are shifted when SentencePiece's normalizer deletes a text's first character.
+    if name != XLMR or all(text[:1].isprintable() for text in texts):
+        assert_same(encoded, by_reference(tokenizer, texts, split))
     alone = [size for text in texts for size in np.diff(tokenizer.encode_documents([text], split).sentences)]
     assert np.diff(encoded.sentences).tolist() == alone
 
@@ -102,6 +104,12 @@ def test_characters_from_all_over_unicode_get_the_references_ids(name):
     codes = [*range(0x300), *range(0x300, 0x33500, 1 if THOROUGH else 211), *range(0xE0000, 0xE0200, 7), 0x10FFFF]
     characters = [chr(code) for code in codes if not 0xD800 <= code < 0xE000]
     assert_exact(name, [f"a{c}b {c}1{c}  {c}'s{c}" for c in characters])
+
+
+@pytest.mark.parametrize("name", [BERT, MBERT, GPT2, SMOLLM])
+def test_text_that_is_all_ascii_gets_the_references_ids(name):
+    for character in map(chr, range(128)):
+        assert_exact(name, [character, f"alone{character}here {character * 2}"])
 
 
 @pytest.mark.parametrize("name", [BERT, MBERT])
@@ -153,6 +161,7 @@ def test_a_long_text_is_encoded_in_pieces_to_the_same_result(name, monkeypatch):
         "人人生而自由，在尊严和权利上一律平等。" * 300,
         "e\u0301 x.\n" * 1500,
         "ab" * 3000,
+        "a" + "\n" * 7001 + "b",
     ]
     whole = load(name).encode_documents(texts, "sentence")
     assert documents(whole) == expected_ids(name, texts)

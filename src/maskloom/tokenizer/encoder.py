@@ -55,10 +55,12 @@ class Encoder:
 
     def _encode_long(self, data: bytes, split: str) -> Tokens:
         ids, marks, total, done = [], [], 0, 0
-        for begin, end in long_texts.pieces(data, self._reference.ids):
+        for begin, end in long_texts.pieces(data, self._reference.ids, isinstance(self.engine, WordEngine)):
             low, high = long_texts.surroundings(data, begin, end)
-            around, piece = JoinedTexts([data[low:high]]), JoinedTexts([data[begin:end]])
-            places = _find_marks(around, split) - around.begins[0] + low
+            # Stands for all that came before, lest whitespace here be taken for the start of the text.
+            earlier = b"-" if low else b""
+            around, piece = JoinedTexts([earlier + data[low:high]]), JoinedTexts([data[begin:end]])
+            places = _find_marks(around, split) - around.ends[0] + high
             places = places[(places >= done) & (places < end)]
             tokens = self.engine.encode(piece, np.maximum(places - begin, 0) + piece.begins[0])
             ids.append(tokens.ids.astype(self._dtype, copy=False))

@@ -31,7 +31,9 @@ class Tokie:
 
     def encode_words(self, texts: JoinedTexts, begins: np.ndarray, ends: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The ids of ascending ranges of `texts.data`, and how many each has."""
-        places = np.sort(np.append(self._guard.unsafe_places(texts), np.flatnonzero(texts.array == ord(_DIVIDER))))
+        # In text that is all ASCII, tokie fails to remove DEL.
+        awkward = np.flatnonzero((texts.array == ord(_DIVIDER)) | (texts.array == 0x7F))
+        places = np.sort(np.append(self._guard.unsafe_places(texts), awkward))
         unsafe = (np.searchsorted(places, begins) < np.searchsorted(places, ends)) | (ends - begins > _CALL_BYTES)
         letters, offsets = gather(texts.array, begins, np.where(unsafe, 0, ends - begins) + 1)
         letters[offsets[1:] - 1] = ord(_DIVIDER)
