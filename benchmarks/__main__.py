@@ -21,7 +21,9 @@ def line(result):
     ratio = f"{result.value:,.2f}×" if result.baseline else ""
     limits = [f"{sign} {limit:g}" for sign, limit in (("≥", result.at_least), ("≤", result.at_most)) if limit]
     met = ("yes" if result.met else "**no**") if limits else ""
-    return f"| {result.name} | {figure(result.ours)} {result.unit} | {baseline} | {ratio} | {' '.join(limits)} | {met} |"
+    return (
+        f"| {result.name} | {figure(result.ours)} {result.unit} | {baseline} | {ratio} | {' '.join(limits)} | {met} |"
+    )
 
 
 def main():

@@ -33,23 +33,50 @@ def open_loader(
 ) -> "Loader":
     """`defaults` apply where the recipe is silent. Batches are NumPy, whatever framework the recipe names."""
     from maskloom.loader import Loader
-    from maskloom.loader.config import loader_arguments, read_config
+    from maskloom.loader.config import loader_arguments
+
+    recipe = {**defaults, **_read_recipe(data, config, overrides, tokenizer, format)}
+    arguments = loader_arguments(Loader, recipe, {"framework": "numpy", "device": None})
+    # On a command line, world_size alone means the first of that many ranks.
+    arguments = {"rank": 0, "world_size": 1, **arguments}
+    if "layout" not in arguments and _is_packed(arguments):
+        arguments["layout"] = "segments"  # "hf" would need a model
+    return Loader(**arguments)
+
+
+def open_data(
+    data: str | None, config: Path | None, overrides: list[str] | None, tokenizer: str | None, format: str | None
+) -> Any:
+    """The recipe's data alone."""
+    from maskloom.loader import Loader
+    from maskloom.loader.config import loader_arguments
+
+    return loader_arguments(Loader, _read_recipe(data, config, overrides, tokenizer, format), {})["data"]
+
+
+def _read_recipe(
+    data: str | None, config: Path | None, overrides: list[str] | None, tokenizer: str | None, format: str | None
+) -> dict[str, Any]:
+    from maskloom.loader.config import read_config
 
     words = [word for word in (data, *(overrides or ())) if word is not None]
     paths = [word for word in words if not _is_override(word)]
     recipe = read_config(config, [word for word in words if _is_override(word)])
-    source = recipe.get("data") or {}
+    source = recipe["data"] if isinstance(recipe.get("data"), dict) else {}
     if paths:
         source = {**source, "path": paths if len(paths) > 1 else paths[0]}
         source.pop("mix", None)
     if not source:
         raise OptionError("no data given. Name a corpus folder or record files, or a --config that has `data`.")
     options = {name: value for name, value in (("tokenizer", tokenizer), ("format", format)) if value is not None}
-    recipe = {**defaults, **recipe, "data": {**source, **options}}
-    recipe.setdefault("layout", "segments")  # the one layout that takes every kind of row
-    if recipe.get("rank") is None and recipe.get("world_size") is None:
-        recipe.update(rank=0, world_size=1)
-    return Loader(**loader_arguments(Loader, recipe, {"framework": "numpy", "device": None}))
+    return {**recipe, "data": {**source, **options}}
+
+
+def _is_packed(arguments: dict[str, Any]) -> bool:
+    data = arguments["data"]
+    sources = [part for part, _ in data.parts.values()] if hasattr(data, "parts") else [data]
+    stored = any(hasattr(source, "shape") and source.shape.packed for source in sources)
+    return stored or getattr(arguments.get("rows"), "pack", False)
 
 
 def _is_override(word: str) -> bool:

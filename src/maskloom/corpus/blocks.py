@@ -31,9 +31,14 @@ class BlockText(NamedTuple):
     """int64: the block's d-th document of this split is sentences `firsts[d]` up to `ends[d]`."""
 
 
-def find_blocks(corpus: Corpus) -> Iterator[Block]:
+def block_scale(seq_len: int) -> int:
+    """How many times longer blocks are for long rows. A block's last row is half empty, so it needs many rows."""
+    return max(1, seq_len // 2048)
+
+
+def find_blocks(corpus: Corpus, scale: int = 1) -> Iterator[Block]:
     """Equal parts of each shard. The small side of a split gets longer ones, so that they hold as much."""
-    size = min(BLOCK_TOKENS / corpus.share, 1 << 28)
+    size = min(BLOCK_TOKENS * scale / corpus.share, 1 << 28)
     for number, shard in enumerate(corpus.shards):
         count = max(1, round(shard.num_tokens / size))
         edges = {0, shard.num_documents}

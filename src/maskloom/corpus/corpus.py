@@ -11,6 +11,7 @@ import numpy as np
 
 from maskloom.corpus.shard import Origin, Shard
 from maskloom.errors import OptionError, check_int, check_number
+from maskloom.markup import escape, table
 from maskloom.tokenizer import Tokenizer
 
 Cut = tuple[int, float, bool]
@@ -53,6 +54,13 @@ class Corpus:
     def __repr__(self) -> str:
         name = f"{str(self.path)!r}, " if self.path else ""
         return f"Corpus({name}{len(self):,} documents, {self.num_tokens:,} tokens)"
+
+    def _repr_html_(self) -> str:
+        """For notebooks: the first documents."""
+        starts = [
+            (index, len(self[index]), self.tokenizer.decode(self[index][:48])) for index in range(min(len(self), 5))
+        ]
+        return f"<p>{escape(repr(self))}</p>" + table(starts, ("document", "tokens", "starts with"))
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in self.__dict__.items() if name != "_members"}

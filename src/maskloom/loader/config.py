@@ -131,8 +131,15 @@ def _check_keys(values: Mapping[Any, Any], known: Iterable[str], prefix: str) ->
     known = list(known)
     for key in values:
         if key not in known:
-            homes = [
-                name for name, kinds in _KINDS.items() if any(key in _field_names(kind) for kind in kinds.values())
-            ]
-            hint = f"Did you mean '{homes[0]}.{key}'?" if homes and not prefix else suggest(key, known)
-            raise OptionError(f"the recipe has an unknown key, '{prefix}{key}'. {hint}")
+            raise OptionError(
+                f"the recipe has an unknown key, '{prefix}{key}'. {_misplaced(key, prefix) or suggest(key, known)}"
+            )
+
+
+def _misplaced(key: object, prefix: str) -> str | None:
+    """A hint for a key that exists, but under another name or kind."""
+    for name, kinds in _KINDS.items():
+        for kind, options in kinds.items():
+            if key in _field_names(options) and prefix in ("", f"{name}."):
+                return f"It needs {name}.kind={kind}." if prefix else f"Did you mean '{name}.{key}'?"
+    return None

@@ -4,8 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from maskloom.corpus.blocks import bad_token
+from maskloom.corpus.blocks import bad_token, block_scale
 from maskloom.corpus.corpus import Corpus
+from maskloom.errors import StateError
 from maskloom.examples import Examples
 from maskloom.loader.order import Order
 from maskloom.loader.state import check_digest
@@ -23,7 +24,8 @@ class CorpusStream(Stream):
         self.corpus, self.tokenizer = corpus, corpus.tokenizer
         self._cutter = Cutter(settings.rows, corpus.tokenizer, settings.seq_len, settings.seed)
         self._plan = RowPlan(corpus, self._cutter)
-        self._order = Order(self._plan.rows_per_block, settings.seed, name, settings.shuffle, settings.shuffle_window)
+        window = max(1, settings.shuffle_window // block_scale(settings.seq_len))
+        self._order = Order(self._plan.rows_per_block, settings.seed, name, settings.shuffle, window)
         self.shape, self.num_rows, self.account = self._cutter.shape, self._order.num_rows, self._plan.account
 
     def select(self, positions: np.ndarray) -> Selection:
@@ -54,10 +56,12 @@ class CorpusStream(Stream):
         examples.origins[real, 0] = self.corpus.integer_ids(examples.origins[real, 0])
 
     def identity(self, position: int) -> dict[str, Any]:
-        return {"data": self.corpus.digest}
+        return {"data": self.corpus.digest, "tokenizer": self.corpus.tokenizer.digest}
 
     def restore(self, state: dict[str, Any]) -> None:
         check_digest(state.get("data"), self.corpus.digest)
+        if state.get("tokenizer") != self.corpus.tokenizer.digest:  # special tokens decide where rows are cut
+            raise StateError("this state was saved with another tokenizer or other special tokens. Give the same ones.")
 
     def _source(self, span: np.ndarray) -> Source:
         document = int(span["document"])

@@ -2,19 +2,23 @@
 
 import os
 import sys
+import warnings
 import weakref
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from maskloom.corpus.corpus import Corpus
-from maskloom.errors import OptionError, StateError, check_choice, check_flag, check_int
+from maskloom.display import legend_html, row_html
+from maskloom.errors import DataWarning, OptionError, StateError, check_choice, check_flag, check_int
 from maskloom.examples import RowShape
 from maskloom.files import usable_cores
 from maskloom.formats.records import Records
 from maskloom.frameworks.delivery import delivery_for
 from maskloom.layouts import Batch, Layout, as_layout
+from maskloom.loader import hosts, torch_workers
 from maskloom.loader import state as saved_state
-from maskloom.loader import torch_workers
 from maskloom.loader.checks import check_can_check
 from maskloom.loader.mix import Mix
 from maskloom.loader.pipeline import BatchMaker, RowMaker, stream_for
@@ -22,6 +26,7 @@ from maskloom.loader.prefetch import Prefetcher
 from maskloom.loader.ranks import environment_rank, framework_rank
 from maskloom.loader.schedule import LAST, Schedule
 from maskloom.loader.stream import Selection, Settings, Source
+from maskloom.markup import table
 from maskloom.objectives import MLM, Objective
 from maskloom.rows import Chunks, Pairs, Rows, Sentences
 from maskloom.rows.census import TokenAccount
@@ -89,7 +94,9 @@ class Loader:
             shuffle=shuffle,
             shuffle_window=check_int("shuffle_window", shuffle_window, 1),
         )
-        delivery = delivery_for(framework, device)
+        self._delivery = delivery = delivery_for(framework, device)
+        if delivery.ranks() and self._given_rank not in (None, delivery.ranks()):
+            raise OptionError(f"the sharding makes this rank and world_size {delivery.ranks()}. Leave both out.")
         self._stream = stream_for(data, self._settings, unmask=objective is not None)
         if check:
             check_can_check(self._stream)
@@ -97,7 +104,7 @@ class Loader:
         self.layout.check(self.shape, self.batch_size, framework)
         self._batch_maker = BatchMaker(self.row_maker, self.layout, delivery, self.batch_size)
         self._position = (self._fixed_epoch or 0) * (self._stream.num_rows or 0)
-        self._shared: torch_workers.SharedPosition | None = None
+        self._shared: torch_workers.SharedState | None = None
         self._prefetchers: weakref.WeakSet[Prefetcher[Any]] = weakref.WeakSet()
 
     @classmethod
@@ -148,7 +155,7 @@ class Loader:
     @property
     def position(self) -> int:
         """Of the next global batch: epoch × `num_rows` + its place in that epoch."""
-        return self._shared.get() if self._shared is not None and self._shared.used else self._position
+        return self._position
 
     @property
     def epoch(self) -> int:
@@ -156,6 +163,11 @@ class Loader:
         if self._fixed_epoch is not None:
             return self._fixed_epoch
         return self.position // self.num_rows if self.num_rows else 0
+
+    @property
+    def sampler(self) -> hosts.Sampler:
+        """For loops that call `loader.sampler.set_epoch(n)`."""
+        return hosts.Sampler(self)
 
     def __len__(self) -> int:
         """Batches in a whole epoch, on each rank."""
@@ -173,11 +185,15 @@ class Loader:
             f"Loader({self.data!r}, {rows}, batches of {self.batch_size} × {self.seq_len}, position {self.position:,})"
         )
 
+    def _repr_html_(self) -> str:
+        """For notebooks: the recipe and the next rows."""
+        examples = self.row_maker.at(self.position + np.arange(2))
+        recipe = table([("loader", repr(self)), ("rows", self.rows), ("objective", self.objective)])
+        return recipe + legend_html() + "".join(row_html(examples, row, self.tokenizer) for row in range(2))
+
     def __iter__(self) -> Iterator[Batch]:
         worker = torch_workers.current_worker()
-        if worker is not None:
-            return self._worker_batches(*worker)
-        return self._batches()
+        return self._batches() if worker is None else self._worker_batches(worker)
 
     def batch_at(self, position: int) -> Batch:
         """This rank's share of the global batch that starts at `position`. Costs the same anywhere in the run."""
@@ -201,11 +217,6 @@ class Loader:
 
     def state_dict(self) -> dict[str, Any]:
         """Small, JSON-safe and the same on every rank. It loads under any batch size, ranks, objective or layout."""
-        if self._shared is not None and self._shared.mid_epoch:
-            raise StateError(
-                "a DataLoader's workers are partway through this epoch, and they don't report which batches were used. "
-                "Use num_workers=0 (the loader has its own threads), or save between epochs."
-            )
         return saved_state.save(self._stream, self._settings, self.position)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -227,10 +238,10 @@ class Loader:
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
-        # A DataLoader starts by asking isinstance(loader, IterableDataset), which reads this attribute. Answering
-        # here spares us importing torch, which the user may do before or after making the loader.
-        if torch_workers.register_iterable(Loader) and self.__dict__.get("_shared", False) is None:
-            self._shared = torch_workers.SharedPosition(self._position)
+        # A DataLoader asks isinstance(loader, ...), which reads this attribute, when it is made and before each loop.
+        # Answering here spares us importing torch, which the user may do before or after making the loader.
+        if "torch" in sys.modules and "_prefetchers" in self.__dict__:
+            self._meet_dataloader()
         return type(self)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -243,12 +254,14 @@ class Loader:
 
     def _move(self, position: int) -> None:
         self._position = position
-        if self._shared is not None:
-            self._shared.set(position)
+
+    @property
+    def _loop_start(self) -> int:
+        return self._position if self._fixed_epoch is None else self._fixed_epoch * (self.num_rows or 0)
 
     def _ranks(self) -> tuple[int, int]:
         inherited = self._inherited_rank if torch_workers.current_worker() else None
-        return self._given_rank or framework_rank() or inherited or environment_rank()
+        return self._given_rank or self._delivery.ranks() or framework_rank() or inherited or environment_rank()
 
     def _schedule(self, start: int) -> Schedule:
         rank, world_size = self._ranks()
@@ -278,7 +291,20 @@ class Loader:
         return prefetcher
 
     def _batches(self) -> Iterator[Batch]:
-        self._move(self.position if self._fixed_epoch is None else self._fixed_epoch * (self.num_rows or 0))
+        self._move(self._loop_start)
+        yield from self._batches_in_reserve() if hosts.fetches_ahead() else self._following_batches()
+
+    def _batches_in_reserve(self) -> Iterator[Batch]:
+        """For a caller that always holds one batch unused: a batch counts as delivered when the next is taken."""
+        position = self._position
+        for batch in self._following_batches():
+            after, self._position = self._position, position
+            yield batch
+            if self._position == position:
+                self._move(after)
+            position = self._position
+
+    def _following_batches(self) -> Iterator[Batch]:
         receive = self._batch_maker.receiver()
         while True:  # again whenever the loader is moved, closed or forked between two batches
             position = self._position
@@ -305,20 +331,53 @@ class Loader:
             finally:
                 prefetcher.close()
 
-    def _worker_batches(self, worker: int, workers: int) -> Iterator[Batch]:
-        """Every `workers`-th batch. A DataLoader takes from its workers in turn, which restores the order."""
-        check_int("num_workers", workers, 1, torch_workers.MAX_WORKERS)
-        shared = self._shared if self._fixed_epoch is None else None
-        start = self._position if self._fixed_epoch is None else self._fixed_epoch * (self.num_rows or 0)
-        schedule = self._loop_schedule(start if shared is None else shared.begin(workers))
-        steps = range(worker, _steps(schedule), workers)
+    def _meet_dataloader(self) -> None:
+        torch_workers.register_iterable(Loader)
+        hosts.refuse_second_sharding()
+        torch_workers.check_new_dataloader(self, self._delivery.on_host)
+        if self._shared is None and torch_workers.iterator_with_workers(self, "__init__") is not None:
+            self._shared = torch_workers.SharedState(self.state_dict())
+        if self._shared is not None and (iterator := torch_workers.iterator_with_workers(self, "_reset")) is not None:
+            self._move(self._loop_start)
+            self._shared.write(self.state_dict())
+            torch_workers.on_each_batch(iterator, self._follower(self._loop_schedule(self._position)))
+
+    def _follower(self, schedule: Schedule) -> Callable[[], None]:
+        """Moves this loader by one of the workers' batches at each call."""
+        position, left = schedule.start, _steps(schedule)
+        if left == 0:
+            self._move(schedule.end or 0)
+
+        def follow() -> None:
+            nonlocal position, left
+            if self._position != position and self._fixed_epoch is None:
+                raise StateError("the loader was moved, but its DataLoader's workers can't follow. Start a new loop.")
+            left -= 1
+            position = position + schedule.stride if left else schedule.end or 0
+            self._move(position)
+
+        return follow
+
+    def _worker_batches(self, worker: Any) -> Iterator[Batch]:
+        """Every `num_workers`-th batch. A DataLoader takes from its workers in turn, which restores the order."""
+        if self._shared is not None and worker.dataset is self and (state := self._shared.read()):
+            self.load_state_dict(state)
+        elif worker.id == 0 and self._fixed_epoch is None:
+            warnings.warn(
+                "this loader is inside another dataset, so a DataLoader's workers move only their own copies of it: "
+                "its state is not kept, and each epoch needs set_epoch. Give the DataLoader the loader itself, and "
+                "change batches in collate_fn.",
+                DataWarning,
+                stacklevel=2,
+            )
+        schedule = self._loop_schedule(self._loop_start)
+        steps = range(worker.id, _steps(schedule), worker.num_workers)
         prefetcher, receive, left = self._prefetcher(schedule, steps), self._batch_maker.receiver(), len(steps)
+        self._move(schedule.end or schedule.start)  # where a persistent worker's next loop starts, unless it is told
         while left:
             for staged in prefetcher.next():
                 left -= 1
                 yield receive(staged)
-        if shared is not None:
-            shared.finish(worker, schedule.end or 0)
 
 
 def _steps(schedule: Schedule) -> int:

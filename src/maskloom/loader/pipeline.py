@@ -17,7 +17,7 @@ from maskloom.loader.corpus_stream import CorpusStream
 from maskloom.loader.mix import Mix, MixStream
 from maskloom.loader.record_stream import RecordStream
 from maskloom.loader.schedule import Schedule
-from maskloom.loader.stream import Selection, Settings, Stream
+from maskloom.loader.stream import Selection, Settings, Source, Stream
 from maskloom.objectives import Objective
 from maskloom.objectives.labellers import labeller_for
 from maskloom.objectives.weights import measure_coverage
@@ -52,6 +52,13 @@ class RowMaker:
         if self._labeller is not None and self._labeller.weights is not None and stream.tokenizer is not None:
             sample = stream.read(stream.select(np.arange(max(1, COVERAGE_TOKENS // self.shape.seq_len))))
             self.word_coverage = measure_coverage(self._labeller.weights, sample, stream.tokenizer.token_flags)
+
+    def at(self, positions: np.ndarray) -> Examples:
+        """`positions` ascend."""
+        return self.make(self.stream.select(positions))
+
+    def sources(self, positions: np.ndarray) -> list[list[Source]]:
+        return self.stream.sources(self.stream.select(positions))
 
     def make(self, selection: Selection, user_ids: bool = False) -> Examples:
         examples = self.stream.read(selection)
@@ -88,7 +95,8 @@ class BatchMaker:
         return self._delivery.stage(self._layout.batches(examples, self._batch_size))
 
     def receiver(self) -> Callable[[Any], Batch]:
-        """What turns a staged batch into the caller's."""
+        """What turns a staged batch into the caller's. Call it on the caller's thread, before any staging."""
+        self._delivery.begin()
         if self._layout.finishes(self._rows.shape):
             return lambda staged: self._layout.finish(self._delivery.receive(staged), self._rows.shape)
         return self._delivery.receive

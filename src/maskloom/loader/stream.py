@@ -39,6 +39,11 @@ class Source:
     part: str | None = None
     """Its name in a Mix."""
 
+    def __str__(self) -> str:
+        place = self.file if self.line is None or self.file is None else f"{self.file}:{self.line}"
+        words = (self.part, place, f"document {self.document}", None if self.id is None else f"id {self.id!r}")
+        return ", ".join([*filter(None, words), f"tokens {self.start}:{self.end}"])
+
 
 class Selection(NamedTuple):
     """Rows that have been found but not read. Finding many at once is cheap; reading goes a few at a time."""

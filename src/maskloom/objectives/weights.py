@@ -80,9 +80,7 @@ def _read(path: Path) -> Mapping[str, float]:
     except (ValueError, RecursionError) as error:
         raise InputError(f'{path}: not JSON ({error}). Write one object: {{"word": 3, ...}}.') from error
     if not isinstance(weights, dict):
-        raise InputError(
-            f'{path}: holds a {type(weights).__name__}. word_weights needs one object: {{"word": 3, ...}}.'
-        )
+        raise InputError(f'{path}: holds a {type(weights).__name__}. Write one object: {{"word": 3, ...}}.')
     return weights
 
 
@@ -91,8 +89,8 @@ def _warn_if_cased(name: str, weights: Mapping[str, float], tokenizer: Tokenizer
     capitalised = [word for word in weights if word != word.lower()]
     if capitalised and all(spelling == spelling.lower() for spelling in tokenizer.spellings):
         _warn(
-            f"{name}: {len(capitalised):,} of {len(weights):,} words, such as {capitalised[0]!r}, have capitals, but the "
-            "corpus is uncased, so they will never be masked. Lower-case the table."
+            f"{name}: {len(capitalised):,} of {len(weights):,} words, such as {capitalised[0]!r}, have capitals, but "
+            "the corpus is uncased, so they will never be masked. Lower-case the table."
         )
 
 
@@ -115,10 +113,9 @@ def _count_covered(
     for row in range(len(inputs)):
         for sequence in range(bounds.shape[1] - 1):
             found = find_ordinary(inputs[row], bounds[row, sequence], bounds[row, sequence + 1], flags, places, 0)
-            total += found
             for word in range(find_words(inputs[row], places[:found], flags, words)):
                 length = words[word + 1] - words[word]
-                covered += length * (
-                    weight_of(table, word_hash(inputs[row], places[words[word]], length, table.spellings)) > 0
-                )
+                key = word_hash(inputs[row], places[words[word]], length, table.spellings)
+                total += length * (key != 0)  # a run of spaces has no spelling to list
+                covered += length * (weight_of(table, key) > 0)
     return covered, total

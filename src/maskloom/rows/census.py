@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from maskloom.corpus.blocks import BLOCK_TOKENS, Block, find_blocks, read_block
+from maskloom.corpus.blocks import BLOCK_TOKENS, Block, block_scale, find_blocks, read_block
 from maskloom.corpus.corpus import Corpus
 from maskloom.files import atomic_path, cache_folder, usable_cores
 from maskloom.rows.cutter import Cutter
@@ -52,7 +52,7 @@ def count_blocks(corpus: Corpus, cutter: Cutter) -> np.ndarray:
     path = _cache_path(corpus, cutter)
     if path is not None and (counts := _load(path)) is not None:
         return counts
-    blocks = list(find_blocks(corpus))
+    blocks = list(find_blocks(corpus, block_scale(cutter.shape.seq_len)))
     with ThreadPoolExecutor(min(8, usable_cores())) as pool:
         runs = [blocks[first : first + 64] for first in range(0, len(blocks), 64)]
         counted = pool.map(lambda run: [_count(corpus, cutter, block) for block in run], runs)

@@ -1,0 +1,78 @@
+"""Rows as people read them: text with its targets, pairs and pack boundaries marked."""
+
+from collections.abc import Iterator
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+
+from maskloom.examples import IGNORE, Examples
+from maskloom.markup import escape
+from maskloom.tokenizer import Tokenizer
+
+HTML_STYLES = {
+    "masked": "background:#ffd9a0;color:#000",
+    "replaced": "background:#ffb3c1;color:#000",
+    "kept": "background:#b7e4c7;color:#000",
+    "special": "color:#888",
+    "second": "border-bottom:2px solid #6aa5e8",
+    "note": "background:#dde3ee;color:#223;font:12px sans-serif;padding:1px 5px;margin:0 3px;border-radius:8px",
+}
+
+
+class Run(NamedTuple):
+    """Text in one style."""
+
+    text: str
+    kind: str
+    """"plain", "special", "note" (ours, not the user's), or a target that is "masked", "replaced" or "kept"."""
+    second: bool = False
+    """It is in a pair's B."""
+
+
+def row_runs(examples: Examples, row: int, tokenizer: Tokenizer | None) -> Iterator[Run]:
+    """A target reads as its original token; a replaced one as `original→replacement`. Without a tokenizer, as ids."""
+    shape, bounds = examples.shape, examples.bounds[row].tolist()
+    for sequence, (start, end) in enumerate(pairwise(bounds)):
+        if start == end:
+            break
+        if shape.packed:
+            yield Run(f"sequence {sequence + 1}", "note")
+        inputs, labels = examples.inputs[row, start:end], examples.labels[row, start:end]
+        texts = _texts(np.where(labels == IGNORE, inputs, labels), tokenizer)
+        for place, (text, token, label) in enumerate(zip(texts, inputs.tolist(), labels.tolist(), strict=True), start):
+            kind = _kind(token, IGNORE if shape.causal else label, tokenizer)
+            if kind == "replaced":
+                text += "→" + _texts(np.array([token]), tokenizer)[0].strip()
+            yield Run(text, kind, bool(place >= examples.second_starts[row, sequence]))
+        if (label := examples.pair_labels[row, sequence]) != IGNORE:
+            yield Run(("swapped" if shape.pair_task == "sop" else "random B") if label else "true B", "note")
+    if padding := shape.seq_len - bounds[-1]:
+        yield Run(f"{padding} padding", "note")
+
+
+def row_html(examples: Examples, row: int, tokenizer: Tokenizer | None) -> str:
+    runs = "".join(_run_html(run) for run in row_runs(examples, row, tokenizer))
+    return f'<p dir="auto" style="line-height:1.7;overflow-wrap:anywhere;text-align:start">{runs}</p>'
+
+
+def legend_html() -> str:
+    kinds = [Run(kind, kind) for kind in ("masked", "replaced", "kept", "special")]
+    return f"<p>{' · '.join(map(_run_html, [*kinds, Run('B of a pair', 'plain', True)]))}</p>"
+
+
+def _run_html(run: Run) -> str:
+    styles = [HTML_STYLES[name] for name in (run.kind, "second" if run.second else "") if name in HTML_STYLES]
+    return f'<span style="{";".join(styles)}">{escape(run.text)}</span>' if styles else escape(run.text)
+
+
+def _kind(token: int, label: int, tokenizer: Tokenizer | None) -> str:
+    if label == IGNORE:
+        return "special" if tokenizer is not None and token in tokenizer.special_ids else "plain"
+    if token == label:
+        return "kept"
+    return "masked" if tokenizer is not None and token == tokenizer.mask_id else "replaced"
+
+
+def _texts(ids: np.ndarray, tokenizer: Tokenizer | None) -> list[str]:
+    return [f" {id}" for id in ids.tolist()] if tokenizer is None else tokenizer.display(ids)

@@ -1,0 +1,181 @@
+"""Statistics of data and a recipe, as plain values. They come from a sample, so they take seconds on any corpus."""
+
+from dataclasses import asdict
+from typing import Any
+
+import numpy as np
+
+from maskloom.corpus.blocks import bad_token, find_blocks, read_block
+from maskloom.corpus.corpus import Corpus
+from maskloom.examples import IGNORE, Examples
+from maskloom.loader import Loader, Mix
+from maskloom.objectives import MLM, Ramp
+from maskloom.objectives.labellers import word_ids
+from maskloom.randomness import draws
+from maskloom.rows import Chunks, Pairs, Rows, Sentences
+from maskloom.rows.packing import pack
+from maskloom.tokenizer import Tokenizer
+from maskloom.tokenizer.words import ORDINARY
+
+SAMPLE_TOKENS = 1 << 21
+SAMPLE_BLOCKS = 32
+SAMPLE_HASHES = 1 << 22
+FREQUENCY_EDGES = (1, 2, 5, 20, 100, 1000, 10_000)
+
+Statistics = dict[str, Any]
+
+
+def measure(loader: Loader) -> Statistics:
+    """The rows sampled are the stream's first, which are a fair sample when it is shuffled."""
+    count = min(max(8, SAMPLE_TOKENS // loader.seq_len), loader.num_rows or SAMPLE_TOKENS)
+    examples = loader.row_maker.at(np.arange(count))
+    tokens, tokenizer = examples.tokens, loader.tokenizer
+    real = np.arange(loader.seq_len) < examples.lengths[:, None]
+    if tokenizer is not None and (highest := int(tokens[real].view(np.uint32).max(initial=0))) >= tokenizer.vocab_size:
+        raise bad_token(repr(loader.data), highest, tokenizer.vocab_size)
+    ordinary = real if tokenizer is None else real & (tokenizer.token_flags.take(tokens, mode="clip") & ORDINARY != 0)
+    unknown = None if tokenizer is None else _share(real & (tokens == tokenizer.unk_id), real)
+    pair_labels = examples.pair_labels[examples.pair_labels != IGNORE]
+    return {
+        "data": _data(loader),
+        "recipe": {"seq_len": loader.seq_len, "rows": _name(loader.rows), "objective": _name(loader.objective)},
+        "epoch": _epoch(loader),
+        "sample": {"rows": count, "unknown_share": unknown, **_rows(examples)},
+        "targets": None if loader.shape.causal else _targets(loader, examples, ordinary),
+        "pairs": {"count": len(pair_labels), "label_1_share": float(pair_labels.mean())} if len(pair_labels) else None,
+    }
+
+
+def _name(option: object) -> str:
+    return "as stored" if option is None else repr(option)
+
+
+def _share(part: np.ndarray, whole: np.ndarray) -> float:
+    return int(part.sum()) / max(int(whole.sum()), 1)
+
+
+def _lengths(lengths: np.ndarray, edges: np.ndarray) -> Statistics:
+    """The histogram's bins are `[from, to]`, both included."""
+    lengths = lengths if len(lengths) else np.zeros(1, np.int64)
+    counts, _ = np.histogram(lengths, edges)
+    bins = zip(edges[:-1].tolist(), (edges[1:] - 1).tolist(), counts.tolist(), strict=True)
+    return {
+        "min": int(lengths.min()),
+        "median": float(np.median(lengths)),
+        "mean": float(lengths.mean()),
+        "max": int(lengths.max()),
+        "histogram": [{"from": low, "to": high, "count": count} for low, high, count in bins],
+    }
+
+
+def _data(loader: Loader) -> Statistics:
+    data = loader.data
+    if isinstance(data, Mix):
+        shares = {name: quota / sum(data.quotas.values()) for name, quota in data.quotas.items()}
+        return {"kind": "mix", "name": repr(data), "shares": shares}
+    if not isinstance(data, Corpus):
+        return {"kind": "records", "name": repr(data), "records": len(data)}
+    blocks = list(find_blocks(data))
+    texts = [read_block(data, block) for block in blocks[:: -(-len(blocks) // SAMPLE_BLOCKS)]]
+    lengths = np.concatenate([text.offsets[text.ends] - text.offsets[text.firsts] for text in texts])
+    edges = 1 << np.arange(
+        max(int(lengths.min(initial=1 << 30)).bit_length() - 1, 0), int(lengths.max(initial=1)).bit_length() + 1
+    )
+    account = loader.account
+    return {
+        "kind": "corpus",
+        "name": str(data.path or "corpus"),
+        "documents": len(data),
+        "tokens": account.used + account.dropped if account else data.num_tokens,
+        "vocab_size": data.tokenizer.vocab_size,
+        "document_lengths": _lengths(lengths, edges if len(edges) > 1 else np.arange(2)),
+        **_duplicates(data),
+    }
+
+
+def _duplicates(corpus: Corpus) -> Statistics:
+    """Among the first few million documents: copies that lie further apart are missed."""
+    parts, room = [], SAMPLE_HASHES
+    for shard in corpus.shards:
+        if room > 0:
+            parts.append(shard.hashes[corpus.kept(shard, 0, min(shard.num_documents, room))])
+            room -= shard.num_documents
+    hashes = np.sort(np.concatenate(parts))
+    return {"duplicate_share": int((hashes[1:] == hashes[:-1]).sum()) / max(len(hashes), 1), "compared": len(hashes)}
+
+
+def _epoch(loader: Loader) -> Statistics | None:
+    if loader.account is None:
+        return None if loader.num_rows is None else {"rows": loader.num_rows}
+    stride = loader.batch_size * loader.world_size
+    left_out = loader.account.rows % stride if loader.last == "drop" else 0
+    return {**asdict(loader.account), "dropped_by": _dropper(loader.rows), "rows_dropped_by_last": left_out}
+
+
+def _dropper(rows: Rows | None) -> str | None:
+    if isinstance(rows, Chunks) and rows.tail == "drop":
+        return "rows.tail=drop"
+    if isinstance(rows, Sentences) and rows.min_tokens > 1:
+        return f"rows.min_tokens={rows.min_tokens}"
+    return "rows.kind=pairs (lone tokens)" if isinstance(rows, Pairs) else None
+
+
+def _rows(examples: Examples) -> Statistics:
+    shape, sizes = examples.shape, np.diff(examples.bounds).reshape(-1)
+    sizes = sizes[sizes > 0]
+    per_row = shape.max_per_row if shape.packed else Rows.max_per_row
+    packed_rows = len(examples) if shape.packed else len(pack(sizes, shape.seq_len, per_row)[1]) - 1
+    edges = np.unique(np.linspace(1, shape.seq_len + 1, 17).round().astype(np.int64))
+    return {
+        "packed": shape.packed,
+        "padding_share": 1 - int(sizes.sum()) / examples.inputs.size,
+        "packing_saves": 1 - packed_rows / len(examples),
+        "sequence_lengths": _lengths(sizes, edges),
+        "duplicate_row_share": 1 - len({row.tobytes() for row in examples.tokens}) / len(examples),
+    }
+
+
+def _targets(loader: Loader, examples: Examples, ordinary: np.ndarray) -> Statistics:
+    targets, tokenizer = examples.labels != IGNORE, loader.tokenizer
+    shown, counts = examples.inputs[targets], targets.sum(axis=1)
+    kept = shown == examples.labels[targets]
+    if tokenizer is not None:
+        masked = shown == tokenizer.mask_id
+    else:  # the mask is whatever stands in most often
+        ids, uses = np.unique(shown[~kept], return_counts=True)
+        masked = ~kept & (shown == (ids[uses.argmax()] if len(ids) else -1))
+    rate = loader.objective.rate if isinstance(loader.objective, MLM) else None
+    return {
+        "count": len(shown),
+        "rate": _share(targets, ordinary),
+        "wanted_rate": float(rate(np.arange(len(examples))).mean()) if isinstance(rate, Ramp) else rate,
+        "mask_share": _share(masked, counts),
+        "random_share": _share(~masked & ~kept, counts),
+        "kept_share": _share(kept, counts),
+        "max_predictions": loader.shape.max_predictions,
+        "rows_at_cap_share": float((counts >= loader.shape.max_predictions).mean()),
+        "rows_without_share": float((counts == 0).mean()),
+        "word_coverage": loader.word_coverage,
+        "by_word_frequency": None if tokenizer is None else _by_frequency(examples, targets, tokenizer),
+    }
+
+
+def _by_frequency(examples: Examples, targets: np.ndarray, tokenizer: Tokenizer) -> list[Statistics]:
+    """The share of tokens that are targets, by how often their word occurs in the sample."""
+    words = word_ids(examples, tokenizer.token_flags)
+    starts = np.diff(words, axis=1, prepend=-1) != 0
+    in_word = words >= 0
+    firsts, tokens = np.flatnonzero(starts[in_word]), examples.tokens[in_word].astype(np.int64)
+    if not len(tokens):
+        return []
+    sizes = np.diff(firsts, append=len(tokens))
+    hashes = np.add.reduceat(draws(np.arange(len(tokens)) - np.repeat(firsts, sizes), tokens), firsts)
+    _, inverse, occurrences = np.unique(hashes, return_inverse=True, return_counts=True)
+    bins = np.repeat(np.searchsorted(FREQUENCY_EDGES, occurrences[inverse], "right") - 1, sizes)
+    totals, chosen = np.bincount(bins), np.bincount(bins, targets[in_word])
+    highs = [*(edge - 1 for edge in FREQUENCY_EDGES[1:]), None]
+    return [
+        {"from": FREQUENCY_EDGES[bin], "to": highs[bin], "tokens": int(total), "rate": float(chosen[bin] / total)}
+        for bin, total in enumerate(totals)
+        if total
+    ]

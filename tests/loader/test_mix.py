@@ -1,0 +1,109 @@
+import json
+from collections import Counter
+from itertools import islice
+
+import numpy as np
+import pytest
+
+import maskloom as ml
+from tests import toy
+from tests.toy import fingerprints
+
+WORDS = {"a": range(5, 12), "b": range(50, 80), "c": range(100, 103)}
+
+
+def mixed(weights, batch_size=10, **options):
+    parts = {name: (toy.corpus([[[id] * 4] for id in WORDS[name]]), weight) for name, weight in weights.items()}
+    return ml.Loader(ml.Mix(parts), 8, batch_size, **options)
+
+
+def by_part(batches):
+    """Each part's rows in order, as (word, masks)."""
+    rows = {name: [] for name in WORDS}
+    for batch in batches:
+        for labels in batch["labels"]:
+            rows[next(name for name, ids in WORDS.items() if labels.max() in ids)].append(
+                (labels.max(), labels.argmax())
+            )
+    return rows
+
+
+@pytest.mark.parametrize("shuffle", [True, False])
+def test_shares_are_exact_in_every_period_and_close_within_it(shuffle):
+    loader = mixed({"a": 7, "b": 2, "c": 1}, shuffle=shuffle)
+    for period in (0, 10**6):
+        parts = loader.row_maker.stream.select(period * 65_536 + np.arange(65_536)).parts
+        assert np.bincount(parts).tolist() == [45_875, 13_107, 6_554]
+        assert np.bincount(parts[:4000]) / 4000 == pytest.approx([0.7, 0.2, 0.1], abs=0.025)
+
+
+def test_each_part_runs_its_own_epochs_and_sources_name_it():
+    loader = mixed({"a": 1, "b": 1})
+    for name, rows in by_part(islice(loader, 30)).items():
+        size = len(WORDS[name])
+        epochs = [[word for word, _ in rows[start : start + size]] for start in range(0, len(rows) - size, size)]
+        assert all(sorted(epoch) == list(WORDS[name]) for epoch in epochs)
+        assert name == "c" or epochs[0] != epochs[1]
+    words = [WORDS[source.part][source.document] for (source,) in loader.sources(40)]
+    assert words == loader.batch_at(40)["labels"].max(axis=1).tolist()
+    with pytest.raises(TypeError):
+        len(loader)
+
+
+def test_a_mix_is_the_same_for_any_ranks_and_any_order_of_its_parts():
+    ranks = [mixed({"b": 1, "a": 3}, 3, rank=rank, world_size=2, threads=2) for rank in range(2)]
+    batches = [batch for step in islice(zip(*ranks, strict=True), 10) for batch in step]
+    assert fingerprints(batches) == fingerprints([mixed({"a": 0.75, "b": 0.25}, 60).batch_at(0)])
+
+
+def test_weights_and_parts_may_change_on_resume_and_no_part_repeats_or_skips():
+    batches, state = [], None
+    for weights in ({"a": 1, "b": 1}, {"a": 1, "b": 9}, {"a": 1, "c": 1}, {"a": 0, "b": 1, "c": 1}, {"a": 1, "b": 1}):
+        loader = mixed(weights)
+        if state:
+            loader.load_state_dict(json.loads(state))
+        batches += islice(loader, 7)
+        state = json.dumps(loader.state_dict())
+    for name, rows in by_part(batches).items():
+        assert rows == by_part([mixed({name: 1}, len(rows)).batch_at(0)])[name]
+        assert json.loads(state)["parts"][name]["position"] == len(rows)
+
+
+@pytest.mark.parametrize("rows", [ml.Pairs(pack=True), ml.Chunks(across_documents=True)], ids=repr)
+def test_every_kind_of_row_mixes(rows):
+    corpora = {"x": toy.sample(40, 2), "y": toy.sample(30, 1, seed=1)}
+    loader = ml.Loader(
+        ml.Mix({name: (corpus, 1) for name, corpus in corpora.items()}), 48, 50, rows=rows, layout="triple"
+    )
+    batch, parts = loader.batch_at(3), Counter()
+    for tokens, meta, sources in zip(batch["target"], batch["meta"], loader.sources(3), strict=True):
+        expected = [id for source in sources for id in corpora[source.part][source.document][source.start : source.end]]
+        assert (tokens[tokens > toy.MASK].tolist(), meta[0]) == (expected, sources[0].document)
+        parts.update({source.part for source in sources})
+    assert (set(parts), parts.total()) == ({"x", "y"}, 50)
+
+
+def test_a_state_of_other_parts_is_refused():
+    state = mixed({"a": 1}).state_dict()
+    with pytest.raises(ml.StateError, match=r"parts \['a'\]"):
+        mixed({"b": 1}).load_state_dict(state)
+    with pytest.raises(ml.StateError, match=r"part 'a'.*other data"):
+        ml.Loader(ml.Mix({"a": (toy.sample(), 1)}), 8).load_state_dict(state)
+    with pytest.raises(ml.StateError, match="Mix"):
+        ml.Loader(toy.sample(), 8).load_state_dict(state)
+
+
+@pytest.mark.parametrize(
+    ("weights", "message"),
+    [({}, "mapping"), ({"a": -1}, "a's weight"), ({"a": 0}, "every weight"), ({"a": 1, "b": 1e-9}, "'b' would never")],
+)
+def test_wrong_weights_are_refused(weights, message):
+    with pytest.raises(ml.Error, match=message):
+        mixed(weights)
+
+
+def test_parts_must_share_a_tokenizer(tmp_path):
+    (tmp_path / "vocab.txt").write_text("\n".join(toy.VOCABULARY[:5] + toy.VOCABULARY[:4:-1]))
+    other = toy.corpus([[[5]]], with_tokenizer=ml.Tokenizer(tmp_path / "vocab.txt"))
+    with pytest.raises(ml.Error, match="different tokenizers"):
+        ml.Mix({"a": (toy.sample(), 1), "b": (other, 1)})
