@@ -6,7 +6,7 @@ from typing import Any
 
 import typer
 
-from maskloom.cli import bench, build, evaluate, show, stats
+from maskloom.cli import bench, build, evaluate, plan, show, stats
 from maskloom.errors import Error
 from maskloom.markup import printable
 
@@ -21,6 +21,7 @@ app.command("build")(build.build)
 app.command("merge")(build.merge)
 app.command("show")(show.show)
 app.command("stats")(stats.stats)
+app.command("plan")(plan.plan)
 app.command("bench")(bench.bench)
 app.command("eval")(evaluate.evaluate)
 

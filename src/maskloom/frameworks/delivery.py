@@ -5,15 +5,23 @@ from typing import Any
 import numpy as np
 
 from maskloom.errors import OptionError, check_choice, import_extra
+from maskloom.frameworks.convert import FRAMEWORKS, to_paddle
 
 Batch = dict[str, Any]
 
 
 class Delivery:
-    """Leaves batches as NumPy. Subclasses are picklable, and pass values that are not arrays through."""
+    """Leaves batches as NumPy. Subclasses pass values that are not arrays through."""
 
-    def __init__(self, device: Any) -> None:
-        self.device = device
+    on_host = True
+    """Batches are ordinary memory, which a DataLoader's worker may make and send."""
+
+    def ranks(self) -> tuple[int, int] | None:
+        """This process's data-parallel rank and world size, where the device decides them."""
+        return None
+
+    def begin(self) -> None:
+        """Called on the training loop's thread before a loop's first `stage`."""
 
     def stage(self, batches: list[Batch]) -> list[Any]:
         """The work that can be done ahead, on a prefetch thread. Returns one item for each batch."""
@@ -24,24 +32,41 @@ class Delivery:
         return staged
 
 
-class _TorchDelivery(Delivery):
+class _PaddleDelivery(Delivery):
+    """Paddle's mode and current device belong to the loop's thread, so nothing is staged."""
+
+    on_host = False
+
     def __init__(self, device: Any) -> None:
-        import_extra("torch", "torch")
-        super().__init__(device)
+        paddle = import_extra("paddle", "paddle")
+        self._place = "cpu" if isinstance(device, paddle.CPUPlace) else device
+        try:
+            to_paddle(np.zeros(1, np.int32), self._place)
+        except OptionError:
+            raise
+        except (ValueError, TypeError, AssertionError) as error:
+            raise OptionError(f'device={device!r} is not a Paddle device here, as "cpu" is: {error}') from error
 
     def receive(self, staged: Batch) -> Batch:
-        import torch
-
-        batch = {
-            name: torch.from_numpy(value) if isinstance(value, np.ndarray) else value for name, value in staged.items()
+        return {
+            name: to_paddle(value, self._place) if isinstance(value, np.ndarray) else value
+            for name, value in staged.items()
         }
-        if self.device is not None:
-            batch = {name: value.to(self.device) if torch.is_tensor(value) else value for name, value in batch.items()}
-        return batch
 
 
 def delivery_for(framework: str, device: Any) -> Delivery:
-    check_choice("framework", framework, ("numpy", "torch"))
-    if framework == "numpy" and device is not None:
-        raise OptionError(f'device={device!r} needs a framework. Add framework="torch", "jax" or "paddle".')
-    return Delivery(None) if framework == "numpy" else _TorchDelivery(device)
+    check_choice("framework", framework, FRAMEWORKS)
+    if framework == "numpy":
+        if device is not None:
+            raise OptionError(f'device={device!r} needs a framework. Add framework="torch", "jax" or "paddle".')
+        return Delivery()
+    import_extra(framework, framework)
+    if framework == "torch":
+        from maskloom.frameworks.torch_delivery import torch_delivery
+
+        return torch_delivery(device)
+    if framework == "jax":
+        from maskloom.frameworks.jax_delivery import jax_delivery
+
+        return jax_delivery(device)
+    return _PaddleDelivery(device)

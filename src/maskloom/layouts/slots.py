@@ -1,13 +1,19 @@
 """Layouts that list a row's targets in a fixed number of slots."""
 
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from maskloom.errors import OptionError, check_choice, check_int, check_number
+from maskloom.errors import OptionError, check_choice, check_int, check_number, import_extra
 from maskloom.examples import IGNORE, Examples, RowShape
 from maskloom.layouts.base import Layout
 from maskloom.layouts.columns import target_slots, token_types
+
+
+class ArraySpec(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: str
 
 
 class _SlotLayout(Layout):
@@ -66,6 +72,21 @@ class Static(_SlotLayout):
         super().check(shape, batch_size, framework)
         if batch_size % (self.micro_batch_size or batch_size):
             raise OptionError(f"micro_batch_size={self.micro_batch_size} must divide batch_size={batch_size}.")
+
+    def specs(self, loader: Any) -> dict[str, ArraySpec]:
+        """The shape and dtype of each array in one micro batch of this loader, in feed order."""
+        if getattr(loader, "layout", None) != self:
+            raise OptionError("this takes a Loader that has this layout, as in loader.layout.specs(loader).")
+        rows = self.micro_batch_size or loader.batch_size
+        arrays = self.arrays(Examples.filler(loader.shape, rows), rows)
+        return {name: ArraySpec(array.shape, array.dtype.name) for name, array in arrays.items()}
+
+    def placeholders(self, loader: Any) -> dict[str, Any]:
+        """A `paddle.static.data` for each of `specs`, in Paddle's current program."""
+        specs, paddle = self.specs(loader), import_extra("paddle", "paddle")
+        if paddle.in_dynamic_mode():
+            raise OptionError("placeholders belong to a static graph. Call paddle.enable_static() first.")
+        return {name: paddle.static.data(name, list(spec.shape), spec.dtype) for name, spec in specs.items()}
 
     def arrays(self, examples: Examples, batch_size: int) -> dict[str, np.ndarray]:
         ids, indices, floats = self.int_dtype or "int64", self.int_dtype or "int32", np.dtype(self.float_dtype)

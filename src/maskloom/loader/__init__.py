@@ -2,5 +2,6 @@
 
 from maskloom.loader.loader import Loader
 from maskloom.loader.mix import Mix
+from maskloom.loader.steps import plan_steps
 
-__all__ = ["Loader", "Mix"]
+__all__ = ["Loader", "Mix", "plan_steps"]

@@ -21,12 +21,16 @@ def framework_rank() -> tuple[int, int] | None:
 
 
 def environment_rank() -> tuple[int, int]:
-    rank, world_size = os.environ.get("RANK") or None, os.environ.get("WORLD_SIZE") or None
+    """What a launcher has set: torchrun's variables, or else those of `paddle.distributed.launch`."""
+    names = ("RANK", "WORLD_SIZE")
+    if not any(map(os.environ.get, names)):
+        names = ("PADDLE_TRAINER_ID", "PADDLE_TRAINERS_NUM")
+    rank, world_size = (os.environ.get(name) or None for name in names)
     if rank is None and world_size in (None, "1"):
         return 0, 1
     if not (rank and world_size and rank.isdecimal() and world_size.isdecimal() and int(rank) < int(world_size)):
         raise OptionError(
-            f"the environment has RANK={rank} and WORLD_SIZE={world_size}, which don't name a rank. "
-            "Set both, or give the Loader rank= and world_size=."
+            f"the environment has {names[0]}={rank} and {names[1]}={world_size}, which don't name a rank. "
+            "Start the process group first, set both, or give the Loader rank= and world_size=."
         )
     return int(rank), int(world_size)

@@ -1,0 +1,102 @@
+"""Telling how many rows a batch has."""
+
+import dataclasses
+import warnings
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from maskloom.errors import DataWarning, OptionError, check_flag, check_int
+from maskloom.frameworks.convert import framework_of, to_numpy
+
+_STATIC_DIMENSIONS = [2, 2, 4, 1, 1, 1, 2, 2]
+_STATIC_SLOTS = (3, 4)
+_STATIC_SLOT_NAMES = ("masked_lm_positions", "masked_lm_labels")
+_CUMULATIVE_LENGTHS = ("cu_seq_lens_q", "cu_seq_lens_k")
+
+
+def infer_batch_size(batch: Any, expected: int | None = None, strict: bool = True) -> int:
+    """The first axis of the arrays in nested dicts, lists, tuples and dataclasses. Scalars don't count.
+
+    Sizes that differ from each other or from `expected` are an error; with `strict=False` a warning, and the first
+    array decides. A `varlen` batch does not state its rows: they are `expected` if that fits, and otherwise the most
+    equal parts that no sequence crosses.
+    """
+    check_flag("strict", strict)
+    expected = None if expected is None else check_int("expected", expected)
+    sizes = list(_sizes(batch, "batch", expected, ()))
+    if not sizes:
+        raise OptionError(
+            f"this batch, a {type(batch).__name__}, holds no array with a first axis, so it has no size. "
+            "Pass NumPy, torch, JAX or Paddle arrays."
+        )
+    first, size = sizes[0]
+    faults = [f"{first} has {size} rows, but {name} has {other}" for name, other in sizes if other != size]
+    if expected not in (None, size):
+        faults.append(f"{first} has {size} rows, but {expected} were expected")
+    if faults and strict:
+        raise OptionError(f"{faults[0]}. Pass strict=False to go on with {size}.")
+    if faults:
+        warnings.warn(f"{faults[0]}. Going on with {size}.", DataWarning, stacklevel=2)
+    return size
+
+
+def _sizes(value: Any, path: str, expected: int | None, parents: tuple[int, ...]) -> Iterator[tuple[str, int]]:
+    if framework_of(value):
+        if len(value.shape):
+            yield path, int(value.shape[0])
+        return
+    if id(value) in parents:
+        return
+    children = _children(value)
+    if rows := _varlen_rows(children, expected):
+        yield path, rows
+        return
+    slots = _static_slots(children)
+    for key, child in children.items():
+        if key not in slots:
+            name = f"{path}.{key}" if dataclasses.is_dataclass(value) else f"{path}[{key!r}]"
+            yield from _sizes(child, name, expected, (*parents, id(value)))
+
+
+def _children(value: Any) -> Mapping[Any, Any]:
+    if isinstance(value, Mapping):
+        return value
+    if isinstance(value, list | tuple):
+        return dict(enumerate(value))
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)}
+    return {}
+
+
+def _dimensions(value: Any) -> int | None:
+    return len(value.shape) if framework_of(value) else None
+
+
+def _static_slots(children: Mapping[Any, Any]) -> tuple[Any, ...]:
+    """The keys of a static batch's, or its feed list's, two [B·P] arrays."""
+    if "masked_lm_scale" in children:
+        slots: tuple[Any, ...] = _STATIC_SLOT_NAMES
+        rows = children["masked_lm_scale"]
+    elif list(children) == list(range(8)) and list(map(_dimensions, children.values())) == _STATIC_DIMENSIONS:
+        slots, rows = _STATIC_SLOTS, children[0]
+    else:
+        return ()
+    count = rows.shape[0] if _dimensions(rows) else 0
+    return tuple(
+        key for key in slots if count and _dimensions(children.get(key)) == 1 and children[key].shape[0] % count == 0
+    )
+
+
+def _varlen_rows(children: Mapping[Any, Any], expected: int | None) -> int | None:
+    if any(_dimensions(children.get(name)) != 1 for name in _CUMULATIVE_LENGTHS):
+        return None
+    edges = to_numpy(children[_CUMULATIVE_LENGTHS[0]])
+    if len(edges) < 2:
+        return None
+    total = int(edges[-1])
+    for rows in (expected, *range(len(edges) - 1, 0, -1)):
+        if rows and total % rows == 0 and np.isin(np.arange(rows) * (total // rows), edges).all():
+            return rows
+    return None

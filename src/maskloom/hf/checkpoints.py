@@ -1,0 +1,64 @@
+"""A loader's state in a Trainer's checkpoint, and the rest of the run from there."""
+
+import json
+import math
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from maskloom.errors import StateError
+from maskloom.files import atomic_path
+from maskloom.hf.feeds import TrainingFeed
+from maskloom.loader import Loader
+
+STATE_FILE = "loader_state.json"
+_EPOCHS = "trainer_epochs"
+
+
+def snapshot(feed: TrainingFeed) -> dict[str, Any]:
+    """The loader's state, and how many of this run's epochs have ended."""
+    return {**feed.loader.state_dict(), _EPOCHS: feed.loader.epoch - feed.first_epoch}
+
+
+def write_state(folder: Path, state: dict[str, Any]) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    with atomic_path(folder / STATE_FILE) as path:
+        path.write_text(json.dumps(state, indent=2) + "\n", encoding="utf-8")
+
+
+def load_state(folder: Path, loader: Loader) -> int:
+    """Move the loader to where the checkpoint was saved. Returns how many of the run's epochs had ended."""
+    path = folder / STATE_FILE
+    way_out = "To go on from the loader's present position instead, set ignore_data_skip=True."
+    try:
+        state = json.loads(path.read_bytes())
+    except (OSError, ValueError, RecursionError) as error:
+        raise StateError(f"{path} can't be read ({error}), so the rows used so far are unknown. {way_out}") from error
+    try:
+        epochs = state.get(_EPOCHS) if isinstance(state, dict) else None
+        if type(epochs) is not int or epochs < 0:
+            raise StateError("this is not a state that ml.hf.Trainer saved.")
+        loader.load_state_dict(state)
+    except StateError as error:
+        raise StateError(f"{path}: {error} {way_out}") from None
+    return epochs
+
+
+class Course(NamedTuple):
+    """The run in the Trainer's terms. They follow from the position, since the size of a step may have changed."""
+
+    epoch: int
+    steps_into_epoch: int
+    end_epoch: int
+    max_steps: int
+
+
+def find_course(feed: TrainingFeed, global_step: int, max_steps: int, num_epochs: float) -> Course:
+    """A negative `max_steps` leaves the end to `num_epochs`."""
+    per_epoch = feed.steps_per_epoch
+    if per_epoch is None:
+        return Course(0, global_step, int(global_step < max_steps), max_steps)
+    epoch, into = feed.loader.epoch - feed.first_epoch, per_epoch - feed.steps_left
+    if max_steps < 0:
+        max_steps = global_step + max(0, math.ceil(num_epochs * per_epoch) - epoch * per_epoch - into)
+    steps = max_steps - global_step
+    return Course(epoch, into, epoch + (-(-(into + steps) // per_epoch) if steps > 0 else 0), max_steps)

@@ -1,0 +1,107 @@
+"""What a Trainer iterates over in place of a DataLoader."""
+
+import copy
+from collections.abc import Iterator
+from contextlib import closing
+from typing import Any
+
+import torch
+from accelerate.data_loader import DataLoaderStateMixin
+from accelerate.state import GradientState
+
+from maskloom.errors import OptionError
+from maskloom.examples import IGNORE
+from maskloom.frameworks import from_numpy
+from maskloom.loader import Loader
+from maskloom.loader.steps import batches_left, plan_steps
+
+
+class CountedBatch(dict[str, Any]):
+    targets: torch.Tensor
+    """How many tokens the loss is a mean over."""
+    share: torch.Tensor
+    """Its weight in its optimizer step."""
+
+
+class Feed:
+    def __init__(self, loader: Loader) -> None:
+        if loader.framework not in ("numpy", "torch"):
+            raise OptionError(f'Trainer runs torch, but the loader has framework="{loader.framework}". Use "torch".')
+        self.loader = loader
+
+    def _counted(self) -> Iterator[CountedBatch]:
+        with closing(iter(self.loader)) as batches:  # type: ignore[type-var]
+            for arrays in batches:
+                batch = CountedBatch(from_numpy(arrays) if self.loader.framework == "numpy" else arrays)
+                if "labels" not in batch:
+                    raise OptionError(f'Trainer needs `labels`, and these batches have {list(batch)}. Use layout="hf".')
+                # A causal model predicts nothing for a row's first place.
+                batch.targets = (batch["labels"][:, int(self.loader.shape.causal) :] != IGNORE).sum()
+                yield batch
+
+
+class TrainingFeed(Feed):
+    """Whole optimizer steps only, as `plan_steps` counts them."""
+
+    def __init__(self, loader: Loader, grad_accum_steps: int, epochs_done: int) -> None:
+        super().__init__(loader)
+        if loader._fixed_epoch is not None:
+            raise OptionError("a loader with epoch= keeps no position, so training could not resume. Leave it out.")
+        self._accumulation = grad_accum_steps
+        self.steps_per_epoch = plan_steps(loader, num_steps=0, grad_accum_steps=grad_accum_steps).steps_per_epoch
+        self.first_epoch = loader.epoch - epochs_done
+        """The loader's epoch in the Trainer's epoch 0."""
+        if self.steps_per_epoch and not self.steps_left:
+            loader.set_epoch(loader.epoch + 1)
+
+    @property
+    def steps_left(self) -> int:
+        """In this epoch."""
+        return batches_left(self.loader) // self._accumulation
+
+    def __len__(self) -> int:
+        return len(self.loader) // self._accumulation * self._accumulation
+
+    def set_epoch(self, epoch: int) -> None:
+        if self.steps_per_epoch:
+            self.loader.set_epoch(self.first_epoch + epoch)
+
+    def __iter__(self) -> Iterator[CountedBatch]:
+        if not self.steps_per_epoch:
+            yield from self._counted()
+            return
+        epoch, count = self.loader.epoch, self.steps_left * self._accumulation
+        for number, batch in enumerate(self._counted(), 1):
+            if number == count:
+                self.loader.close()
+                self.loader.set_epoch(epoch + 1)
+                yield batch
+                return
+            yield batch
+
+
+class EvaluationFeed(Feed, DataLoaderStateMixin):
+    """Every row of the loader's epoch, whatever its `last`. The loader does not move, so results can be compared."""
+
+    def __init__(self, loader: Loader) -> None:
+        if loader.num_rows is None:
+            raise OptionError("a Mix never ends. To evaluate on each part, pass a dict of loaders as eval_dataset.")
+        super().__init__(copy.copy(loader))
+        self.loader._fixed_epoch, self.loader.last = loader.epoch, "pad"
+        self.gradient_state = GradientState()
+
+    def __len__(self) -> int:
+        return len(self.loader)
+
+    def __iter__(self) -> Iterator[CountedBatch]:
+        loader, count = self.loader, len(self)
+        self.begin()
+        try:
+            for number, batch in enumerate(self._counted(), 1):
+                # Accelerate cuts the last gathered batch to `remainder` rows, which leaves out the filler.
+                self.end_of_dataloader = number == count
+                if len(batch["labels"]) == loader.batch_size:
+                    self.remainder = (loader.num_rows or 0) % (loader.batch_size * loader.world_size)
+                yield batch
+        finally:
+            self.end()

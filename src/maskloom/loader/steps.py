@@ -1,0 +1,117 @@
+"""How many optimizer steps a run has left."""
+
+import numbers
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from maskloom.errors import OptionError, check_int
+from maskloom.loader.loader import Loader
+
+
+@dataclass(frozen=True, kw_only=True)
+class StepPlan:
+    """What `plan_steps` returns. None stands for what can't be known."""
+
+    steps: int
+    """Optimizer steps to run now."""
+    epochs: int | None
+    """Loops over the loader that they take. The first and the last may be partial."""
+    steps_per_epoch: int | None
+    """Optimizer steps in a whole epoch."""
+    dropped_batches: int | None
+    """At the end of each whole epoch: too few for another step."""
+    rows: int | None
+    """In those steps, over all ranks, without filler."""
+    tokens: int | None
+    """`rows` × `seq_len`, so padding included."""
+
+
+def plan_steps(
+    loader_or_length: Any,
+    initial_step: int = 0,
+    num_steps: int | None = None,
+    max_steps: int | None = None,
+    num_epochs: int | None = None,
+    steps_per_epoch: int | None = None,
+    grad_accum_steps: int = 1,
+) -> StepPlan:
+    """The fewest steps that `num_steps`, `num_epochs` and `max_steps - initial_step` allow.
+
+    `num_steps` and `num_epochs` count from now. `steps_per_epoch` is in batches, and defaults to the loader's length.
+    An epoch has `batches // grad_accum_steps` steps.
+    """
+    initial_step = check_int("initial_step", initial_step)
+    grad_accum_steps = check_int("grad_accum_steps", grad_accum_steps, 1)
+    length = _length(loader_or_length)
+    batches = length if steps_per_epoch is None else check_int("steps_per_epoch", steps_per_epoch, 1)
+    if batches and length and batches > length:
+        raise OptionError(f"steps_per_epoch={batches} is more than the loader's {length:,} batches. Lower it.")
+    if batches and batches < grad_accum_steps:
+        raise OptionError(
+            f"grad_accum_steps={grad_accum_steps} is more than the {batches:,} batches of an epoch, which would have "
+            "no step. Lower it, or batch_size."
+        )
+    per_epoch, dropped = divmod(batches, grad_accum_steps) if batches else (None, None)
+
+    limits = []
+    if num_steps is not None:
+        limits.append(check_int("num_steps", num_steps))
+    if max_steps is not None:
+        limits.append(max(0, check_int("max_steps", max_steps) - initial_step))
+    if num_epochs is not None:
+        num_epochs = check_int("num_epochs", num_epochs)
+        if per_epoch is None:
+            raise OptionError(f"num_epochs={num_epochs}, but this loader has no length. Give steps_per_epoch too.")
+        limits.append(num_epochs * per_epoch)
+    if not limits:
+        raise OptionError("nothing ends this run. Give num_steps, max_steps or num_epochs.")
+    steps = min(limits)
+
+    epochs = None if per_epoch is None else -(-steps // per_epoch)
+    rows = tokens = None
+    loader = _our_loader(loader_or_length)
+    if loader is not None:
+        if per_epoch is not None and batches == length:
+            epochs, rows = _epochs_and_rows(loader, steps, grad_accum_steps)
+        elif loader.last in ("drop", "wrap"):  # else it depends on how the loop cuts its epochs short
+            rows = steps * grad_accum_steps * loader.batch_size * loader.world_size
+        tokens = None if rows is None else rows * loader.seq_len
+    return StepPlan(
+        steps=steps, epochs=epochs, steps_per_epoch=per_epoch, dropped_batches=dropped, rows=rows, tokens=tokens
+    )
+
+
+def batches_left(loader: Loader) -> int:
+    """How many batches the next loop over a loader with a length yields."""
+    return loader._schedule(loader._loop_start).steps or 0
+
+
+def _length(loader: Any) -> int | None:
+    if isinstance(loader, numbers.Number):
+        return check_int("loader_or_length", loader, 1)
+    is_loader = isinstance(loader, Iterable) or hasattr(loader, "__len__")
+    if not is_loader or isinstance(loader, str | bytes | Mapping):
+        raise OptionError(f"loader_or_length must be a loader or its number of batches, not a {type(loader).__name__}.")
+    try:
+        length = len(loader)
+    except (TypeError, NotImplementedError):
+        return None
+    if not length:
+        raise OptionError("loader_or_length is an empty loader. Check its data, and that a batch is not larger.")
+    return length
+
+
+def _our_loader(loader: Any) -> Loader | None:
+    """Also from inside a torch DataLoader."""
+    return next((found for found in (loader, getattr(loader, "dataset", None)) if isinstance(found, Loader)), None)
+
+
+def _epochs_and_rows(loader: Loader, steps: int, grad_accum_steps: int) -> tuple[int, int]:
+    """From where the loader stands."""
+    num_rows, step_rows = loader.num_rows or 0, grad_accum_steps * loader.batch_size * loader.world_size
+    per_epoch, first = len(loader) // grad_accum_steps, min(steps, batches_left(loader) // grad_accum_steps)
+    whole, last = divmod(steps - first, per_epoch)
+    rows = min(first * step_rows, num_rows - loader._loop_start % num_rows)
+    rows += whole * min(per_epoch * step_rows, num_rows) + last * step_rows
+    return (steps > 0) + whole + (last > 0), rows
