@@ -1,6 +1,8 @@
 """URLs, by way of fsspec."""
 
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import IO, Any
 from urllib.parse import urlsplit, urlunsplit
 
@@ -31,14 +33,16 @@ def _failure(name: str, error: Exception) -> Exception:
     return InputError(f"{name}: can't be opened ({type(error).__name__}{detail}). Check the URL and your access to it.")
 
 
-def open_url(url: str, name: str) -> IO[bytes]:
+@contextmanager
+def open_url(url: str, name: str) -> Iterator[IO[bytes]]:
     try:
         system, path = fsspec.core.url_to_fs(url)
         # One plain request, since not every web server answers range requests.
         file: IO[bytes] = system.open(path, "rb", block_size=0) if _is_web(url) else system.open(path, "rb")
     except Exception as error:
         raise _failure(name, error) from error
-    return file
+    with file:  # `system` must live as long: an archive closes with it
+        yield file
 
 
 def url_sources(url: str) -> tuple[list[Source], str | None]:

@@ -13,7 +13,7 @@ RECORD_SUFFIXES = (".jsonl", ".ndjson", ".json", ".parquet", ".arrow", ".feather
 
 _BINARY = {b"PAR1": "parquet", b"ARROW1\0\0": "arrow", b"\xff\xff\xff\xff": "arrow"}
 _FOREIGN = {b"PK\x03\x04": "a ZIP archive or an Office file", b"%PDF-": "a PDF", b"7z\xbc\xaf": "a 7z archive"}
-_WIKIEXTRACTOR = re.compile(r'<doc id="[^\n]*>\r?\n')
+_WIKIEXTRACTOR = re.compile(r'<doc id="[^\n]*>[ \t\r]*\n')
 _OBJECT = re.compile(r'\{\s*"(?:[^"\\\n]|\\.)*"\s*:')
 _ARRAY = re.compile(r'\[\s*(?=\{\s*"|")')
 
@@ -49,11 +49,11 @@ def text_format(stream: Peeked, name: str, reading: Reading) -> str:
         if head.startswith("{") and len(lines) > 1 and not any(_is_object(line) for line in lines):
             return "json" if not lines[1].startswith("{") else "jsonl"
         return "jsonl"
-    if "\0" in head:
+    if "\0" in head and head.count("\0") + head.count("\ufffd") > 1 + len(head) / 100:
         raise BadRecord(
             "not a text file",
-            "this file holds zero bytes, so it is not text in a format that maskloom reads. "
-            "If it is, name its --encoding or its --format.",
+            "this file is binary, and in no format that maskloom reads. If it is text, "
+            "name its --encoding or its --format.",
         )
     if suffix in (".csv", ".tsv"):
         return suffix[1:]

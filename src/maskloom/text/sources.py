@@ -52,7 +52,7 @@ class Source:
         try:
             with self._open() as file:
                 stored = Peeked(file)
-                for block in _cut(stored, file, name, reading, size):
+                for block in _cut(stored, file if self.stamp else None, name, reading, size):
                     position = file.tell() if self.stamp else stored.position
                     block.progress = max(0, position - done)
                     done += block.progress
@@ -77,7 +77,7 @@ class Source:
         return open_url(self.location, self.name or "")
 
 
-def _cut(stored: Peeked, file: IO[bytes], name: str, reading: Reading, size: int) -> Iterator[Block]:
+def _cut(stored: Peeked, seekable: IO[bytes] | None, name: str, reading: Reading, size: int) -> Iterator[Block]:
     stream = decompressed(stored)
     kind = reading.format or sniff.binary_format(stream.head)
     if kind not in ("parquet", "arrow"):
@@ -85,8 +85,7 @@ def _cut(stored: Peeked, file: IO[bytes], name: str, reading: Reading, size: int
         kind = kind or sniff.text_format(stream, name, reading)
     note = _NOTES.get(kind, "as a table")
     if kind in ("parquet", "arrow"):
-        direct = stream is stored and file.seekable() and file.tell() == len(stored.head)
-        blocks = column_blocks(stream, file if direct else None, name, kind, reading, size)
+        blocks = column_blocks(stream, seekable if stream is stored else None, name, kind, reading, size)
     elif kind == "text":
         blocks = _text_blocks(io.BufferedReader(stream), name, reading, size)
         note = f"as plain text, a document per {reading.document_per}" if reading.document_per else DEFAULT_TEXT

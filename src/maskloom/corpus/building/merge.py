@@ -7,7 +7,15 @@ from pathlib import Path
 from typing import Any
 
 from maskloom.corpus.building.builder import check_fit
-from maskloom.corpus.building.folder import commit, existing_manifest, locked, output_folder, remove, writing
+from maskloom.corpus.building.folder import (
+    commit,
+    existing_manifest,
+    locked,
+    output_folder,
+    remove,
+    sweep_after_crash,
+    writing,
+)
 from maskloom.corpus.corpus import Corpus
 from maskloom.corpus.manifest import SHARDS, WORK
 from maskloom.corpus.stored import check_file, open_corpus
@@ -37,6 +45,7 @@ def merge(corpora: Iterable[Given], output: str | os.PathLike[str], *, overwrite
     files = {name: (path, sum_) for path, corpus in opened[::-1] for name, sum_ in corpus.manifest["files"].items()}
     manifest = make_manifest(tokenizer, shards, {name: files[name][1] for name in sorted(files)}, builds)
 
+    sweep_after_crash(folder)
     with locked(folder), writing(folder):
         if not overwrite and (existing := existing_manifest(folder, False)):
             if existing["shards"] != shards:

@@ -73,9 +73,11 @@ class Workshop:
     def read(self, name: str) -> tuple[Part, Piece]:
         path = self.folder / f"{name}.piece"
         data = memoryview(path.read_bytes())
-        if data[:32] != checksum(data[32:]).encode():
-            path.unlink()
-            raise DataError(f"{path}: was damaged, perhaps by a crash. Rerun the build to make it again.")
+        if not _is_whole(data):
+            for other in list(self.folder.glob("*.piece")):
+                if not _is_whole(memoryview(other.read_bytes())):
+                    other.unlink()
+            raise DataError(f"{path}: was damaged, perhaps by a power cut. Rerun the build to make it again.")
         piece = msgspec.msgpack.decode(data[32:], type=Piece)
         dtypes = token_dtype(self.description["vocab_size"]), "<i8", "<i8", "<u8", "<i8"
         tokens, sentences, documents, hashes, origins = map(np.frombuffer, piece.arrays, dtypes)
@@ -119,6 +121,10 @@ class Workshop:
     def _write(self, name: str, *contents: bytes) -> None:
         with writing(self.folder), atomic_path(self.folder / name) as temporary, open(temporary, "wb") as file:
             file.writelines(contents)
+
+
+def _is_whole(piece: memoryview) -> bool:
+    return piece[:32] == checksum(piece[32:]).encode()
 
 
 def lend_tokenizer(tokenizer: Tokenizer | None) -> None:

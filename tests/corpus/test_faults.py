@@ -1,0 +1,245 @@
+"""Builds that are killed, starved of disk or raced all end in the bytes of an unbroken one."""
+
+import os
+import resource
+import shutil
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
+import psutil
+import pytest
+
+import maskloom as ml
+from maskloom.corpus.building import pool
+from maskloom.corpus.building.pieces import Workshop
+from maskloom.corpus.stored import open_corpus
+from maskloom.corpus.verify import verify_corpus
+from maskloom.corpus.writer import ShardWriter
+from tests.corpus.building import RECORDS, TEXTS, build, contents, write_inputs, write_jsonl
+from tests.corpus.building import small_batches as small_batches
+from tests.support import ROOT, maskloom
+
+SCRIPT = """
+import itertools, json, sys
+import maskloom as ml
+from maskloom.corpus.building import plan
+plan.BATCH_BYTES = 4096
+print("started", flush=True)
+inputs = sys.argv[1] if sys.argv[1] != "endless" else (f"Text {number}." for number in itertools.count())
+print(ml.build(inputs, sys.argv[2], tokenizer=sys.argv[3], workers=int(sys.argv[4]), shard_tokens=8000).digest)
+"""
+
+
+@pytest.fixture
+def unbroken(tmp_path):
+    build(write_inputs(tmp_path / "in"), tmp_path / "unbroken")
+    return contents(tmp_path / "unbroken")
+
+
+def start_script(tmp_path, inputs, workers):
+    """A user's script, with no `__main__` guard."""
+    script = tmp_path / "script.py"
+    if not script.exists():
+        script.write_text(SCRIPT)
+    command = [sys.executable, script, inputs, tmp_path / "out", tmp_path / "unbroken", str(workers)]
+    return subprocess.Popen(command, stdout=subprocess.PIPE, text=True)
+
+
+def wait_for(condition):
+    deadline = time.monotonic() + 120
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.005)
+
+
+def digest_if_any(folder):
+    try:
+        digest = open_corpus(folder).digest
+    except ml.DataError:
+        return None
+    verify_corpus(folder)
+    return digest
+
+
+def kill_builds(how, root, *flags):
+    subprocess.run([sys.executable, "-m", "tests.corpus.victims", how, root, *flags], cwd=ROOT, check=True, timeout=280)
+    return list(root.glob("killed-*"))
+
+
+def test_killed_at_20_random_moments_and_rerun(tmp_path, unbroken):
+    kill_builds("at_random_moments", tmp_path)
+    outputs = [tmp_path / f"killed-{number}" for number in range(20)]
+    assert {digest_if_any(output) for output in outputs} - {digest_if_any(tmp_path / "unbroken")} == {None}
+    assert any(any(output.rglob("*.piece")) for output in outputs)
+    for output in outputs:
+        build(tmp_path / "in", output)
+        assert contents(output) == unbroken
+
+
+@pytest.mark.parametrize("flags", [[], ["overwrite"], ["append", "dedupe"]], ids=str)
+def test_killed_before_each_change_to_the_disk_and_rerun(tmp_path, flags):
+    options = dict.fromkeys(flags, True)
+    write_jsonl(tmp_path / "in/a.jsonl", RECORDS[:25])
+    if flags:
+        shutil.copytree(build(TEXTS[20:30], tmp_path / "before").path, tmp_path / "unbroken")
+    before, after = digest_if_any(tmp_path / "before"), build(tmp_path / "in", tmp_path / "unbroken", **options).digest
+    outputs = kill_builds("at_every_step", tmp_path, *flags)
+    assert {digest_if_any(output) for output in outputs} == {before, after}
+    for output in outputs:
+        build(tmp_path / "in", output, **options)
+        assert contents(output) == contents(tmp_path / "unbroken")
+
+
+def test_a_rerun_repeats_no_finished_piece_or_shard(tmp_path, unbroken, monkeypatch):
+    finish, finished = ShardWriter.finish, []
+
+    def interrupted_once(self, number):
+        finished.append(number)
+        if finished == [0, 1, 2]:
+            raise KeyboardInterrupt
+        return finish(self, number)
+
+    monkeypatch.setattr(ShardWriter, "finish", interrupted_once)
+    with pytest.raises(KeyboardInterrupt):
+        build(tmp_path / "in", tmp_path / "out")
+    monkeypatch.setattr(Workshop, "tokenize", None)
+    build(tmp_path / "in", tmp_path / "out")
+    assert finished[:4] == [0, 1, 2, 2]
+    assert contents(tmp_path / "out") == unbroken
+
+
+def test_unfinished_work_on_other_inputs_or_settings_is_not_mixed_in(tmp_path, unbroken):
+    write_jsonl(tmp_path / "in/0.jsonl", RECORDS[:250][::-1])
+    build(tmp_path / "in", tmp_path / "out", part=(0, 2))
+    write_inputs(tmp_path / "in")
+    build(tmp_path / "in", tmp_path / "out", part=(0, 2), split="none")
+    build(tmp_path / "in", tmp_path / "out")
+    assert contents(tmp_path / "out") == unbroken
+
+
+def test_a_piece_torn_by_a_power_cut_is_noticed_and_made_again(tmp_path, unbroken):
+    build(tmp_path / "in", tmp_path / "out", part=(0, 2))
+    for piece in list((tmp_path / "out").rglob("*.piece"))[:3]:
+        piece.write_bytes(b"")
+    with pytest.raises(ml.DataError, match="Rerun"):
+        build(tmp_path / "in", tmp_path / "out")
+    build(tmp_path / "in", tmp_path / "out")
+    assert contents(tmp_path / "out") == unbroken
+
+
+@pytest.mark.parametrize(("room", "failing"), [(1000, "the tokenizer"), (1000, "a piece"), (30_000, "a shard")])
+def test_a_failing_write_is_an_error_and_a_rerun_finishes(tmp_path, room, failing):
+    run = partial(build, write_inputs(tmp_path / "in"), shard_tokens=10**6)
+    if failing != "the tokenizer":
+        run(tmp_path / "out", part=(0, 2))
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (room, limits[1]))
+    try:
+        with pytest.raises(ml.DataError, match="can't be written"):
+            run(tmp_path / "out")
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert digest_if_any(tmp_path / "out") is None
+    assert contents(run(tmp_path / "out").path) == contents(run(tmp_path / "unbroken").path)
+
+
+def test_a_killed_worker_is_replaced(tmp_path, monkeypatch):
+    started, process = [], pool.Pool._process
+    monkeypatch.setattr(pool.Pool, "_process", lambda self: started.append(found := process(self)) or found)
+
+    def texts():
+        yield from TEXTS[:200]
+        started[-1].kill()
+        yield from TEXTS[200:]
+
+    build(texts(), tmp_path / "out", workers=2)
+    build(TEXTS, tmp_path / "unbroken")
+    assert contents(tmp_path / "out") == contents(tmp_path / "unbroken")
+    assert len(set(started)) == 3
+    assert all(worker.poll() is not None for worker in started)
+
+
+def test_a_task_that_kills_every_worker_is_an_error():
+    workers = pool.Pool(1)
+    with pytest.raises(ml.Error, match="a worker died"):
+        workers.submit(partial(os._exit, 9)).result()
+    workers.close()
+
+
+@pytest.mark.parametrize("signal", [9, 2], ids=["kill", "interrupt"])
+def test_a_script_needs_no_guard_and_its_workers_end_with_it(tmp_path, unbroken, signal):
+    with start_script(tmp_path, "endless", 2) as script:
+        try:
+            wait_for(lambda: any((tmp_path / "out").rglob("*.piece")))
+            workers = psutil.Process(script.pid).children()
+            script.send_signal(signal)
+            script.wait(60)
+        finally:
+            script.kill()
+        assert script.stdout.read() == "started\n"
+    assert len(workers) == 2
+    wait_for(lambda: all(map(has_ended, workers)))
+
+
+def has_ended(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def test_eight_ranks_at_once_all_get_the_corpus(tmp_path, unbroken):
+    ranks = [start_script(tmp_path, tmp_path / "in", 1) for _ in range(8)]
+    assert {rank.communicate()[0] for rank in ranks} == {f"started\n{digest_if_any(tmp_path / 'unbroken')}\n"}
+    assert contents(tmp_path / "out") == unbroken
+
+
+def test_of_two_different_builds_racing_for_a_folder_one_wins_whole(tmp_path):
+    with ThreadPoolExecutor(2) as threads:
+        racers = {threads.submit(build, texts, tmp_path / "out"): texts for texts in (TEXTS[:200], TEXTS[200:])}
+    (winner,) = [racer for racer in racers if not isinstance(racer.exception(), ml.DataError)]
+    assert winner.result().digest == build(racers[winner], tmp_path / "alone").digest
+    assert contents(tmp_path / "out") == contents(tmp_path / "alone")
+
+
+def test_parts_running_at_once_make_one_corpus(tmp_path, unbroken):
+    def run(part):
+        return build(tmp_path / "in", tmp_path / "out", part=(part, 4), tokenizer=tmp_path / "unbroken")
+
+    with ThreadPoolExecutor(5) as threads:
+        assert any(corpus is not None for corpus in list(threads.map(run, [0, 1, 2, 3, 3])))
+    assert contents(tmp_path / "out") == unbroken
+
+
+def test_dask_gives_the_local_bytes_even_when_a_worker_is_killed(tmp_path, unbroken):
+    from distributed import Client, LocalCluster
+
+    loopback = {"processes": True, "protocol": "tcp://", "host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
+    with (
+        LocalCluster(n_workers=2, threads_per_worker=1, scheduler_kwargs={"dashboard": False}, **loopback) as cluster,
+        Client(cluster) as client,
+    ):
+        build(tmp_path / "in", tmp_path / "dask", executor=client, workers=None)
+        assert contents(tmp_path / "dask") == unbroken
+
+        options = "--tokenizer", tmp_path / "unbroken", "--scheduler", cluster.scheduler_address
+        assert maskloom("build", tmp_path / "in", "-o", tmp_path / "command", *options).returncode == 0
+        assert len(open_corpus(tmp_path / "command")) == len(TEXTS)
+
+        with pytest.raises(ml.InputError, match=r"bad\.jsonl:2"):
+            build(write_jsonl(tmp_path / "bad.jsonl", ["a", None]), tmp_path / "bad", executor=client)
+
+        victim = psutil.Process(min(client.run(os.getpid).values()))
+
+        def texts():
+            yield from TEXTS[:200]
+            victim.kill()
+            yield from TEXTS[200:]
+
+        build(texts(), tmp_path / "killed", executor=client, workers=None)
+        assert has_ended(victim)
+    build(TEXTS, tmp_path / "local")
+    assert contents(tmp_path / "killed") == contents(tmp_path / "local")

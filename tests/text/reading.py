@@ -1,0 +1,22 @@
+"""Reads inputs as a build does, up to the tokenizer."""
+
+from maskloom.text.documents import Documents, parse
+from maskloom.text.inputs import find_sources
+from maskloom.text.reading import Reading
+
+
+def read(inputs, size=1 << 20, **options):
+    reading, whole = Reading(**options), Documents()
+    for source in find_sources(inputs):
+        for block in source.blocks(reading, size):
+            found = parse(block, reading)
+            for name in ("texts", "lines", "ids", "skips"):
+                getattr(whole, name).extend(getattr(found, name))
+    return whole
+
+
+def saved(folder, name, content):
+    path = folder / name
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(content.encode() if isinstance(content, str) else content)
+    return path
