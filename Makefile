@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint bench
+.PHONY: interop demo test lint bench
 
 demo: .venv/package
 	$(BIN)/python examples/demo.py
@@ -14,7 +14,10 @@ lint: .venv/test
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-bench: .venv/test
+interop: .venv/test .venv-interop/tensorflow
+	$(BIN)/python -m pytest -m interop -q
+
+bench: .venv/test .venv-interop/tensorflow
 	$(BIN)/python -m benchmarks $(ARGS)
 
 $(BIN)/python:
@@ -27,3 +30,9 @@ $(BIN)/python:
 .venv/test: pyproject.toml requirements-test.txt | $(BIN)/python
 	$(BIN)/python -m pip install -q -e . -r requirements-test.txt
 	touch $@ .venv/package
+
+# TensorFlow pins its own NumPy, protobuf and h5py, so it lives apart and is run as a subprocess.
+.venv-interop/tensorflow:
+	$(PYTHON) -m venv .venv-interop
+	.venv-interop/bin/python -m pip install -q $(if $(filter Linux-x86_64,$(shell uname -s)-$(shell uname -m)),tensorflow-cpu,tensorflow)
+	touch $@

@@ -6,7 +6,7 @@ from typing import Any
 
 import typer
 
-from maskloom.cli import bench, build, evaluate, plan, show, stats
+from maskloom.cli import bench, build, evaluate, export, plan, show, stats, verify
 from maskloom.errors import Error
 from maskloom.markup import printable
 
@@ -22,6 +22,8 @@ app.command("merge")(build.merge)
 app.command("show")(show.show)
 app.command("stats")(stats.stats)
 app.command("plan")(plan.plan)
+app.command("export")(export.export)
+app.command("verify")(verify.verify)
 app.command("bench")(bench.bench)
 app.command("eval")(evaluate.evaluate)
 

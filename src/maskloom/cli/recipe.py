@@ -35,7 +35,7 @@ def open_loader(
     from maskloom.loader import Loader
     from maskloom.loader.config import loader_arguments
 
-    recipe = {**defaults, **_read_recipe(data, config, overrides, tokenizer, format)}
+    recipe = {**defaults, **read_recipe(data, config, overrides, tokenizer, format)}
     arguments = loader_arguments(Loader, recipe, {"framework": "numpy", "device": None})
     # On a command line, world_size alone means the first of that many ranks.
     arguments = {"rank": 0, "world_size": 1, **arguments}
@@ -51,10 +51,10 @@ def open_data(
     from maskloom.loader import Loader
     from maskloom.loader.config import loader_arguments
 
-    return loader_arguments(Loader, _read_recipe(data, config, overrides, tokenizer, format), {})["data"]
+    return loader_arguments(Loader, read_recipe(data, config, overrides, tokenizer, format), {})["data"]
 
 
-def _read_recipe(
+def read_recipe(
     data: str | None, config: Path | None, overrides: list[str] | None, tokenizer: str | None, format: str | None
 ) -> dict[str, Any]:
     from maskloom.loader.config import read_config

@@ -1,13 +1,136 @@
-"""`ml.open`: telling data by its content."""
+"""`ml.open`. A format's module is imported only when its files are met."""
 
+import os
+from dataclasses import replace
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
 from maskloom.corpus.corpus import Corpus
-from maskloom.corpus.stored import open_corpus
-from maskloom.formats.records import Records
+from maskloom.corpus.manifest import checksum
+from maskloom.corpus.stored import check_file, is_corpus, open_corpus
+from maskloom.errors import DataError, OptionError, check_choice, check_flag, check_int
+from maskloom.examples import RowShape
+from maskloom.formats.exported import TOKENIZER, read_export
+from maskloom.formats.records import REMEDY, Reading, Records
 from maskloom.tokenizer import Tokenizer
 
+_READERS = {
+    "tfrecord": ("tfrecord.reader", "TFRecords"),
+    "hdf5": ("hdf5", "HDF5Records"),
+    "jsonl": ("jsonl", "JsonlRecords"),
+    "raw": ("raw", "RawRecords"),
+}
+FORMATS = ("corpus", "megatron", *_READERS)
 
-def open(path: Any, tokenizer: Any = None, format: str | None = None) -> Corpus | Records:
-    return open_corpus(Path(path), None if tokenizer is None else Tokenizer(tokenizer))
+Exports = dict[Path, dict[str, Any]]
+"""For each file that an export wrote, that export's manifest."""
+
+
+def open(
+    path: Any,
+    tokenizer: Any = None,
+    format: str | None = None,
+    *,
+    seq_len: int | None = None,
+    max_predictions: int | None = None,
+    masked: bool | None = None,
+    check_crc: bool = True,
+) -> Corpus | Records:
+    """The data at a path, a glob or a list of them: a Corpus for corpus folders and Megatron files, else Records.
+
+    `format` is told by content. Megatron files and epoch JSON Lines need their `tokenizer`, and so does masking records
+    anew. Raw shards need `seq_len`, and `masked`: whether rows hold input, target and mask, or tokens alone. Other
+    records must have any `seq_len` and `max_predictions` that are given. What `ml.export` wrote needs no arguments.
+    """
+    if format is not None:
+        check_choice("format", format, FORMATS)
+    check_flag("check_crc", check_crc)
+    check_flag("masked", False if masked is None else masked)
+    reading = Reading(
+        tokenizer=None if tokenizer is None else Tokenizer(tokenizer),
+        seq_len=None if seq_len is None else check_int("seq_len", seq_len, 1, 1 << 24),
+        max_predictions=None if max_predictions is None else check_int("max_predictions", max_predictions, 1, 1 << 24),
+        masked=masked,
+        check_crc=check_crc,
+    )
+    if isinstance(path, str | os.PathLike) and format in (None, "corpus") and os.fspath(path) and is_corpus(path):
+        found = {Path(path): "corpus"}
+    else:
+        from maskloom.formats.finding import find_data
+
+        found = find_data(path, format)
+    kinds = {kind: file for file, kind in reversed(found.items())}
+    if len(kinds) > 1 and kinds.keys() != {"corpus", "megatron"}:
+        examples = " and ".join(f"{kind} ({file})" for kind, file in kinds.items())
+        raise DataError(f"these files are of several formats: {examples}. Name those of one, or give `format`.")
+    if format not in (None, *kinds):
+        raise OptionError(f"format={format!r}, but {next(iter(found))} is {next(iter(kinds))}. Leave format out.")
+    exports = find_exports([file for file, kind in found.items() if kind != "corpus"])
+    reading = replace(reading, tokenizer=_choose_tokenizer(reading.tokenizer, exports))
+    data = _open_records(found, reading, exports) if kinds.keys() <= _READERS.keys() else _open_corpora(found, reading)
+    for file, manifest in exports.items():  # last, because a reader's own error names the record
+        if (size := file.stat().st_size) != (written := manifest["files"][file.name]["bytes"]):
+            raise DataError(f"{file}: has {size:,} bytes, but was exported with {written:,}. {REMEDY}")
+    return data
+
+
+def find_exports(files: list[Path]) -> Exports:
+    manifests = {folder: read_export(folder) for folder in {file.parent for file in files}}
+    return {file: found for file in files if (found := manifests[file.parent]) and file.name in found["files"]}
+
+
+def _choose_tokenizer(given: Tokenizer | None, exports: Exports) -> Tokenizer | None:
+    chosen = given
+    for folder, manifest in {file.parent: manifest for file, manifest in exports.items()}.items():
+        if manifest["tokenizer"] and (folder / TOKENIZER).exists():
+            check_file(folder / TOKENIZER, manifest["files"][TOKENIZER]["checksum"])
+            own = Tokenizer.restore(folder / TOKENIZER, manifest["tokenizer"])
+            chosen = chosen or own
+            if chosen != own and chosen.pieces(range(chosen.vocab_size)) != own.pieces(range(own.vocab_size)):
+                raise OptionError(f"{folder}: was exported with another vocabulary than that of {chosen.name}.")
+    return chosen
+
+
+def _open_records(found: dict[Path, str], reading: Reading, exports: Exports) -> Records:
+    first, kind = next(iter(found.items()))
+    if reading.masked is not None and kind != "raw":
+        raise OptionError(f"masked applies to raw shards, and {first} is {kind}. Leave it out.")
+    if len(exports) == len(found):
+        shape, notes = exports[first]["shape"], exports[first]["notes"]
+        for file, manifest in exports.items():
+            if (manifest["shape"], manifest["notes"]) != (shape, notes):
+                own, other = shape | notes, manifest["shape"] | manifest["notes"]
+                name = next(name for name in own if own[name] != other.get(name))
+                raise DataError(f"{file}: has {name}={other.get(name)}, but {first} has {own[name]}. Open them apart.")
+        if reading.masked not in (None, notes.get("masked")):
+            raise OptionError(f"{first}: was exported with masked={notes['masked']}. Leave masked out.")
+        reading = replace(reading, exported=RowShape(**shape), **notes)
+    module, name = _READERS[kind]
+    records: Records = getattr(import_module(f"maskloom.formats.{module}"), name)(list(found), reading)
+    return records
+
+
+def _open_corpora(found: dict[Path, str], reading: Reading) -> Corpus:
+    for name in ("seq_len", "max_predictions", "masked"):
+        if getattr(reading, name) is not None:
+            raise OptionError(f"{name} describes records, and {next(iter(found))} holds documents. Leave it out here.")
+    corpora = [_open_corpus(path, kind, reading.tokenizer) for path, kind in found.items()]
+    first = corpora[0]
+    if len(corpora) == 1:
+        return first
+    for corpus in corpora:
+        if corpus.tokenizer != first.tokenizer:
+            raise OptionError(f"{corpus.path} and {first.path} have different tokenizers, so they can't be one corpus.")
+    digest = checksum(" ".join(corpus.digest for corpus in corpora).encode())
+    return Corpus([shard for corpus in corpora for shard in corpus.shards], first.tokenizer, digest=digest)
+
+
+def _open_corpus(path: Path, kind: str, tokenizer: Tokenizer | None) -> Corpus:
+    if kind == "corpus":
+        return open_corpus(path, tokenizer)
+    if tokenizer is None:
+        raise OptionError(f"{path}: Megatron files store no tokenizer. Give theirs (tokenizer=, or --tokenizer).")
+    from maskloom.formats.megatron import open_megatron
+
+    return open_megatron(path, tokenizer)

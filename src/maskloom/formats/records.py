@@ -1,12 +1,22 @@
 """Rows that another program already made."""
 
+import operator
 from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any, ClassVar
 
 import numpy as np
 
 from maskloom.corpus.shard import Origin
+from maskloom.errors import DataError, OptionError
 from maskloom.examples import Examples, RowShape
+from maskloom.formats.cache import content_digest
 from maskloom.tokenizer import Tokenizer
+
+REMEDY = "Copy or make the file again."
 
 
 class Records(ABC):
@@ -27,3 +37,151 @@ class Records(ABC):
     @abstractmethod
     def origin(self, index: int) -> Origin:
         """A record's file, and its number there."""
+
+
+class RowFault(Exception):
+    """A row of a batch that is wrong, or that a format can't hold. Whoever knows where it came from reports it."""
+
+    def __init__(self, row: int, problem: str) -> None:
+        self.row, self.problem = row, problem
+
+
+def refuse(wrong: np.ndarray, problem: str) -> None:
+    """Raise for the first row in which anything is `wrong`."""
+    if wrong.any():
+        raise RowFault(int(np.argwhere(wrong)[0, 0]), problem)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Reading:
+    """What `ml.open`'s arguments say about files, and what the export that made them does."""
+
+    tokenizer: Tokenizer | None = None
+    seq_len: int | None = None
+    max_predictions: int | None = None
+    masked: bool | None = None
+    check_crc: bool = True
+    exported: RowShape | None = None
+    padded: bool = False
+    """A run of pad ids at the end of a raw row is padding."""
+
+    def shape(self, seq_len: int, max_predictions: int, pairs: bool) -> RowShape:
+        known = self.exported or RowShape(
+            seq_len=seq_len,
+            pair_task="nsp" if pairs else None,
+            pad_id=(self.tokenizer and self.tokenizer.pad_id) or 0,
+        )
+        return RowShape(**vars(known) | {"seq_len": seq_len, "max_predictions": max_predictions})
+
+
+class FileRecords(Records):
+    """The records of some files of one format, numbered through them in order."""
+
+    format: ClassVar[str]
+    unit: ClassVar[str] = "record"
+    """What `origin().line` counts."""
+
+    def __init__(self, paths: Sequence[Path], reading: Reading) -> None:
+        self.paths, self.tokenizer, self._reading = list(paths), reading.tokenizer, reading
+        self._data: list[np.ndarray] = []
+        """Each file's bytes, or what they decode to."""
+        self._firsts = np.cumsum([0, *self._open()])
+        if not len(self):
+            raise DataError(f"{self._name}: holds no records. Check the path.")
+        for name in ("seq_len", "max_predictions"):
+            given, found = getattr(reading, name), getattr(self.shape, name)
+            if given not in (None, found):
+                raise OptionError(f"{self._name}: {name}={given}, but its records have {found}. Leave {name} out.")
+
+    @abstractmethod
+    def _open(self) -> list[int]:
+        """Set `shape` and `_data`, and return the number of records in each file."""
+
+    @abstractmethod
+    def _examples(self, files: np.ndarray, places: np.ndarray) -> Examples:
+        """Origins may be left negative. May raise RowFault."""
+
+    @abstractmethod
+    def _features(self, file: int, place: int) -> dict[str, Any]: ...
+
+    def __len__(self) -> int:
+        return int(self._firsts[-1])
+
+    def __getitem__(self, index: int) -> dict[str, Any]:
+        """A record's features, with the names and values that its file has."""
+        try:
+            return self._features(*self._locate(index))
+        except RowFault as fault:
+            raise self.error(index, fault.problem) from None
+
+    def __iter__(self) -> Iterator[dict[str, Any]]:
+        return (self[index] for index in range(len(self)))
+
+    def __repr__(self) -> str:
+        shape = self.shape
+        kind = "packed " * shape.packed + ("pairs" if shape.pair_task else "rows")
+        return (
+            f"Records({self._name}, {self.format}, {len(self):,} {kind}, "
+            f"seq_len={shape.seq_len}, max_predictions={shape.max_predictions})"
+        )
+
+    def __getstate__(self) -> tuple[list[Path], Reading, str]:
+        return self.paths, self._reading, self.digest
+
+    def __setstate__(self, state: tuple[list[Path], Reading, str]) -> None:
+        FileRecords.__init__(self, *state[:2])
+        if self.digest != state[2]:
+            raise DataError(f"{self._name}: has changed since it was opened. Open it again.")
+
+    @cached_property
+    def digest(self) -> str:  # type: ignore[override]
+        return content_digest(self._data, f"{self.format} {self.shape.seq_len} {len(self)}")
+
+    def read(self, indices: np.ndarray) -> Examples:
+        indices = np.asarray(indices, np.int64)
+        if indices.view(np.uint64).max() >= len(self):
+            raise IndexError(f"records are numbered from 0 to {len(self) - 1:,}")
+        files = np.searchsorted(self._firsts, indices, "right") - 1
+        try:
+            examples = self._examples(files, indices - self._firsts[files])
+        except RowFault as fault:
+            raise self.error(int(indices[fault.row]), fault.problem) from None
+        if examples.origins[0, 0] < 0:
+            examples.origins[:, 0], examples.origins[:, 1] = indices, 0
+        return examples
+
+    def origin(self, index: int) -> Origin:
+        file, place = self._locate(index)
+        return Origin(str(self.paths[file]), self._line_number(file, place), None)
+
+    def error(self, index: int, problem: str) -> DataError:
+        origin = self.origin(index)
+        remedy = "" if problem.endswith(".") else f". {REMEDY}"
+        return DataError(f"{origin.file}, {self.unit} {origin.line}: {problem}{remedy}")
+
+    @property
+    def _name(self) -> str:
+        return str(self.paths[0]) + (f" and {len(self.paths) - 1:,} more" if len(self.paths) > 1 else "")
+
+    def _locate(self, index: int) -> tuple[int, int]:
+        index = operator.index(index)
+        if not -len(self) <= index < len(self):
+            raise IndexError(f"record {index} is out of range: there are {len(self):,}")
+        index %= len(self)
+        file = int(np.searchsorted(self._firsts, index, "right")) - 1
+        return file, index - int(self._firsts[file])
+
+    def _line_number(self, file: int, place: int) -> int:
+        return place + 1
+
+    def _one_shape(self, shapes: dict[Path, RowShape]) -> RowShape:
+        first, shape = next(iter(shapes.items()), (None, RowShape(seq_len=1)))
+        for path, other in shapes.items():
+            if other != shape:
+                raise DataError(f"{path}: has {_widths(other)}, but {first} has {_widths(shape)}. Open them apart.")
+        return shape
+
+
+def _widths(shape: RowShape) -> str:
+    kind = f"packs of {shape.max_per_row}" if shape.packed else "pairs" if shape.pair_task else "rows"
+    return f"{kind} with {shape.seq_len} tokens and {shape.max_predictions} prediction slots"

@@ -1,7 +1,8 @@
 """Order, mixing, prefetch, state, step planning and export."""
 
+from maskloom.loader.export import export
 from maskloom.loader.loader import Loader
 from maskloom.loader.mix import Mix
 from maskloom.loader.steps import plan_steps
 
-__all__ = ["Loader", "Mix", "plan_steps"]
+__all__ = ["Loader", "Mix", "export", "plan_steps"]

@@ -1,0 +1,70 @@
+"""Files that are compressed as a whole. Records are read in any order, so these are decoded once, into the cache."""
+
+import io
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from maskloom.errors import DataError
+from maskloom.formats.cache import derived
+from maskloom.formats.records import REMEDY
+from maskloom.text.streams import Peeked, as_utf8, decompressed
+
+_PIECE = 1 << 20
+
+
+class _Zlib(io.RawIOBase):
+    def __init__(self, stream: Peeked) -> None:
+        self._stream, self._state = stream, zlib.decompressobj()
+
+    def read(self, size: int = -1) -> bytes:
+        while True:
+            pending = self._state.unused_data if self._state.eof else self._state.unconsumed_tail
+            pending = pending or self._stream.read(_PIECE)
+            if self._state.eof:
+                if not pending:
+                    return b""
+                self._state = zlib.decompressobj()  # streams were joined
+            if data := self._state.decompress(pending, size):
+                return data
+            if not pending and not self._state.eof:
+                raise EOFError("it ends too early")
+
+
+def _is_zlib(head: bytes) -> bool:
+    return len(head) > 2 and head[0] & 0x8F == 8 and not head[1] & 0x20 and (head[0] << 8 | head[1]) % 31 == 0
+
+
+@contextmanager
+def _decoded(path: Path, text: bool) -> Iterator[Peeked]:
+    with open(path, "rb") as file:
+        stored = Peeked(file)
+        stream = Peeked(_Zlib(stored)) if _is_zlib(stored.head) else decompressed(stored)
+        yield as_utf8(stream, None) if text else stream
+
+
+def _pieces(path: Path, text: bool) -> Iterator[Any]:
+    done = 0
+    try:
+        with _decoded(path, text) as stream:
+            while piece := stream.read(_PIECE):
+                done += len(piece)
+                yield piece
+    except Exception as error:  # each decompressor has errors of its own
+        raise DataError(
+            f"{path}: can't be decompressed beyond byte {done:,} of its content ({error}). {REMEDY}"
+        ) from error
+
+
+def decoded_head(path: Path, text: bool = False) -> bytes:
+    """The first 64 KiB of the content."""
+    return bytes(next(_pieces(path, text), b""))
+
+
+def decoded(path: Path, text: bool = False) -> np.ndarray:
+    """uint8: the content, mapped from the cache. Text becomes UTF-8."""
+    return derived(path, "content", lambda: _pieces(path, text), large=True)

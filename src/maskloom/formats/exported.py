@@ -1,0 +1,110 @@
+"""An export's folder. `export.json` lists its files with their checksums, and says what the formats can't."""
+
+import os
+import re
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from maskloom.corpus.manifest import file_checksum, seal
+from maskloom.errors import DataError, OptionError
+from maskloom.formats.cache import locked
+
+MANIFEST, TOKENIZER, WORK = "export.json", "tokenizer.json", ".exporting"
+_JOURNAL = ".replacing"
+"""Lists the files that are ours while old ones give way to new ones."""
+_KIND = "maskloom-export"
+_VERSION = 1
+_PLAIN_NAME = re.compile(r"\w[\w.-]*")
+
+
+def read_export(folder: Path) -> dict[str, Any] | None:
+    """The manifest, or None where the folder is not an export."""
+    if os.path.exists(folder / _JOURNAL):
+        raise DataError(f"{folder}: an export into it is finishing, or was stopped just then. Run the export again.")
+    return _read_manifest(folder)
+
+
+def _read_manifest(folder: Path) -> dict[str, Any] | None:
+    path = folder / MANIFEST
+    try:
+        with open(path, "rb") as file:
+            text = file.read(200)
+            if f'"{_KIND}"'.encode() not in text:
+                return None
+            text += file.read()
+    except OSError:
+        return None
+    with suppress(msgspec.DecodeError, UnicodeError):
+        manifest = msgspec.json.decode(text, type=dict)
+        if seal(manifest) == text and all(map(_PLAIN_NAME.fullmatch, manifest["files"])):
+            if manifest["version"] != _VERSION:
+                raise DataError(f"{path}: has version {manifest['version']}, which is newer. Upgrade maskloom.")
+            return manifest
+    raise DataError(f"{path}: does not match its own checksum. Copy it again, or delete the folder and export again.")
+
+
+def output_folder(output: Any) -> Path:
+    if not isinstance(output, str | os.PathLike) or not os.fspath(output) or "://" in os.fspath(output):
+        raise OptionError(f"output={output!r} must be the path of a folder on a mounted file system.")
+    return Path(os.path.abspath(os.path.expanduser(output)))
+
+
+@contextmanager
+def staging(folder: Path) -> Iterator[Path]:
+    """An empty folder to write in. Until `commit`, an earlier export stays as it was."""
+    is_new = not folder.exists()
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        with locked(folder):
+            others = set(os.listdir(folder)) - {WORK, _JOURNAL, "lost+found", ".DS_Store"}
+            if others and not _our_files(folder):
+                raise DataError(
+                    f"{folder}: holds files that are not an export, such as {min(others)!r}, and those are never "
+                    "overwritten. Choose a new or empty folder."
+                )
+            shutil.rmtree(folder / WORK, ignore_errors=True)
+            (folder / WORK).mkdir(parents=True)
+            try:
+                yield folder / WORK
+            finally:
+                shutil.rmtree(folder / WORK, ignore_errors=True)
+    except OSError as error:
+        raise DataError(f"{folder}: can't be written ({error.strerror or error}). Choose another folder.") from error
+    finally:
+        if is_new:
+            with suppress(OSError):
+                folder.rmdir()
+
+
+def commit(folder: Path, facts: dict[str, Any]) -> dict[str, Any]:
+    """Replace the earlier export's files by the staged ones; any others are left alone. Returns the manifest."""
+    work, ours = folder / WORK, _our_files(folder)
+    staged = sorted(work.iterdir())
+    files = {path.name: {"bytes": path.stat().st_size, "checksum": file_checksum(path)} for path in staged}
+    manifest, names = {"kind": _KIND, "version": _VERSION, **facts, "files": files}, [*files, MANIFEST]
+    if taken := [name for name in names if name not in ours and os.path.lexists(folder / name)]:
+        raise DataError(f"{folder / taken[0]}: is not from an export, and is never overwritten. Move it away.")
+    (work / MANIFEST).write_bytes(seal(manifest))
+    (work / _JOURNAL).write_text("\n".join(sorted(ours.union(names))))
+    for name in (*names, _JOURNAL):
+        with open(work / name, "rb+") as file:
+            os.fsync(file.fileno())
+    os.replace(work / _JOURNAL, folder / _JOURNAL)
+    for name in ours:
+        (folder / name).unlink(missing_ok=True)
+    for name in names:
+        os.replace(work / name, folder / name)
+    (folder / _JOURNAL).unlink()
+    return manifest
+
+
+def _our_files(folder: Path) -> set[str]:
+    with suppress(FileNotFoundError):
+        return set(filter(_PLAIN_NAME.fullmatch, (folder / _JOURNAL).read_text(errors="replace").split("\n")))
+    manifest = _read_manifest(folder)
+    return {*manifest["files"], MANIFEST} if manifest else set()

@@ -1,0 +1,146 @@
+"""From what the user gave to files of one format, told by their content."""
+
+import glob
+import os
+import re
+import warnings
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from maskloom.corpus.stored import is_corpus
+from maskloom.errors import DataError, DataWarning, OptionError
+from maskloom.files import map_file, natural_key
+from maskloom.formats.compression import decoded_head
+from maskloom.formats.exported import MANIFEST, WORK, read_export
+
+_LITTER = re.compile(r"\..*|_SUCCESS|__MACOSX|__pycache__|Thumbs\.db|lost\+found|.*\.index|.*_metrics\.json")
+_NAMED_LIKE_DATA = re.compile(r"tf_?record|\.(hdf5|h5|npy)$|^epoch_[0-9]+\.json", re.IGNORECASE)
+_EPOCH_ROW = re.compile(rb'\s*\{.*"(tokens_original|tokens_masked|masked_lm_labels)"\s*:')
+_TEXT, _EMPTY, _UNKNOWN = "text", "empty", "unknown"
+_NOT_DATA = (_TEXT, _EMPTY, _UNKNOWN)
+
+
+def find_data(path: Any, format: str | None) -> dict[Path, str]:
+    """Each corpus folder, Megatron index or record file, in order, with its format."""
+    named = [path] if isinstance(path, str | os.PathLike) else list(path) if isinstance(path, Iterable) else []
+    if not named or not all(isinstance(name, str | os.PathLike) and "\0" not in str(name) for name in named):
+        raise OptionError(f"path={path!r:.100} must be a path, a glob, or a list of them.")
+    if not isinstance(path, list | tuple):  # a set, or the files of Path.glob, come in no order
+        named.sort(key=natural_key)
+    found: dict[Path, str] = {}
+    seen: set[str] = set()
+    for name in map(os.fspath, named):
+        own = dict(_expand(name, format))
+        if not own:
+            raise DataError(
+                f"{name}: holds no {format or 'corpus or record'} files. Tokenize text first, with `maskloom build`."
+            )
+        for file, kind in own.items():
+            if (real := os.path.realpath(file)) not in seen:
+                found[file] = kind
+            elif kind != "megatron":  # a shell's glob names both of a pair's files
+                warnings.warn(f"{file}: named more than once, and read once.", DataWarning, stacklevel=3)
+            seen.add(real)
+    return found
+
+
+def _expand(name: str, format: str | None) -> Iterator[tuple[Path, str]]:
+    if "://" in name or not name:
+        raise OptionError(
+            f"{name!r}: data is read in any order, so it must be on a mounted file system. Give its path."
+        )
+    path = Path(name if os.path.lexists(name) else os.path.expanduser(name)).absolute()
+    if os.path.isdir(path):
+        yield from _in_folder(path, format, set())
+    elif os.path.lexists(path):
+        yield _named_file(path, format)
+    elif os.path.lexists(f"{path}.idx") or os.path.lexists(f"{path}.bin"):
+        yield Path(f"{path}.idx"), "megatron"
+    elif matches := glob.glob(os.path.expanduser(name), recursive=True):
+        paths = {Path(match).absolute() for match in matches}
+        yield from _among([path for path in paths if paths.isdisjoint(path.parents)], format, set())
+    else:
+        raise DataError(f"{name[:200]}: no such file or folder. Check the path.")
+
+
+def _in_folder(folder: Path, format: str | None, above: set[Path]) -> Iterator[tuple[Path, str]]:
+    if is_corpus(folder):
+        yield folder, "corpus"
+        return
+    try:
+        paths = list(folder.iterdir())
+    except OSError as error:
+        raise DataError(f"{folder}: can't be listed ({error.strerror}). Check its permissions.") from error
+    if manifest := read_export(folder):
+        suffix, listed = Path(manifest["data"][0]).suffix, {*manifest["files"], MANIFEST}
+        others = [path for path in paths if path.suffix == suffix and path.name not in listed]
+        if strays := [path for path in others if path.is_file() and _sniff(path) == manifest["format"]]:
+            message = f"{min(strays)}: is not part of this export, and is left out. A glob would include it."
+            warnings.warn(message, DataWarning, stacklevel=2)
+        yield from ((folder / name, manifest["format"]) for name in manifest["data"])
+    elif folder / WORK in paths:
+        raise DataError(f"{folder}: its export has not finished. Run the export again.")
+    elif (real := folder.resolve()) not in above:
+        yield from _among(paths, format, above | {real})
+
+
+def _among(paths: list[Path], format: str | None, above: set[Path]) -> Iterator[tuple[Path, str]]:
+    """Notes, indexes and vocabularies lie beside data. Anything else might be damaged data, and is never skipped."""
+    for path in sorted(paths, key=natural_key):
+        if _LITTER.fullmatch(path.name):
+            continue
+        if path.is_dir():
+            yield from _in_folder(path, format, above)
+            continue
+        kind = _sniff(path)
+        if kind in (_TEXT, _EMPTY) and not _NAMED_LIKE_DATA.search(path.name):
+            continue
+        if kind == _EMPTY and path.suffix != ".npy":
+            warnings.warn(f"{path}: is empty.", DataWarning, stacklevel=2)
+        elif kind in _NOT_DATA or format in (None, kind):
+            yield _named_file(path, format, kind)
+
+
+def _named_file(path: Path, format: str | None, kind: str | None = None) -> tuple[Path, str]:
+    kind = format or kind or _sniff(path)
+    if kind == _EMPTY and _NAMED_LIKE_DATA.search(path.name) and "record" in path.name.lower():
+        kind = "tfrecord"  # a writer with no records leaves such a file
+    if kind in _NOT_DATA:
+        problem = {
+            _EMPTY: "is empty. Check the path.",
+            _TEXT: "is text, not a corpus or records. Tokenize it first, with `maskloom build`.",
+            _UNKNOWN: "is not TFRecord, HDF5, Megatron or epoch JSON Lines, or its first record is damaged. If it lies "
+            'beside the data, name the data by a glob. For raw shards, give format="raw".',
+        }
+        raise DataError(f"{path}: {problem[kind]}")
+    return path.with_suffix(".idx") if kind == "megatron" and path.suffix == ".bin" else path, kind
+
+
+def _sniff(path: Path) -> str:
+    if os.path.exists(path) and not path.is_file():
+        raise DataError(f"{path}: is not a regular file, and data is read in any order. Save it to a file first.")
+    head = map_file(path)[:4096].tobytes()
+    if head.startswith((b"MMIDIDX", b"TNTIDX")) or (path.suffix == ".bin" and path.with_suffix(".idx").exists()):
+        return "megatron"
+    if any(head.startswith(b"\x89HDF\r\n\x1a\n", at) for at in (0, 512, 1024, 2048)):
+        return "hdf5"
+    if path.suffix == ".npy":
+        return "raw"
+    if not head:
+        return _EMPTY
+    from maskloom.formats.tfrecord.offsets import starts_with_record
+
+    # A record's length has zero bytes, and text has none, which spares text the loading of a kernel.
+    if b"\0" in head[:8] and starts_with_record(head):
+        return "tfrecord"
+    content = decoded_head(path)
+    if not content or (b"\0" in content[:8] and starts_with_record(content)):
+        return "tfrecord"
+    text = decoded_head(path, text=True)
+    if _EPOCH_ROW.match(text):
+        return "jsonl"
+    if b"\0" not in text:
+        return _TEXT
+    # Let the reader say what is wrong with it.
+    return "megatron" if path.suffix == ".bin" else "tfrecord" if "record" in path.name.lower() else _UNKNOWN

@@ -1,0 +1,185 @@
+"""Epoch JSON Lines: `epoch_N.json` holds a row a line, as token strings, and `epoch_N_metrics.json` counts them."""
+
+import codecs
+import re
+from collections.abc import Iterator
+from functools import partial
+from itertools import islice
+from pathlib import Path
+from typing import Annotated, Any
+
+import msgspec
+import numpy as np
+
+from maskloom.errors import DataError, InputError, OptionError
+from maskloom.examples import IGNORE, Examples
+from maskloom.files import map_file
+from maskloom.formats import slots
+from maskloom.formats.cache import derived
+from maskloom.formats.compression import decoded, decoded_head
+from maskloom.formats.records import REMEDY, FileRecords, RowFault, refuse
+from maskloom.formats.writer import Writer
+from maskloom.layouts.columns import token_types
+
+_Small = Annotated[int, msgspec.Meta(ge=0, le=1 << 24)]
+_LINE = re.compile(rb"[^\n]*\n?")
+_START, _END, _NUMBER = range(3)
+_JSON_ERRORS = (msgspec.DecodeError, UnicodeError, RecursionError)
+
+
+class _Row(msgspec.Struct, omit_defaults=True):
+    tokens_original: list[str]
+    tokens_masked: list[str]
+    segment_ids: list[_Small]
+    masked_lm_positions: list[_Small]
+    masked_lm_labels: list[str]
+    is_random_next: bool | None = None
+
+
+class _Metrics(msgspec.Struct):
+    num_training_examples: int
+    max_seq_len: Annotated[int, msgspec.Meta(ge=1, le=1 << 20)]
+
+
+_decode_row = msgspec.json.Decoder(_Row).decode
+
+
+def metrics_of(path: Path) -> Path:
+    return path.with_name(re.sub(r"(\.jsonl?)?(\.(gz|zst|bz2|xz))?$", "", path.name, count=1) + "_metrics.json")
+
+
+class JsonlRecords(FileRecords):
+    format = "jsonl"
+    unit = "line"
+
+    def _open(self) -> list[int]:
+        reading = self._reading
+        if reading.tokenizer is None:
+            raise OptionError(f"{self._name}: holds token strings. Give their tokenizer (tokenizer=, or --tokenizer).")
+        self._piece_ids = reading.tokenizer.piece_ids
+        self._data = [_content(path) for path in self.paths]
+        files = zip(self.paths, self._data, strict=True)
+        tables = [derived(path, "lines", partial(_scan, path, data)).view(np.int64) for path, data in files]
+        self._lines = [table[:-3].reshape(-1, 3) for table in tables]
+        counts = [len(lines) for lines in self._lines]
+        longest, targets, pairs = np.max([table[-3:] for table in tables], axis=0).tolist()
+        stated = max(_stated_length(path, count) for path, count in zip(self.paths, counts, strict=True))
+        # Rows are stored without padding, so any width that holds them will do.
+        seq_len = max(longest, reading.seq_len or stated, 1)
+        targets = max(targets, reading.max_predictions or (reading.exported.max_predictions if reading.exported else 0))
+        self.shape = reading.shape(seq_len, targets, bool(pairs))
+        return counts
+
+    def _examples(self, files: np.ndarray, places: np.ndarray) -> Examples:
+        out = slots.Slots(*(np.zeros((len(files), width), np.int32) for width in slots.widths(self.shape).values()))
+        originals = np.full_like(out.input_ids, self.shape.pad_id)
+        for index, (file, place) in enumerate(zip(files.tolist(), places.tolist(), strict=True)):
+            try:
+                row = _decode_row(self._line(file, place))
+                length, targets = len(row.tokens_masked), len(row.masked_lm_positions)
+                _check_lengths(row)
+                out.input_ids[index, :length] = self._piece_ids(row.tokens_masked)
+                originals[index, :length] = self._piece_ids(row.tokens_original)
+                out.masked_lm_ids[index, :targets] = self._piece_ids(row.masked_lm_labels)
+            except (*_JSON_ERRORS, ValueError, InputError) as error:
+                raise RowFault(index, str(error)) from None
+            out.input_mask[index, :length], out.segment_ids[index, :length] = 1, row.segment_ids
+            out.masked_lm_positions[index, :targets], out.masked_lm_weights[index, :targets] = (
+                row.masked_lm_positions,
+                1,
+            )
+            out.next_sentence_labels[index] = IGNORE if row.is_random_next is None else row.is_random_next
+        examples = slots.to_examples(out, self.shape)
+        refuse(examples.tokens != originals, "its labels and masked tokens don't add up to tokens_original")
+        return examples
+
+    def _features(self, file: int, place: int) -> dict[str, Any]:
+        try:
+            return msgspec.json.decode(self._line(file, place), type=dict)
+        except _JSON_ERRORS as error:
+            raise RowFault(0, str(error)) from None
+
+    def _line(self, file: int, place: int) -> memoryview:
+        return self._data[file][self._lines[file][place, _START] : self._lines[file][place, _END]].data
+
+    def _line_number(self, file: int, place: int) -> int:
+        return int(self._lines[file][place, _NUMBER])
+
+
+def _content(path: Path) -> np.ndarray:
+    data, head = map_file(path), decoded_head(path, text=True)[:4096]
+    return data if data[:4099].tobytes().removeprefix(codecs.BOM_UTF8).startswith(head) else decoded(path, text=True)
+
+
+def _check_lengths(row: _Row) -> None:
+    tokens = len(row.tokens_original), len(row.tokens_masked), len(row.segment_ids)
+    if len(set(tokens)) > 1:
+        raise ValueError("it has {} original tokens, {} masked tokens and {} segment ids".format(*tokens))
+    if len(row.masked_lm_positions) != len(row.masked_lm_labels):
+        raise ValueError(f"it has {len(row.masked_lm_positions)} positions and {len(row.masked_lm_labels)} labels")
+
+
+def _scan(path: Path, data: np.ndarray) -> Iterator[np.ndarray]:
+    """Each row's start, end and line; and last, the most tokens, the most targets, and whether any row is a pair."""
+    start = len(codecs.BOM_UTF8) * (data[:3].tobytes() == codecs.BOM_UTF8)
+    lines, longest, targets, pairs = enumerate(_LINE.finditer(data.data, start), 1), 0, 0, False
+    while some := list(islice(lines, 1 << 12)):
+        found = [(*match.span(), number) for number, match in some if match[0].strip()]
+        for start, end, number in found:
+            try:
+                row = _decode_row(data[start:end].data)
+                _check_lengths(row)
+            except (*_JSON_ERRORS, ValueError) as error:
+                raise DataError(f"{path}, line {number}: is not a row of an epoch file ({error}). {REMEDY}") from None
+            longest, targets = max(longest, len(row.segment_ids)), max(targets, len(row.masked_lm_labels))
+            pairs = pairs or row.is_random_next is not None or 1 in row.segment_ids
+        yield np.array(found, np.int64)
+    yield np.array([longest, targets, pairs], np.int64)
+
+
+def _stated_length(path: Path, count: int) -> int:
+    """`max_seq_len`, or 0 where there is no metrics file."""
+    if not (beside := metrics_of(path)).is_file():
+        return 0
+    try:
+        metrics = msgspec.json.decode(decoded_head(beside, text=True), type=_Metrics)
+    except _JSON_ERRORS as error:
+        raise DataError(f"{beside}: is not a metrics file ({error}). Correct or delete it.") from None
+    if metrics.num_training_examples != count:
+        raise DataError(
+            f"{path}: has {count:,} rows, but {beside.name} says {metrics.num_training_examples:,}. "
+            "Copy both again; or, if it was cut on purpose, delete the metrics file."
+        )
+    return metrics.max_seq_len
+
+
+class JsonlWriter(Writer):
+    format = "jsonl"
+    file_name = "epoch_{}.json"
+
+    def check(self) -> None:
+        super().check()
+        if self.tokenizer is None:
+            raise OptionError("the jsonl format holds token strings. Give ml.open the records' tokenizer.")
+        pieces = self.tokenizer.pieces(range(self.tokenizer.vocab_size))
+        self._pieces, spelled = np.array(pieces, object), [id for id, piece in enumerate(pieces) if piece]
+        self._unnamed = np.ones(len(pieces) + 1, bool)
+        self._unnamed[spelled] = np.array(self.tokenizer.piece_ids(self._pieces[spelled])) != spelled
+
+    def encode(self, examples: Examples) -> bytes:
+        tokens, types, rows = examples.tokens, token_types(examples, np.int8), []
+        real = np.arange(self.shape.seq_len) < examples.lengths[:, None]
+        for ids in (tokens, examples.inputs):
+            unnamed = real & self._unnamed.take(ids, mode="clip")
+            refuse(unnamed, "it has an id with no token string of its own in the vocabulary. Use another format.")
+        for row, (length, label) in enumerate(zip(examples.lengths, examples.pair_labels[:, 0].tolist(), strict=True)):
+            places = np.flatnonzero(examples.labels[row] != IGNORE)
+            original, masked = self._pieces[tokens[row, :length]], self._pieces[examples.inputs[row, :length]]
+            lists = (values.tolist() for values in (original, masked, types[row, :length], places, original[places]))
+            rows.append(_Row(*lists, None if label == IGNORE else bool(label)))  # type: ignore[call-arg]
+        return msgspec.json.Encoder().encode_lines(rows)
+
+    def write(self, path: Path, rows: int, pieces: Iterator[Any]) -> None:
+        with open(path, "wb") as file:
+            file.writelines(pieces)
+        metrics_of(path).write_bytes(msgspec.json.encode(_Metrics(rows, self.shape.seq_len)))

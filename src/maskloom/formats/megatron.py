@@ -1,0 +1,127 @@
+"""Megatron's `.bin` of ids and its `.idx` of sequences and documents, as a shard of a Corpus."""
+
+import struct
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from maskloom.corpus.blocks import bad_token
+from maskloom.corpus.corpus import Corpus
+from maskloom.corpus.manifest import checksum
+from maskloom.corpus.parts import hash_documents, token_dtype
+from maskloom.corpus.shard import Origin, Shard
+from maskloom.errors import DataError
+from maskloom.files import map_file
+from maskloom.formats.cache import content_digest, derived, stamp
+from maskloom.formats.records import REMEDY
+from maskloom.tokenizer import Tokenizer
+
+MAGIC = b"MMIDIDX\0\0"
+HEADER = struct.Struct("<9sQBQQ")
+"""The magic, the version, the ids' type, the number of sequences, and that of documents plus one."""
+DTYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
+_STEP = 1 << 18
+
+
+def open_megatron(index: Path, tokenizer: Tokenizer) -> Corpus:
+    shard = MegatronShard(index, tokenizer.vocab_size)
+    return Corpus([shard], tokenizer, digest=checksum(f"{shard.digest}{tokenizer.digest}".encode()), path=index)
+
+
+class MegatronShard(Shard):
+    """Ids are read in place. The index is unaligned and counts bytes, so it is checked and converted once."""
+
+    def __init__(self, index: Path, vocab_size: int) -> None:
+        self._index, self._bin, self._vocab_size = index, index.with_suffix(".bin"), vocab_size
+        super().__init__(str(self._bin), 0, 0)
+        self.digest = ""
+        self._open()
+        self.num_documents, self.num_tokens = len(self.documents) - 1, len(self.tokens)
+
+    def _open(self) -> None:
+        index, data = map_file(self._index), map_file(self._bin)
+        dtype, count = _read_header(self._index, index)
+        table = derived(self._index, "offsets", partial(_convert, self._index, index)).view(np.int64)
+        sentences, documents = table[: count + 1], table[count + 1 : -2]
+        if len(data) != (size := int(sentences[-1]) * dtype.itemsize):
+            raise DataError(f"{self._bin}: has {len(data):,} bytes where {self._index.name} says {size:,}. {REMEDY}")
+        digest = content_digest([data], table[-2:].tobytes().hex())
+        if self.digest not in ("", digest):
+            raise DataError(f"{self._bin}: has changed since it was opened. Open it again.")
+        self.digest = digest
+        if dtype.str in ("<u2", "<i4"):  # a negative id becomes one outside any vocabulary
+            tokens = data.view(f"<u{dtype.itemsize}")
+        else:
+            tokens = derived(self._bin, "ids", partial(_widen, data.view(dtype)), large=True, depends=dtype.str).view(
+                "u4"
+            )
+        for name, array in (("tokens", tokens), ("sentences", sentences), ("documents", documents)):
+            self._arrays.setdefault(name, array)
+
+    def load(self, name: str) -> np.ndarray:
+        if name == "hashes":
+            depends = f"{stamp(self._index)} {self._vocab_size}"
+            return derived(self._bin, "hashes", self._hash_documents, depends=depends).view(np.uint64)
+        self._open()
+        return self._arrays[name]
+
+    def origin(self, document: int) -> Origin:
+        return Origin(self.name, document + 1, None)
+
+    def _hash_documents(self) -> Iterator[np.ndarray]:
+        """As a build hashes them, so that `split` deals a document to the same side whichever file holds it."""
+        dtype = token_dtype(self._vocab_size)
+        for first in range(0, self.num_documents, 1 << 12):
+            starts = self.sentences[self.documents[first : first + (1 << 12) + 1]]
+            yield hash_documents(self.tokens[starts[0] : starts[-1]].astype(dtype, copy=False), starts - starts[0])
+
+    def check_ids(self) -> None:
+        if (highest := int(self.tokens.max(initial=0))) >= self._vocab_size:
+            sentence = np.searchsorted(self.sentences, self.tokens.argmax(), "right") - 1
+            document = np.searchsorted(self.documents, sentence, "right")
+            raise bad_token(f"{self.name}, document {document}", highest, self._vocab_size)
+
+
+def _read_header(path: Path, index: np.ndarray) -> tuple[np.dtype, int]:
+    if len(index) < HEADER.size or index[: len(MAGIC)].tobytes() != MAGIC:
+        raise DataError(f"{path}: is not a Megatron index. Of its older kinds, only --dataset-impl mmap can be read.")
+    _, version, code, count, documents = HEADER.unpack_from(index.data)
+    if version != 1 or code not in DTYPES:
+        raise DataError(f"{path}: has version {version} and type code {code}, not version 1 with integers. {REMEDY}")
+    if len(index) != (size := HEADER.size + 12 * count + 8 * documents) or not documents:
+        raise DataError(
+            f"{path}: has {len(index):,} bytes, where its {count:,} sequences and {documents - 1:,} documents take "
+            f"{size:,}. {REMEDY}"
+        )
+    return np.dtype(DTYPES[code]), count
+
+
+def _convert(path: Path, index: np.ndarray) -> Iterator[Any]:
+    """int64: where sequences start in tokens, where documents start in sequences, and two words of checksum."""
+    dtype, count = _read_header(path, index)
+    parts = np.split(index[HEADER.size :], [4 * count, 12 * count])
+    lengths, pointers, documents = (part.view(kind) for part, kind in zip(parts, ("<i4", "<i8", "<i8"), strict=True))
+    total = 0
+    yield np.zeros(1, np.int64)
+    for first in range(0, count, _STEP):
+        sizes = lengths[first : first + _STEP]
+        ends = total + np.cumsum(sizes, dtype=np.int64)
+        if (wrong := (sizes < 0) | (pointers[first : first + _STEP] != (ends - sizes) * dtype.itemsize)).any():
+            where = f"{path}, sequence {first + wrong.argmax() + 1}"
+            raise DataError(f"{where}: does not start where the one before it ends. {REMEDY}")
+        yield ends
+        total = int(ends[-1])
+    for first in range(0, len(documents), _STEP):
+        starts = documents[first : first + _STEP + 1]
+        if documents[0] != 0 or documents[-1] != count or (starts[1:] < starts[:-1]).any():
+            raise DataError(f"{path}: its documents don't run in order through its {count:,} sequences. {REMEDY}")
+        yield starts[:_STEP].copy()
+    yield bytes.fromhex(checksum(index.data))
+
+
+def _widen(ids: np.ndarray) -> Iterator[np.ndarray]:
+    for first in range(0, len(ids), _STEP):
+        yield np.clip(ids[first : first + _STEP].astype(np.int64), -1, 2**32 - 1).astype(np.uint32)

@@ -1,0 +1,181 @@
+"""`ml.export`: a loader's rows, or a corpus's documents, in other tools' formats."""
+
+import os
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import asdict, dataclass, replace
+from functools import partial
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from maskloom.corpus.corpus import Corpus
+from maskloom.errors import DataError, OptionError, check_choice, check_flag, check_int
+from maskloom.examples import IGNORE
+from maskloom.files import usable_cores
+from maskloom.formats.exported import TOKENIZER, commit, output_folder, staging
+from maskloom.formats.records import RowFault
+from maskloom.formats.writer import Writer
+from maskloom.loader.loader import Loader
+from maskloom.loader.mix import Mix
+from maskloom.loader.pipeline import RowMaker
+from maskloom.loader.prefetch import Prefetcher
+from maskloom.loader.stream import Selection
+
+_WRITERS = {
+    "tfrecord": ("tfrecord.writer", "TFRecordWriter"),
+    "hdf5": ("hdf5", "HDF5Writer"),
+    "jsonl": ("jsonl", "JsonlWriter"),
+    "raw": ("raw", "RawWriter"),
+}
+FILE_TOKENS = 1 << 26
+
+
+@dataclass(frozen=True)
+class Exported:
+    """What an export wrote."""
+
+    files: list[Path]
+    """Those that hold the data, in order."""
+    bytes: int
+    counts: dict[str, int]
+    """`rows`, `tokens` (with framing), `targets`, `dropped_tokens`; or `documents`, `sequences`, `tokens`."""
+
+
+def export(
+    loader: Loader | Corpus,
+    output: str | os.PathLike[str],
+    format: str = "tfrecord",
+    *,
+    epochs: int = 1,
+    rows_per_file: int | None = None,
+    num_rows: int | None = None,
+    masked: bool = True,
+    sentences: bool = True,
+    append_eos: bool = False,
+    threads: int | None = None,
+    progress: Callable[[int, int], None] | None = None,
+) -> Exported:
+    """Write every row of `epochs` epochs in the loader's order, whatever its position, rank, batch size and layout.
+
+    The bytes depend on the data and the recipe alone. `output` is a new or empty folder, or an earlier export, which is
+    replaced once the new one is whole. A Mix has no epochs: `num_rows` says how many rows count as one. `masked=False`
+    gives raw shards the tokens alone. Megatron files take a corpus's documents, not rows: a sequence for each sentence
+    or, without `sentences`, for each document. `progress(done, total)` is called now and then.
+    """
+    check_choice("format", format, [*_WRITERS, "megatron"])
+    for name, flag in (("masked", masked), ("sentences", sentences), ("append_eos", append_eos)):
+        check_flag(name, flag)
+    epochs = check_int("epochs", epochs, 1, 1 << 20)
+    threads = min(8, usable_cores()) if threads is None else check_int("threads", threads, 0, 1024)
+    for name, given, formats in (
+        ("epochs", epochs != 1, _WRITERS),
+        ("num_rows", num_rows is not None, _WRITERS),
+        ("rows_per_file", rows_per_file is not None, ("tfrecord", "hdf5", "raw")),
+        ("masked", not masked, ("raw",)),
+        ("sentences", not sentences, ("megatron",)),
+        ("append_eos", append_eos, ("megatron",)),
+    ):
+        if given and format not in formats:
+            raise OptionError(f"{name} applies to {', '.join(formats)}, and not to {format}. Leave it out.")
+    folder, data = output_folder(output), loader.data if isinstance(loader, Loader) else loader
+    report = progress or (lambda done, total: None)
+    if format == "megatron":
+        if not isinstance(data, Corpus):
+            raise OptionError(f"Megatron files hold one corpus's documents, which {data!r:.200} does not have.")
+        write = partial(_write_documents, data, sentences, append_eos, report)
+    elif isinstance(loader, Loader):
+        module, name = _WRITERS[format]
+        writer = getattr(import_module(f"maskloom.formats.{module}"), name)(loader.shape, loader.tokenizer, masked)
+        files = _plan_files(loader, writer, epochs, rows_per_file, num_rows)
+        write = partial(_write_rows, loader, writer, files, threads, report)
+    else:
+        raise OptionError(f"the {format} format holds rows. Give an ml.Loader, not a {type(loader).__name__}.")
+    _refuse_own_source(data, folder)
+    with staging(folder) as work:
+        facts, tokenizer = write(work), loader.tokenizer
+        if tokenizer is not None:
+            (work / TOKENIZER).write_bytes(tokenizer.json.encode())
+        manifest = commit(folder, {"format": format, **facts, "tokenizer": tokenizer and tokenizer.describe()})
+    size = sum(entry["bytes"] for entry in manifest["files"].values())
+    return Exported([folder / name for name in facts["data"]], size, facts["counts"])
+
+
+def _refuse_own_source(data: Any, folder: Path) -> None:
+    for part in [part for part, _ in data.parts.values()] if isinstance(data, Mix) else [data]:
+        paths = [shard.name for shard in part.shards] if isinstance(part, Corpus) else getattr(part, "paths", [])
+        if any(Path(path).resolve().parent == folder.resolve() for path in paths):
+            raise OptionError(f"{folder}: holds the data being exported, which would be lost. Choose another folder.")
+
+
+def _plan_files(
+    loader: Loader, writer: Writer, epochs: int, rows_per_file: int | None, num_rows: int | None
+) -> dict[str, range]:
+    """Each file's positions."""
+    if (loader.num_rows is None) == (num_rows is None):
+        raise OptionError("a Mix never ends, so it needs num_rows, the rows to write. Other data takes none.")
+    per_epoch = loader.num_rows or check_int("num_rows", num_rows, 1)
+    first, total = (loader._fixed_epoch or 0) * per_epoch, epochs * per_epoch
+    if writer.format == "jsonl":
+        step = per_epoch
+    elif rows_per_file is None:  # of equal size, so that the last raw shard needs little filling
+        step = -(-total // -(-total * loader.seq_len // FILE_TOKENS))
+    else:
+        step = check_int("rows_per_file", rows_per_file, 1)
+    positions = range(first, first + total)
+    return {writer.file_name.format(start // step): positions[start : start + step] for start in range(0, total, step)}
+
+
+def _write_rows(
+    loader: Loader,
+    writer: Writer,
+    files: dict[str, range],
+    threads: int,
+    progress: Callable[[int, int], None],
+    work: Path,
+) -> dict[str, Any]:
+    maker, step = loader.row_maker, writer.piece_rows
+    counts, total = Counter(rows=0, tokens=0, targets=0), sum(map(len, files.values()))
+    pieces = (rows[start : start + step] for rows in files.values() for start in range(0, len(rows), step))
+    jobs = (partial(_encode, maker, writer, maker.stream.select(np.arange(rows.start, rows.stop))) for rows in pieces)
+    results = Prefetcher(jobs, threads, 2 * threads)
+
+    def encoded(rows: int) -> Iterator[Any]:
+        for _ in range(0, rows, step):
+            piece, own_counts = results.next()
+            counts.update(own_counts)
+            yield piece
+            progress(counts["rows"], total)
+
+    try:
+        for name, rows in files.items():
+            writer.write(work / name, len(rows), encoded(len(rows)))
+    finally:
+        results.close()
+    if loader.account is not None:
+        counts["dropped_tokens"] = loader.account.dropped * total // loader.account.rows
+    shape = loader.shape if writer.masked else replace(loader.shape, max_predictions=0, causal=False)
+    return {"data": list(files), "counts": dict(counts), "shape": asdict(shape), "notes": writer.notes()}
+
+
+def _encode(maker: RowMaker, writer: Writer, selection: Selection) -> tuple[Any, dict[str, int]]:
+    examples = maker.make(selection, user_ids=writer.wants_user_ids)
+    targets = int(np.count_nonzero(examples.labels != IGNORE)) if writer.masked else 0
+    try:
+        piece = writer.encode(examples)
+    except RowFault as fault:
+        source = maker.stream.sources(selection.take(slice(fault.row, fault.row + 1)))[0][0]
+        where = f"{source.file}:{source.line}" if source.file else f"document {source.document}"
+        raise DataError(f"the row at position {selection.positions[fault.row]} ({where}): {fault.problem}") from None
+    return piece, {"rows": len(examples), "tokens": int(examples.lengths.sum()), "targets": targets}
+
+
+def _write_documents(
+    corpus: Corpus, sentences: bool, append_eos: bool, progress: Callable[[int, int], None], work: Path
+) -> dict[str, Any]:
+    from maskloom.formats.megatron_writer import write_megatron
+
+    name, counts = write_megatron(corpus, work, sentences, append_eos, lambda done: progress(done, len(corpus)))
+    return {"data": [name], "counts": counts}
