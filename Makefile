@@ -17,7 +17,7 @@ lint: .venv/test
 interop: .venv/test .venv-interop/tensorflow
 	$(BIN)/python -m pytest -m interop -q
 
-bench: .venv/test .venv-interop/tensorflow
+bench: .venv/bench .venv-interop/tensorflow
 	$(BIN)/python -m benchmarks $(ARGS)
 
 $(BIN)/python:
@@ -30,6 +30,10 @@ $(BIN)/python:
 .venv/test: pyproject.toml requirements-test.txt | $(BIN)/python
 	$(BIN)/python -m pip install -q -e . -r requirements-test.txt
 	touch $@ .venv/package
+
+.venv/bench: requirements-bench.txt .venv/test
+	$(BIN)/python -m pip install -q -r requirements-test.txt -r requirements-bench.txt
+	touch $@
 
 # TensorFlow pins its own NumPy, protobuf and h5py, so it lives apart and is run as a subprocess.
 .venv-interop/tensorflow:
