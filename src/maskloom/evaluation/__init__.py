@@ -1,6 +1,19 @@
 """What quantizing a model takes, costs and gains: calibration data, last-token accuracy, latency and throughput."""
 
 from maskloom.evaluation.accuracy import Evaluation, Passage, evaluate
+from maskloom.evaluation.calibration import CalibrationLoader
 from maskloom.evaluation.last_token import LastTokenLoader
+from maskloom.evaluation.measuring import measure
+from maskloom.evaluation.timing import Latency, Timing, summarize
 
-__all__ = ["Evaluation", "LastTokenLoader", "Passage", "evaluate"]
+__all__ = [
+    "CalibrationLoader",
+    "Evaluation",
+    "LastTokenLoader",
+    "Latency",
+    "Passage",
+    "Timing",
+    "evaluate",
+    "measure",
+    "summarize",
+]

@@ -8,9 +8,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from maskloom.errors import Error, OptionError
-from maskloom.evaluation.batches import IGNORE, Batch
+from maskloom.evaluation.batches import Batch
 from maskloom.evaluation.last_token import LastTokenLoader
 from maskloom.evaluation.models import inference, is_module, scored_logits, unwrapped
+from maskloom.examples import IGNORE
 
 
 class Passage(NamedTuple):

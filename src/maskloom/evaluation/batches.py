@@ -10,7 +10,6 @@ from maskloom.frameworks.delivery import delivery_for
 from maskloom.tokenizer import Tokenizer
 
 Batch = dict[str, Any]
-IGNORE = -100
 
 
 def padded(rows: Sequence[np.ndarray], shape: tuple[int, int], fill: int) -> np.ndarray:

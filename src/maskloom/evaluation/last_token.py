@@ -7,9 +7,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from maskloom.errors import DataWarning, InputError, OptionError, check_choice, check_flag, check_int
-from maskloom.evaluation.batches import IGNORE, Batch, Batches, View, padded
+from maskloom.evaluation.batches import Batch, Batches, View, padded
 from maskloom.evaluation.inputs import documents, opened, reading_of
 from maskloom.evaluation.targets import split_passages
+from maskloom.examples import IGNORE
 
 
 class _Row(NamedTuple):

@@ -2,14 +2,17 @@
 
 import inspect
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from maskloom.errors import OptionError
 from maskloom.evaluation.batches import Batch
+
+_INPUTS = {"attention_mask", "token_type_ids", "position_ids"}
 
 
 def is_module(model: Any) -> bool:
@@ -38,25 +41,41 @@ def unwrapped(model: Any) -> Any:
     return model.get_base_model() if hasattr(model, "get_base_model") else model
 
 
-def call(model: Any, batch: Batch) -> Any:
-    """A torch module gets the ids, on its device, and the mask if it takes one. Any other callable gets the batch."""
+def on_device_of(model: Any, batch: Batch) -> Batch:
+    """For a torch module, `batch` as tensors where its first weights are."""
     if not is_module(model):
-        return model(batch)
+        return batch
     import torch
 
+    def tensor(array: Any) -> Any:
+        return array if torch.is_tensor(array) else torch.from_numpy(np.array(array, np.int64))
+
     device = next((weight.device for weight in model.parameters() if weight.device.type != "meta"), None)
-    ids, mask = (_tensor(torch, batch[name]).to(device) for name in ("input_ids", "attention_mask"))
+    return {name: tensor(array).to(device) for name, array in batch.items()}
+
+
+def bind(model: Any, batch: Any) -> Callable[[], Any]:
+    """The call, ready to make. A torch module gets those inputs that it takes; a function gets the batch."""
+    if not is_module(model):
+        return partial(model, batch)
+    if not isinstance(batch, Mapping):
+        first = batch[0] if isinstance(batch, tuple | list) else batch
+        if not isinstance(first, Mapping):
+            return bind(model, {"input_ids": first})
+        batch = first
+    if "input_ids" not in batch:
+        raise OptionError(f"this batch has {list(batch)} and no input_ids. Give a function that calls the model on it.")
+    names = _argument_names(model)
+    inputs = on_device_of(model, {name: batch[name] for name in batch if name in names & _INPUTS | {"input_ids"}})
+    return partial(model, inputs.pop("input_ids"), **inputs, **{"use_cache": False} if "use_cache" in names else {})
+
+
+def _argument_names(model: Any) -> set[str]:
     forward = unwrapped(model).forward
     if hasattr(forward, "schema"):
-        names = [argument.name for argument in forward.schema.arguments]
-    else:
-        parameters = inspect.signature(forward).parameters.values()
-        names = ["attention_mask" if each.kind is each.VAR_KEYWORD else each.name for each in parameters]
-    return model(ids, **{key: value for key, value in [("attention_mask", mask), ("use_cache", False)] if key in names})
-
-
-def _tensor(torch: Any, array: Any) -> Any:
-    return array if torch.is_tensor(array) else torch.from_numpy(np.array(array, np.int64))
+        return {argument.name for argument in forward.schema.arguments}
+    parameters = inspect.signature(forward).parameters.values()
+    return {"attention_mask" if each.kind is each.VAR_KEYWORD else each.name for each in parameters}
 
 
 def scored_logits(model: Any, batch: Batch, rows: np.ndarray, places: np.ndarray) -> np.ndarray:
@@ -75,7 +94,7 @@ def scored_logits(model: Any, batch: Batch, rows: np.ndarray, places: np.ndarray
         # Narrowing the head's input keeps whatever the model does after it, such as scaling or capping.
         if is_module(head := _head(model)):
             stack.callback(head.register_forward_pre_hook(narrow).remove)
-        logits = _logits_of(call(model, batch))
+        logits = _logits_of(bind(model, batch)())
     found = tuple(logits.shape)
     if narrowed and found[:-1] == (1, len(rows)):
         return _floats(logits[0])
