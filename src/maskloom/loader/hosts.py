@@ -46,6 +46,8 @@ class Sampler:
             _load_forgotten_states(fit_loop)
         if loader.last == "wrap":  # the caller's epochs are not the loader's
             return
+        if _lightning_object("loops.evaluation_loop", "reset") is not None and loader._fixed_epoch is None:
+            loader.seek(loader.epoch * loader.num_rows)  # the sanity check leaves it partway through
         # Lightning also counts an epoch that was stopped partway, so the position is the better guide, unless
         # limit_train_batches cuts every epoch short.
         if fit_loop is None or fit_loop.max_batches < len(loader):

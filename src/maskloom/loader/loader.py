@@ -44,6 +44,8 @@ class Loader:
     On a corpus, `seq_len`, `rows` and `objective` default to 512, `Sentences()` and `MLM()`; on records, to as stored.
     """
 
+    batch_sampler = None  # Lightning expects it of whatever has a `sampler`
+
     def __init__(
         self,
         data: Corpus | Records | Mix,
