@@ -1,6 +1,7 @@
 """Small inputs that take many batches and several shards."""
 
 import json
+import os
 import warnings
 from functools import cache
 
@@ -28,6 +29,7 @@ def tokenizer():
 @pytest.fixture(autouse=True)
 def small_batches(monkeypatch, tmp_path):
     monkeypatch.setattr(plan, "BATCH_BYTES", SMALL_BATCH)
+    monkeypatch.setattr(os, "fsync", lambda descriptor: None)  # slow on some disks, and of use only in a power cut
     monkeypatch.setattr(plan, "cache_folder", lambda name: tmp_path)
 
 

@@ -77,6 +77,7 @@ def test_killed_at_20_random_moments_and_rerun(tmp_path, unbroken):
     for output in outputs:
         build(tmp_path / "in", output)
         assert contents(output) == unbroken
+        shutil.rmtree(output)
 
 
 @pytest.mark.parametrize("flags", [[], ["overwrite"], ["append", "dedupe"]], ids=str)
@@ -91,6 +92,7 @@ def test_killed_before_each_change_to_the_disk_and_rerun(tmp_path, flags):
     for output in outputs:
         build(tmp_path / "in", output, **options)
         assert contents(output) == contents(tmp_path / "unbroken")
+        shutil.rmtree(output)
 
 
 def test_a_rerun_repeats_no_finished_piece_or_shard(tmp_path, unbroken, monkeypatch):

@@ -160,3 +160,4 @@ assert [document[0] for document in corpus] == [number % 900 for number in range
 assert not {"fsspec", "rich", "tokenizers", "numba", "multiprocessing"} & set(sys.modules)
 """
     subprocess.run([sys.executable, "-c", script, tmp_path / "out"], check=True)
+    shutil.rmtree(tmp_path / "out")  # far quicker now than once it has reached the disk

@@ -67,6 +67,7 @@ def at_every_step(build, root):
 if __name__ == "__main__":
     how, root, *flags = sys.argv[1:]
     root, plan.BATCH_BYTES, plan.cache_folder = Path(root), building.SMALL_BATCH, lambda name: None
+    os.fsync = lambda descriptor: None
     building.build(["Loads all that a build needs."], root / "warm")
     options = dict.fromkeys(flags, True)
     globals()[how](lambda output: building.build(root / "in", output, **options), root)

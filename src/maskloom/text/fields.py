@@ -48,12 +48,12 @@ def _paths(record: Mapping[Any, Any]) -> list[Any]:
 
 def text_and_id(record: Any, reading: Reading) -> tuple[str, Id]:
     """A record is a mapping, or the text itself."""
-    if type(record) is not dict and not isinstance(record, Mapping):
-        if not isinstance(record, str):
-            raise BadRecord("not text", f"this is {_describe(record)}, where a text or a record with fields belongs.")
+    if isinstance(record, str):
         if reading.id_field is not None:
             raise BadRecord("missing field", f"this is a bare text, with no field {reading.id_field!r}.")
         return record, None
+    if type(record) is not dict and not isinstance(record, Mapping):
+        raise BadRecord("not text", f"this is {_describe(record)}, where a text or a record with fields belongs.")
     text = look_up(record, reading.text_field, "--text-field")
     if not isinstance(text, str):
         raise not_text(text, reading)
