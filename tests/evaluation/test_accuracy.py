@@ -167,6 +167,7 @@ def test_a_bfloat16_model_is_scored_on_numpy_batches():
         (lambda: tiny("roberta")[0], {"tokenizer": BERT, "pad_to": 129}, "takes 128 tokens"),
         (lambda: tiny("gpt2")[0], {"pad_to": 8, "pad_id": 60_000}, "has id 60000"),
         (lambda: tiny("gpt2")[0].transformer, {}, "no logits"),
+        (lambda: IdsOnly(tiny("bert")[0]), {"tokenizer": BERT, "pad_to": 8}, "attend to padding"),
         (lambda: "gpt2", {}, "can't be called"),
         (lambda: lambda batch: torch.zeros(1, 9, 4000), {}, r"shape \[1, 9, 4000\]"),
         (lambda: lambda batch: torch.zeros(1, 2, 10), {}, "scores 10 tokens"),

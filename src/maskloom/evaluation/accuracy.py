@@ -10,7 +10,7 @@ import numpy as np
 from maskloom.errors import Error, OptionError
 from maskloom.evaluation.batches import Batch
 from maskloom.evaluation.last_token import LastTokenLoader
-from maskloom.evaluation.models import inference, is_module, scored_logits, unwrapped
+from maskloom.evaluation.models import argument_names, inference, is_module, scored_logits, unwrapped
 from maskloom.examples import IGNORE
 
 
@@ -77,6 +77,11 @@ def evaluate(model: Any, loader: LastTokenLoader, *, progress: Callable[[int], o
         raise OptionError(f"model={model!r} can't be called. Load it, or give a function from a batch to logits.")
     if is_module(model):
         _check_fit(unwrapped(model), loader)
+        if loader.masked and "attention_mask" not in argument_names(model) and loader._has_padding():
+            raise OptionError(
+                f"{type(model).__name__} takes no attention_mask, so it would attend to padding. "
+                "Use batch_size=1 without pad_to, or give a function that passes the mask on."
+            )
     passages: list[Passage] = []
     with inference(model):
         for number in range(len(loader)):

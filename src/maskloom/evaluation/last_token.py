@@ -86,7 +86,7 @@ class LastTokenLoader(Batches):
 
     def as_tuples(self) -> View:
         """`(input_ids, labels, label_indices)` for each batch. No filler rows, since scripts count every row."""
-        if self.masked and any(not self._batch(n, fill=False)["attention_mask"].all() for n in range(len(self))):
+        if self.masked and self._has_padding():
             warnings.warn(
                 "tuples have no attention mask, so a masked model will attend to their padding. "
                 "Use the loader's own batches, or batch_size=1 without pad_to.",
@@ -94,6 +94,9 @@ class LastTokenLoader(Batches):
                 stacklevel=2,
             )
         return View(self, self._tuple)
+
+    def _has_padding(self) -> bool:
+        return not all(self._batch(number, fill=False)["attention_mask"].all() for number in range(len(self)))
 
     def _tuple(self, number: int) -> tuple[Any, Any, Any]:
         batch = self._deliver(self._batch(number, fill=False))

@@ -65,12 +65,13 @@ def bind(model: Any, batch: Any) -> Callable[[], Any]:
         batch = first
     if "input_ids" not in batch:
         raise OptionError(f"this batch has {list(batch)} and no input_ids. Give a function that calls the model on it.")
-    names = _argument_names(model)
-    inputs = on_device_of(model, {name: batch[name] for name in batch if name in names & _INPUTS | {"input_ids"}})
-    return partial(model, inputs.pop("input_ids"), **inputs, **{"use_cache": False} if "use_cache" in names else {})
+    names = argument_names(model)
+    inputs = on_device_of(model, {name: batch[name] for name in ("input_ids", *(names & _INPUTS)) if name in batch})
+    options = {"use_cache": False} if "use_cache" in names else {}
+    return partial(model, inputs.pop("input_ids"), **inputs, **options)
 
 
-def _argument_names(model: Any) -> set[str]:
+def argument_names(model: Any) -> set[str]:
     forward = unwrapped(model).forward
     if hasattr(forward, "schema"):
         return {argument.name for argument in forward.schema.arguments}
