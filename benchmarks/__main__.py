@@ -13,7 +13,8 @@ HEADER = "| measurement | ours | baseline | ratio | target | met |\n|---|---|---
 
 
 def figure(measured):
-    return f"{measured.median:,.{0 if measured.median >= 100 else 2 if measured.median >= 0.1 else 4}f} ±{measured.spread:.0%}"
+    digits = 0 if measured.median >= 100 else 2 if measured.median >= 0.1 else 4
+    return f"{measured.median:,.{digits}f} ±{measured.spread:.0%}"
 
 
 def line(result):

@@ -19,6 +19,7 @@ TOKENS = 60_000_000
 COPY, NUMPY, GRAIN = "copy limit", "NumPy", "Grain"
 COLLATOR, WORD_COLLATOR = "HF collator", "HF whole-word collator"
 TOKEN, WORD = "token masking", "whole-word masking"
+OTHER_RECIPES = ("span masking", "pairs", "packed pairs", "packed sentences")
 COMPARISONS = [
     (TOKEN, COPY, 0.5),
     (TOKEN, NUMPY, 4),
@@ -27,14 +28,14 @@ COMPARISONS = [
     (WORD, COPY, 0.3),
     (WORD, NUMPY, 2),
     (WORD, WORD_COLLATOR, None),
-    *((name, baseline, least) for name in ("span masking", "pairs", "packed pairs", "packed sentences") for baseline, least in ((COPY, 0.3), (NUMPY, 1.5))),
+    *((name, *goal) for name in OTHER_RECIPES for goal in ((COPY, 0.3), (NUMPY, 1.5))),
     ("frequency-weighted", COPY, 0.15),
     ("frequency-weighted", NUMPY, 0.75),
     ("128 × 8", TOKEN, 0.5),
     ("8192 × 4, packed", TOKEN, 0.5),
     ("1,000 shards", TOKEN, 0.8),
     ("mix of 10 corpora", TOKEN, 0.8),
-]  # fmt: skip
+]
 
 
 def consume(batches, count, tokens_each):

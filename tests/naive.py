@@ -96,14 +96,18 @@ def shuffled(items, key):
 
 def mask_tokens(tokens, row_key, rate):
     """The row as the model sees it, where half of the targets are masked and the rest kept; and the targets."""
-    places = [place for place, token in enumerate(tokens) if token >= WORDS[0]]
-    chosen = dict(list(shuffled(places, draw(row_key, 0)))[: budget(tokens, rate)])
+    order = [
+        (place, bits) for place, bits in shuffled(range(len(tokens)), draw(row_key, 0)) if tokens[place] >= WORDS[0]
+    ]
+    chosen = dict(order[: budget(tokens, rate)])
     masked = {place for place, bits in chosen.items() if bits % 2**32 < 2**31}
     return [MASK if place in masked else token for place, token in enumerate(tokens)], sorted(chosen)
 
 
 def mask_words(tokens, row_key, rate):
-    targets, order = [], [word for word, _ in shuffled(words(tokens), draw(row_key, 0))]
+    specials = [[place] for place, token in enumerate(tokens) if token < WORDS[0]]
+    order = [word for word, _ in shuffled(sorted(words(tokens) + specials), draw(row_key, 0)) if word not in specials]
+    targets = []
     for word in order:
         if len(targets) + len(word) <= budget(tokens, rate):
             targets += word

@@ -3,7 +3,7 @@
 import hashlib
 
 import numpy as np
-from numba import int64, uint64
+from numba import int64, uint32, uint64
 
 from maskloom.kernel import inline, kernel
 
@@ -40,11 +40,17 @@ def uniform(bits: int) -> float:
 @inline
 def take_next(items: np.ndarray, taken: int, end: int, bits: int) -> int:
     """One step of a shuffle: move a random one of `items[taken:end]` to `items[taken]` and return it."""
-    other = taken + below(bits, end - taken)
+    other = uint64(taken + below(bits, end - taken))
     item = items[other]
-    items[other] = items[taken]
-    items[taken] = item
-    return item
+    items[other] = items[uint64(taken)]
+    items[uint64(taken)] = item
+    return int64(uint32(item))
+
+
+@inline
+def count_up(items: np.ndarray) -> None:
+    for index in range(len(items)):
+        items[index] = index
 
 
 @kernel

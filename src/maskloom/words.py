@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-from numba import int64, uint32, uint64
+from numba import int32, int64, uint32, uint64
 
 from maskloom.kernel import inline, kernel
 from maskloom.tokenizer.words import ORDINARY
@@ -29,29 +29,40 @@ def continues(flags: np.ndarray, before: int, token: int) -> bool:
 
 
 @inline
-def find_ordinary(tokens: np.ndarray, start: int, end: int, flags: np.ndarray, places: np.ndarray, count: int) -> int:
-    """Append the places of the ordinary tokens in `tokens[start:end]` to `places[:count]`; returns the new count."""
-    found = uint64(count)  # unsigned indices spare Numba its test for negative ones
-    for place in range(uint64(start), uint64(end)):
-        places[found] = place
-        found += uint64(flags[uint32(tokens[place])] & ORDINARY != 0)
-    return int64(found)
+def is_ordinary(flags: np.ndarray, token: int) -> bool:
+    return flags[uint32(token)] & ORDINARY != 0
 
 
 @inline
-def find_words(tokens: np.ndarray, places: np.ndarray, flags: np.ndarray, words: np.ndarray) -> int:
-    """Group `places` so that word w is `places[words[w]:words[w + 1]]`; returns the number of words."""
-    count, length, tail, expected = uint64(0), 0, 0, 0
-    for index in range(len(places)):
-        place = int64(uint32(places[index]))
+def find_words(tokens: np.ndarray, flags: np.ndarray, edges: np.ndarray) -> int:
+    """Word w is `tokens[edges[w]:edges[w + 1]]`, and a special token is one of its own. Returns how many there are."""
+    count, tail = uint64(0), int64(0)  # unsigned indices spare Numba its test for negative ones
+    for place in range(len(tokens)):
         token_flags = int64(flags[uint32(tokens[place])])
-        joined = (tail & token_flags & 7 != 0) & (place == expected) & (length < MAX_WORD_TOKENS)
-        words[count] = index
-        count += uint64(not joined)
-        length = length * joined + 1
-        tail, expected = token_flags >> 4, place + 1
-    words[count] = len(places)
-    return int64(count)
+        edges[count] = place
+        count += uint64(tail & token_flags & 7 == 0)
+        tail = token_flags >> 4
+    edges[count] = len(tokens)
+    starts, ends, too_long = edges[:count], edges[1:], False
+    for word in range(len(starts)):
+        too_long |= int32(ends[word] - starts[word]) > int32(MAX_WORD_TOKENS)
+    return _cut_long_words(edges, int64(count)) if too_long else int64(count)
+
+
+@inline
+def _cut_long_words(edges: np.ndarray, count: int) -> int:
+    total = 0
+    for word in range(count):
+        total += (edges[word + 1] - edges[word] - 1) // MAX_WORD_TOKENS + 1
+    end, slot = edges[count], total
+    edges[total] = end
+    for word in range(count - 1, -1, -1):  # backwards, so that no edge is overwritten before it is read
+        start = edges[word]
+        for part in range((end - start - 1) // MAX_WORD_TOKENS, -1, -1):
+            slot -= 1
+            edges[slot] = start + part * MAX_WORD_TOKENS
+        end = start
+    return total
 
 
 @inline
@@ -60,21 +71,26 @@ def _extend(value: int, scale: int, addend: int) -> int:
 
 
 @inline
-def word_hash(tokens: np.ndarray, place: int, length: int, spellings: Spellings) -> int:
-    value = spellings.hashes[uint32(tokens[place])]
-    for following in range(place + 1, place + length):
-        token = uint32(tokens[following])
+def word_hash(tokens: np.ndarray, start: int, end: int, spellings: Spellings) -> int:
+    """0 for a word with no spelling: a special token, or spaces."""
+    value = spellings.hashes[uint32(tokens[start])]
+    for place in range(start + 1, end):
+        token = uint32(tokens[place])
         value = _extend(value, spellings.scales[token], spellings.hashes[token])
     return value
 
 
 @inline
+def first_slot(keys: np.ndarray, key: int) -> int:
+    return ((key ^ (key >> 29)) * HASH_BASE >> 32) & (len(keys) - 1)
+
+
+@inline
 def find_slot(keys: np.ndarray, key: int) -> int:
     """Where `key` is or belongs in a hash table whose size is a power of two and whose empty slots hold 0."""
-    mask = len(keys) - 1
-    slot = ((key ^ (key >> 29)) * HASH_BASE >> 32) & mask
+    slot = first_slot(keys, key)
     while keys[slot] != key and keys[slot] != 0:
-        slot = (slot + 1) & mask
+        slot = (slot + 1) & (len(keys) - 1)
     return slot
 
 

@@ -66,7 +66,7 @@ def test_hostile_text_stays_text_in_the_page_and_in_notebooks(hostile, tmp_path)
     loader = ml.Loader(corpus, objective=ml.Causal())
     for page in ((tmp_path / "report.html").read_text("utf-8"), corpus._repr_html_(), loader._repr_html_()):
         assert "&lt;script&gt;alert(1)" in page
-        assert not any(text in page for text in ("<script", "<b>", "<i>", "\x1b", "\u202e", "$a$", "http"))
+        assert not any(text in page for text in ("<script", "<b>", "<i>", "\x1b", "\u202e", "$a$", "://"))
 
 
 def test_stats_prints_text_and_json_and_writes_frequencies(tmp_path):

@@ -118,7 +118,7 @@ def test_packed_pair_heads_equal_the_models_own(name, label):
     cross_entropy = torch.nn.functional.cross_entropy
     expected = cross_entropy(torch.cat([output[0][0] for output in alone]), labels)
     expected += cross_entropy(torch.cat([output[1] for output in alone]), batch[label][batch[label] != -100])
-    assert ml.layouts.packed_pretraining_loss(model, batch) == pytest.approx(expected, abs=1e-4)
+    assert ml.layouts.packed_pretraining_loss(model, batch).item() == pytest.approx(expected.item(), abs=1e-4)
     layout = ml.layouts.HuggingFace(model.config)
     unpacked = ml.Loader(toy.sample(), 32, 2, rows=ml.Pairs(), layout=layout, framework="torch").batch_at(0)
     assert torch.isfinite(model(**unpacked).loss)

@@ -74,6 +74,13 @@ def test_fifty_two_piece_words_at_15_percent_give_14_pieces():
     assert set(targets(masked([5, 205] * 50, 50, unit="word")).sum(axis=1)) == {14}
 
 
+@given(st.lists(st.integers(1, 50), min_size=1, max_size=6))
+def test_long_words_are_cut_as_by_the_naive_rule(lengths):
+    tokens = [token for length in lengths for token in [5] + [205] * (length - 1)]
+    ids = word_ids(masked(tokens, 1), toy.tokenizer().token_flags)[0, 1:-1]
+    assert ids.tolist() == [number for number, word in enumerate(naive.words(tokens)) for _ in word]
+
+
 def test_a_word_longer_than_the_cap_is_cut_to_it():
     assert set(targets(masked([5, 205, 206, 207], 5, unit="word", max_predictions=2)).sum(axis=1)) == {2}
 

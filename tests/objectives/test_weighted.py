@@ -19,7 +19,7 @@ def weighted(tokens, weights, count, **options):
 
 @pytest.mark.parametrize("power", [1, 0.5, 0, -1])
 def test_words_are_drawn_as_by_a_naive_sampler(power):
-    weights = {id: weight for id, weight in zip(toy.WORDS, [1, 2, 3, 5, 8, 13, 40, 100, 300, 1000], strict=False)}
+    weights = dict(zip(toy.WORDS, [1, 2, 3, 5, 8, 13, 40, 100, 300, 1000], strict=False))
     chosen = weighted(
         list(weights), {f"w{id}": weight for id, weight in weights.items()}, 20_000, rate=0.3, power=power
     )

@@ -33,7 +33,8 @@ def test_weights_show_in_the_mask_rate_by_frequency():
     corpus = toy.sample()
     objective = ml.MLM(word_weights=corpus.document_frequencies(), power=-2)
     rates = [bin["rate"] for bin in measure(ml.Loader(corpus, 64, objective=objective))["targets"]["by_word_frequency"]]
-    assert rates[0] > 10 * rates[-1]
+    assert rates == sorted(rates, reverse=True)
+    assert rates[0] > 0.2 > 0.05 > rates[-1]
 
 
 def test_sound_data_has_no_findings():

@@ -13,15 +13,14 @@ from maskloom.corpus.corpus import Corpus
 from maskloom.errors import DataWarning, check_int
 from maskloom.files import usable_cores
 from maskloom.kernel import kernel
-from maskloom.words import Spellings, find_ordinary, find_slot, find_words, hash_spellings, table_size, word_hash
+from maskloom.words import Spellings, find_slot, find_words, hash_spellings, table_size, word_hash
 
 # `block`, `place` and `length` locate one occurrence, from which the word is spelled at the end.
 WORD = np.dtype([("hash", "i8"), ("documents", "i8"), ("block", "i4"), ("place", "i4"), ("length", "i4")], align=True)
 
 
 class _Scratch(NamedTuple):
-    places: np.ndarray
-    words: np.ndarray
+    edges: np.ndarray
     keys: np.ndarray
     entries: np.ndarray
     """For each slot of `keys`, the word's number in the output."""
@@ -35,10 +34,9 @@ def _count(text: BlockText, flags: np.ndarray, spellings: Spellings, scratch: _S
     for document in range(len(text.firsts)):
         start = text.offsets[text.firsts[document]] - text.offsets[0]
         end = text.offsets[text.ends[document]] - text.offsets[0]
-        places = scratch.places[: find_ordinary(text.tokens, start, end, flags, scratch.places, 0)]
-        for word in range(find_words(text.tokens, places, flags, scratch.words)):
-            place, length = places[scratch.words[word]], scratch.words[word + 1] - scratch.words[word]
-            key = word_hash(text.tokens, place, length, spellings)
+        for word in range(find_words(text.tokens[start:end], flags, scratch.edges)):
+            place, length = start + scratch.edges[word], scratch.edges[word + 1] - scratch.edges[word]
+            key = word_hash(text.tokens, place, place + length, spellings)
             if key == 0:
                 continue
             slot = find_slot(scratch.keys, key)
@@ -62,8 +60,8 @@ def _count_block(corpus: Corpus, block: Block, spellings: Spellings) -> np.ndarr
     capacity = (1 << 17) - 1
     while True:
         out, slots = np.zeros(capacity, WORD), table_size(capacity)
-        places, words, entries, last = (np.empty(size, np.int32) for size in (longest, longest, slots, slots))
-        scratch = _Scratch(places, words, np.zeros(slots, np.int64), entries, last)
+        edges, entries, last = (np.empty(size, np.int32) for size in (longest, slots, slots))
+        scratch = _Scratch(edges, np.zeros(slots, np.int64), entries, last)
         if (count := _count(text, corpus.tokenizer.token_flags, spellings, scratch, out)) >= 0:
             return out[:count].copy()
         capacity *= 4

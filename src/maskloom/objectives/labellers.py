@@ -10,12 +10,13 @@ from maskloom.errors import OptionError
 from maskloom.examples import IGNORE, Examples, RowShape
 from maskloom.kernel import kernel
 from maskloom.objectives.kinds import MLM, Causal, Custom, Objective, Ramp
-from maskloom.objectives.targets import MaskRows, MaskRule, new_scratch
+from maskloom.objectives.targets import MaskRows, MaskRule, new_scratch, special_ranges
 from maskloom.objectives.uniform import mask_tokens, mask_words
 from maskloom.objectives.weighted import mask_weighted, new_urn
 from maskloom.objectives.weights import WeightTable, weight_table
+from maskloom.rows.framing import fill
 from maskloom.tokenizer import Tokenizer
-from maskloom.words import find_ordinary, find_words
+from maskloom.words import find_words, is_ordinary
 
 
 class Labeller(ABC):
@@ -48,6 +49,7 @@ class _MaskLabeller(Labeller):
             raise OptionError("this tokenizer has only special tokens, so nothing can be masked.")
         self._rule = MaskRule(
             flags=tokenizer.token_flags,
+            special_ranges=special_ranges(tokenizer.token_flags),
             replacements=tokenizer.replacement_ids,
             mask_id=tokenizer.require("mask", "masked language modelling") if options.mask_share else 0,
             mask_below=round(options.mask_share * 2**32),
@@ -66,7 +68,9 @@ class _MaskLabeller(Labeller):
         rows = MaskRows(examples.inputs, examples.labels, examples.bounds, keys, rates)
         scratch = new_scratch(self.shape.seq_len, self.shape.max_per_row)
         if self.weights is not None:
-            mask_weighted(rows, self._rule, scratch, self.weights, new_urn(self.shape.seq_len), self._everywhere)
+            mask_weighted(
+                rows, self._rule, scratch, self.weights, new_urn(self.weights, self.shape.seq_len), self._everywhere
+            )
         elif self._unit == "token":
             mask_tokens(rows, self._rule, scratch)
         else:
@@ -132,20 +136,19 @@ class _CustomLabeller(Labeller):
 def word_ids(examples: Examples, flags: np.ndarray) -> np.ndarray:
     """int32 [B, L]: each token's word, counted from 0 in its row; -1 on special tokens and padding."""
     ids = np.full(examples.inputs.shape, -1, np.int32)
-    places, words = np.empty((2, examples.shape.seq_len + 1), np.int32)
-    _number_words(examples.tokens, examples.bounds, flags, places, words, ids)
+    _number_words(examples.tokens, examples.bounds, flags, np.empty(examples.shape.seq_len + 1, np.int32), ids)
     return ids
 
 
 @kernel
 def _number_words(
-    tokens: np.ndarray, bounds: np.ndarray, flags: np.ndarray, places: np.ndarray, words: np.ndarray, ids: np.ndarray
+    tokens: np.ndarray, bounds: np.ndarray, flags: np.ndarray, edges: np.ndarray, ids: np.ndarray
 ) -> None:
     for row in range(len(tokens)):
         number = 0
         for sequence in range(bounds.shape[1] - 1):
-            found = find_ordinary(tokens[row], bounds[row, sequence], bounds[row, sequence + 1], flags, places, 0)
-            for word in range(find_words(tokens[row], places[:found], flags, words)):
-                for index in range(words[word], words[word + 1]):
-                    ids[row, places[index]] = number
-                number += 1
+            start, end = bounds[row, sequence], bounds[row, sequence + 1]
+            for word in range(find_words(tokens[row, start:end], flags, edges)):
+                if is_ordinary(flags, tokens[row, start + edges[word]]):
+                    fill(ids[row, start + edges[word] : start + edges[word + 1]], number)
+                    number += 1

@@ -1,12 +1,13 @@
-"""What every masking kernel shares: a row's candidates, each sequence's budget, and corrupting a target."""
+"""What every masking kernel shares: each sequence's budget, and corrupting a target."""
 
 from typing import NamedTuple
 
 import numpy as np
+from numba import int64, uint32, uint64
 
 from maskloom.kernel import inline
 from maskloom.randomness import below, draw
-from maskloom.words import find_ordinary
+from maskloom.tokenizer.words import ORDINARY
 
 
 class MaskRows(NamedTuple):
@@ -21,6 +22,7 @@ class MaskRows(NamedTuple):
 
 class MaskRule(NamedTuple):
     flags: np.ndarray
+    special_ranges: np.ndarray
     replacements: np.ndarray
     mask_id: int
     mask_below: int
@@ -33,17 +35,39 @@ class MaskRule(NamedTuple):
 class Scratch(NamedTuple):
     """int32 work space for one row at a time."""
 
-    places: np.ndarray
-    """Where the ordinary tokens are; sequence s has `places[firsts[s]:firsts[s + 1]]`."""
-    firsts: np.ndarray
     budgets: np.ndarray
-    words: np.ndarray
+    edges: np.ndarray
     order: np.ndarray
-    taken: np.ndarray
+
+
+class Sequence(NamedTuple):
+    """One sequence of a row."""
+
+    tokens: np.ndarray
+    labels: np.ndarray
+    key: int
+    budget: int
 
 
 def new_scratch(seq_len: int, max_per_row: int) -> Scratch:
-    return Scratch(*np.empty((len(Scratch._fields), max(seq_len, max_per_row) + 2), np.int32))
+    return Scratch(*np.empty((len(Scratch._fields), max(seq_len, max_per_row) + 1), np.int32))
+
+
+def special_ranges(flags: np.ndarray) -> np.ndarray:
+    """uint32 [n, 2]: the first id and the length of each run of special ids. Vocabularies have two or three."""
+    edges = np.flatnonzero(np.diff(flags & ORDINARY == 0, prepend=False, append=False)).reshape(-1, 2)
+    return np.stack([edges[:, 0], edges[:, 1] - edges[:, 0]], axis=1).astype(np.uint32)
+
+
+@inline
+def _count_ordinary(tokens: np.ndarray, ranges: np.ndarray) -> int:
+    """By comparing with ranges, which vectorises; looking each token up would not."""
+    special = uint32(0)
+    for number in range(len(ranges)):
+        first, length = ranges[number, 0], ranges[number, 1]
+        for place in range(len(tokens)):
+            special = uint32(special + uint32(uint32(uint32(tokens[place]) - first) < length))
+    return len(tokens) - int64(special)
 
 
 @inline
@@ -55,71 +79,58 @@ def _heads(key: int, coins: int, rate: float) -> int:
 
 
 @inline
-def set_budgets(rows: MaskRows, row: int, rule: MaskRule, scratch: Scratch) -> tuple[int, int]:
-    """Fill `places`, `firsts` and `budgets`. Returns the row's sequences, and what its budgets leave of the cap."""
+def set_budgets(rows: MaskRows, row: int, rule: MaskRule, budgets: np.ndarray) -> tuple[int, int]:
+    """Returns the number of the row's sequences, and what their budgets leave of the cap."""
     bounds, rate = rows.bounds[row], rows.rates[row]
-    sequences, found, total = 0, 0, 0
-    scratch.firsts[0] = 0
-    while bounds[sequences] < bounds[-1]:
-        before = found
-        found = find_ordinary(
-            rows.inputs[row], bounds[sequences], bounds[sequences + 1], rule.flags, scratch.places, found
-        )
+    count, total = 0, 0
+    while bounds[count] < bounds[-1]:
+        ordinary = _count_ordinary(rows.inputs[row, bounds[count] : bounds[count + 1]], rule.special_ranges)
         if rule.bernoulli:
-            budget = _heads(draw(rows.keys[row], 2 * sequences + 1), found - before, rate)
+            budgets[count] = _heads(draw(rows.keys[row], 2 * count + 1), ordinary, rate)
         else:
-            budget = min(found - before, max(1, int(np.rint(rate * (found - before)))))
-        scratch.budgets[sequences], scratch.firsts[sequences + 1] = budget, found
-        sequences, total = sequences + 1, total + budget
+            budgets[count] = min(ordinary, max(1, int(np.rint(rate * ordinary))))
+        count, total = count + 1, total + budgets[count]
     if total <= rule.max_predictions:
-        return sequences, rule.max_predictions - total
+        return count, rule.max_predictions - total
     wanted, given = 0, 0
-    for sequence in range(sequences):
-        wanted += scratch.budgets[sequence]
-        scratch.budgets[sequence] = wanted * rule.max_predictions // total - given
-        given += scratch.budgets[sequence]
-    return sequences, 0
+    for number in range(count):
+        wanted += budgets[number]
+        budgets[number] = wanted * rule.max_predictions // total - given
+        given += budgets[number]
+    return count, 0
 
 
 @inline
-def sequence_key(rows: MaskRows, row: int, sequence: int) -> int:
-    return draw(rows.keys[row], 2 * sequence)
+def sequence_of(rows: MaskRows, row: int, number: int, budgets: np.ndarray) -> Sequence:
+    start, end = rows.bounds[row, number], rows.bounds[row, number + 1]
+    key = draw(rows.keys[row], 2 * number)
+    return Sequence(rows.inputs[row, start:end], rows.labels[row, start:end], key, int64(budgets[number]))
 
 
 @inline
-def corrupt(rows: MaskRows, row: int, place: int, rule: MaskRule, bits: int) -> None:
+def corrupt(sequence: Sequence, place: int, rule: MaskRule, bits: int) -> None:
     """Make one token a target. The low half of `bits` decides what takes its place."""
-    token, fate = rows.inputs[row, place], bits & 0xFFFFFFFF
-    rows.labels[row, place] = token
-    # Chosen without a branch, which the processor would guess wrong for one target in five.
-    replacement = rule.replacements[below((fate + place * 0x632BE5AB) * 0x2545F4914F6CDD1D, len(rule.replacements))]
-    unmasked = replacement if fate < rule.random_below else token
-    rows.inputs[row, place] = rule.mask_id if fate < rule.mask_below else unmasked
+    token, fate = int64(sequence.tokens[uint64(place)]), bits & 0xFFFFFFFF
+    sequence.labels[uint64(place)] = token
+    # Chosen by arithmetic: the processor would guess a branch wrong for one target in five.
+    masked = -int64(fate < rule.mask_below)
+    replaced = -int64(fate < rule.random_below) & ~masked
+    choice = below((fate + place * 0x632BE5AB) * 0x2545F4914F6CDD1D, len(rule.replacements))
+    replacement = rule.replacements[uint64(choice & replaced)]
+    sequence.tokens[uint64(place)] = rule.mask_id & masked | replacement & replaced | token & ~(masked | replaced)
 
 
 @inline
-def corrupt_word(rows: MaskRows, row: int, place: int, length: int, rule: MaskRule, key: int) -> None:
+def corrupt_word(sequence: Sequence, start: int, end: int, rule: MaskRule, bits: int) -> None:
     """Each token of a word meets its own fate, as in BERT."""
-    for token in range(place, place + length):
-        corrupt(rows, row, token, rule, draw(key, -1 - token))
+    corrupt(sequence, start, rule, bits)
+    for place in range(start + 1, end):
+        corrupt(sequence, place, rule, draw(bits, place))
 
 
 @inline
-def corrupt_shortest(
-    rows: MaskRows,
-    row: int,
-    places: np.ndarray,
-    words: np.ndarray,
-    candidates: np.ndarray,
-    room: int,
-    rule: MaskRule,
-    key: int,
-) -> int:
-    """For a sequence in which no word fits: take the shortest, as far as the row's cap has `room`."""
-    shortest = candidates[0]
-    for word in candidates:
-        if words[word + 1] - words[word] < words[shortest + 1] - words[shortest]:
-            shortest = word
-    length = min(words[shortest + 1] - words[shortest], room)
-    corrupt_word(rows, row, places[words[shortest]], length, rule, key)
+def corrupt_shortest(sequence: Sequence, edges: np.ndarray, word: int, spare: int, rule: MaskRule) -> int:
+    """For a sequence in which no word fits: take its shortest, as far as the row's cap allows."""
+    length = min(edges[word + 1] - edges[word], sequence.budget + spare)
+    corrupt_word(sequence, edges[word], edges[word] + length, rule, draw(sequence.key, -1))
     return length

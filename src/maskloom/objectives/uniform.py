@@ -1,112 +1,124 @@
 """Masking kernels that favour no word: by token, by whole word and by span."""
 
 import numpy as np
-from numba import int64
+from numba import uint64
 
+from maskloom.examples import IGNORE
 from maskloom.kernel import inline, kernel
 from maskloom.objectives.targets import (
     MaskRows,
     MaskRule,
     Scratch,
+    Sequence,
     corrupt,
     corrupt_shortest,
     corrupt_word,
-    sequence_key,
+    sequence_of,
     set_budgets,
 )
-from maskloom.randomness import draw, take_next, uniform
-from maskloom.words import find_words
+from maskloom.randomness import count_up, draw, take_next, uniform
+from maskloom.words import MAX_WORD_TOKENS, find_words, is_ordinary
+
+NONE = -1
 
 
 @kernel
 def mask_tokens(rows: MaskRows, rule: MaskRule, scratch: Scratch) -> None:
     for row in range(len(rows.inputs)):
-        sequences, _ = set_budgets(rows, row, rule, scratch)
-        for sequence in range(sequences):
-            key, first, end = sequence_key(rows, row, sequence), scratch.firsts[sequence], scratch.firsts[sequence + 1]
-            for taken in range(first, first + scratch.budgets[sequence]):
-                bits = draw(key, taken)
-                corrupt(rows, row, take_next(scratch.places, taken, end, bits), rule, bits)
+        for number in range(set_budgets(rows, row, rule, scratch.budgets)[0]):
+            sequence = sequence_of(rows, row, number, scratch.budgets)
+            order, left, turn = scratch.order[: len(sequence.tokens)], sequence.budget, 0
+            count_up(order)
+            while left:
+                bits = draw(sequence.key, turn)
+                place = take_next(order, turn, len(order), bits)
+                if is_ordinary(rule.flags, sequence.tokens[place]):
+                    corrupt(sequence, place, rule, bits)
+                    left -= 1
+                turn += 1
 
 
 @kernel
 def mask_words(rows: MaskRows, rule: MaskRule, scratch: Scratch, span_shares: np.ndarray) -> None:
     """`span_shares[n]` is the share of spans with at most n + 1 words. It is empty for single words."""
-    words, order = scratch.words, scratch.order
     for row in range(len(rows.inputs)):
-        sequences, spare = set_budgets(rows, row, rule, scratch)
-        for sequence in range(sequences):
-            key, budget = sequence_key(rows, row, sequence), scratch.budgets[sequence]
-            places = scratch.places[scratch.firsts[sequence] : scratch.firsts[sequence + 1]]
-            count = find_words(rows.inputs[row], places, rule.flags, words)
-            for word in range(count):
-                order[word], scratch.taken[word] = word, 0
-            scratch.taken[count] = 0
-            left = int64(budget)
+        count, spare = set_budgets(rows, row, rule, scratch.budgets)
+        for number in range(count):
+            sequence = sequence_of(rows, row, number, scratch.budgets)
+            order = scratch.order[: find_words(sequence.tokens, rule.flags, scratch.edges)]
+            count_up(order)
+            left = sequence.budget
             if len(span_shares):
-                left = _take_spans(rows, row, places, count, left, rule, scratch, span_shares, draw(key, 1 << 40))
+                left = _take_spans(sequence, scratch.edges, order, span_shares, rule)
             # After spans, single words fill what a crowded sequence has left.
-            for turn in range(count):
-                if left == 0:
-                    break
-                word = take_next(order, turn, count, draw(key, turn))
-                length = words[word + 1] - words[word]
-                if length <= left and not scratch.taken[word]:
-                    corrupt_word(rows, row, places[words[word]], length, rule, key)
-                    left -= length
-            if left == budget and budget > 0:
-                left -= corrupt_shortest(rows, row, places, words, order[:count], budget + spare, rule, key)
-            spare += left
+            spare += _take_words(sequence, scratch.edges, order, left, spare, rule)
+
+
+@inline
+def _is_free(sequence: Sequence, place: int, rule: MaskRule) -> bool:
+    return is_ordinary(rule.flags, sequence.tokens[uint64(place)]) & (sequence.labels[uint64(place)] == IGNORE)
+
+
+@inline
+def _take_words(sequence: Sequence, edges: np.ndarray, order: np.ndarray, left: int, spare: int, rule: MaskRule) -> int:
+    """Returns what is left of the budget."""
+    shortest, least = NONE, MAX_WORD_TOKENS + 1
+    for turn in range(len(order)):
+        if left == 0:
+            return 0
+        bits = draw(sequence.key, turn)
+        word = take_next(order, turn, len(order), bits)
+        start, end = edges[word], edges[word + 1]
+        if _is_free(sequence, start, rule):
+            if end - start <= left:
+                corrupt_word(sequence, start, end, rule, bits)
+                left -= end - start
+            elif end - start < least:
+                shortest, least = word, end - start
+    if left == sequence.budget and shortest != NONE:
+        left -= corrupt_shortest(sequence, edges, shortest, spare, rule)
+    return left
 
 
 @inline
 def _span_length(span_shares: np.ndarray, bits: int) -> int:
     point, length = uniform(bits), 1
-    while length < len(span_shares) and point >= span_shares[length - 1]:
-        length += 1
+    for shorter in range(len(span_shares) - 1):
+        length += point >= span_shares[shorter]
     return length
 
 
 @inline
-def _is_free(places: np.ndarray, first: int, end: int, scratch: Scratch) -> bool:
-    """Whether words `first` up to `end` have no special token among them, and touch no earlier span."""
-    for word in range(max(first - 1, 0), end + 1):
-        if scratch.taken[word]:
-            return False
-    start, last = scratch.words[first], scratch.words[end] - 1
-    return places[last] - places[start] == last - start
+def _is_clear(sequence: Sequence, start: int, end: int, rule: MaskRule) -> bool:
+    """Whether these places hold no special token, and touch no earlier span."""
+    clear = (sequence.labels[max(start - 1, 0)] == IGNORE) & (
+        sequence.labels[min(end, len(sequence.labels) - 1)] == IGNORE
+    )
+    for place in range(start, end):
+        clear &= _is_free(sequence, place, rule)
+    return clear
 
 
 @inline
 def _take_spans(
-    rows: MaskRows,
-    row: int,
-    places: np.ndarray,
-    count: int,
-    left: int,
-    rule: MaskRule,
-    scratch: Scratch,
-    span_shares: np.ndarray,
-    key: int,
+    sequence: Sequence, edges: np.ndarray, order: np.ndarray, span_shares: np.ndarray, rule: MaskRule
 ) -> int:
     """Returns what is left of the budget. A length is kept until it finds a place, so that lengths stay geometric."""
-    words, length = scratch.words, 0
-    for turn in range(count):
+    key, left, length = draw(sequence.key, -2), sequence.budget, 0
+    for turn in range(len(order)):
         if left == 0:
             break
         bits = draw(key, turn)
         if length == 0:
-            length = min(_span_length(span_shares, draw(bits, 0)), count)
-        first = take_next(scratch.order, turn, count, bits)
-        end = first + length
-        if end > count:
+            length = _span_length(span_shares, draw(bits, 0))
+        first = take_next(order, turn, len(order), bits)
+        after = first + min(length, left)
+        if after > len(order):
             continue
-        while words[end] - words[first] > left:
-            end -= 1
-        if end > first and _is_free(places, first, end, scratch):
-            for word in range(first, end):
-                scratch.taken[word] = 1
-            for index in range(words[first], words[end]):
-                corrupt(rows, row, places[index], rule, bits)  # one fate for the whole span, as in SpanBERT
-            left, length = left - (words[end] - words[first]), 0
+        while edges[after] - edges[first] > left:
+            after -= 1
+        if after > first and _is_clear(sequence, edges[first], edges[after], rule):
+            for place in range(edges[first], edges[after]):
+                corrupt(sequence, place, rule, bits)  # one fate for the whole span, as in SpanBERT
+            left, length = left - (edges[after] - edges[first]), 0
     return left

@@ -1,122 +1,160 @@
-"""The masking kernel that draws a sequence's distinct words by weight, without replacement."""
+"""The masking kernel that draws a sequence's distinct words by weight, without replacement.
 
+Each occurrence gets an equal part of its word's weight, so one draw picks both the word and where to mask it. A draw
+that hits a word drawn before is thrown away, and once that happens often the weights are summed again without those.
+"""
+
+import threading
 from typing import NamedTuple
 
 import numpy as np
-from numba import int64
+from numba import int64, uint32, uint64
 
-from maskloom.kernel import inline, kernel
+from maskloom.kernel import inline, kernel, prefetch
 from maskloom.objectives.targets import (
     MaskRows,
     MaskRule,
     Scratch,
+    Sequence,
     corrupt_shortest,
     corrupt_word,
-    sequence_key,
+    sequence_of,
     set_budgets,
 )
-from maskloom.objectives.weights import WeightTable, weight_of
+from maskloom.objectives.weights import WeightTable
 from maskloom.randomness import draw, take_next, uniform
-from maskloom.words import find_slot, find_words, table_size, word_hash
+from maskloom.words import MAX_WORD_TOKENS, find_slot, find_words, first_slot, word_hash
 
 NONE = -1
+DRAWS = 16
+"""Made at a time, so that their searches overlap in the processor."""
+
+_per_thread = threading.local()
 
 
 class Urn(NamedTuple):
-    """One sequence's distinct words."""
-
-    keys: np.ndarray
-    entries: np.ndarray
-    """For each slot of `keys`, the distinct word's number."""
-    latest: np.ndarray
-    earlier: np.ndarray
-    """A distinct word's occurrences form a chain: `latest[entry]`, then `earlier[word]`."""
-    weights: np.ndarray
+    occurrences: np.ndarray
+    """By word number, how often it is in this sequence; 0 once drawn, and between sequences."""
+    numbers: np.ndarray
+    """Of each word of the sequence."""
+    hashes: np.ndarray
     sums: np.ndarray
-    """A binary tree of weights with its root at 1. Sums are redone, never subtracted from, so tiny weights survive."""
+    """Running sums of the occurrences' weights."""
+    points: np.ndarray
+    hits: np.ndarray
 
 
-def new_urn(seq_len: int) -> Urn:
-    slots = 2 * table_size(seq_len)
-    entries, latest, earlier = np.empty((3, slots), np.int32)
-    return Urn(np.empty(slots, np.int64), entries, latest, earlier, *np.empty((2, slots)))
-
-
-@inline
-def _fill(tokens: np.ndarray, places: np.ndarray, words: np.ndarray, table: WeightTable, urn: Urn) -> tuple[int, int]:
-    """Returns the number of distinct words, and the tree's first leaf."""
-    slots = 4
-    while slots < 3 * len(words):
-        slots *= 2
-    keys, distinct = urn.keys[:slots], 0
-    for slot in range(slots):
-        keys[slot] = 0
-    for word in range(len(words) - 1):
-        key = word_hash(tokens, places[words[word]], words[word + 1] - words[word], table.spellings)
-        slot = find_slot(keys, key)
-        if keys[slot] == 0:
-            keys[slot], urn.entries[slot], urn.latest[distinct] = key, distinct, NONE
-            urn.weights[distinct] = weight_of(table, key)
-            distinct += 1
-        entry = urn.entries[slot]
-        urn.earlier[word], urn.latest[entry] = urn.latest[entry], word
-    leaves = 1
-    while leaves < distinct:
-        leaves *= 2
-    for entry in range(leaves):
-        urn.sums[leaves + entry] = urn.weights[entry] if entry < distinct else 0.0
-    for node in range(leaves - 1, 0, -1):
-        urn.sums[node] = urn.sums[2 * node] + urn.sums[2 * node + 1]
-    return distinct, leaves
-
-
-@inline
-def _draw_entry(sums: np.ndarray, leaves: int, bits: int) -> int:
-    point, node = uniform(bits) * sums[1], 1
-    while node < leaves:
-        left = sums[2 * node]
-        go_right = (point >= left) & (sums[2 * node + 1] > 0)
-        point -= left * go_right
-        node = 2 * node + go_right
-    entry, total = node - leaves, 0.0
-    while node > 0:
-        sums[node] = total
-        total += sums[node ^ 1] if node > 1 else 0.0
-        node >>= 1
-    return entry
-
-
-@inline
-def _list_occurrences(urn: Urn, entry: int, out: np.ndarray, count: int) -> int:
-    word = urn.latest[entry]
-    while word != NONE:
-        out[count], word = word, urn.earlier[word]
-        count += 1
-    return count
+def new_urn(table: WeightTable, seq_len: int) -> Urn:
+    if len(getattr(_per_thread, "occurrences", ())) < len(table.weights):  # too large to clear for every batch
+        _per_thread.occurrences = np.zeros(len(table.weights), np.int32)
+    words = (np.empty(seq_len, dtype) for dtype in (np.uint32, np.int64, np.float64))
+    return Urn(_per_thread.occurrences, *words, np.empty(DRAWS), np.empty(DRAWS, np.uint64))
 
 
 @kernel
 def mask_weighted(
     rows: MaskRows, rule: MaskRule, scratch: Scratch, table: WeightTable, urn: Urn, everywhere: bool
 ) -> None:
-    words, order = scratch.words, scratch.order
     for row in range(len(rows.inputs)):
-        sequences, spare = set_budgets(rows, row, rule, scratch)
-        for sequence in range(sequences):
-            key, budget = sequence_key(rows, row, sequence), scratch.budgets[sequence]
-            places = scratch.places[scratch.firsts[sequence] : scratch.firsts[sequence + 1]]
-            count = find_words(rows.inputs[row], places, rule.flags, words)
-            _, leaves = _fill(rows.inputs[row], places, words[: count + 1], table, urn)
-            left, listed = int64(budget), 0
-            while left > 0 and urn.sums[1] > 0:
-                first = listed
-                listed = _list_occurrences(urn, _draw_entry(urn.sums, leaves, draw(key, 2 * first)), order, first)
-                for turn in range(first, listed if everywhere else first + 1):
-                    word = take_next(order, turn, listed, draw(key, 2 * turn + 1))
-                    length = words[word + 1] - words[word]
-                    if length <= left:
-                        corrupt_word(rows, row, places[words[word]], length, rule, key)
-                        left -= length
-            if left == budget and listed > 0:
-                left -= corrupt_shortest(rows, row, places, words, order[:listed], budget + spare, rule, key)
-            spare += left
+        count, spare = set_budgets(rows, row, rule, scratch.budgets)
+        for number in range(count):
+            sequence = sequence_of(rows, row, number, scratch.budgets)
+            numbers = urn.numbers[: find_words(sequence.tokens, rule.flags, scratch.edges)]
+            _number_words(sequence.tokens, scratch, table, urn.hashes, numbers)
+            for word in range(len(numbers)):
+                urn.occurrences[numbers[word]] += 1
+            spare += _take_words(sequence, numbers, table, urn, everywhere, spare, rule, scratch)
+            for word in range(len(numbers)):
+                urn.occurrences[numbers[word]] = 0
+
+
+@inline
+def _number_words(
+    tokens: np.ndarray, scratch: Scratch, table: WeightTable, hashes: np.ndarray, numbers: np.ndarray
+) -> None:
+    edges, longer, count = scratch.edges, scratch.order, uint64(0)
+    for word in range(len(numbers)):
+        numbers[word] = table.token_numbers[uint32(tokens[uint32(edges[word])])]
+        longer[count] = word
+        count += uint64(edges[word + 1] - edges[word] > 1)
+    for index in range(count):
+        hashes[index] = word_hash(tokens, edges[longer[index]], edges[longer[index] + 1], table.spellings)
+        slot = first_slot(table.keys, hashes[index])
+        prefetch(int64(table.keys.ctypes.data) + 8 * slot)
+        prefetch(int64(table.numbers.ctypes.data) + 4 * slot)
+    for index in range(count):
+        numbers[longer[index]] = table.numbers[find_slot(table.keys, hashes[index])]
+
+
+@inline
+def _sum_weights(numbers: np.ndarray, table: WeightTable, urn: Urn) -> float:
+    total = 0.0
+    for word in range(len(numbers)):
+        occurrences = urn.occurrences[numbers[word]]
+        total += table.weights[numbers[word]] * (occurrences > 0) / max(occurrences, 1)
+        urn.sums[word] = total
+    return total
+
+
+@inline
+def _search(urn: Urn, size: int, total: float, key: int) -> None:
+    """Fill `hits` with the words under `DRAWS` random points, by binary searches in step."""
+    for index in range(DRAWS):
+        urn.points[index], urn.hits[index] = uniform(draw(key, index)) * total, 0
+    while size > 1:
+        half = uint64(size >> 1)
+        for index in range(DRAWS):
+            urn.hits[index] += half * uint64(urn.sums[urn.hits[index] + half - uint64(1)] <= urn.points[index])
+        size -= size >> 1
+
+
+@inline
+def _list_occurrences(numbers: np.ndarray, number: int, out: np.ndarray) -> int:
+    count = uint64(0)
+    for word in range(len(numbers)):
+        out[count] = word
+        count += uint64(numbers[word] == number)
+    return int64(count)
+
+
+@inline
+def _take_words(
+    sequence: Sequence,
+    numbers: np.ndarray,
+    table: WeightTable,
+    urn: Urn,
+    everywhere: bool,
+    spare: int,
+    rule: MaskRule,
+    scratch: Scratch,
+) -> int:
+    """Returns what is left of the budget."""
+    left, turn, fresh, total = sequence.budget, 0, 0, 0.0
+    shortest, least = NONE, MAX_WORD_TOKENS + 1
+    while left > 0:
+        if fresh < DRAWS // 3:
+            total = _sum_weights(numbers, table, urn)
+            if total == 0:
+                break
+        key, turn, fresh = draw(sequence.key, turn), turn + 1, 0
+        _search(urn, len(numbers), total, key)
+        for index in range(DRAWS):
+            number, count = numbers[urn.hits[index]], 1
+            if urn.occurrences[number] == 0 or number == 0:
+                continue
+            scratch.order[0] = urn.hits[index]
+            if everywhere and urn.occurrences[number] > 1:
+                count = _list_occurrences(numbers, number, scratch.order)
+            urn.occurrences[number], fresh = 0, fresh + 1
+            for place in range(count):
+                bits = draw(key, DRAWS * (place + 1) + index)
+                word = take_next(scratch.order, place, count, bits)
+                start, end = scratch.edges[word], scratch.edges[word + 1]
+                if end - start <= left:
+                    corrupt_word(sequence, start, end, rule, bits)
+                    left -= end - start
+                elif end - start < least:
+                    shortest, least = word, end - start
+    if left == sequence.budget and shortest != NONE:
+        left -= corrupt_shortest(sequence, scratch.edges, shortest, spare, rule)
+    return left

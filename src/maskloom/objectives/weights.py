@@ -2,10 +2,10 @@
 
 import json
 import math
-import numbers
 import os
 import warnings
 from collections.abc import Mapping
+from numbers import Real
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,24 +13,25 @@ import numpy as np
 
 from maskloom.errors import DataWarning, InputError
 from maskloom.examples import Examples
-from maskloom.kernel import inline, kernel
+from maskloom.kernel import kernel
 from maskloom.tokenizer import Tokenizer
-from maskloom.words import Spellings, find_ordinary, find_slot, find_words, hash_spellings, table_size, word_hash
+from maskloom.words import Spellings, find_slot, find_words, hash_spellings, table_size, word_hash
 
 LITTLE_COVERAGE = 0.5
 
 
 class WeightTable(NamedTuple):
+    """Listed words are numbered from 1. Number 0, of weight 0, stands for all others."""
+
     spellings: Spellings
     """Of each token."""
     keys: np.ndarray
+    numbers: np.ndarray
+    """The number of the word in each slot of `keys`."""
+    token_numbers: np.ndarray
+    """The number of each token as a word by itself, which most words are."""
     weights: np.ndarray
-    """weight^power of the word in each slot of `keys`, scaled so that the highest is 1; 0 in empty slots."""
-
-
-@inline
-def weight_of(table: WeightTable, key: int) -> float:
-    return table.weights[find_slot(table.keys, key)]
+    """weight^power by number, scaled so that the highest is 1."""
 
 
 def weight_table(
@@ -38,7 +39,7 @@ def weight_table(
 ) -> WeightTable:
     name, weights = ("word_weights", source) if isinstance(source, Mapping) else (str(source), _read(Path(source)))
     for word, weight in weights.items():
-        number = isinstance(weight, int | float | numbers.Real) and not isinstance(weight, bool)
+        number = isinstance(weight, int | float | Real) and not isinstance(weight, bool)
         if not (isinstance(word, str) and number and abs(weight) < 1e308):
             raise InputError(f"{name}: the entry {word!r}: {weight!r} is not a word with a finite number. Mend it.")
     usable = {word: weight for word, weight in weights.items() if weight > 0 and word}
@@ -52,17 +53,19 @@ def weight_table(
     logs = power * np.log(np.array(list(usable.values()), np.float64))
     # Rounded, so that the last bit of a machine's logarithm changes no mask.
     mantissas, exponents = np.frexp(np.exp(np.maximum(logs - logs.max(initial=-math.inf), -600)))
+    powers = np.ldexp(mantissas.astype(np.float32).astype(np.float64), exponents)
     slots = table_size(len(usable))
-    table = WeightTable(hash_spellings(tokenizer.spellings), np.zeros(slots, np.int64), np.zeros(slots))
-    hashes = hash_spellings([word.encode(errors="surrogatepass") for word in usable]).hashes
-    _insert(table, hashes, np.ldexp(mantissas.astype(np.float32).astype(np.float64), exponents))
+    numbers, token_numbers = np.zeros(slots, np.uint32), np.zeros(tokenizer.vocab_size, np.uint32)
+    spellings = hash_spellings(tokenizer.spellings)
+    table = WeightTable(spellings, np.zeros(slots, np.int64), numbers, token_numbers, np.append(0.0, powers))
+    _insert(table, hash_spellings([word.encode(errors="surrogatepass") for word in usable]).hashes)
     return table
 
 
 def measure_coverage(table: WeightTable, examples: Examples, flags: np.ndarray) -> float:
     """The share of these rows' ordinary tokens that are in words with a weight. Warns when it is little."""
-    places, words = np.empty((2, examples.shape.seq_len + 1), np.int32)
-    covered, total = _count_covered(table, examples.inputs, examples.bounds, flags, places, words)
+    edges = np.empty(examples.shape.seq_len + 1, np.int32)
+    covered, total = _count_covered(table, examples.inputs, examples.bounds, flags, edges)
     coverage = covered / max(total, 1)
     if coverage < LITTLE_COVERAGE:
         _warn(
@@ -99,23 +102,24 @@ def _warn(message: str) -> None:
 
 
 @kernel
-def _insert(table: WeightTable, hashes: np.ndarray, weights: np.ndarray) -> None:
+def _insert(table: WeightTable, hashes: np.ndarray) -> None:
     for index in range(len(hashes)):
         slot = find_slot(table.keys, hashes[index])
-        table.keys[slot], table.weights[slot] = hashes[index], weights[index]
+        table.keys[slot], table.numbers[slot] = hashes[index], index + 1
+    for token in range(len(table.token_numbers)):
+        table.token_numbers[token] = table.numbers[find_slot(table.keys, table.spellings.hashes[token])]
 
 
 @kernel
 def _count_covered(
-    table: WeightTable, inputs: np.ndarray, bounds: np.ndarray, flags: np.ndarray, places: np.ndarray, words: np.ndarray
+    table: WeightTable, inputs: np.ndarray, bounds: np.ndarray, flags: np.ndarray, edges: np.ndarray
 ) -> tuple[int, int]:
     covered, total = 0, 0
     for row in range(len(inputs)):
         for sequence in range(bounds.shape[1] - 1):
-            found = find_ordinary(inputs[row], bounds[row, sequence], bounds[row, sequence + 1], flags, places, 0)
-            for word in range(find_words(inputs[row], places[:found], flags, words)):
-                length = words[word + 1] - words[word]
-                key = word_hash(inputs[row], places[words[word]], length, table.spellings)
-                total += length * (key != 0)  # a run of spaces has no spelling to list
-                covered += length * (weight_of(table, key) > 0)
+            tokens = inputs[row, bounds[row, sequence] : bounds[row, sequence + 1]]
+            for word in range(find_words(tokens, flags, edges)):
+                key = word_hash(tokens, edges[word], edges[word + 1], table.spellings)
+                total += (edges[word + 1] - edges[word]) * (key != 0)
+                covered += (edges[word + 1] - edges[word]) * (table.numbers[find_slot(table.keys, key)] != 0)
     return covered, total
