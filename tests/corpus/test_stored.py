@@ -14,6 +14,7 @@ from maskloom.corpus.manifest import read_manifest, seal
 from maskloom.corpus.stored import is_corpus, npy_header, open_corpus
 from maskloom.corpus.verify import verify_corpus
 from maskloom.corpus.writer import write_corpus
+from maskloom.tokenizer.training import train_tokenizer
 from tests.corpus.building import RECORDS, TEXTS, build, ids, quietly, tokenizer, write_jsonl
 from tests.corpus.building import small_batches as small_batches
 
@@ -115,7 +116,8 @@ def test_the_digest_is_of_content_and_a_pickle_holds_no_tokens(folder, tmp_path)
 
 def test_a_corpus_replaced_under_a_reader_is_never_misread(tmp_path):
     old = build(["one"], tmp_path / "out")
-    build(["two"], tmp_path / "out", overwrite=True)
+    build(["two"], tmp_path / "out", overwrite=True, tokenizer=train_tokenizer(TEXTS[:20], "wordpiece", 200))
+    assert old.tokenizer.json == tokenizer().json != open_corpus(tmp_path / "out").tokenizer.json
     with pytest.raises(ml.DataError, match="open it again"):
         old[0]
 
@@ -150,14 +152,18 @@ def test_offsets_past_2_to_the_31_are_read_back_whole(tmp_path):
 
 
 def test_5000_shards_are_read_with_256_descriptors_and_none_of_the_builders_imports(tmp_path):
-    write_corpus(tmp_path / "out", tokenizer(), (([number % 900], [0, 1], [0, 1]) for number in range(5000)))
+    real = write_corpus(tmp_path / "out", tokenizer(), (([number], [0, 1], [0, 1]) for number in range(7)))
+    # Links, as 30,000 files take minutes to delete on some disks. Each is still opened and mapped on its own.
+    shards = [{**real.manifest["shards"][number % 7], "name": f"link-{number}"} for number in range(5000)]
+    for number, shard in enumerate(shards):
+        (tmp_path / "out/shards" / shard["name"]).symlink_to(real.manifest["shards"][number % 7]["name"])
+    rewrite_manifest(tmp_path / "out", shards=shards)
     script = """
 import resource, sys
 resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
 from maskloom.corpus.stored import open_corpus
 corpus = open_corpus(sys.argv[1])
-assert [document[0] for document in corpus] == [number % 900 for number in range(5000)]
+assert [document[0] for document in corpus] == [number % 7 for number in range(5000)]
 assert not {"fsspec", "rich", "tokenizers", "numba", "multiprocessing"} & set(sys.modules)
 """
     subprocess.run([sys.executable, "-c", script, tmp_path / "out"], check=True)
-    shutil.rmtree(tmp_path / "out")  # far quicker now than once it has reached the disk

@@ -186,7 +186,15 @@ def test_plain_text_is_a_document_per_file_line_or_paragraph(tmp_path, newline):
 
 
 @pytest.mark.parametrize(
-    "text", ["[1] A footnote.", '["Hi," he said] and left', "{braces} here", "PAR1 is a gene", "BZh"]
+    "text",
+    [
+        "[1] A footnote.",
+        '["Hi," he said] and left',
+        "{braces} here",
+        "PAR1 is a gene",
+        "| text | size |\n|---|---|\n| a | 1 |\n",
+        "BZh",
+    ],
 )
 def test_prose_that_starts_like_a_format_is_prose(tmp_path, text):
     assert read(saved(tmp_path, "a.txt", text)).texts == [text]

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
-from maskloom.cli.terminal import printable
 from maskloom.errors import Error, OptionError, import_extra
+from maskloom.markup import printable
 from maskloom.text.reading import FORMATS, MAX_DOCUMENT_BYTES, MAX_JSON_DEPTH, MAX_LINE_BYTES
 
 if TYPE_CHECKING:

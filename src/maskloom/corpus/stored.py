@@ -10,7 +10,7 @@ import msgspec
 import numpy as np
 
 from maskloom.corpus.corpus import Corpus
-from maskloom.corpus.manifest import REPAIR, SHARDS, WORK, file_checksum, has_manifest, read_manifest
+from maskloom.corpus.manifest import REPAIR, SHARDS, WORK, checksum, file_checksum, has_manifest, read_manifest
 from maskloom.corpus.shard import Origin, Shard
 from maskloom.errors import DataError, OptionError
 from maskloom.files import map_file
@@ -94,8 +94,10 @@ def open_corpus(path: str | os.PathLike[str], tokenizer: Tokenizer | None = None
     """The corpus in a folder. A given tokenizer may set other roles, but must have the corpus's vocabulary."""
     folder = Path(path).absolute()
     manifest = read_manifest(folder)
-    check_file(folder / "tokenizer.json", manifest["files"]["tokenizer.json"])
     stored = Tokenizer.restore(folder / "tokenizer.json", manifest["tokenizer"])
+    # Read now, so that a later overwrite can't slip another tokenizer under this corpus.
+    if checksum(stored.json.encode()) != manifest["files"]["tokenizer.json"]:
+        raise _mismatch(folder / "tokenizer.json")
     if tokenizer is not None and tokenizer.digest != stored.digest and _pieces(tokenizer) != _pieces(stored):
         raise OptionError(
             f"{path}: was built with another vocabulary than the given tokenizer's. Leave `tokenizer` out, "
@@ -117,4 +119,8 @@ def check_file(path: Path, expected: str) -> None:
     except OSError as error:
         raise DataError(f"{path}: can't be read ({error.strerror}). {REPAIR}") from error
     if found != expected:
-        raise DataError(f"{path}: does not match its checksum, so it was damaged or edited. {REPAIR}")
+        raise _mismatch(path)
+
+
+def _mismatch(path: Path) -> DataError:
+    return DataError(f"{path}: does not match its checksum, so it was damaged or edited. {REPAIR}")

@@ -3,6 +3,7 @@
 import json
 import os
 import secrets
+import shutil
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 from functools import cache
@@ -32,6 +33,7 @@ class ShardWriter(ExitStack):
         self._folder, self._dtype = folder, dtype
         self._temporary = scratch / f"{secrets.token_hex(6)}.tmp"
         self._temporary.mkdir()
+        self.callback(shutil.rmtree, self._temporary, ignore_errors=True)
         self.counts = {"documents": 0, "sentences": 0, "tokens": 0, "label_bytes": 0}
         self._last_file = (b"", -1)
         self._files = {}
@@ -80,7 +82,7 @@ class ShardWriter(ExitStack):
             file.flush()
             if sync:
                 os.fsync(file.fileno())
-        self.close()
+            file.close()
         files = {f"{name}.npy": file_checksum(self._temporary / f"{name}.npy") for name in self._files}
         entry: Entry = {"name": shard_name(number, files), **self.counts, "files": files}
         place_shard(self._temporary, self._folder / SHARDS / entry["name"])

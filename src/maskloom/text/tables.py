@@ -32,7 +32,9 @@ def looks_like_table(head: str, reading: Reading) -> bool:
     if reading.text_field.casefold() not in head[:4096].casefold():
         return False
     header = _find_header(head, "csv", reading)
-    return header is not None and header.regular and len(header.names) > 1
+    if header is None or header.lines_above or header.delimiter == "|":  # Markdown has tables in it
+        return False
+    return header.regular and len(header.names) > 1
 
 
 def _find_header(head: str, kind: str, reading: Reading) -> Header | None:

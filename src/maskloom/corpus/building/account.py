@@ -76,4 +76,4 @@ def total_account(manifest: dict[str, Any]) -> Account:
 
 def warn_about(account: Account, skipped_list: str) -> None:
     for message in account.warnings(skipped_list):
-        warnings.warn(message, DataWarning, stacklevel=4)
+        warnings.warn(message, DataWarning, stacklevel=5)

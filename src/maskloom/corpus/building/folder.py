@@ -1,6 +1,7 @@
 """The output folder: whose it is, who may write to it, and the one moment at which it becomes a corpus."""
 
 import errno
+import fcntl
 import logging
 import os
 import re
@@ -80,8 +81,6 @@ def locked(folder: Path, *, wait: bool = True) -> Iterator[None]:
 
 def _try_lock(path: Path, wait: bool) -> int | None:
     """None if the last holder removed the file while we were on our way to it."""
-    import fcntl
-
     with writing(path.parent):
         descriptor = _create(path)
     try:

@@ -8,6 +8,7 @@ import msgspec
 import numpy as np
 
 from maskloom.corpus.building.account import DUPLICATE, Account
+from maskloom.corpus.building.folder import remove
 from maskloom.corpus.building.pieces import Workshop
 from maskloom.corpus.manifest import SHARDS, checksum
 from maskloom.corpus.parts import Part, token_dtype
@@ -28,6 +29,8 @@ class Join:
     def write(self, folder: Path, shard_tokens: int) -> list[Entry]:
         recipe = self.names, [Path(shard.name).name for shard in self.earlier], self.dedupe, shard_tokens
         journal = self.workshop.folder / f"{checksum(msgspec.json.encode(recipe))}.journal"
+        for left_by_a_kill in filter(Path.is_dir, self.workshop.folder.glob("*.tmp")):
+            remove(left_by_a_kill)
         entries = _finished_shards(journal, folder)
         journal.write_bytes(b"".join(msgspec.json.encode(entry) + b"\n" for entry in entries))
         parts = _after(self._parts(), sum(entry["documents"] for entry in entries))

@@ -4,6 +4,7 @@ Unlike those of `multiprocessing`, they never import the user's main module, so 
 one that is killed is replaced; and they end with their parent.
 """
 
+import fcntl
 import os
 import pickle
 import subprocess
@@ -14,6 +15,7 @@ import traceback
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
+from subprocess import PIPE
 from typing import Any
 
 from maskloom.errors import Error
@@ -23,6 +25,8 @@ _START = (
     f"from {__name__} import serve; serve(int(sys.argv[1]))"
 )
 _ONE_THREAD = dict.fromkeys(("RAYON_NUM_THREADS", "OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
+# Or glibc hands each batch's memory back to the system, and the next batch faults it in again.
+_KEEP_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(128 << 20)}
 _ATTEMPTS = 3
 
 
@@ -56,9 +60,9 @@ class Pool:
                 if self._closed:
                     raise Error("the build was stopped.")
                 command = [sys.executable, "-c", _START, str(os.getpid()), *map(os.path.abspath, sys.path)]
-                self._mine.process = subprocess.Popen(
-                    command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env={**os.environ, **_ONE_THREAD}
-                )
+                environment = {**_KEEP_MEMORY, **os.environ, **_ONE_THREAD}
+                self._mine.process = subprocess.Popen(command, stdin=PIPE, stdout=PIPE, env=environment)
+                _widen(self._mine.process.stdin)
                 self._processes.append(self._mine.process)
         return self._mine.process
 
@@ -80,6 +84,12 @@ class Pool:
             f"a worker died {_ATTEMPTS} times on the same task (exit status {process.wait()}), most likely for lack of "
             "memory. Rerun with fewer --workers: finished work is kept."
         )
+
+
+def _widen(pipe: Any) -> None:
+    """A batch then crosses in two or three steps, not in thirty."""
+    with suppress(OSError, AttributeError):
+        fcntl.fcntl(pipe, fcntl.F_SETPIPE_SZ, 1 << 20)
 
 
 def serve(parent: int) -> None:
