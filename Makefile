@@ -16,6 +16,7 @@ lint: .venv/test
 
 interop: .venv/test .venv-interop/tensorflow
 	$(BIN)/python -m pytest -m interop -q
+	sh tests/evaluation/with_neural_compressor.sh
 
 bench: .venv/bench .venv-interop/tensorflow
 	$(BIN)/python -m benchmarks $(ARGS)
