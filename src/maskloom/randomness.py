@@ -26,6 +26,12 @@ def draw(key: int, counter: int) -> int:
 
 
 @inline
+def wrapping(value: int, scale: int, addend: int) -> int:
+    """`value × scale + addend` modulo 2^64. Signed overflow is undefined in Numba, and LLVM does exploit it."""
+    return int64(uint64(value) * uint64(scale) + uint64(addend))
+
+
+@inline
 def below(bits: int, limit: int) -> int:
     """A number from 0 up to `limit` (under 2^31), from the high half of `bits`."""
     return (((bits >> 32) & 0xFFFFFFFF) * limit) >> 32

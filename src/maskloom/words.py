@@ -7,6 +7,7 @@ import numpy as np
 from numba import int32, int64, uint32, uint64
 
 from maskloom.kernel import inline, kernel
+from maskloom.randomness import wrapping
 from maskloom.tokenizer.words import ORDINARY
 
 MAX_WORD_TOKENS = 16
@@ -66,23 +67,18 @@ def _cut_long_words(edges: np.ndarray, count: int) -> int:
 
 
 @inline
-def _extend(value: int, scale: int, addend: int) -> int:
-    return int64(uint64(value) * uint64(scale) + uint64(addend))  # signed sums must not overflow
-
-
-@inline
 def word_hash(tokens: np.ndarray, start: int, end: int, spellings: Spellings) -> int:
     """0 for a word with no spelling: a special token, or spaces."""
     value = spellings.hashes[uint32(tokens[start])]
     for place in range(start + 1, end):
         token = uint32(tokens[place])
-        value = _extend(value, spellings.scales[token], spellings.hashes[token])
+        value = wrapping(value, spellings.scales[token], spellings.hashes[token])
     return value
 
 
 @inline
 def first_slot(keys: np.ndarray, key: int) -> int:
-    return ((key ^ (key >> 29)) * HASH_BASE >> 32) & (len(keys) - 1)
+    return (wrapping(key ^ (key >> 29), HASH_BASE, 0) >> 32) & (len(keys) - 1)
 
 
 @inline
@@ -104,8 +100,8 @@ def _hash_each(data: np.ndarray, offsets: np.ndarray, out: Spellings) -> None:
     for index in range(len(offsets) - 1):
         value, scale = 0, 1
         for place in range(offsets[index], offsets[index + 1]):
-            value = _extend(value, HASH_BASE, int64(data[place]) + 1)
-            scale *= HASH_BASE
+            value = wrapping(value, HASH_BASE, int64(data[place]) + 1)
+            scale = wrapping(scale, HASH_BASE, 0)
         out.hashes[index], out.scales[index] = value, scale
 
 

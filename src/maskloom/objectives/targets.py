@@ -6,7 +6,7 @@ import numpy as np
 from numba import int64, uint32, uint64
 
 from maskloom.kernel import inline
-from maskloom.randomness import below, draw
+from maskloom.randomness import below, draw, wrapping
 from maskloom.tokenizer.words import ORDINARY
 
 
@@ -115,7 +115,7 @@ def corrupt(sequence: Sequence, place: int, rule: MaskRule, bits: int) -> None:
     # Chosen by arithmetic: the processor would guess a branch wrong for one target in five.
     masked = -int64(fate < rule.mask_below)
     replaced = -int64(fate < rule.random_below) & ~masked
-    choice = below((fate + place * 0x632BE5AB) * 0x2545F4914F6CDD1D, len(rule.replacements))
+    choice = below(wrapping(fate + place * 0x632BE5AB, 0x2545F4914F6CDD1D, 0), len(rule.replacements))
     replacement = rule.replacements[uint64(choice & replaced)]
     sequence.tokens[uint64(place)] = rule.mask_id & masked | replacement & replaced | token & ~(masked | replaced)
 
