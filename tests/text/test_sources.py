@@ -212,6 +212,14 @@ def test_a_binary_file_is_refused_or_counted(tmp_path, content):
     assert [skip.reason for skip in read(tmp_path / "file", on_error="skip").skips] == ["not a text file"]
 
 
+def test_one_stray_nul_does_not_make_a_file_binary(tmp_path):
+    assert read(saved(tmp_path, "a.txt", "padded\0")).texts == ["padded\0"]
+
+
+def test_spaces_after_its_tags_do_not_hide_a_wiki_page(tmp_path):
+    assert read(saved(tmp_path, "wiki", wiki_pages(RECORDS).replace(b">\n", b"> \n"))).texts == TEXTS
+
+
 def test_text_between_wiki_pages_is_not_lost(tmp_path):
     path = saved(tmp_path, "wiki", wiki_pages(RECORDS[3:]) + b"stray\n" + wiki_pages(RECORDS[3:]))
     found = read(path, on_error="skip")

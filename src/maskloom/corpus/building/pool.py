@@ -25,8 +25,6 @@ _START = (
     f"from {__name__} import serve; serve(int(sys.argv[1]))"
 )
 _ONE_THREAD = dict.fromkeys(("RAYON_NUM_THREADS", "OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
-# Or glibc hands each batch's memory back to the system, and the next batch faults it in again.
-_KEEP_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(128 << 20)}
 _ATTEMPTS = 3
 
 
@@ -60,7 +58,7 @@ class Pool:
                 if self._closed:
                     raise Error("the build was stopped.")
                 command = [sys.executable, "-c", _START, str(os.getpid()), *map(os.path.abspath, sys.path)]
-                environment = {**_KEEP_MEMORY, **os.environ, **_ONE_THREAD}
+                environment = {**os.environ, **_ONE_THREAD}
                 self._mine.process = subprocess.Popen(command, stdin=PIPE, stdout=PIPE, env=environment)
                 _widen(self._mine.process.stdin)
                 self._processes.append(self._mine.process)
