@@ -45,6 +45,13 @@ class _DeviceDelivery(_JaxDelivery):
         return jax.device_put(array, self._device)
 
 
+class _NamedDelivery(_DeviceDelivery):
+    """Keeps the name, which unlike the device can be pickled."""
+
+    def _put(self, array: np.ndarray, name: str) -> Any:
+        return jax.device_put(array, _find_device(self._device))
+
+
 class _ShardedDelivery(_DeviceDelivery):
     """Each process gives its rank's rows, and gets arrays with the shape of the global batch."""
 
@@ -99,11 +106,16 @@ def jax_delivery(device: Any) -> Delivery:
         return _ShardedDelivery(device)
     if isinstance(device, jax.Device):
         return _DeviceDelivery(device)
+    _find_device(device)
+    return _NamedDelivery(device)
+
+
+def _find_device(device: Any) -> Any:
     wrong = f'device={device!r} must be a JAX device of this process, its name (as "cpu" or "gpu:1"), or a Sharding.'
     platform, _, number = device.partition(":") if isinstance(device, str) else ("", "", "")
     if not platform or not (number or "0").isdecimal():
         raise OptionError(wrong)
     try:
-        return _DeviceDelivery(jax.local_devices(backend=platform)[int(number or 0)])
+        return jax.local_devices(backend=platform)[int(number or 0)]
     except (RuntimeError, IndexError) as error:
         raise OptionError(wrong) from error

@@ -38,7 +38,8 @@ class Trainer(transformers.Trainer):
             return super()._get_dataloader(dataset, description, *arguments, **options)
         self._check_loader(dataset)
         if options.get("is_training"):
-            return self._feed or TrainingFeed(dataset, self.args.gradient_accumulation_steps, 0)
+            accumulation = self.args.gradient_accumulation_steps
+            return TrainingFeed(dataset, accumulation, 0) if self._feed is None else self._feed
         self.args.per_device_eval_batch_size = dataset.batch_size
         return EvaluationFeed(dataset)
 

@@ -21,7 +21,7 @@ def caller(module: str, function: str) -> FrameType | None:
 
 
 def refuse_second_sharding() -> None:
-    if caller("accelerate.data_loader", "prepare_data_loader"):
+    if caller("accelerate.data_loader", "prepare_data_loader") or caller("transformers.trainer", "_get_dataloader"):
         raise OptionError(
             "Accelerate would divide this loader's batches between ranks a second time, and lose its position. "
             "With transformers, use ml.hf.Trainer. In your own loop, iterate over the loader itself, not a prepared "
@@ -44,6 +44,7 @@ class Sampler:
         loader, fit_loop = self._loader, _lightning_object("loops.fit_loop", "on_advance_start")
         if fit_loop is not None:
             _load_forgotten_states(fit_loop)
+            _end_finished_epoch(fit_loop)
         if loader.last == "wrap":  # the caller's epochs are not the loader's
             return
         if _lightning_object("loops.evaluation_loop", "reset") is not None and loader._fixed_epoch is None:
@@ -66,3 +67,9 @@ def _load_forgotten_states(fit_loop: Any) -> None:
         fit_loop._combined_loader._load_state_dicts(states)
         fit_loop._combined_loader_states_to_load = []
         iter(fit_loop._data_fetcher)  # it may hold a batch from the old position
+
+
+def _end_finished_epoch(fit_loop: Any) -> None:
+    """Resumed at an epoch's end under `max_steps`, Lightning would add a step of one batch to that epoch."""
+    if fit_loop.restarting and fit_loop.epoch_loop.batch_progress.current.completed >= fit_loop.max_batches:
+        fit_loop._data_fetcher.done = True
