@@ -103,6 +103,7 @@ def _among(paths: list[Path], format: str | None, above: set[Path]) -> Iterator[
 
 
 def _named_file(path: Path, format: str | None, kind: str | None = None) -> tuple[Path, str]:
+    _refuse_pipe(path)
     kind = format or kind or _sniff(path)
     if kind == _EMPTY and _NAMED_LIKE_DATA.search(path.name) and "record" in path.name.lower():
         kind = "tfrecord"  # a writer with no records leaves such a file
@@ -117,9 +118,13 @@ def _named_file(path: Path, format: str | None, kind: str | None = None) -> tupl
     return path.with_suffix(".idx") if kind == "megatron" and path.suffix == ".bin" else path, kind
 
 
-def _sniff(path: Path) -> str:
+def _refuse_pipe(path: Path) -> None:
     if os.path.exists(path) and not path.is_file():
         raise DataError(f"{path}: is not a regular file, and data is read in any order. Save it to a file first.")
+
+
+def _sniff(path: Path) -> str:
+    _refuse_pipe(path)
     head = map_file(path)[:4096].tobytes()
     if head.startswith((b"MMIDIDX", b"TNTIDX")) or (path.suffix == ".bin" and path.with_suffix(".idx").exists()):
         return "megatron"

@@ -54,10 +54,11 @@ class HDF5Records(FileRecords):
         return [(len(data) - _HEADER) // row_type.itemsize for data in self._data]
 
     def _examples(self, files: np.ndarray, places: np.ndarray) -> Examples:
-        rows = self._rows.gather(files, places)
-        columns = {name: rows[name].astype(np.int32, order="C").reshape(len(rows), -1) for name in _NAMES}
-        used = (columns["masked_lm_positions"] != 0).astype(np.int32)
-        return slots.to_examples(slots.Slots(masked_lm_weights=used, **columns), self.shape)
+        rows, (values, columns) = self._rows.gather(files, places), slots.zeros(self.shape, len(files))
+        for name in _NAMES:
+            getattr(columns, name)[:] = rows[name].reshape(len(rows), -1)
+        columns.masked_lm_weights[:] = columns.masked_lm_positions != 0
+        return slots.to_examples(values, self.shape)
 
     def _features(self, file: int, place: int) -> dict[str, Any]:
         row = self._rows.gather(np.array([file]), np.array([place]))[0]

@@ -45,7 +45,8 @@ _decode_row = msgspec.json.Decoder(_Row).decode
 
 
 def metrics_of(path: Path) -> Path:
-    return path.with_name(re.sub(r"(\.jsonl?)?(\.(gz|zst|bz2|xz))?$", "", path.name, count=1) + "_metrics.json")
+    name = re.sub(r"\.(gz|zst|bz2|xz)$", "", path.name)
+    return path.with_name(f"{Path(name).stem}_metrics.json")
 
 
 class JsonlRecords(FileRecords):
@@ -71,7 +72,7 @@ class JsonlRecords(FileRecords):
         return counts
 
     def _examples(self, files: np.ndarray, places: np.ndarray) -> Examples:
-        out = slots.Slots(*(np.zeros((len(files), width), np.int32) for width in slots.widths(self.shape).values()))
+        values, out = slots.zeros(self.shape, len(files))
         originals = np.full_like(out.input_ids, self.shape.pad_id)
         for index, (file, place) in enumerate(zip(files.tolist(), places.tolist(), strict=True)):
             try:
@@ -89,7 +90,7 @@ class JsonlRecords(FileRecords):
                 1,
             )
             out.next_sentence_labels[index] = IGNORE if row.is_random_next is None else row.is_random_next
-        examples = slots.to_examples(out, self.shape)
+        examples = slots.to_examples(values, self.shape)
         refuse(examples.tokens != originals, "its labels and masked tokens don't add up to tokens_original")
         return examples
 

@@ -15,6 +15,15 @@ def wide_columns(examples: Examples) -> tuple[np.ndarray, np.ndarray, np.ndarray
     return inputs, mask, labels
 
 
+def wide_pair_columns(examples: Examples) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """int64 [B, L], for rows that are not packed: inputs, 1 on tokens and 0 on padding, and token types."""
+    inputs, mask, types = (np.empty(examples.inputs.shape, np.int64) for _ in range(3))
+    _widen_pairs(
+        examples.inputs, examples.bounds, examples.second_starts, examples.shape.second_type, (inputs, mask, types)
+    )
+    return inputs, mask, types
+
+
 def numbered_columns(examples: Examples) -> tuple[np.ndarray, np.ndarray]:
     """int32 [B, L]: each token's sequence from 1, and its position in that from 0. Both are 0 on padding."""
     segments, positions = np.empty_like(examples.inputs), np.empty_like(examples.inputs)
@@ -59,6 +68,19 @@ def _widen(
             wide[row, place] = inputs[row, place]
             mask[row, place] = place < length
             wide_labels[row, place] = labels[row, place]
+
+
+@kernel
+def _widen_pairs(
+    inputs: np.ndarray, bounds: np.ndarray, second_starts: np.ndarray, second_type: int, out: tuple[np.ndarray, ...]
+) -> None:
+    wide, mask, types = out
+    for row in range(len(inputs)):
+        length, second_start = bounds[row, -1], second_starts[row, 0]
+        for place in range(inputs.shape[1]):
+            wide[row, place] = inputs[row, place]
+            mask[row, place] = place < length
+            types[row, place] = second_type if (second_start <= place) & (place < length) else 0
 
 
 @kernel

@@ -8,7 +8,7 @@ import numpy as np
 from maskloom.errors import OptionError, check_choice, check_int, check_number, import_extra
 from maskloom.examples import IGNORE, Examples, RowShape
 from maskloom.layouts.base import Layout
-from maskloom.layouts.columns import target_slots, token_types
+from maskloom.layouts.columns import target_slots, token_types, wide_pair_columns
 
 
 class ArraySpec(NamedTuple):
@@ -33,12 +33,11 @@ class Bert(_SlotLayout):
 
     def arrays(self, examples: Examples, batch_size: int) -> dict[str, np.ndarray]:
         positions, ids, used = target_slots(examples)
+        inputs, mask, types = wide_pair_columns(examples)
         return {
-            "input_ids": examples.inputs.astype(np.int64),
-            "input_mask": (np.arange(examples.shape.seq_len, dtype=np.int32) < examples.lengths[:, None]).astype(
-                np.int64
-            ),
-            "segment_ids": token_types(examples, np.int64),
+            "input_ids": inputs,
+            "input_mask": mask,
+            "segment_ids": types,
             "masked_lm_positions": positions,
             "masked_lm_ids": ids,
             "masked_lm_weights": used.astype(np.float32),

@@ -1,16 +1,14 @@
-"""Checking and parsing many records in one call. Nothing in a record is trusted, whatever its CRC says."""
+"""`tf.train.Example` in kernels. Nothing in a record is trusted, whatever its CRC says."""
 
 from collections.abc import Mapping
-from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
 from numba import int64, uint64
 
-from maskloom.formats.tfrecord.crc import crc_follows, little_endian
+from maskloom.formats.tfrecord.crc import little_endian
 from maskloom.formats.tfrecord.example import BYTES, FIXED32, FIXED64, FLOATS, INTEGERS, SIZED, VARINT
-from maskloom.formats.tfrecord.offsets import FOOTER, HEADER
-from maskloom.kernel import array_at, inline, kernel, prefetch
+from maskloom.kernel import inline
 
 FIRST, SECOND = 1 << 3 | SIZED, 2 << 3 | SIZED
 """The tags of a message's fields 1 and 2, where those have a size."""
@@ -31,21 +29,6 @@ class Schema(NamedTuple):
         return cls(names, np.cumsum([0, *map(len, widths)]), np.cumsum([0, *widths.values()]))
 
 
-FILE = np.dtype([("data", "i8"), ("size", "i8"), ("offsets", "i8"), ("records", "i8")])
-"""The addresses and lengths of a file's bytes and offsets."""
-
-
-def parse_records(
-    table: np.ndarray, files: np.ndarray, places: np.ndarray, schema: Schema, check_crc: bool
-) -> tuple[list[np.ndarray], int]:
-    """An int32 [B, width] array for each feature, and how many records were read before one that is wrong."""
-    rows = len(files)
-    values = np.empty(rows * schema.starts[-1], np.int32)
-    done = _parse_records(table, files, places, schema, check_crc, np.empty((rows, 2), np.int64), values)
-    edges = (schema.starts * rows).tolist()
-    return [values[start:end].reshape(rows, -1) for start, end in pairwise(edges)], done
-
-
 @inline
 def _varint(data: np.ndarray, at: int, end: int) -> tuple[int, int]:
     """A number, and where it ends or BAD."""
@@ -62,6 +45,11 @@ def _varint(data: np.ndarray, at: int, end: int) -> tuple[int, int]:
 @inline
 def _field(data: np.ndarray, at: int, end: int) -> tuple[int, int, int]:
     """The field at `at`: its tag or BAD, and where its content starts and ends."""
+    if at + 2 < end:  # nearly always, a tag of one byte and a size of one or two
+        tag, low, high = int64(data[uint64(at)]), int64(data[uint64(at + 1)]), int64(data[uint64(at + 2)])
+        if tag & 0x87 == SIZED and tag >= 8 and low & high < 128:
+            start, size = (at + 2, low) if low < 128 else (at + 3, low - 128 + (high << 7))
+            return (tag, start, start + size) if start + size <= end else (BAD, end, end)
     tag, start = _varint(data, at, end)
     if start == BAD or tag < 8:
         return BAD, end, end
@@ -77,24 +65,53 @@ def _field(data: np.ndarray, at: int, end: int) -> tuple[int, int, int]:
 
 
 @inline
-def _integers(run: np.ndarray, out: np.ndarray) -> int:
+def _single_bytes(run: np.ndarray, out: np.ndarray) -> bool:
+    """Masks and segment ids."""
+    seen = np.uint8(0)
+    for at in range(len(run)):
+        out[at] = run[at]
+        seen = np.uint8(seen | run[at])
+    return seen < 128
+
+
+@inline
+def _short_integers(run: np.ndarray, out: np.ndarray, scratch: np.ndarray) -> int:
+    """Token ids, of up to three bytes, with no branch on their lengths: those can't be predicted.
+
+    `run` starts with the two bytes before the numbers. The second of them ends a number: a size, or a tag.
+    """
+    size, longer = len(run) - 2, np.int32(0)
+    for at in range(size):  # the number that would end at each byte; this loop is vectorised
+        first, second, last = np.int32(run[at]), np.int32(run[at + 1]), np.int32(run[at + 2])
+        two = np.int32(last << 7 | second & 127)
+        three = np.int32(two << 7 | first & 127)
+        scratch[at] = last if second < 128 else two if first < 128 else three
+        longer = np.int32(longer | first & second & last)
+    count = uint64(0)
+    for at in range(size):
+        scratch[count] = scratch[at]
+        count += uint64(run[at + 2] < 128)
+    if longer >= 128 or run[size + 1] >= 128 or int64(count) > len(out):
+        return BAD
+    for index in range(int64(count)):
+        out[index] = scratch[index]
+    return int64(count)
+
+
+@inline
+def _integers(data: np.ndarray, at: int, end: int, out: np.ndarray, scratch: np.ndarray) -> int:
     """Fill the start of `out`; returns the number of values, or BAD."""
-    if len(run) <= len(out):  # masks and segment ids take a byte each, and this loop is vectorised
-        seen = np.uint8(0)
-        for at in range(len(run)):
-            out[at] = run[at]
-            seen |= run[at]
-        if seen < 128:
-            return len(run)
-    at = count = 0
-    while at < len(run):
-        if at + 1 < len(run) and run[uint64(at + 1)] < 128 <= run[uint64(at)]:  # most token ids take two
-            value, at = int64(run[uint64(at)]) - 128 + (int64(run[uint64(at + 1)]) << 7), at + 2
-        else:
-            value, at = _varint(run, at, len(run))
+    if end - at <= len(out) and _single_bytes(data[at:end], out):
+        return end - at
+    count = _short_integers(data[at - 2 : end], out, scratch) if end - at <= len(scratch) else BAD
+    if count != BAD:
+        return count
+    count = 0
+    while at < end:
+        value, at = _varint(data, at, end)
         if at == BAD or count == len(out) or not -_LIMIT <= value < _LIMIT:
             return BAD
-        out[uint64(count)] = value
+        out[count] = value
         count += 1
     return count
 
@@ -105,16 +122,17 @@ def _floats(run: np.ndarray, out: np.ndarray) -> int:
     count = len(run) >> 2
     if len(run) & 3 or count > len(out):
         return BAD
+    whole = True
     for index in range(count):
         value = np.uint32(little_endian(run, 4 * index, 4)).view(np.float32)
-        if not abs(value) < _LIMIT or int64(value) != value:
-            return BAD
-        out[index] = int64(value)
-    return count
+        number = np.int32(value if abs(value) < np.float32(_LIMIT) else np.float32(0))
+        out[index] = number
+        whole &= np.float32(number) == value
+    return count if whole else BAD
 
 
 @inline
-def _feature(data: np.ndarray, at: int, end: int, out: np.ndarray) -> bool:
+def _feature(data: np.ndarray, at: int, end: int, out: np.ndarray, scratch: np.ndarray) -> bool:
     """Whether the feature filled `out` exactly."""
     count = kind = 0
     while at < end:
@@ -128,7 +146,7 @@ def _feature(data: np.ndarray, at: int, end: int, out: np.ndarray) -> bool:
             tag, start, place = _field(data, place, at)
             found = BAD if tag == BAD else 0
             if kind == INTEGERS and (tag == FIRST or tag == 1 << 3 | VARINT):
-                found = _integers(data[start:place], out[count:])
+                found = _integers(data, start, place, out[count:], scratch)
             elif kind == FLOATS and (tag == FIRST or tag == 1 << 3 | FIXED32):
                 found = _floats(data[start:place], out[count:])
             if found == BAD:
@@ -138,21 +156,24 @@ def _feature(data: np.ndarray, at: int, end: int, out: np.ndarray) -> bool:
 
 
 @inline
-def _find(name: np.ndarray, schema: Schema) -> int:
+def _find(data: np.ndarray, start: int, end: int, schema: Schema) -> int:
+    """Names have eight bytes or more, and are compared eight at a time."""
     for feature in range(len(schema.starts) - 1):
-        known = schema.names[schema.name_starts[feature] : schema.name_starts[feature + 1]]
-        if len(known) == len(name):
-            differences = 0
-            for at in range(len(name)):
-                differences |= name[at] ^ known[at]
+        known, size = schema.name_starts[feature], end - start
+        if schema.name_starts[feature + 1] - known == size:
+            differences = little_endian(data, end - 8, 8) ^ little_endian(schema.names, known + size - 8, 8)
+            at = 0
+            while at < size - 8 and not differences:
+                differences = little_endian(data, start + at, 8) ^ little_endian(schema.names, known + at, 8)
+                at += 8
             if not differences:
                 return feature
     return BAD
 
 
 @inline
-def _example(data: np.ndarray, schema: Schema, values: np.ndarray, row: int, rows: int) -> bool:
-    """Whether the Example has every feature of the schema at its width. Others are skipped."""
+def parse_into(data: np.ndarray, schema: Schema, values: np.ndarray, scratch: np.ndarray) -> bool:
+    """Whether the Example has every feature of the schema at its width. Other features are skipped."""
     seen = end = 0
     while end < len(data):
         tag, at, end = _field(data, end, len(data))
@@ -162,7 +183,7 @@ def _example(data: np.ndarray, schema: Schema, values: np.ndarray, row: int, row
             while entry_tag == FIRST and place < at:
                 part_tag, start, place = _field(data, place, at)
                 if part_tag == FIRST:
-                    feature = _find(data[start:place], schema)
+                    feature = _find(data, start, place, schema)
                 elif part_tag == SECOND:
                     first, last = start, place
                 elif part_tag == BAD:
@@ -170,44 +191,10 @@ def _example(data: np.ndarray, schema: Schema, values: np.ndarray, row: int, row
             if entry_tag == BAD:
                 return False
             if feature != BAD:
-                width = schema.starts[feature + 1] - schema.starts[feature]
-                start = schema.starts[feature] * rows + row * width
-                if not _feature(data, first, last, values[start : start + width]):
+                out = values[schema.starts[feature] : schema.starts[feature + 1]]
+                if not _feature(data, first, last, out, scratch):
                     return False
                 seen |= 1 << feature
         if tag == BAD:
             return False
     return seen == (1 << len(schema.starts) - 1) - 1
-
-
-@kernel
-def _parse_records(
-    table: np.ndarray,
-    files: np.ndarray,
-    places: np.ndarray,
-    schema: Schema,
-    check_crc: bool,
-    extents: np.ndarray,
-    values: np.ndarray,
-) -> int:
-    rows = len(files)
-    for row in range(rows):  # a loop of its own, so that its cache misses overlap
-        file = table[files[row]]
-        offsets = array_at(file["offsets"], file["records"] + 1, np.int64)
-        start, end = offsets[places[row]], offsets[places[row] + 1]
-        if not 0 <= start <= end <= file["size"] or end - start < HEADER + FOOTER:
-            return row
-        extents[row, 0], extents[row, 1] = file["data"] + start, end - start
-    for row in range(rows):
-        if row + 2 < rows:
-            for offset in range(0, min(extents[row + 2, 1], 2048) + 64, 64):
-                prefetch(extents[row + 2, 0] + offset)
-        record = array_at(extents[row, 0], extents[row, 1], np.uint8)
-        end = len(record) - FOOTER
-        if int64(little_endian(record, 0, 8)) != end - HEADER:
-            return row
-        if check_crc and not (crc_follows(record, 0, 8) and crc_follows(record, HEADER, end)):
-            return row
-        if not _example(record[HEADER:end], schema, values, row, rows):
-            return row
-    return rows

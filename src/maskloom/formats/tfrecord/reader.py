@@ -12,10 +12,11 @@ from maskloom.formats import slots
 from maskloom.formats.compression import decoded, decoded_head
 from maskloom.formats.records import REMEDY, FileRecords, RowFault
 from maskloom.formats.tfrecord import graphcore
+from maskloom.formats.tfrecord.batches import FILE, BatchReader, Unreadable
 from maskloom.formats.tfrecord.crc import ends_in_crc
 from maskloom.formats.tfrecord.example import parse_example
 from maskloom.formats.tfrecord.offsets import FOOTER, HEADER, find_offsets, index_of, starts_with_record
-from maskloom.formats.tfrecord.parsing import FILE, Schema, parse_records
+from maskloom.formats.tfrecord.parsing import Schema
 
 _OTHER_KIND = "Only BERT's pretraining records can be read, plain or as Graphcore packs them."
 
@@ -29,11 +30,9 @@ class TFRecords(FileRecords):
         counts = [len(offsets) - 1 for offsets in self._offsets]
         self.shape = self._one_shape({path: self._shape(file) for file, path in enumerate(self.paths) if counts[file]})
         self._widths = (graphcore if self.shape.packed else slots).widths(self.shape)
-        self._schema = Schema.of(self._widths)
         files = zip(self._data, self._offsets, counts, strict=True)
-        self._table = np.array(
-            [(data.ctypes.data, len(data), at.ctypes.data, count) for data, at, count in files], FILE
-        )
+        table = np.array([(data.ctypes.data, len(data), at.ctypes.data, count) for data, at, count in files], FILE)
+        self._reader = BatchReader(table, Schema.of(self._widths), self._reading.check_crc)
         return counts
 
     def _shape(self, file: int) -> RowShape:
@@ -55,18 +54,23 @@ class TFRecords(FileRecords):
         return shape
 
     def _examples(self, files: np.ndarray, places: np.ndarray) -> Examples:
-        columns, done = parse_records(self._table, files, places, self._schema, self._reading.check_crc)
-        if done < len(files):
-            try:
-                features = self._features(int(files[done]), int(places[done]))
-                _check_names(features, self._widths)
-                _check_values(features, self._widths)
-            except RowFault as fault:
-                raise RowFault(done, fault.problem) from None
-            raise RowFault(done, "it gives a feature twice, with values of different kinds or numbers")
-        if self.shape.packed:
+        try:
+            if not self.shape.packed:
+                return self._reader.examples(files, places, self.shape)
+            columns = slots.split(self._reader.values(files, places), self._widths)
             return graphcore.to_examples(graphcore.Packs(*columns), self.shape)
-        return slots.to_examples(slots.Slots(*columns), self.shape)
+        except Unreadable as error:
+            row = error.args[0]
+            raise RowFault(row, self._explain(int(files[row]), int(places[row]))) from None
+
+    def _explain(self, file: int, place: int) -> str:
+        try:
+            features = self._features(file, place)
+            _check_names(features, self._widths)
+            _check_values(features, self._widths)
+        except RowFault as fault:
+            return fault.problem
+        return "it gives a feature twice, with values of different kinds or numbers"
 
     def _features(self, file: int, place: int) -> dict[str, Any]:
         data, (start, end) = self._data[file], self._offsets[file][place : place + 2].tolist()
