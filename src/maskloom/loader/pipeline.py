@@ -1,7 +1,8 @@
 """From positions to batches: select rows, read them, label them, lay them out."""
 
 from collections.abc import Callable, Iterator
-from functools import partial
+from functools import cache, partial
+from threading import Lock
 from typing import Any
 
 import numpy as np
@@ -82,10 +83,19 @@ class BatchMaker:
         most = min(SELECTION_ROWS // self._batch_size, SELECTION_POSITIONS // (schedule.stride * steps.step))
         per_job = max(1, min(self.batches_per_job, most))
         per_selection, job_rows = per_job * max(1, most // per_job), per_job * self._batch_size
+        selecting = Lock()
+
+        # Selecting can take as long as a training step, so it too is done off the loop: by the first job to need it.
+        def job(select: Callable[[], Selection], start: int) -> list[Any]:
+            with selecting:
+                selection = select()
+            return self.stage(selection.take(slice(start, start + job_rows)))
+
         for first in range(0, len(steps), per_selection):
-            selection = self._rows.stream.select(schedule.positions(steps[first : first + per_selection]))
-            for start in range(0, len(selection.keys), job_rows):
-                yield partial(self.stage, selection.take(slice(start, start + job_rows)))
+            positions = schedule.positions(steps[first : first + per_selection])
+            select = cache(partial(self._rows.stream.select, positions))
+            for start in range(0, len(positions), job_rows):
+                yield partial(job, select, start)
 
     def stage(self, selection: Selection) -> list[Any]:
         examples = self._rows.make(selection, self._layout.wants_user_ids)
