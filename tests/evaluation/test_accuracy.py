@@ -44,6 +44,12 @@ def test_a_model_that_goes_around_its_head_is_scored_from_all_its_logits():
     assert_same(evaluate(model, loader), naive(model, name, TEXTS, "word"))
 
 
+def test_a_masked_model_of_the_users_own_kind_is_not_taken_for_a_causal_one():
+    model, name = tiny("bert")
+    model.config.model_type = "homemade"
+    assert_same(evaluate(model, LastTokenLoader(TEXTS, tokenizer(name), 7)), naive(model, name, TEXTS, "token"))
+
+
 @pytest.fixture(scope="module")
 def trained():
     return transformers.AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2", dtype=torch.float32)

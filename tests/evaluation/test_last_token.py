@@ -50,7 +50,7 @@ def test_every_kind_of_input_gives_the_same_rows(tmp_path, target):
     ids = [reference_tokenizer(GPT2).encode(text) for text in TEXTS]
     (tmp_path / "lines.txt").write_bytes(("\ufeff" + " \r\n\r\n".join(TEXTS)).encode())
     (tmp_path / "a.jsonl.gz").write_bytes(gzip.compress("\n".join(json.dumps({"text": t}) for t in TEXTS).encode()))
-    corpus = ml.build(TEXTS, tmp_path / "corpus", tokenizer=tokenizer(GPT2), workers=1)
+    corpus = ml.build([f"{text} \n" for text in TEXTS], tmp_path / "corpus", tokenizer=tokenizer(GPT2), workers=1)
     dataset = datasets.Dataset.from_dict({"text": TEXTS})
     tokenized = datasets.Dataset.from_dict({"input_ids": ids}).with_format("torch")
     files = [tmp_path / "lines.txt", str(tmp_path / "a.jsonl.gz"), tmp_path / "corpus"]
@@ -73,6 +73,11 @@ def test_masked_rows_hide_every_piece_of_the_word_and_keep_their_frame_when_cut(
     [(ids, labels, indices)] = rows(load(["one two three four unaffable"], BERT, target="word", seq_len=7))
     assert tokenizer(BERT).pieces(ids) == ["[CLS]", "three", "four", "[MASK]", "[MASK]", "[MASK]", "[SEP]"]
     assert (tokenizer(BERT).decode(labels), indices) == ("unaffable", [3, 4, 5])
+
+
+def test_an_ending_follows_the_masks_and_takes_room_from_the_context():
+    [(ids, _, indices)] = rows(load(["one two three"], BERT, ending=".", seq_len=5))
+    assert (tokenizer(BERT).pieces(ids), indices) == (["[CLS]", "two", "[MASK]", ".", "[SEP]"], [2])
 
 
 @pytest.mark.parametrize("name", [GPT2, BERT])
@@ -148,6 +153,7 @@ def test_bad_records_are_counted_when_skipping_is_asked_for():
         (TEXTS, {"batch_size": 0}, "batch_size=0"),
         (TEXTS, {"pad_id": -1}, "pad_id=-1"),
         (TEXTS, {"masked": True}, "needs a mask token"),
+        (TEXTS, {"ending": "."}, "masked models only"),
         (TEXTS, {"text_feld": "a"}, "Did you mean 'text_field'"),
     ],
 )

@@ -65,7 +65,7 @@ def test_version_2_calibrates_on_pairs(version_2, llama, pad, tmp_path, monkeypa
     monkeypatch.chdir(tmp_path)
 
     class Bigram(torch.nn.Module):
-        """2.x traces its model with torch.fx, which today's transformers models don't allow."""
+        """Plain enough for torch.fx, with which 2.x traces it."""
 
         def __init__(self, size):
             super().__init__()

@@ -26,6 +26,7 @@ def evaluate(
     model: Annotated[str, Argument(metavar="MODEL", help="A causal or masked model: a hub name or a folder.")],
     file: Annotated[str, Argument(metavar="FILE", help="Passages: text with one a line, records, or a corpus.")],
     target: Annotated[str, Option(metavar="token|word", help="What to predict at each passage's end.")] = "token",
+    ending: Annotated[str, Option(metavar="TEXT", help="For a masked model: what follows the target, as '.'")] = "",
     limit: Annotated[int | None, Option(metavar="N", help="Use only the first N passages.")] = None,
     batch_size: Annotated[int, Option(metavar="N", help="Passages at a time.")] = 8,
     seq_len: Annotated[int, Option(metavar="N", help="Cut longer passages from the left.")] = 512,
@@ -42,11 +43,12 @@ def evaluate(
     quiet: Annotated[bool, Option("--quiet", "-q", help="Show no progress.")] = False,
 ) -> None:
     """Score a model on each passage's last token or word."""
+    check_choice("--target", target, ("token", "word"))
     check_choice("--dtype", dtype, ("float32", "bfloat16", "float16", "auto"))
     if passages and passages.exists() and Path(file).exists() and passages.samefile(file):
         raise OptionError(f"--passages {passages} would overwrite the input. Name another file.")
     from maskloom import evaluation
-    from maskloom.evaluation.accuracy import is_masked, max_tokens
+    from maskloom.evaluation.fit import is_masked, max_tokens
 
     network = _load(model, dtype, device)
     loader = evaluation.LastTokenLoader(
@@ -56,6 +58,7 @@ def evaluate(
         min(seq_len, max_tokens(network) or seq_len),
         target,
         masked=is_masked(network.config),
+        ending=ending,
         limit=limit,
         text_field=text_field,
         format=format,
@@ -63,6 +66,8 @@ def evaluate(
         encoding=encoding,
         on_error=on_error,
     )
+    if loader.masked and not ending and not quiet:
+        print("note: masked models put punctuation last. If passages stop at a word, add --ending .", file=sys.stderr)
     if passages:
         _write(passages, "", "a")  # A path that can't be written should not cost a whole run.
     with nullcontext(None) if quiet else _progress(loader.num_rows) as advance:
@@ -82,7 +87,7 @@ def evaluate(
 
 def _load(name: str, dtype: str, device: str | None) -> Any:
     torch, transformers = import_extra("torch", "hf"), import_extra("transformers", "hf")
-    from maskloom.evaluation.accuracy import is_masked
+    from maskloom.evaluation.fit import is_masked
 
     device = device or ("cuda" if torch.cuda.is_available() else "cpu")
     try:

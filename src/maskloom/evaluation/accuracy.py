@@ -9,8 +9,9 @@ import numpy as np
 
 from maskloom.errors import Error, OptionError
 from maskloom.evaluation.batches import Batch
+from maskloom.evaluation.fit import check_fit
 from maskloom.evaluation.last_token import LastTokenLoader
-from maskloom.evaluation.models import argument_names, inference, is_module, scored_logits, unwrapped
+from maskloom.evaluation.models import inference, is_module, scored_logits
 from maskloom.examples import IGNORE
 
 
@@ -76,12 +77,7 @@ def evaluate(model: Any, loader: LastTokenLoader, *, progress: Callable[[int], o
     if not callable(model):
         raise OptionError(f"model={model!r} can't be called. Load it, or give a function from a batch to logits.")
     if is_module(model):
-        _check_fit(unwrapped(model), loader)
-        if loader.masked and "attention_mask" not in argument_names(model) and loader._has_padding():
-            raise OptionError(
-                f"{type(model).__name__} takes no attention_mask, so it would attend to padding. "
-                "Use batch_size=1 without pad_to, or give a function that passes the mask on."
-            )
+        check_fit(model, loader)
     passages: list[Passage] = []
     with inference(model):
         for number in range(len(loader)):
@@ -114,46 +110,3 @@ def _score(model: Any, arrays: Batch, delivered: Batch) -> Iterator[Passage]:
         here = rows == row
         target, predicted = tuple(targets[here].tolist()), tuple(guesses[here].tolist())
         yield Passage(int(arrays["passages"][row]), target == predicted, target, predicted, float(scores[here].sum()))
-
-
-def _check_fit(model: Any, loader: LastTokenLoader) -> None:
-    """A Hugging Face model says enough about itself to refuse rows on which its score would mean nothing."""
-    config, name = getattr(model, "config", None), type(model).__name__
-    if not hasattr(config, "model_type"):
-        return
-    if getattr(config, "is_encoder_decoder", False):
-        raise OptionError(f"{name} is an encoder-decoder. Give a causal or a masked language model.")
-    masked = is_masked(config)
-    if masked != loader.masked:
-        kinds = ("causal", "masked")
-        raise OptionError(
-            f"{name} is a {kinds[masked]} model, and this loader makes {kinds[loader.masked]} rows. "
-            f"Give the loader masked={masked} and the model's own tokenizer."
-        )
-    limit, width = max_tokens(model), loader.pad_to or loader.longest
-    if limit and width > limit:
-        raise OptionError(f"{name} takes {limit} tokens, and rows have {width}. Set seq_len and pad_to to {limit}.")
-    size = getattr(config, "vocab_size", None)
-    if size and (highest := max(int(loader._batch(n)["input_ids"].max()) for n in range(len(loader)))) >= size:
-        raise OptionError(
-            f"{name} knows {size:,} tokens, and a row has id {highest}. Use the model's own tokenizer and pad_id."
-        )
-
-
-def is_masked(config: Any) -> bool:
-    """Whether a Hugging Face model of this configuration attends both ways."""
-    from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
-
-    decoder = getattr(config, "is_decoder", False) or getattr(config, "causal", False)
-    return config.model_type in MODEL_FOR_MASKED_LM_MAPPING_NAMES and not decoder
-
-
-def max_tokens(model: Any) -> int | None:
-    """The longest row that a Hugging Face model has positions for."""
-    limit = getattr(model.config, "max_position_embeddings", None)
-    if not isinstance(limit, int) or limit < 1:
-        return None
-    # RoBERTa's positions start after its pad id.
-    embeddings = getattr(getattr(model, "base_model", None), "embeddings", None)
-    reserved = getattr(getattr(embeddings, "position_embeddings", None), "padding_idx", None)
-    return limit if reserved is None else limit - reserved - 1

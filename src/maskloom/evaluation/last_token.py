@@ -6,10 +6,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from maskloom.corpus import Corpus
 from maskloom.errors import DataWarning, InputError, OptionError, check_choice, check_flag, check_int
 from maskloom.evaluation.batches import Batch, Batches, View, padded
 from maskloom.evaluation.inputs import documents, opened, reading_of
-from maskloom.evaluation.targets import split_passages
+from maskloom.evaluation.targets import split_passages, without_trailing_space
 from maskloom.examples import IGNORE
 
 
@@ -32,7 +33,8 @@ class LastTokenLoader(Batches):
     with rows whose passage is -1 and whose label is -100.
 
     `masked` rows show mask tokens in place of the target; causal rows end before its last token. The default is masked
-    if the tokenizer has a mask token and closes its sequences.
+    if the tokenizer has a mask token and closes its sequences. `ending` is text to put after the masks, such as ".":
+    without it, BERT fills the last place with punctuation.
     """
 
     def __init__(
@@ -47,6 +49,7 @@ class LastTokenLoader(Batches):
         device: Any = None,
         *,
         masked: bool | None = None,
+        ending: str = "",
         limit: int | None = None,
         framework: str = "torch",
         **reading: Any,
@@ -66,14 +69,19 @@ class LastTokenLoader(Batches):
                 f"masked=True needs a mask token, and {tokenizer.name!r} has none. "
                 "Name one with ml.Tokenizer(source, mask=...)."
             )
+        if not isinstance(ending, str) or (ending and not self.masked):
+            raise OptionError(f"ending={ending!r} must be text, and is for masked models only: no other can see it.")
+        self._closing = [*(tokenizer.encode(ending).tolist() if ending else ()), *tokenizer.template.suffix]
 
         self.truncated = 0
         """How many passages were cut from the left."""
         self.skipped: list[int] = []
         """The places of passages that were left out: they have no context, or no room for it beside the target."""
         self._rows: list[_Row] = []
-        passages = islice(documents(data, tokenizer, how), limit)
-        for number, (context, labels) in enumerate(split_passages(passages, tokenizer, target)):
+        passages = documents(data, tokenizer, how)
+        if isinstance(data, Corpus):
+            passages = (without_trailing_space(ids, tokenizer) for ids in data)
+        for number, (context, labels) in enumerate(split_passages(islice(passages, limit), tokenizer, target)):
             self._add(number, context, labels)
         self._report_skipped()
         self.num_rows = len(self._rows)
@@ -104,7 +112,7 @@ class LastTokenLoader(Batches):
 
     def _add(self, passage: int, context: np.ndarray, labels: np.ndarray) -> None:
         template = self.tokenizer.template
-        after = [self.tokenizer.mask_id] * len(labels) + list(template.suffix) if self.masked else labels[:-1].tolist()
+        after = [self.tokenizer.mask_id] * len(labels) + self._closing if self.masked else labels[:-1].tolist()
         room = self.seq_len - len(template.prefix) - len(after)
         if not len(context) or not len(labels) or room < 1:
             self.skipped.append(passage)

@@ -27,6 +27,12 @@ def split_passages(
         yield from ((ids[:start], ids[start:]) for ids, start in zip(wholes, starts, strict=True))
 
 
+def without_trailing_space(ids: np.ndarray, tokenizer: Tokenizer) -> np.ndarray:
+    while len(ids) and tokenizer.display(ids[-1:])[0].isspace():
+        ids = ids[:-1]
+    return ids
+
+
 def _shared(ids: np.ndarray, context: np.ndarray) -> int:
     """How many ids the two start with. A token that straddles the space goes to the target."""
     length = min(len(ids), len(context))
