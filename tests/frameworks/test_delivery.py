@@ -56,9 +56,9 @@ def test_a_device_that_is_not_there_is_refused_at_once(framework, device):
         make(framework=framework, device=device)
 
 
-@pytest.mark.parametrize("device", [None, jax.devices("cpu")[0]], ids=["default", "device"])
-def test_a_jitted_step_compiles_once_in_an_epoch(device):
-    traces = []
+@pytest.mark.parametrize("placed", [False, True])
+def test_a_jitted_step_compiles_once_in_an_epoch(placed):
+    traces, device = [], jax.devices("cpu")[0] if placed else None
 
     @jax.jit
     def step(batch):

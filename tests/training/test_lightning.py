@@ -83,3 +83,14 @@ def test_validation_gives_the_same_loss_twice_even_after_a_partial_loop(tmp_path
     first = trainer.validate(module, validation, verbose=False)
     partial = make_lightning(tmp_path, limit_val_batches=2).validate(module, validation, verbose=False)
     assert trainer.validate(module, validation, verbose=False) == first != partial
+
+
+@pytest.mark.parametrize("batch_size", [1, 6])
+def test_with_another_global_batch_no_row_is_skipped_or_repeated(tmp_path, batch_size):
+    first, second, options = Module(), Module(), {"accumulate_grad_batches": 1}
+    make_lightning(tmp_path, STEPS, max_steps=4, **options).fit(first, make_loader(3, finite()))
+    trainer = make_lightning(tmp_path, max_steps=4 + 30 // batch_size, **options)
+    trainer.fit(second, make_loader(batch_size, finite()), ckpt_path=tmp_path / "step=4.ckpt")
+    every = make_loader(42, finite(), last="wrap").batch_at(0)
+    seen = [row for batch in first.model.seen + second.model.seen for row in batch]
+    assert seen == runs.row_names(every["input_ids"], every["labels"])
