@@ -75,6 +75,13 @@ def test_a_bad_row_is_named_by_its_line(path, name, change, message):
         read_all(path, toy.tokenizer())
 
 
+@pytest.mark.parametrize("before", ["# epoch 0\n", "[\n"])
+def test_rows_after_a_line_that_is_none_are_not_taken_for_plain_text(path, before):
+    path.write_text(before + path.read_text())
+    with pytest.raises(ml.DataError, match="line 1: is not a row"):
+        ml.open(path, toy.tokenizer())
+
+
 def test_a_file_cut_between_lines_is_caught_by_its_metrics(path):
     path.write_text("".join(path.read_text().splitlines(True)[:7]))
     with pytest.raises(ml.DataError, match=r"has 7 rows, but epoch_0_metrics.json says 12"):

@@ -1,5 +1,6 @@
 import gzip
 import os
+import random
 import subprocess
 import sys
 import zlib
@@ -35,10 +36,32 @@ def test_the_crc_matches_the_naive_one(data):
     assert not ends_in_crc(data + naive.masked_crc(data + b"x"))
 
 
-def test_the_crc_is_the_same_on_a_processor_without_the_instruction():
-    data = bytes(range(61)) + naive.masked_crc(bytes(range(61)))
-    code = f"from maskloom.formats.tfrecord.crc import ends_in_crc as f; assert f({data}) and not f({data[1:]})"
-    subprocess.run([sys.executable, "-c", code], env=os.environ | {"NUMBA_CPU_NAME": "generic"}, check=True)
+PORTABLE = """
+import sys, numba, numpy as np
+from maskloom.formats.tfrecord import crc, numbers
+
+data, out = sys.stdin.buffer.read(), np.empty(50, np.int32)
+read = numba.njit(lambda run, out, scratch: numbers._short_integers(run, out, scratch))
+count = read(np.frombuffer(data[:-4], np.uint8), out, np.empty(200, np.int32))
+print(crc.ends_in_crc(data), crc.ends_in_crc(data[1:]), out[:count].tolist())
+"""
+
+
+def test_a_processor_without_the_crc_and_compress_instructions_gets_the_same():
+    ids = [7**power % 20_011 >> power % 9 for power in range(50)]
+    data = bytes(2) + b"".join(map(naive.varint, ids))
+    options = {"input": data + naive.masked_crc(data), "env": os.environ | {"NUMBA_CPU_NAME": "generic"}}
+    output = subprocess.check_output([sys.executable, "-c", PORTABLE], **options)
+    assert output.decode() == f"True False {ids}\n"
+
+
+@given(st.sampled_from([7, 14, 21, 31]), st.integers(1, 90))
+def test_ids_of_every_length_are_read_as_the_naive_writer_wrote_them(bits, count):
+    ids = [random.Random(count + place).getrandbits(bits) >> place * 5 % bits for place in range(count)]
+    path = toy.new_folder() / "a"
+    widths = {"input_ids": ids, "input_mask": [1] * count, "segment_ids": [0] * count}
+    naive.write_tfrecord(path, [ROWS[0] | widths | {"masked_lm_weights": [0.0] * 4}])
+    assert read_all(path).inputs.tolist() == [ids]
 
 
 @given(st.permutations(list(ROWS[0])), st.booleans(), st.booleans(), st.integers(0, 2**31 - 1))

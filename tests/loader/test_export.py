@@ -197,6 +197,14 @@ def test_what_a_format_cannot_hold_is_refused(tmp_path, formats, recipe, options
         assert not (tmp_path / "out").exists()
 
 
+@pytest.mark.parametrize("format", ["tfrecord", "hdf5"])
+def test_a_pair_without_a_label_is_not_given_one(tmp_path, format):
+    row = naive.epoch_row(naive.bert_rows(1)[0]) | {"is_random_next": None}
+    (tmp_path / "a").write_text(json.dumps(row))
+    with pytest.raises(ml.DataError, match=r"a:1\): it is a pair with no label"):
+        ml.export(ml.Loader(ml.open(tmp_path / "a", toy.tokenizer())), tmp_path / "out", format)
+
+
 def test_raw_shards_refuse_padding_that_looks_like_a_real_token(tmp_path):
     corpus = ml.open(toy.sample(60).path, ml.Tokenizer(toy.tokenizer(), pad=toy.SEP))
     with pytest.raises(ml.OptionError, match="hold no lengths"):

@@ -36,7 +36,7 @@ class _Zlib(io.RawIOBase):
 
 
 def _is_zlib(head: bytes) -> bool:
-    return len(head) > 2 and head[0] & 0x8F == 8 and not head[1] & 0x20 and (head[0] << 8 | head[1]) % 31 == 0
+    return len(head) > 2 and head[0] == 0x78 and not head[1] & 0x20 and (head[0] << 8 | head[1]) % 31 == 0
 
 
 @contextmanager

@@ -41,7 +41,7 @@ def _read_manifest(folder: Path) -> dict[str, Any] | None:
         return None
     with suppress(msgspec.DecodeError, UnicodeError):
         manifest = msgspec.json.decode(text, type=dict)
-        if seal(manifest) == text and all(map(_PLAIN_NAME.fullmatch, manifest["files"])):
+        if seal(manifest) == text and all(map(_PLAIN_NAME.fullmatch, [*manifest["files"], *manifest["data"]])):
             if manifest["version"] != _VERSION:
                 raise DataError(f"{path}: has version {manifest['version']}, which is newer. Upgrade maskloom.")
             return manifest

@@ -16,7 +16,7 @@ from maskloom.formats.exported import MANIFEST, WORK, read_export
 
 _LITTER = re.compile(r"\..*|_SUCCESS|__MACOSX|__pycache__|Thumbs\.db|lost\+found|.*\.index|.*_metrics\.json")
 _NAMED_LIKE_DATA = re.compile(r"tf_?record|\.(hdf5|h5|npy)$|^epoch_[0-9]+\.json", re.IGNORECASE)
-_EPOCH_ROW = re.compile(rb'\s*\{.*"(tokens_original|tokens_masked|masked_lm_labels)"\s*:')
+_EPOCH_ROW = re.compile(rb'(.*\n){0,2}[\s[]*\{\s*[^{\n]*"(tokens_original|tokens_masked|masked_lm_labels)"\s*:')
 _TEXT, _EMPTY, _UNKNOWN = "text", "empty", "unknown"
 _NOT_DATA = (_TEXT, _EMPTY, _UNKNOWN)
 
@@ -30,7 +30,7 @@ def find_data(path: Any, format: str | None) -> dict[Path, str]:
         named.sort(key=natural_key)
     found: dict[Path, str] = {}
     seen: set[str] = set()
-    for name in map(os.fspath, named):
+    for name in [os.fspath(name) for name in named]:
         own = dict(_expand(name, format))
         if not own:
             raise DataError(

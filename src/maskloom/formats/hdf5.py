@@ -16,7 +16,6 @@ from maskloom.formats.cache import check_room, derived
 from maskloom.formats.gather import RowTables
 from maskloom.formats.records import REMEDY, FileRecords, refuse
 from maskloom.formats.writer import Writer
-from maskloom.layouts import Bert
 
 _HEADER = 16
 """A decoded file starts with L and P."""
@@ -131,7 +130,7 @@ class HDF5Writer(Writer):
             examples.labels[:, 0] != IGNORE,
             "its first token is a target, but here position 0 marks an unused slot. Frame the rows, or use tfrecord.",
         )
-        arrays, chunks = Bert().arrays(examples, len(examples)), []
+        arrays, chunks = slots.from_examples(examples), []
         for name in _NAMES:
             chunk = np.zeros((self.piece_rows, arrays[name].shape[1]), self._row_type[name].base)
             chunk[: len(examples)] = arrays[name]

@@ -177,7 +177,7 @@ class JsonlWriter(Writer):
             places = np.flatnonzero(examples.labels[row] != IGNORE)
             original, masked = self._pieces[tokens[row, :length]], self._pieces[examples.inputs[row, :length]]
             lists = (values.tolist() for values in (original, masked, types[row, :length], places, original[places]))
-            rows.append(_Row(*lists, None if label == IGNORE else bool(label)))  # type: ignore[call-arg]
+            rows.append(_Row(*lists, None if label == IGNORE else bool(label)))  # type: ignore[call-arg, arg-type]
         return msgspec.json.Encoder().encode_lines(rows)
 
     def write(self, path: Path, rows: int, pieces: Iterator[Any]) -> None:

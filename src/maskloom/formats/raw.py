@@ -41,7 +41,8 @@ class RawRecords(FileRecords):
                 f"{self._name}: raw shards don't state their widths. Give seq_len, and masked=True if rows hold input, "
                 "target and mask or masked=False if only tokens. In a command: data.seq_len=128 data.masked=true."
             )
-        row_type, sizes = _row_type(seq_len, reading.masked), {}
+        row_type = _row_type(seq_len, reading.masked)
+        sizes: dict[Path, tuple[Path, int]] = {}
         for path, data in zip(self.paths, self._data, strict=True):
             if len(data) % row_type.itemsize:
                 raise DataError(

@@ -3,7 +3,7 @@
 import operator
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar
@@ -46,7 +46,7 @@ class RowFault(Exception):
         self.row, self.problem = row, problem
 
 
-def refuse(wrong: np.ndarray, problem: str) -> None:
+def refuse(wrong: np.ndarray | np.bool_, problem: str) -> None:
     """Raise for the first row in which anything is `wrong`."""
     if wrong.any():
         raise RowFault(int(np.argwhere(wrong)[0, 0]), problem)
@@ -71,7 +71,7 @@ class Reading:
             pair_task="nsp" if pairs else None,
             pad_id=(self.tokenizer and self.tokenizer.pad_id) or 0,
         )
-        return RowShape(**vars(known) | {"seq_len": seq_len, "max_predictions": max_predictions})
+        return replace(known, seq_len=seq_len, max_predictions=max_predictions)
 
 
 class FileRecords(Records):

@@ -1,12 +1,13 @@
-"""BERT's seven features → Examples. TFRecord, HDF5 and JSON Lines all list their targets this way."""
+"""BERT's seven features ↔ Examples. TFRecord, HDF5 and JSON Lines all list their targets this way."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from maskloom.examples import IGNORE, Examples, RowShape
-from maskloom.formats.records import RowFault
+from maskloom.formats.records import RowFault, refuse
 from maskloom.kernel import inline, kernel
+from maskloom.layouts import Bert
 
 
 class Slots(NamedTuple):
@@ -41,7 +42,7 @@ class Out(NamedTuple):
         """Given what `convert_row` said of the last row that it saw."""
         if fault:
             raise RowFault(row, _PROBLEMS[fault])
-        arrays = dict(zip(self._fields[:5], self, strict=False))
+        arrays: dict[str, Any] = dict(zip(self._fields[:5], self, strict=False))
         return Examples(shape=shape, origins=np.full((len(self.inputs), 2), -1, np.int64), **arrays)
 
 
@@ -59,6 +60,14 @@ _PROBLEMS = {
 
 def widths(shape: RowShape) -> dict[str, int]:
     return dict(zip(Slots._fields, [shape.seq_len] * 3 + [shape.max_predictions] * 3 + [1], strict=True))
+
+
+def from_examples(examples: Examples) -> dict[str, np.ndarray]:
+    if examples.shape.pair_task:
+        refuse(
+            examples.pair_labels == IGNORE, "it is a pair with no label, and this format would give it one. Use jsonl."
+        )
+    return Bert().arrays(examples, len(examples))
 
 
 def split(values: np.ndarray, widths: dict[str, int]) -> list[np.ndarray]:
@@ -82,7 +91,7 @@ def _step(values: np.ndarray, before: int) -> int:
     ones = bits = turns = np.int32(0)
     for place in range(len(values)):
         ones, bits = np.int32(ones + values[place]), np.int32(bits | values[place])
-    edge = ones if before else len(values) - ones
+    edge = int(ones) if before else len(values) - int(ones)
     if bits >> 1:
         return -1
     for place in range(edge):

@@ -2,10 +2,10 @@
 
 import numpy as np
 from numba import int64, uint64
+from numba.cpython.unsafe.numbers import trailing_zeros
 
 from maskloom.examples import IGNORE, Examples
-from maskloom.kernel import kernel
-from maskloom.rows.framing import fill
+from maskloom.kernel import fill, kernel
 
 
 def wide_columns(examples: Examples) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -48,9 +48,9 @@ def target_slots(examples: Examples) -> tuple[np.ndarray, np.ndarray, np.ndarray
     """int64 [B, P]: the targets' ascending positions and ids, padded with 0; and bool [B, P], the slots in use."""
     slots = examples.shape.max_predictions
     positions, ids = np.zeros((2, len(examples), slots), np.int64)
-    counts = np.empty(len(examples), np.int64)
-    _list_targets(examples.labels, np.empty(examples.shape.seq_len + 1, np.int32), positions, ids, counts)
-    return positions, ids, np.arange(slots) < counts[:, None]
+    used = np.empty((len(examples), slots), bool)
+    _list_targets(examples.labels, positions, ids, used)
+    return positions, ids, used
 
 
 @kernel
@@ -107,14 +107,17 @@ def _mark_seconds(bounds: np.ndarray, second_starts: np.ndarray, second_type: in
 
 
 @kernel
-def _list_targets(
-    labels: np.ndarray, places: np.ndarray, positions: np.ndarray, ids: np.ndarray, counts: np.ndarray
-) -> None:
+def _list_targets(labels: np.ndarray, positions: np.ndarray, ids: np.ndarray, used: np.ndarray) -> None:
+    slots = positions.shape[1]
     for row in range(len(labels)):
-        found = uint64(0)
-        for place in range(labels.shape[1]):
-            places[found] = place
-            found += uint64(labels[row, place] != IGNORE)
-        counts[row] = min(int64(found), positions.shape[1])
-        for slot in range(counts[row]):
-            positions[row, slot], ids[row, slot] = places[slot], labels[row, places[slot]]
+        count = 0
+        for start in range(0, labels.shape[1], 64):  # a bit for each label, so that only targets are visited
+            some, targets = labels[row, start : start + 64], uint64(0)
+            for place in range(len(some)):
+                targets |= uint64(some[place] != IGNORE) << uint64(place)
+            while targets != 0 and count < slots:
+                place = trailing_zeros(targets)
+                positions[row, uint64(count)], ids[row, uint64(count)] = start + int64(place), some[place]
+                targets, count = targets & (targets - uint64(1)), count + 1
+        for slot in range(slots):
+            used[row, slot] = slot < count

@@ -16,6 +16,7 @@ from maskloom.kernel import array_at, inline, kernel, prefetch
 FILE = np.dtype([("data", "i8"), ("size", "i8"), ("offsets", "i8"), ("records", "i8")])
 """The addresses and lengths of a file's bytes and offsets."""
 _CACHE_LINE = 64
+_AHEAD = 4
 _UNREADABLE = -1
 
 
@@ -71,13 +72,9 @@ def _locate(table: np.ndarray, files: np.ndarray, places: np.ndarray, extents: n
 @inline
 def _read(work: _Work, row: int, schema: Schema, values: np.ndarray) -> bool:
     extents = work.extents
-    # Shuffled records lie far apart: first have the processor find their pages, then their bytes.
-    if row + 8 < len(extents):
-        prefetch(extents[row + 8, 0])
-        prefetch(extents[row + 8, 0] + extents[row + 8, 1] - 1)
-    if row + 2 < len(extents):
-        for offset in range(_CACHE_LINE, min(extents[row + 2, 1], 64 * _CACHE_LINE), _CACHE_LINE):
-            prefetch(extents[row + 2, 0] + offset)
+    if row + _AHEAD < len(extents):  # shuffled records lie far apart, where the processor can't foresee them
+        for offset in range(0, min(extents[row + _AHEAD, 1], 4096) + _CACHE_LINE, _CACHE_LINE):
+            prefetch(extents[row + _AHEAD, 0] + offset)
     record = array_at(extents[row, 0], extents[row, 1], np.uint8)
     end = len(record) - FOOTER
     if int64(little_endian(record, 0, 8)) != end - HEADER:

@@ -24,7 +24,8 @@ def parse_example(data: bytes) -> dict[str, Any]:
 
 
 def _values(feature: bytes) -> Any:
-    kind, runs = INTEGERS, []
+    kind = INTEGERS
+    runs: list[bytes] = []
     for number, wire, body in _fields(feature):
         if wire == SIZED and number in (BYTES, FLOATS, INTEGERS):
             if number != kind:

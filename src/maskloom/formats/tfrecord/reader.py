@@ -1,5 +1,6 @@
 """BERT's pretraining records, plain or packed."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -44,7 +45,7 @@ class TFRecords(FileRecords):
             shape = self._reading.shape(seq_len, targets, pairs=True)
             if packed:
                 sequences = len(features["packed_next_sentence_labels"])
-                shape = RowShape(**vars(shape) | {"packed": True, "max_per_row": sequences})
+                shape = replace(shape, packed=True, max_per_row=sequences)
             if not seq_len or not shape.max_per_row:
                 raise RowFault(0, "it has room for no tokens")
             _check_values(features, (graphcore if packed else slots).widths(shape))

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numba import int64
 
 from maskloom.examples import Examples
 from maskloom.formats import slots
@@ -14,7 +15,6 @@ from maskloom.formats.tfrecord.offsets import FOOTER, HEADER
 from maskloom.formats.tfrecord.parsing import FIRST, SECOND, Schema
 from maskloom.formats.writer import Writer
 from maskloom.kernel import inline, kernel
-from maskloom.layouts import Bert
 
 _WEIGHTS = slots.Slots._fields.index("masked_lm_weights")
 _MOST_AROUND_A_FEATURE = 64
@@ -26,7 +26,7 @@ class TFRecordWriter(Writer):
     file_name = "part-{:05}.tfrecord"
 
     def encode(self, examples: Examples) -> tuple[np.ndarray, np.ndarray]:
-        arrays = Bert().arrays(examples, len(examples))
+        arrays = slots.from_examples(examples)
         arrays["masked_lm_weights"] = arrays["masked_lm_weights"].view(np.int32)
         widths = slots.widths(self.shape)
         values = np.concatenate([arrays[name] for name in widths], axis=1, dtype=np.int32)
@@ -76,13 +76,13 @@ def _encode(values: np.ndarray, schema: Schema, data: np.ndarray, sizes: np.ndar
         for feature in range(len(schema.starts) - 2, -1, -1):
             end, floats = at, feature == _WEIGHTS
             for column in range(schema.starts[feature + 1] - 1, schema.starts[feature] - 1, -1):
-                value = np.int64(values[row, column])
+                value = int64(values[row, column])
                 at = _put_fixed(data, at, value, 4) if floats else _put_varint(data, at, value)
             for tag in (FIRST, (FLOATS if floats else INTEGERS) << 3 | SIZED, SECOND):
                 at = _wrap(data, at, end, tag)
             name_end = at
             for letter in range(schema.name_starts[feature + 1] - 1, schema.name_starts[feature] - 1, -1):
-                at = _put_fixed(data, at, np.int64(schema.names[letter]), 1)
+                at = _put_fixed(data, at, int64(schema.names[letter]), 1)
             at = _wrap(data, _wrap(data, at, name_end, FIRST), end, FIRST)
         at = _wrap(data, at, body_end, FIRST)
         _put_fixed(data, body_end + FOOTER, masked_crc(data, at, body_end), 4)

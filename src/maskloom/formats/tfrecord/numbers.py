@@ -1,0 +1,132 @@
+"""Lists of numbers as Protocol Buffers stores them → int32."""
+
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+from numba import int64, types, uint32, uint64
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+from maskloom.formats.tfrecord.crc import little_endian
+from maskloom.kernel import inline
+
+BAD = -1
+_LIMIT = 2**31
+
+
+@inline
+def _keep(values: np.ndarray, lasts: np.ndarray, start: int, end: int, count: int) -> int:
+    """Append to `values[:count]` those of `values[start:end]` whose byte in `lasts` ends a number."""
+    for at in range(uint64(start), uint64(end)):
+        values[uint64(count)] = values[at]
+        count += lasts[at] < 128
+    return count
+
+
+@intrinsic
+def _keep_sixteen(context: Any, values: Any, lasts: Any, start: Any, count: Any) -> Any:
+    """`_keep` of sixteen values, in one instruction where the processor has it."""
+
+    def portable(values: np.ndarray, lasts: np.ndarray, start: int, count: int) -> int:
+        return _keep(values, lasts, start, start + 16, count)
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        if "+avx512f" not in context.codegen().magic_tuple()[2].split(","):
+            return context.compile_internal(builder, portable, signature, arguments)
+        words, octets, flags = (ir.VectorType(ir.IntType(bits), 16) for bits in (32, 8, 1))
+
+        def address(array: int, index: Any, kind: Any) -> Any:
+            data = context.make_array(signature.args[array])(context, builder, arguments[array]).data
+            return builder.bitcast(builder.gep(data, [index]), kind.as_pointer())
+
+        start, count = arguments[2:]
+        loaded = builder.load(address(0, start, words), align=1)
+        kept = builder.icmp_signed(">=", builder.load(address(1, start, octets), align=1), octets(None))
+        kind = ir.FunctionType(words, [words, words, flags])
+        compress = cgutils.get_or_insert_function(builder.module, kind, "llvm.x86.avx512.mask.compress.v16i32")
+        builder.store(builder.call(compress, [loaded, loaded, kept]), address(0, count, words), align=1)
+        return builder.add(count, builder.zext(builder.ctpop(builder.bitcast(kept, ir.IntType(16))), count.type))
+
+    return types.int64(values, lasts, types.int64, types.int64), generate
+
+
+@inline
+def read_varint(data: np.ndarray, at: int, end: int) -> tuple[int, int]:
+    """A number, and where it ends or BAD."""
+    value = shift = 0
+    while at < end and shift < 70:
+        byte = int64(data[uint64(at)])
+        value |= (byte & 127) << shift
+        at, shift = at + 1, shift + 7
+        if byte < 128:
+            return value, at
+    return 0, BAD
+
+
+@inline
+def _single_bytes(run: np.ndarray, out: np.ndarray) -> bool:
+    """Masks and segment ids."""
+    seen = np.uint8(0)
+    for at in range(len(run)):
+        out[at] = run[at]
+        seen = np.uint8(seen | run[at])
+    return bool(seen < 128)
+
+
+@inline
+def _short_integers(run: np.ndarray, out: np.ndarray, scratch: np.ndarray) -> int:
+    """Token ids, of up to three bytes, with no branch on their lengths: those can't be predicted.
+
+    `run` starts with the two bytes before the numbers. The second of them ends a number: a size, or a tag.
+    """
+    size, longer = len(run) - 2, np.uint8(0)
+    for at in range(size):  # the number that would end at each byte; this loop is vectorised
+        first, second, last = run[at], run[at + 1], run[at + 2]
+        value = uint32(last)
+        value = uint32(value << uint32(7) | uint32(second & 127)) if second >= 128 else value
+        value = uint32(value << uint32(7) | uint32(first & 127)) if first & second >= 128 else value
+        scratch[at] = value
+        longer = np.uint8(longer | first & second & last)
+    count, lasts = 0, run[2:]
+    for block in range(size >> 4):
+        count = _keep_sixteen(scratch, lasts, block << 4, count)
+    count = _keep(scratch, lasts, size & ~15, size, count)
+    if longer >= 128 or run[size + 1] >= 128 or count > len(out):
+        return BAD
+    for index in range(count):
+        out[index] = scratch[index]
+    return count
+
+
+@inline
+def read_integers(data: np.ndarray, at: int, end: int, out: np.ndarray, scratch: np.ndarray) -> int:
+    """Fill the start of `out`; returns the number of values, or BAD."""
+    if end - at <= len(out) and _single_bytes(data[at:end], out):
+        return end - at
+    count = _short_integers(data[at - 2 : end], out, scratch) if end - at <= len(scratch) else BAD
+    if count != BAD:
+        return count
+    count = 0
+    while at < end:
+        value, at = read_varint(data, at, end)
+        if at == BAD or count == len(out) or not -_LIMIT <= value < _LIMIT:
+            return BAD
+        out[count] = value
+        count += 1
+    return count
+
+
+@inline
+def read_floats(run: np.ndarray, out: np.ndarray) -> int:
+    """As `read_integers`. Floats are weights or sequence numbers here, so they must be whole."""
+    count = len(run) >> 2
+    if len(run) & 3 or count > len(out):
+        return BAD
+    whole = True
+    for index in range(count):
+        value = np.uint32(little_endian(run, 4 * index, 4)).view(np.float32)
+        number = np.int32(value if abs(value) < np.float32(_LIMIT) else np.float32(0))
+        out[index] = number
+        whole &= np.float32(number) == value
+    return count if whole else BAD
