@@ -3,6 +3,8 @@
 import time
 from itertools import islice
 
+import torch
+
 import maskloom as ml
 from benchmarks.harness import Figure, Result, cpu_seconds
 from maskloom.frameworks.delivery import delivery_for
@@ -38,6 +40,13 @@ def sleep():
     time.sleep(STEP_SECONDS)
 
 
+def dispatch():
+    """As an eager step: many small operations, each of which frees the interpreter for a moment."""
+    end, values = time.perf_counter() + STEP_SECONDS, torch.ones(4096)
+    while time.perf_counter() < end:
+        values.tanh()
+
+
 def spin():
     """As a step that is all Python, and yields the interpreter only when made to."""
     end = time.perf_counter() + STEP_SECONDS
@@ -71,6 +80,6 @@ def run(bench):
         )
     for name, recipe in RECIPES.items():
         loader = ml.Loader(bench.corpus, **recipe, last="wrap", framework="torch")
-        for kind, step in (("an idle", sleep), ("a pure Python", spin)):
+        for kind, step in (("an idle", sleep), ("an eager torch", dispatch), ("a pure Python", spin)):
             shares = Figure([waiting(loader, step) for _ in range(bench.rounds)])
             yield Result(name=f"waiting for data with {kind} 20 ms step, {name}", unit="%", ours=shares, at_most=1)
