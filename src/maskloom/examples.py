@@ -45,6 +45,8 @@ class Examples:
     """int32 [B, K]: 1 for a random or swapped B, 0 for the true one, IGNORE where there is no pair."""
     origins: np.ndarray
     """int64 [B, 2]: the first sequence's document and its number within that document; -1 on filler."""
+    token_mask: np.ndarray | None = None
+    """Wide rows, which a layout can ask for to be spared a copy, have int64 ids and this: 1 on tokens, 0 on padding."""
 
     @classmethod
     def filler(cls, shape: RowShape, rows: int) -> "Examples":
@@ -63,7 +65,7 @@ class Examples:
         return len(self.inputs)
 
     def __getitem__(self, rows: slice | np.ndarray) -> "Examples":
-        return replace(self, **{name: getattr(self, name)[rows] for name in _ARRAYS})
+        return replace(self, token_mask=None, **{name: getattr(self, name)[rows] for name in _ARRAYS})
 
     def __setitem__(self, rows: slice | np.ndarray, other: "Examples") -> None:
         for name in _ARRAYS:
@@ -80,4 +82,4 @@ class Examples:
         return np.where(self.labels == IGNORE, self.inputs, self.labels)
 
 
-_ARRAYS = [field.name for field in fields(Examples) if field.name != "shape"]
+_ARRAYS = [field.name for field in fields(Examples) if field.name not in ("shape", "token_mask")]

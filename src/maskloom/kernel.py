@@ -17,6 +17,8 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 Record = Any
 """One element of a structured array. Inside a kernel it is a reference, so its fields can be assigned."""
 
+CACHE_LINE = 64
+
 # Without Numba's runtime there are no reference counts to keep in hot loops, and compiling is quicker.
 _OPTIONS = {"nogil": True, "error_model": "numpy", "_nrt": False}
 
@@ -75,6 +77,18 @@ class _CompileNotice(event.Listener):
 
 
 event.register("numba:compile", _CompileNotice())
+
+
+@inline
+def fill(values: Any, value: float) -> None:
+    """As `values[:] = value`, which is far slower to compile."""
+    for index in range(len(values)):
+        values[index] = value
+
+
+@inline
+def address_of(array: Any) -> int:
+    return numba.int64(array.ctypes.data)
 
 
 @intrinsic

@@ -13,6 +13,8 @@ Batch = dict[str, Any]
 class Layout(ABC):
     wants_user_ids: ClassVar[bool] = False
     """Origins should hold the user's document ids, which cost a look-up, rather than the documents' numbers."""
+    wants_wide_rows: ClassVar[bool] = False
+    """See `Examples.token_mask`. It is a wish: a layout must also take rows that are not wide."""
 
     def check(self, shape: RowShape, batch_size: int, framework: str) -> None:  # noqa: B027
         """Refuse rows that this layout would misrepresent."""

@@ -10,6 +10,8 @@ from maskloom.kernel import fill, kernel
 
 def wide_columns(examples: Examples) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """int64 [B, L]: inputs, 1 on tokens and 0 on padding, and labels."""
+    if examples.token_mask is not None:
+        return examples.inputs, examples.token_mask, examples.labels
     inputs, mask, labels = (np.empty(examples.inputs.shape, np.int64) for _ in range(3))
     _widen(examples.inputs, examples.labels, examples.bounds, inputs, mask, labels)
     return inputs, mask, labels
@@ -26,7 +28,7 @@ def wide_pair_columns(examples: Examples) -> tuple[np.ndarray, np.ndarray, np.nd
 
 def numbered_columns(examples: Examples) -> tuple[np.ndarray, np.ndarray]:
     """int32 [B, L]: each token's sequence from 1, and its position in that from 0. Both are 0 on padding."""
-    segments, positions = np.empty_like(examples.inputs), np.empty_like(examples.inputs)
+    segments, positions = (np.empty(examples.inputs.shape, np.int32) for _ in range(2))
     _number(examples.bounds, segments, positions)
     return segments, positions
 

@@ -1,7 +1,7 @@
 """Batches for `model(**batch)` with Hugging Face models."""
 
 from dataclasses import KW_ONLY, dataclass, field
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -50,6 +50,8 @@ class HuggingFace(Layout):
     Packed rows need the model's `config`. They get `position_ids`, and either an additive mask [B, 1, L, L] of `dtype`,
     made on the device as each batch is delivered, or, under flash attention, the `Varlen` arrays.
     """
+
+    wants_wide_rows: ClassVar[bool] = True
 
     config: Any = field(default=None, repr=False, hash=False)
     _: KW_ONLY

@@ -13,7 +13,7 @@ from maskloom.loader.state import check_digest
 from maskloom.loader.stream import FILLER, Selection, Settings, Source, Stream
 from maskloom.rows.cutter import Cutter
 from maskloom.rows.cutting import SEPARATOR
-from maskloom.rows.framing import frame_rows
+from maskloom.rows.framing import Framing, frame_rows, start_framing
 from maskloom.rows.plan import RowPlan
 from maskloom.rows.spans import RowSpans, join_spans
 
@@ -38,14 +38,12 @@ class CorpusStream(Stream):
         return Selection(positions, keys, np.zeros(len(positions), np.int64), *spans)
 
     def read(self, selection: Selection) -> Examples:
-        examples, highest = self.read_unchecked(selection)
-        if highest >= self.corpus.tokenizer.vocab_size:
-            raise out_of_vocabulary(self, examples, selection, highest)
-        return examples
+        return finish_reading(self, selection)
 
-    def read_unchecked(self, selection: Selection) -> tuple[Examples, int]:
-        """The rows and their highest id. Spans are addresses, so they may be of any corpus with this tokenizer."""
-        return frame_rows(RowSpans(selection.rows, selection.spans), self._cutter.frame, self.shape)
+    def start_reading(self, selection: Selection, wide: bool) -> tuple[Examples, Framing]:
+        """Spans are addresses, so they may be of any corpus with this tokenizer."""
+        rows, vocab_size = RowSpans(selection.rows, selection.spans), self.corpus.tokenizer.vocab_size
+        return start_framing(rows, self._cutter.frame, self.shape, vocab_size, wide)
 
     def sources(self, selection: Selection) -> list[list[Source]]:
         rows = [selection.spans[first:end] for first, end in selection.rows]
@@ -70,9 +68,10 @@ class CorpusStream(Stream):
         return Source(document=document, start=start, end=end, file=origin.file, line=origin.line, id=origin.id)
 
 
-def out_of_vocabulary(stream: Stream, examples: Examples, selection: Selection, token: int) -> Exception:
-    assert stream.tokenizer is not None
-    row = int(np.argmax((examples.inputs.view(np.uint32) == token).any(axis=1)))
-    source = stream.sources(selection.take(slice(row, row + 1)))[0][0]
-    where = f"the row at position {selection.positions[row]}, which starts in document {source.document}"
-    return bad_token(where + (f" of {source.part!r}" if source.part else ""), token, stream.tokenizer.vocab_size)
+def finish_reading(stream: Stream, selection: Selection) -> Examples:
+    examples, framing = stream.start_reading(selection, wide=False)
+    if framing is not None and (row := frame_rows(framing)) < len(examples):
+        source = stream.sources(selection.take(slice(row, row + 1)))[0][0]
+        where = f"the row at position {selection.positions[row]}, which starts in {source}"
+        raise bad_token(where, int(examples.inputs[row].view(np.uint32).max()), framing.vocab_size)
+    return examples

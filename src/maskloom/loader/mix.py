@@ -11,10 +11,11 @@ from maskloom.corpus.corpus import Corpus
 from maskloom.errors import OptionError, StateError, check_number
 from maskloom.examples import Examples
 from maskloom.formats.records import Records
-from maskloom.loader.corpus_stream import CorpusStream, out_of_vocabulary
+from maskloom.loader.corpus_stream import CorpusStream, finish_reading
 from maskloom.loader.state import saved_position
 from maskloom.loader.stream import Selection, Settings, Source, Stream
 from maskloom.randomness import permute, root_key
+from maskloom.rows.framing import Framing
 from maskloom.rows.spans import SPAN, RowSpans, join_spans
 
 PERIOD = 65_536
@@ -106,13 +107,14 @@ class MixStream(Stream):
             numbers[rows] = selection.rows
         return Selection(positions, keys, parts, numbers, np.empty(0, SPAN))
 
+    def start_reading(self, selection: Selection, wide: bool) -> tuple[Examples, Framing | None]:
+        if isinstance(self._streams[0], CorpusStream):
+            return self._streams[0].start_reading(selection, wide)
+        return self.read(selection), None
+
     def read(self, selection: Selection) -> Examples:
-        first = self._streams[0]
-        if isinstance(first, CorpusStream):
-            examples, highest = first.read_unchecked(selection)
-            if highest >= first.corpus.tokenizer.vocab_size:
-                raise out_of_vocabulary(self, examples, selection, highest)
-            return examples
+        if isinstance(self._streams[0], CorpusStream):
+            return finish_reading(self, selection)
         examples = Examples.filler(self.shape, len(selection.rows))
         for part, rows, own in _split(selection):
             examples[rows] = self._streams[part].read(own)

@@ -23,8 +23,8 @@ from maskloom.objectives import Objective
 from maskloom.objectives.labellers import labeller_for
 from maskloom.objectives.weights import measure_coverage
 
-JOB_TOKENS = 1 << 16
-"""Small batches are made several to a job: enough to hide Python's costs, few enough to stay in the cache."""
+JOB_TOKENS = 1 << 17
+"""Small batches are made several to a job, to hide the costs of Python and of handing over between threads."""
 SELECTION_ROWS = 1 << 13
 SELECTION_POSITIONS = 1 << 18
 """Rows are selected many jobs at a time, but on many ranks not so far ahead that later windows get cut."""
@@ -61,11 +61,14 @@ class RowMaker:
     def sources(self, positions: np.ndarray) -> list[list[Source]]:
         return self.stream.sources(self.stream.select(positions))
 
-    def make(self, selection: Selection, user_ids: bool = False) -> Examples:
-        examples = self.stream.read(selection)
-        if self._labeller is not None:
+    def make(self, selection: Selection, user_ids: bool = False, wide: bool = False) -> Examples:
+        if self._labeller is None:
+            examples = self.stream.read(selection)
+        else:
+            examples, framing = self.stream.start_reading(selection, wide)
             examples.shape = self.shape
-            self._labeller.label(examples, selection.keys, selection.positions)
+            if not self._labeller.label(examples, framing, selection.keys, selection.positions):
+                self.stream.read(selection)  # raises, naming the row
         if self._check:
             check_examples(examples, selection, self.stream)
         if user_ids:
@@ -77,6 +80,8 @@ class BatchMaker:
     def __init__(self, rows: RowMaker, layout: Layout, delivery: Delivery, batch_size: int) -> None:
         self._rows, self._layout, self._delivery, self._batch_size = rows, layout, delivery, batch_size
         self.batches_per_job = max(1, JOB_TOKENS // (batch_size * rows.shape.seq_len))
+        # Freeing one large block teaches glibc to keep freed batches for reuse. Else each new one faults its pages in.
+        np.empty(30 << 20, np.uint8)
 
     def jobs(self, schedule: Schedule, steps: range) -> Iterator[Callable[[], list[Any]]]:
         """Jobs that together return the staged batches of `steps`."""
@@ -98,7 +103,7 @@ class BatchMaker:
                 yield partial(job, select, start)
 
     def stage(self, selection: Selection) -> list[Any]:
-        examples = self._rows.make(selection, self._layout.wants_user_ids)
+        examples = self._rows.make(selection, self._layout.wants_user_ids, self._layout.wants_wide_rows)
         if short := len(examples) % self._batch_size:
             whole = self._layout.batches(examples[:-short], self._batch_size) if len(examples) > short else []
             return self._delivery.stage(whole + self._layout.batches(examples[-short:], short))

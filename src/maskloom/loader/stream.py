@@ -9,6 +9,7 @@ import numpy as np
 from maskloom.examples import Examples, RowShape
 from maskloom.rows import Rows
 from maskloom.rows.census import TokenAccount
+from maskloom.rows.framing import Framing
 from maskloom.tokenizer import Tokenizer
 
 FILLER = -1
@@ -74,6 +75,10 @@ class Stream(ABC):
     @abstractmethod
     def read(self, selection: Selection) -> Examples:
         """The rows, without targets unless they were stored with them. Safe on any thread."""
+
+    def start_reading(self, selection: Selection, wide: bool) -> tuple[Examples, Framing | None]:
+        """As `read`, but the writing of the rows may be left to the caller."""
+        return self.read(selection), None
 
     @abstractmethod
     def sources(self, selection: Selection) -> list[list[Source]]: ...

@@ -8,13 +8,13 @@ import numpy as np
 
 from maskloom.errors import OptionError
 from maskloom.examples import IGNORE, Examples, RowShape
-from maskloom.kernel import kernel
+from maskloom.kernel import fill, kernel
 from maskloom.objectives.kinds import MLM, Causal, Custom, Objective, Ramp
+from maskloom.objectives.masking import mask_rows
 from maskloom.objectives.targets import MaskRows, MaskRule, new_scratch, special_ranges
-from maskloom.objectives.uniform import mask_tokens, mask_words
-from maskloom.objectives.weighted import mask_weighted, new_urn
+from maskloom.objectives.weighted import new_urn
 from maskloom.objectives.weights import WeightTable, weight_table
-from maskloom.rows.framing import fill
+from maskloom.rows.framing import Framing, frame_rows
 from maskloom.tokenizer import Tokenizer
 from maskloom.words import find_words, is_ordinary
 
@@ -25,8 +25,11 @@ class Labeller(ABC):
     weights: WeightTable | None = None
 
     @abstractmethod
-    def label(self, examples: Examples, keys: np.ndarray, positions: np.ndarray) -> None:
-        """Give targets, in place, to rows that have none and whose ids are within the vocabulary."""
+    def label(self, examples: Examples, framing: Framing | None, keys: np.ndarray, positions: np.ndarray) -> bool:
+        """Finish the framing, if any, and give the rows their targets in place.
+
+        Returns False, with the work undone, where the framing meets an id outside the vocabulary.
+        """
 
 
 def labeller_for(objective: Objective, tokenizer: Tokenizer | None, shape: RowShape) -> Labeller:
@@ -43,7 +46,7 @@ def labeller_for(objective: Objective, tokenizer: Tokenizer | None, shape: RowSh
 
 class _MaskLabeller(Labeller):
     def __init__(self, options: MLM, tokenizer: Tokenizer, shape: RowShape) -> None:
-        self._rate, self._unit, self._everywhere = options.rate, options.unit, options.all_occurrences
+        self._rate, self._all_occurrences = options.rate, options.all_occurrences
         self.shape = replace(shape, max_predictions=_max_predictions(options, shape), causal=False)
         if not len(tokenizer.replacement_ids):
             raise OptionError("this tokenizer has only special tokens, so nothing can be masked.")
@@ -57,24 +60,29 @@ class _MaskLabeller(Labeller):
             max_predictions=self.shape.max_predictions,
             bernoulli=options.count == "bernoulli",
         )
-        lengths = options.max_span if options.unit == "span" else 0
-        chances = np.cumprod(np.where(np.arange(lengths) == 0, 1.0, 1 - options.span_p))
-        self._span_shares = np.cumsum(chances) / (math.fsum(chances) or 1)
+        self._span_shares = (
+            None if options.unit == "token" or options.word_weights is not None else _span_shares(options)
+        )
         if options.word_weights is not None:
             self.weights = weight_table(options.word_weights, options.power, tokenizer)
 
-    def label(self, examples: Examples, keys: np.ndarray, positions: np.ndarray) -> None:
+    def label(self, examples: Examples, framing: Framing | None, keys: np.ndarray, positions: np.ndarray) -> bool:
         rates = self._rate(positions) if isinstance(self._rate, Ramp) else np.full(len(keys), self._rate, np.float64)
-        rows = MaskRows(examples.inputs, examples.labels, examples.bounds, keys, rates)
+        token_mask = examples.labels if examples.token_mask is None else examples.token_mask
+        rows = MaskRows(examples.inputs, examples.labels, token_mask, examples.bounds, keys, rates)
         scratch = new_scratch(self.shape.seq_len, self.shape.max_per_row)
-        if self.weights is not None:
-            mask_weighted(
-                rows, self._rule, scratch, self.weights, new_urn(self.weights, self.shape.seq_len), self._everywhere
-            )
-        elif self._unit == "token":
-            mask_tokens(rows, self._rule, scratch)
-        else:
-            mask_words(rows, self._rule, scratch, self._span_shares)
+        urn = None if self.weights is None else new_urn(self.weights, self._all_occurrences, self.shape.seq_len)
+        return mask_rows(framing, rows, self._rule, scratch, self._span_shares, urn) == len(keys)
+
+
+def _span_shares(options: MLM) -> np.ndarray:
+    lengths = np.arange(options.max_span if options.unit == "span" else 0)
+    chances = np.cumprod(np.where(lengths == 0, 1.0, 1 - options.span_p))
+    return np.cumsum(chances) / (math.fsum(chances) or 1)
+
+
+def _framed(framing: Framing | None) -> bool:
+    return framing is None or frame_rows(framing) == len(framing.rows.extents)
 
 
 def _max_predictions(options: MLM, shape: RowShape) -> int:
@@ -91,8 +99,11 @@ class _CausalLabeller(Labeller):
     def __init__(self, shape: RowShape) -> None:
         self.shape = replace(shape, max_predictions=shape.seq_len, causal=True)
 
-    def label(self, examples: Examples, keys: np.ndarray, positions: np.ndarray) -> None:
+    def label(self, examples: Examples, framing: Framing | None, keys: np.ndarray, positions: np.ndarray) -> bool:
+        if not _framed(framing):
+            return False
         _copy_labels(examples.inputs, examples.labels, examples.bounds, int(self.shape.packed))
+        return True
 
 
 @kernel
@@ -110,7 +121,9 @@ class _CustomLabeller(Labeller):
         self._function, self._flags = options.function, tokenizer.token_flags
         self.shape = replace(shape, max_predictions=int(options.max_predictions or shape.seq_len), causal=False)
 
-    def label(self, examples: Examples, keys: np.ndarray, positions: np.ndarray) -> None:
+    def label(self, examples: Examples, framing: Framing | None, keys: np.ndarray, positions: np.ndarray) -> bool:
+        if not _framed(framing):
+            return False
         ids = word_ids(examples, self._flags)
         for row in np.flatnonzero(examples.lengths).tolist():
             length, sizes = examples.lengths[row], np.diff(examples.bounds[row])
@@ -119,6 +132,7 @@ class _CustomLabeller(Labeller):
             result = self._function(examples.inputs[row, :length].copy(), ids[row, :length], sequence_ids, rng)
             inputs, labels = self._checked(result, length, positions[row])
             examples.inputs[row, :length], examples.labels[row, :length] = inputs, labels
+        return True
 
     def _checked(self, result: object, length: int, position: int) -> list[np.ndarray]:
         where = f"at position {position}, the Custom function"

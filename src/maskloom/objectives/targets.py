@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 from numba import int64, uint32, uint64
 
-from maskloom.kernel import inline
+from maskloom.kernel import CACHE_LINE, address_of, inline, prefetch
 from maskloom.randomness import below, draw, wrapping
 from maskloom.tokenizer.words import ORDINARY
 
@@ -15,6 +15,8 @@ class MaskRows(NamedTuple):
 
     inputs: np.ndarray
     labels: np.ndarray
+    token_mask: np.ndarray
+    """Only prefetched. Where the rows have none, `labels` again."""
     bounds: np.ndarray
     keys: np.ndarray
     rates: np.ndarray
@@ -47,6 +49,8 @@ class Sequence(NamedTuple):
     labels: np.ndarray
     key: int
     budget: int
+    next_row: tuple[int, int, int]
+    """The addresses of the same place in the next row of each array."""
 
 
 def new_scratch(seq_len: int, max_per_row: int) -> Scratch:
@@ -104,7 +108,20 @@ def set_budgets(rows: MaskRows, row: int, rule: MaskRule, budgets: np.ndarray) -
 def sequence_of(rows: MaskRows, row: int, number: int, budgets: np.ndarray) -> Sequence:
     start, end = rows.bounds[row, number], rows.bounds[row, number + 1]
     key = draw(rows.keys[row], 2 * number)
-    return Sequence(rows.inputs[row, start:end], rows.labels[row, start:end], key, int64(budgets[number]))
+    offset = ((row + 1) * rows.inputs.shape[1] + start) * rows.inputs.itemsize
+    next_row = (
+        address_of(rows.inputs) + offset,
+        address_of(rows.labels) + offset,
+        address_of(rows.token_mask) + offset,
+    )
+    return Sequence(rows.inputs[row, start:end], rows.labels[row, start:end], key, int64(budgets[number]), next_row)
+
+
+@inline
+def warm_next_row(sequence: Sequence, turn: int) -> None:
+    """Fetch a line of each of the next row's arrays on each turn, so that memory works while the processor does."""
+    for address in sequence.next_row:
+        prefetch(address + turn * CACHE_LINE)
 
 
 @inline

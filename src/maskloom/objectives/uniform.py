@@ -1,20 +1,18 @@
-"""Masking kernels that favour no word: by token, by whole word and by span."""
+"""Masks that favour no word: by token, by whole word and by span."""
 
 import numpy as np
 from numba import uint64
 
 from maskloom.examples import IGNORE
-from maskloom.kernel import inline, kernel
+from maskloom.kernel import inline
 from maskloom.objectives.targets import (
-    MaskRows,
     MaskRule,
     Scratch,
     Sequence,
     corrupt,
     corrupt_shortest,
     corrupt_word,
-    sequence_of,
-    set_budgets,
+    warm_next_row,
 )
 from maskloom.randomness import count_up, draw, take_next, uniform
 from maskloom.words import MAX_WORD_TOKENS, find_words, is_ordinary
@@ -22,36 +20,32 @@ from maskloom.words import MAX_WORD_TOKENS, find_words, is_ordinary
 NONE = -1
 
 
-@kernel
-def mask_tokens(rows: MaskRows, rule: MaskRule, scratch: Scratch) -> None:
-    for row in range(len(rows.inputs)):
-        for number in range(set_budgets(rows, row, rule, scratch.budgets)[0]):
-            sequence = sequence_of(rows, row, number, scratch.budgets)
-            order, left, turn = scratch.order[: len(sequence.tokens)], sequence.budget, 0
-            count_up(order)
-            while left:
-                bits = draw(sequence.key, turn)
-                place = take_next(order, turn, len(order), bits)
-                if is_ordinary(rule.flags, sequence.tokens[place]):
-                    corrupt(sequence, place, rule, bits)
-                    left -= 1
-                turn += 1
+@inline
+def mask_tokens(sequence: Sequence, rule: MaskRule, scratch: Scratch) -> None:
+    order, left, turn = scratch.order[: len(sequence.tokens)], sequence.budget, 0
+    count_up(order)
+    while left:
+        warm_next_row(sequence, turn)
+        bits = draw(sequence.key, turn)
+        place = take_next(order, turn, len(order), bits)
+        if is_ordinary(rule.flags, sequence.tokens[place]):
+            corrupt(sequence, place, rule, bits)
+            left -= 1
+        turn += 1
 
 
-@kernel
-def mask_words(rows: MaskRows, rule: MaskRule, scratch: Scratch, span_shares: np.ndarray) -> None:
-    """`span_shares[n]` is the share of spans with at most n + 1 words. It is empty for single words."""
-    for row in range(len(rows.inputs)):
-        count, spare = set_budgets(rows, row, rule, scratch.budgets)
-        for number in range(count):
-            sequence = sequence_of(rows, row, number, scratch.budgets)
-            order = scratch.order[: find_words(sequence.tokens, rule.flags, scratch.edges)]
-            count_up(order)
-            left = sequence.budget
-            if len(span_shares):
-                left = _take_spans(sequence, scratch.edges, order, span_shares, rule)
-            # After spans, single words fill what a crowded sequence has left.
-            spare += _take_words(sequence, scratch.edges, order, left, spare, rule)
+@inline
+def mask_words(sequence: Sequence, spare: int, rule: MaskRule, scratch: Scratch, span_shares: np.ndarray) -> int:
+    """Returns what is left of the budget.
+
+    `span_shares[n]` is the share of spans with at most n + 1 words. It is empty for single words.
+    """
+    order, left = scratch.order[: find_words(sequence.tokens, rule.flags, scratch.edges)], sequence.budget
+    count_up(order)
+    if len(span_shares):
+        left = _take_spans(sequence, scratch.edges, order, span_shares, rule)
+    # After spans, single words fill what a crowded sequence has left.
+    return _take_words(sequence, scratch.edges, order, left, spare, rule)
 
 
 @inline
@@ -66,6 +60,7 @@ def _take_words(sequence: Sequence, edges: np.ndarray, order: np.ndarray, left: 
     for turn in range(len(order)):
         if left == 0:
             return 0
+        warm_next_row(sequence, turn)
         bits = draw(sequence.key, turn)
         word = take_next(order, turn, len(order), bits)
         start, end = edges[word], edges[word + 1]
@@ -119,6 +114,7 @@ def _take_spans(
             after -= 1
         if after > first and _is_clear(sequence, edges[first], edges[after], rule):
             for place in range(edges[first], edges[after]):
+                warm_next_row(sequence, sequence.budget - left + place - edges[first])
                 corrupt(sequence, place, rule, bits)  # one fate for the whole span, as in SpanBERT
             left, length = left - (edges[after] - edges[first]), 0
     return left

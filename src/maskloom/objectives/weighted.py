@@ -1,4 +1,4 @@
-"""The masking kernel that draws a sequence's distinct words by weight, without replacement.
+"""Masks that draw a sequence's distinct words by weight, without replacement.
 
 Each occurrence gets an equal part of its word's weight, so one draw picks both the word and where to mask it. A draw
 that hits a word drawn before is thrown away, and once that happens often the weights are summed again without those.
@@ -10,16 +10,14 @@ from typing import NamedTuple
 import numpy as np
 from numba import int64, uint32, uint64
 
-from maskloom.kernel import inline, kernel, prefetch
+from maskloom.kernel import address_of, fill, inline, prefetch
 from maskloom.objectives.targets import (
-    MaskRows,
     MaskRule,
     Scratch,
     Sequence,
     corrupt_shortest,
     corrupt_word,
-    sequence_of,
-    set_budgets,
+    warm_next_row,
 )
 from maskloom.objectives.weights import WeightTable
 from maskloom.randomness import draw, take_next, uniform
@@ -29,43 +27,44 @@ NONE = -1
 DRAWS = 16
 """Made at a time, so that their searches overlap in the processor."""
 
+LISTED_WORD = np.dtype([("weight", "f4"), ("occurrences", "i4")])  # side by side, to share a cache line
+
 _per_thread = threading.local()
 
 
 class Urn(NamedTuple):
-    occurrences: np.ndarray
-    """By word number, how often it is in this sequence; 0 once drawn, and between sequences."""
+    table: WeightTable
+    all_occurrences: bool
+    words: np.ndarray
+    """LISTED_WORD by number: this thread's copy. `occurrences` is 0 once a word is drawn, and between sequences."""
     numbers: np.ndarray
     """Of each word of the sequence."""
     hashes: np.ndarray
     sums: np.ndarray
-    """Running sums of the occurrences' weights."""
+    """Running sums of the occurrences' weights, up to a power of two of them."""
     points: np.ndarray
     hits: np.ndarray
 
 
-def new_urn(table: WeightTable, seq_len: int) -> Urn:
-    if len(getattr(_per_thread, "occurrences", ())) < len(table.weights):  # too large to clear for every batch
-        _per_thread.occurrences = np.zeros(len(table.weights), np.int32)
-    words = (np.empty(seq_len, dtype) for dtype in (np.uint32, np.int64, np.float64))
-    return Urn(_per_thread.occurrences, *words, np.empty(DRAWS), np.empty(DRAWS, np.uint64))
+def new_urn(table: WeightTable, all_occurrences: bool, seq_len: int) -> Urn:
+    if getattr(_per_thread, "weights", None) is not table.weights:  # too large to copy for every batch
+        _per_thread.weights, _per_thread.words = table.weights, np.zeros(len(table.weights), LISTED_WORD)
+        _per_thread.words["weight"] = table.weights
+    per_word = np.empty(seq_len, np.uint32), np.empty(seq_len, np.int64), np.empty(2 * seq_len)
+    return Urn(table, all_occurrences, _per_thread.words, *per_word, np.empty(DRAWS), np.empty(DRAWS, np.uint64))
 
 
-@kernel
-def mask_weighted(
-    rows: MaskRows, rule: MaskRule, scratch: Scratch, table: WeightTable, urn: Urn, everywhere: bool
-) -> None:
-    for row in range(len(rows.inputs)):
-        count, spare = set_budgets(rows, row, rule, scratch.budgets)
-        for number in range(count):
-            sequence = sequence_of(rows, row, number, scratch.budgets)
-            numbers = urn.numbers[: find_words(sequence.tokens, rule.flags, scratch.edges)]
-            _number_words(sequence.tokens, scratch, table, urn.hashes, numbers)
-            for word in range(len(numbers)):
-                urn.occurrences[numbers[word]] += 1
-            spare += _take_words(sequence, numbers, table, urn, everywhere, spare, rule, scratch)
-            for word in range(len(numbers)):
-                urn.occurrences[numbers[word]] = 0
+@inline
+def mask_weighted(sequence: Sequence, spare: int, rule: MaskRule, scratch: Scratch, urn: Urn) -> int:
+    """Returns what is left of the budget."""
+    numbers = urn.numbers[: find_words(sequence.tokens, rule.flags, scratch.edges)]
+    _number_words(sequence.tokens, scratch, urn.table, urn.hashes, numbers)
+    for word in range(len(numbers)):
+        urn.words[numbers[word]]["occurrences"] += 1
+    left = _take_words(sequence, numbers, urn, spare, rule, scratch)
+    for word in range(len(numbers)):
+        urn.words[numbers[word]]["occurrences"] = 0
+    return left
 
 
 @inline
@@ -80,32 +79,34 @@ def _number_words(
     for index in range(count):
         hashes[index] = word_hash(tokens, edges[longer[index]], edges[longer[index] + 1], table.spellings)
         slot = first_slot(table.keys, hashes[index])
-        prefetch(int64(table.keys.ctypes.data) + 8 * slot)
-        prefetch(int64(table.numbers.ctypes.data) + 4 * slot)
+        prefetch(address_of(table.keys) + 8 * slot)
+        prefetch(address_of(table.numbers) + 4 * slot)
     for index in range(count):
         numbers[longer[index]] = table.numbers[find_slot(table.keys, hashes[index])]
 
 
 @inline
-def _sum_weights(numbers: np.ndarray, table: WeightTable, urn: Urn) -> float:
+def _sum_weights(numbers: np.ndarray, urn: Urn, levels: int) -> float:
     total = 0.0
     for word in range(len(numbers)):
-        occurrences = urn.occurrences[numbers[word]]
-        total += table.weights[numbers[word]] * (occurrences > 0) / max(occurrences, 1)
+        listed = urn.words[numbers[word]]
+        # In effect weight ÷ occurrences, or 0 for none, but with no branch to guess wrong.
+        total += listed["weight"] * listed["occurrences"] / (float(listed["occurrences"]) ** 2 + 1e-30)
         urn.sums[word] = total
+    fill(urn.sums[len(numbers) : 1 << levels], np.inf)
     return total
 
 
 @inline
-def _search(urn: Urn, size: int, total: float, key: int) -> None:
+def _search(urn: Urn, levels: int, total: float, key: int) -> None:
     """Fill `hits` with the words under `DRAWS` random points, by binary searches in step."""
     for index in range(DRAWS):
         urn.points[index], urn.hits[index] = uniform(draw(key, index)) * total, 0
-    while size > 1:
-        half = uint64(size >> 1)
+    for level in range(levels - 1, -1, -1):
+        step = uint64(level)
         for index in range(DRAWS):
-            urn.hits[index] += half * uint64(urn.sums[urn.hits[index] + half - uint64(1)] <= urn.points[index])
-        size -= size >> 1
+            # A shift, because LLVM turns a product with a condition into a branch: six times slower.
+            urn.hits[index] += uint64(urn.sums[urn.hits[index] + uint64((1 << level) - 1)] <= urn.points[index]) << step
 
 
 @inline
@@ -121,9 +122,7 @@ def _list_occurrences(numbers: np.ndarray, number: int, out: np.ndarray) -> int:
 def _take_words(
     sequence: Sequence,
     numbers: np.ndarray,
-    table: WeightTable,
     urn: Urn,
-    everywhere: bool,
     spare: int,
     rule: MaskRule,
     scratch: Scratch,
@@ -131,21 +130,25 @@ def _take_words(
     """Returns what is left of the budget."""
     left, turn, fresh, total = sequence.budget, 0, 0, 0.0
     shortest, least = NONE, MAX_WORD_TOKENS + 1
+    levels = 0
+    while 1 << levels < len(numbers):
+        levels += 1
     while left > 0:
         if fresh < DRAWS // 3:
-            total = _sum_weights(numbers, table, urn)
+            total = _sum_weights(numbers, urn, levels)
             if total == 0:
                 break
         key, turn, fresh = draw(sequence.key, turn), turn + 1, 0
-        _search(urn, len(numbers), total, key)
+        _search(urn, levels, total, key)
         for index in range(DRAWS):
+            warm_next_row(sequence, (turn - 1) * DRAWS + index)
             number, count = numbers[urn.hits[index]], 1
-            if urn.occurrences[number] == 0 or number == 0:
+            if urn.words[number]["occurrences"] == 0 or number == 0:
                 continue
             scratch.order[0] = urn.hits[index]
-            if everywhere and urn.occurrences[number] > 1:
+            if urn.all_occurrences and urn.words[number]["occurrences"] > 1:
                 count = _list_occurrences(numbers, number, scratch.order)
-            urn.occurrences[number], fresh = 0, fresh + 1
+            urn.words[number]["occurrences"], fresh = 0, fresh + 1
             for place in range(count):
                 bits = draw(key, DRAWS * (place + 1) + index)
                 word = take_next(scratch.order, place, count, bits)

@@ -51,13 +51,12 @@ def weight_table(
         )
     _warn_if_cased(name, usable, tokenizer)
     logs = power * np.log(np.array(list(usable.values()), np.float64))
-    # Rounded, so that the last bit of a machine's logarithm changes no mask.
-    mantissas, exponents = np.frexp(np.exp(np.maximum(logs - logs.max(initial=-math.inf), -600)))
-    powers = np.ldexp(mantissas.astype(np.float32).astype(np.float64), exponents)
+    # Rounding to float32 hides the last bit of a machine's logarithm. The floor keeps every weight above 0.
+    powers = np.exp(np.maximum(logs - logs.max(initial=-math.inf), -87)).astype(np.float32)
     slots = table_size(len(usable))
     numbers, token_numbers = np.zeros(slots, np.uint32), np.zeros(tokenizer.vocab_size, np.uint32)
     spellings = hash_spellings(tokenizer.spellings)
-    table = WeightTable(spellings, np.zeros(slots, np.int64), numbers, token_numbers, np.append(0.0, powers))
+    table = WeightTable(spellings, np.zeros(slots, np.int64), numbers, token_numbers, np.append(np.float32(0), powers))
     _insert(table, hash_spellings([word.encode(errors="surrogatepass") for word in usable]).hashes)
     return table
 

@@ -5,15 +5,17 @@ packs stay valid in every epoch, and only the words tell the label.
 """
 
 import numpy as np
-from numba import int64
+from numba import int64, uint64
 
-from maskloom.kernel import Record, array_at, inline, kernel
+from maskloom.kernel import CACHE_LINE, Record, array_at, inline, kernel, prefetch
 from maskloom.randomness import below, draw
 from maskloom.rows.cutting import starts_word
-from maskloom.rows.spans import SECOND, RowSpans, Window, allocate_spans, block_of, write_span
+from maskloom.rows.spans import AHEAD, SECOND, RowSpans, Window, allocate_spans, block_of, prefetch_piece, write_span
 
 ATTEMPTS = 48
 """Pieces searched for a B of the right shape. Failing that, B is the start of the roomiest, cut to fit."""
+REACH = 1024
+"""How many tokens past a piece its document is searched too."""
 NONE = -1
 
 
@@ -57,14 +59,13 @@ def _find_sentences(block: Record, donor: Record, length: int) -> int:
     """How far into `donor` a run of whole sentences of exactly `length` tokens starts."""
     offsets = array_at(block["offsets"], block["num_offsets"], np.int64)
     start = offsets[0] + donor["start"]
-    latest = start + min(donor["length"] - 1, donor["room"] - length)
-    first = last = donor["sentence"] + 1
+    latest = start + min(donor["length"] + REACH, donor["room"] - length)
+    first = last = uint64(donor["sentence"] + 1)
     while offsets[first] <= latest:
-        while offsets[last] < offsets[first] + length:
-            last += 1
-        if offsets[last] == offsets[first] + length:
+        excess = offsets[last] - offsets[first] - length
+        if excess == 0:
             return offsets[first] - start
-        first += 1
+        first, last = first + uint64(excess > 0), last + uint64(excess < 0)
     return NONE
 
 
@@ -114,11 +115,23 @@ def _displace(window: Window, second: Record, starts: bool, ends: bool, flags: n
     write_span(second, window.blocks[block_of(window, roomiest)], donor, 0, min(length, donor["room"]))
 
 
+@inline
+def _prefetch_sentences(window: Window, rows: np.ndarray, index: int) -> None:
+    if index < len(rows):
+        first, end = window.row_firsts[rows[index]], window.row_firsts[rows[index] + 1]
+        offsets = window.blocks[block_of(window, first)]["offsets"]
+        for piece in range(first, end):
+            for line in range(3):
+                prefetch(offsets + 8 * window.pieces[piece]["sentence"] + CACHE_LINE * line)
+
+
 @kernel
 def _pair_spans(
     window: Window, rows: np.ndarray, keys: np.ndarray, swap: bool, flags: np.ndarray, out: RowSpans
 ) -> None:
     for index in range(len(rows)):
+        prefetch_piece(window, rows, index + 2 * AHEAD)
+        _prefetch_sentences(window, rows, index + AHEAD)
         first_piece = window.row_firsts[rows[index]]
         block = window.blocks[block_of(window, first_piece)]
         for number in range((out.extents[index, 1] - out.extents[index, 0]) // 2):

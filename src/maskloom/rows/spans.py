@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from maskloom.examples import IGNORE
-from maskloom.kernel import Record, inline, kernel
+from maskloom.kernel import Record, address_of, inline, kernel, prefetch
 from maskloom.rows.cutting import SEPARATOR
 
 SPAN = np.dtype(
@@ -23,6 +23,9 @@ SPAN = np.dtype(
 )
 OPENS, CONTINUES, SECOND = 0, 1, 2
 """A span's role: it starts a sequence, runs on in one, or is a pair's B."""
+
+AHEAD = 4
+"""How many rows early their data is prefetched."""
 
 PLACED_BLOCK = np.dtype(
     [
@@ -95,9 +98,16 @@ def write_span(span: Record, block: Record, piece: Record, skip: int, length: in
     span["ordinal"], span["role"], span["label"] = piece["ordinal"], OPENS, IGNORE
 
 
+@inline
+def prefetch_piece(window: Window, rows: np.ndarray, index: int) -> None:
+    if index < len(rows):
+        prefetch(address_of(window.pieces) + window.row_firsts[rows[index]] * window.pieces.itemsize)
+
+
 @kernel
 def _single_spans(window: Window, rows: np.ndarray, separator: int, out: RowSpans) -> None:
     for index in range(len(rows)):
+        prefetch_piece(window, rows, index + AHEAD)
         first = window.row_firsts[rows[index]]
         block = window.blocks[block_of(window, first)]
         for number in range(out.extents[index, 1] - out.extents[index, 0]):
