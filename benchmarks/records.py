@@ -85,13 +85,19 @@ def memory(folder):
 
 
 def run(bench):
-    pairs, chunks = (ml.Loader(bench.corpus, 128, rows=rows) for rows in (ml.Pairs(), ml.Chunks()))
+    pairs, tenth = ml.Loader(bench.corpus, 128, rows=ml.Pairs()), bench.corpus.split(0.1)[1]
+    loaders = {
+        "tfrecord": pairs,
+        "hdf5": pairs,
+        "raw": ml.Loader(bench.corpus, 128, rows=ml.Chunks()),
+        "jsonl": ml.Loader(tenth, 128, rows=ml.Pairs()),
+    }
     folder = bench.scratch / "exports"
 
     def exporting(format):
-        return lambda: ml.export(chunks if format == "raw" else pairs, folder / format, format).counts["rows"]
+        return lambda: ml.export(loaders[format], folder / format, format).counts["rows"]
 
-    formats = ("tfrecord", "hdf5", "raw", "jsonl")
+    formats = list(loaders)
     for format, figure in race({format: exporting(format) for format in formats}, bench.rounds).items():
         yield Result(
             name=f"export to {format}", unit=UNIT, ours=figure, at_least=50_000 if format == "tfrecord" else None
@@ -100,7 +106,7 @@ def run(bench):
     yield from against_tf_data(bench, sorted((folder / "tfrecord").glob("*.tfrecord")))
 
     readers = {format: reading(ml.open(folder / format)) for format in formats[1:]}
-    for format, figure in race(readers, min(bench.rounds, 3)).items():
+    for format, figure in race(readers, bench.rounds).items():
         yield Result(name=f"{format}, shuffled", unit=UNIT, ours=figure)
 
     if sys.platform == "linux":
