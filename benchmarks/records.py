@@ -81,7 +81,9 @@ def against_tf_data(bench, files):
 
 
 def memory(folder):
-    return Figure([float(subprocess.check_output([sys.executable, "-c", MEMORY, folder]))])
+    """Of a second run: the first may compile a kernel, which takes tens of megabytes."""
+    peaks = [float(subprocess.check_output([sys.executable, "-c", MEMORY, folder])) for _ in range(2)]
+    return Figure(peaks[1:])
 
 
 def run(bench):
