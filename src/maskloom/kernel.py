@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import numba
+import numpy as np
 from llvmlite import ir
 from numba.core import cgutils, event, types
 from numba.extending import intrinsic
@@ -84,6 +85,12 @@ def fill(values: Any, value: float) -> None:
     """As `values[:] = value`, which is far slower to compile."""
     for index in range(len(values)):
         values[index] = value
+
+
+def aligned_empty(rows: int, width: int, dtype: Any) -> np.ndarray:
+    """As `np.empty`, but starting on a cache line, so that vector stores don't straddle two."""
+    block = np.empty(rows * width * np.dtype(dtype).itemsize + CACHE_LINE, np.uint8)
+    return np.ndarray((rows, width), dtype, block, -block.__array_interface__["data"][0] % CACHE_LINE)
 
 
 @inline

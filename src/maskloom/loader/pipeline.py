@@ -23,7 +23,7 @@ from maskloom.objectives import Objective
 from maskloom.objectives.labellers import labeller_for
 from maskloom.objectives.weights import measure_coverage
 
-JOB_TOKENS = 1 << 17
+JOB_TOKENS = 1 << 18
 """Small batches are made several to a job, to hide the costs of Python and of handing over between threads."""
 SELECTION_ROWS = 1 << 13
 SELECTION_POSITIONS = 1 << 18

@@ -6,7 +6,7 @@ import numpy as np
 from numba import uint32
 
 from maskloom.examples import IGNORE, Examples, RowShape
-from maskloom.kernel import CACHE_LINE, array_at, fill, inline, kernel, prefetch
+from maskloom.kernel import CACHE_LINE, aligned_empty, array_at, fill, inline, kernel, prefetch
 from maskloom.rows.cutting import SEPARATOR
 from maskloom.rows.spans import AHEAD, OPENS, SECOND, RowSpans
 
@@ -50,9 +50,9 @@ def start_framing(
     """Examples that mean nothing until the framing is done."""
     count, sequences, dtype = len(rows.extents), shape.max_per_row, np.int64 if wide else np.int32
     out = _Out(
-        inputs=np.empty((count, shape.seq_len), dtype),
-        labels=np.empty((count, shape.seq_len), dtype),
-        token_mask=np.empty((count, shape.seq_len * wide), dtype),
+        inputs=aligned_empty(count, shape.seq_len, dtype),
+        labels=aligned_empty(count, shape.seq_len, dtype),
+        token_mask=aligned_empty(count, shape.seq_len * wide, dtype),
         bounds=np.empty((count, sequences + 1), np.int32),
         second_starts=np.empty((count, sequences), np.int32),
         pair_labels=np.empty((count, sequences), np.int32),

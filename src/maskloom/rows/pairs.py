@@ -84,35 +84,34 @@ def _find_words(block: Record, donor: Record, length: int, ends: bool, flags: np
 
 
 @inline
-def _other_document(window: Window, own: int, key: int) -> int:
-    """A random piece that is not of document `own`."""
-    piece = 0
-    for step in range(len(window.pieces) + ATTEMPTS):
-        # Where one document fills nearly the whole window, chance gives way to a scan.
-        piece = below(draw(key, step), len(window.pieces)) if step < ATTEMPTS else (piece + 1) % len(window.pieces)
-        if window.blocks[block_of(window, piece)]["first_document"] + window.pieces[piece]["document"] != own:
-            break
-    return piece
-
-
-@inline
 def _displace(window: Window, second: Record, starts: bool, ends: bool, flags: np.ndarray, key: int) -> None:
     """Replace the true B in `second` with a random one."""
-    length, roomiest = second["length"], NONE
-    for attempt in range(ATTEMPTS):
+    length, number, roomiest, most_room = second["length"], 0, NONE, 0
+    for attempt in range(ATTEMPTS + len(window.pieces)):
+        if attempt >= ATTEMPTS and roomiest != NONE:
+            break
+        # Where one document fills nearly the whole window, chance gives way to a scan.
         bits = draw(key, attempt)
-        number = _other_document(window, second["document"], bits)
-        block, donor = window.blocks[block_of(window, number)], window.pieces[number]
-        if roomiest == NONE or donor["room"] > window.pieces[roomiest]["room"]:
-            roomiest = number
-        if donor["room"] <= length:
+        number = below(bits, len(window.pieces)) if attempt < ATTEMPTS else (number + 1) % len(window.pieces)
+        donor = window.pieces[number]
+        if donor["room"] <= min(most_room, length):
             continue
-        skip = _find_sentences(block, donor, length) if starts else _find_words(block, donor, length, ends, flags, bits)
-        if skip != NONE:
-            write_span(second, block, donor, skip, length)
-            return
-    donor = window.pieces[roomiest]
-    write_span(second, window.blocks[block_of(window, roomiest)], donor, 0, min(length, donor["room"]))
+        block = window.blocks[block_of(window, number)]
+        if block["first_document"] + donor["document"] == second["document"]:
+            continue
+        if donor["room"] > most_room:
+            roomiest, most_room = number, donor["room"]
+        if donor["room"] > length:
+            bits = draw(bits, 0)
+            skip = (
+                _find_sentences(block, donor, length)
+                if starts
+                else _find_words(block, donor, length, ends, flags, bits)
+            )
+            if skip != NONE:
+                write_span(second, block, donor, skip, length)
+                return
+    write_span(second, window.blocks[block_of(window, roomiest)], window.pieces[roomiest], 0, min(length, most_room))
 
 
 @inline

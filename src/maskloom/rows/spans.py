@@ -81,11 +81,13 @@ def single_spans(window: Window, rows: np.ndarray, separator: np.ndarray | None)
 
 @inline
 def block_of(window: Window, piece: int) -> int:
-    low, size = 0, len(window.blocks)
-    while size > 1:
-        half = size >> 1
-        low += half * (window.blocks[low + half]["first_piece"] <= piece)
-        size -= half
+    low, step = 0, 1
+    while 2 * step < len(window.blocks):
+        step *= 2
+    while step:
+        probe = min(low + step, len(window.blocks) - 1)
+        low += (probe - low) & ((window.blocks[probe]["first_piece"] - piece - 1) >> 63)
+        step >>= 1
     return low
 
 
