@@ -85,28 +85,25 @@ def budget(tokens, rate):
 
 
 def shuffled(items, key):
-    """Each item with the bits that chose it."""
     items = list(items)
     for turn in range(len(items)):
         bits = draw(key, turn)
         other = turn + ((bits >> 32) * (len(items) - turn) >> 32)
         items[turn], items[other] = items[other], items[turn]
-        yield items[turn], bits
+        yield items[turn]
 
 
 def mask_tokens(tokens, row_key, rate):
     """The row as the model sees it, where half of the targets are masked and the rest kept; and the targets."""
-    order = [
-        (place, bits) for place, bits in shuffled(range(len(tokens)), draw(row_key, 0)) if tokens[place] >= WORDS[0]
-    ]
-    chosen = dict(order[: budget(tokens, rate)])
-    masked = {place for place, bits in chosen.items() if bits % 2**32 < 2**31}
+    order = [place for place in shuffled(range(len(tokens)), draw(row_key, 0)) if tokens[place] >= WORDS[0]]
+    chosen = order[: budget(tokens, rate)]
+    masked = {place for place in chosen if draw(draw(draw(row_key, 0), -1), place) % 2**32 < 2**31}
     return [MASK if place in masked else token for place, token in enumerate(tokens)], sorted(chosen)
 
 
 def mask_words(tokens, row_key, rate):
     specials = [[place] for place, token in enumerate(tokens) if token < WORDS[0]]
-    order = [word for word, _ in shuffled(sorted(words(tokens) + specials), draw(row_key, 0)) if word not in specials]
+    order = [word for word in shuffled(sorted(words(tokens) + specials), draw(row_key, 0)) if word not in specials]
     targets = []
     for word in order:
         if len(targets) + len(word) <= budget(tokens, rate):

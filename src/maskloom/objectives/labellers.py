@@ -50,19 +50,18 @@ class _MaskLabeller(Labeller):
         self.shape = replace(shape, max_predictions=_max_predictions(options, shape), causal=False)
         if not len(tokenizer.replacement_ids):
             raise OptionError("this tokenizer has only special tokens, so nothing can be masked.")
+        mask_id = tokenizer.require("mask", "masked language modelling") if options.mask_share else 0
         self._rule = MaskRule(
             flags=tokenizer.token_flags,
             special_ranges=special_ranges(tokenizer.token_flags),
-            replacements=tokenizer.replacement_ids,
-            mask_id=tokenizer.require("mask", "masked language modelling") if options.mask_share else 0,
+            stand_ins=np.concatenate([[0, mask_id], tokenizer.replacement_ids]).astype(np.int32),
             mask_below=round(options.mask_share * 2**32),
             random_below=round((options.mask_share + options.random_share) * 2**32),
             max_predictions=self.shape.max_predictions,
             bernoulli=options.count == "bernoulli",
         )
-        self._span_shares = (
-            None if options.unit == "token" or options.word_weights is not None else _span_shares(options)
-        )
+        self._words = True if options.unit == "word" else None
+        self._span_shares = _span_shares(options) if options.unit == "span" else None
         if options.word_weights is not None:
             self.weights = weight_table(options.word_weights, options.power, tokenizer)
 
@@ -72,13 +71,13 @@ class _MaskLabeller(Labeller):
         rows = MaskRows(examples.inputs, examples.labels, token_mask, examples.bounds, keys, rates)
         scratch = new_scratch(self.shape.seq_len, self.shape.max_per_row)
         urn = None if self.weights is None else new_urn(self.weights, self._all_occurrences, self.shape.seq_len)
-        return mask_rows(framing, rows, self._rule, scratch, self._span_shares, urn) == len(keys)
+        return mask_rows(framing, rows, self._rule, scratch, self._words, self._span_shares, urn) == len(keys)
 
 
 def _span_shares(options: MLM) -> np.ndarray:
-    lengths = np.arange(options.max_span if options.unit == "span" else 0)
+    lengths = np.arange(options.max_span)
     chances = np.cumprod(np.where(lengths == 0, 1.0, 1 - options.span_p))
-    return np.cumsum(chances) / (math.fsum(chances) or 1)
+    return np.cumsum(chances) / math.fsum(chances)
 
 
 def _framed(framing: Framing | None) -> bool:

@@ -1,4 +1,4 @@
-"""What every masking kernel shares: each sequence's budget, and corrupting a target."""
+"""What every masking kernel shares: each sequence's budget, and corrupting its targets."""
 
 from typing import NamedTuple
 
@@ -6,8 +6,11 @@ import numpy as np
 from numba import int64, uint32, uint64
 
 from maskloom.kernel import CACHE_LINE, address_of, inline, prefetch
-from maskloom.randomness import below, draw, wrapping
+from maskloom.randomness import below, draw
 from maskloom.tokenizer.words import ORDINARY
+
+KEEP, MASK = 0, 1
+VECTOR = 16
 
 
 class MaskRows(NamedTuple):
@@ -25,8 +28,8 @@ class MaskRows(NamedTuple):
 class MaskRule(NamedTuple):
     flags: np.ndarray
     special_ranges: np.ndarray
-    replacements: np.ndarray
-    mask_id: int
+    stand_ins: np.ndarray
+    """0 at KEEP, the mask at MASK, and then every random replacement."""
     mask_below: int
     random_below: int
     """A target whose 32 random bits are below `mask_below` is masked; else, below `random_below`, replaced."""
@@ -40,6 +43,9 @@ class Scratch(NamedTuple):
     budgets: np.ndarray
     edges: np.ndarray
     order: np.ndarray
+    targets: np.ndarray
+    """The places chosen so far in a sequence."""
+    leaders: np.ndarray
 
 
 class Sequence(NamedTuple):
@@ -54,7 +60,13 @@ class Sequence(NamedTuple):
 
 
 def new_scratch(seq_len: int, max_per_row: int) -> Scratch:
-    return Scratch(*np.empty((len(Scratch._fields), max(seq_len, max_per_row) + 1), np.int32))
+    return Scratch(*np.zeros((len(Scratch._fields), max(seq_len, max_per_row) + VECTOR), np.int32))
+
+
+@inline
+def whole_vectors(count: int) -> int:
+    """A loop that runs on to this count has no slow scalar remainder. Scratch arrays have room for it."""
+    return (count + VECTOR - 1) & -VECTOR
 
 
 def special_ranges(flags: np.ndarray) -> np.ndarray:
@@ -125,29 +137,33 @@ def warm_next_row(sequence: Sequence, turn: int) -> None:
 
 
 @inline
-def corrupt(sequence: Sequence, place: int, rule: MaskRule, bits: int) -> None:
-    """Make one token a target. The low half of `bits` decides what takes its place."""
-    token, fate = int64(sequence.tokens[uint64(place)]), bits & 0xFFFFFFFF
-    sequence.labels[uint64(place)] = token
-    # Chosen by arithmetic: the processor would guess a branch wrong for one target in five.
-    masked = -int64(fate < rule.mask_below)
-    replaced = -int64(fate < rule.random_below) & ~masked
-    choice = below(wrapping(fate + place * 0x632BE5AB, 0x2545F4914F6CDD1D, 0), len(rule.replacements))
-    replacement = rule.replacements[uint64(choice & replaced)]
-    sequence.tokens[uint64(place)] = rule.mask_id & masked | replacement & replaced | token & ~(masked | replaced)
+def add_word(targets: np.ndarray, count: int, start: int, end: int) -> int:
+    """Append a word's places to `targets[:count]`; returns the new count."""
+    for step in range(4):  # whatever the length, which the processor would guess wrong
+        targets[uint64(count + step)] = start + step
+    for step in range(4, end - start):
+        targets[uint64(count + step)] = start + step
+    return count + end - start
 
 
 @inline
-def corrupt_word(sequence: Sequence, start: int, end: int, rule: MaskRule, bits: int) -> None:
-    """Each token of a word meets its own fate, as in BERT."""
-    corrupt(sequence, start, rule, bits)
-    for place in range(start + 1, end):
-        corrupt(sequence, place, rule, draw(bits, place))
-
-
-@inline
-def corrupt_shortest(sequence: Sequence, edges: np.ndarray, word: int, spare: int, rule: MaskRule) -> int:
+def add_shortest(sequence: Sequence, scratch: Scratch, word: int, spare: int) -> int:
     """For a sequence in which no word fits: take its shortest, as far as the row's cap allows."""
-    length = min(edges[word + 1] - edges[word], sequence.budget + spare)
-    corrupt_word(sequence, edges[word], edges[word] + length, rule, draw(sequence.key, -1))
-    return length
+    start = scratch.edges[word]
+    return add_word(scratch.targets, 0, start, min(scratch.edges[word + 1], start + sequence.budget + spare))
+
+
+@inline
+def corrupt(sequence: Sequence, count: int, rule: MaskRule, scratch: Scratch, leaders: np.ndarray | None) -> None:
+    """Make targets of `scratch.targets[:count]`. Each is masked, replaced or kept as its leader is, if it has one."""
+    key, targets, choices = draw(sequence.key, -1), scratch.targets, scratch.order
+    for index in range(whole_vectors(count)):
+        bits = draw(key, targets[index])
+        fate = uint32(bits if leaders is None else draw(key, leaders[index]))
+        choice = 2 + below(bits, len(rule.stand_ins) - 2) if fate < rule.random_below else KEEP
+        choices[index] = MASK if fate < rule.mask_below else choice
+    for index in range(count):
+        place = uint32(targets[index])
+        token, stand_in = sequence.tokens[place], rule.stand_ins[uint32(choices[index])]
+        sequence.labels[place] = token
+        sequence.tokens[place] = stand_in + token * (choices[index] == KEEP)

@@ -1,7 +1,7 @@
-"""Masks that favour no word: by token, by whole word and by span."""
+"""Choosing targets with no word favoured: by token, by whole word and by span."""
 
 import numpy as np
-from numba import uint64
+from numba import uint32, uint64
 
 from maskloom.examples import IGNORE
 from maskloom.kernel import inline
@@ -9,9 +9,8 @@ from maskloom.objectives.targets import (
     MaskRule,
     Scratch,
     Sequence,
-    corrupt,
-    corrupt_shortest,
-    corrupt_word,
+    add_shortest,
+    add_word,
     warm_next_row,
 )
 from maskloom.randomness import count_up, draw, take_next, uniform
@@ -21,31 +20,37 @@ NONE = -1
 
 
 @inline
-def mask_tokens(sequence: Sequence, rule: MaskRule, scratch: Scratch) -> None:
-    order, left, turn = scratch.order[: len(sequence.tokens)], sequence.budget, 0
+def choose_tokens(sequence: Sequence, rule: MaskRule, scratch: Scratch) -> int:
+    """Like the other choosers, it fills `scratch.targets` and returns their number."""
+    order, count, turn = scratch.order[: len(sequence.tokens)], 0, 0
     count_up(order)
-    while left:
+    while count < sequence.budget:
         warm_next_row(sequence, turn)
-        bits = draw(sequence.key, turn)
-        place = take_next(order, turn, len(order), bits)
+        place = take_next(order, turn, len(order), draw(sequence.key, turn))
         if is_ordinary(rule.flags, sequence.tokens[place]):
-            corrupt(sequence, place, rule, bits)
-            left -= 1
+            scratch.targets[uint64(count)] = place
+            count += 1
         turn += 1
+    return count
 
 
 @inline
-def mask_words(sequence: Sequence, spare: int, rule: MaskRule, scratch: Scratch, span_shares: np.ndarray) -> int:
-    """Returns what is left of the budget.
-
-    `span_shares[n]` is the share of spans with at most n + 1 words. It is empty for single words.
-    """
-    order, left = scratch.order[: find_words(sequence.tokens, rule.flags, scratch.edges)], sequence.budget
+def choose_words(sequence: Sequence, spare: int, rule: MaskRule, scratch: Scratch) -> int:
+    order = scratch.order[: find_words(sequence.tokens, rule.flags, scratch.edges)]
     count_up(order)
-    if len(span_shares):
-        left = _take_spans(sequence, scratch.edges, order, span_shares, rule)
-    # After spans, single words fill what a crowded sequence has left.
-    return _take_words(sequence, scratch.edges, order, left, spare, rule)
+    return _add_words(sequence, order, 0, spare, rule, scratch)
+
+
+@inline
+def choose_spans(sequence: Sequence, spare: int, rule: MaskRule, scratch: Scratch, shares: np.ndarray) -> int:
+    """`shares[n]` is the share of spans with at most n + 1 words. A target's leader is its span's first."""
+    order = scratch.order[: find_words(sequence.tokens, rule.flags, scratch.edges)]
+    count_up(order)
+    in_spans = _add_spans(sequence, order, shares, rule, scratch)
+    count = _add_words(sequence, order, in_spans, spare, rule, scratch)  # what a crowded sequence has left
+    for index in range(in_spans, count):
+        scratch.leaders[index] = scratch.targets[index]
+    return count
 
 
 @inline
@@ -54,25 +59,20 @@ def _is_free(sequence: Sequence, place: int, rule: MaskRule) -> bool:
 
 
 @inline
-def _take_words(sequence: Sequence, edges: np.ndarray, order: np.ndarray, left: int, spare: int, rule: MaskRule) -> int:
-    """Returns what is left of the budget."""
+def _add_words(sequence: Sequence, order: np.ndarray, count: int, spare: int, rule: MaskRule, scratch: Scratch) -> int:
     shortest, least = NONE, MAX_WORD_TOKENS + 1
     for turn in range(len(order)):
-        if left == 0:
-            return 0
+        if count == sequence.budget:
+            return count
         warm_next_row(sequence, turn)
-        bits = draw(sequence.key, turn)
-        word = take_next(order, turn, len(order), bits)
-        start, end = edges[word], edges[word + 1]
+        word = take_next(order, turn, len(order), draw(sequence.key, turn))
+        start, end = scratch.edges[word], scratch.edges[word + 1]
         if _is_free(sequence, start, rule):
-            if end - start <= left:
-                corrupt_word(sequence, start, end, rule, bits)
-                left -= end - start
+            if count + end - start <= sequence.budget:
+                count = add_word(scratch.targets, count, start, end)
             elif end - start < least:
                 shortest, least = word, end - start
-    if left == sequence.budget and shortest != NONE:
-        left -= corrupt_shortest(sequence, edges, shortest, spare, rule)
-    return left
+    return add_shortest(sequence, scratch, shortest, spare) if count == 0 and shortest != NONE else count
 
 
 @inline
@@ -95,17 +95,16 @@ def _is_clear(sequence: Sequence, start: int, end: int, rule: MaskRule) -> bool:
 
 
 @inline
-def _take_spans(
-    sequence: Sequence, edges: np.ndarray, order: np.ndarray, span_shares: np.ndarray, rule: MaskRule
-) -> int:
-    """Returns what is left of the budget. A length is kept until it finds a place, so that lengths stay geometric."""
-    key, left, length = draw(sequence.key, -2), sequence.budget, 0
+def _add_spans(sequence: Sequence, order: np.ndarray, shares: np.ndarray, rule: MaskRule, scratch: Scratch) -> int:
+    """A length is kept until it finds a place, so that lengths stay geometric."""
+    key, edges, count, length = draw(sequence.key, -2), scratch.edges, 0, 0
     for turn in range(len(order)):
+        left = sequence.budget - count
         if left == 0:
             break
         bits = draw(key, turn)
         if length == 0:
-            length = _span_length(span_shares, draw(bits, 0))
+            length = _span_length(shares, draw(bits, 0))
         first = take_next(order, turn, len(order), bits)
         after = first + min(length, left)
         if after > len(order):
@@ -113,8 +112,10 @@ def _take_spans(
         while edges[after] - edges[first] > left:
             after -= 1
         if after > first and _is_clear(sequence, edges[first], edges[after], rule):
-            for place in range(edges[first], edges[after]):
-                warm_next_row(sequence, sequence.budget - left + place - edges[first])
-                corrupt(sequence, place, rule, bits)  # one fate for the whole span, as in SpanBERT
-            left, length = left - (edges[after] - edges[first]), 0
-    return left
+            for place in range(uint32(edges[first]), uint32(edges[after])):
+                warm_next_row(sequence, count)
+                sequence.labels[place] = 0  # taken; `corrupt` writes the real label
+                scratch.targets[count], scratch.leaders[count] = place, edges[first]
+                count += 1
+            length = 0
+    return count

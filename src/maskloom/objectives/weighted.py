@@ -1,4 +1,4 @@
-"""Masks that draw a sequence's distinct words by weight, without replacement.
+"""Choosing targets by drawing a sequence's distinct words by weight, without replacement.
 
 Each occurrence gets an equal part of its word's weight, so one draw picks both the word and where to mask it. A draw
 that hits a word drawn before is thrown away, and once that happens often the weights are summed again without those.
@@ -15,8 +15,8 @@ from maskloom.objectives.targets import (
     MaskRule,
     Scratch,
     Sequence,
-    corrupt_shortest,
-    corrupt_word,
+    add_shortest,
+    add_word,
     warm_next_row,
 )
 from maskloom.objectives.weights import WeightTable
@@ -55,34 +55,36 @@ def new_urn(table: WeightTable, all_occurrences: bool, seq_len: int) -> Urn:
 
 
 @inline
-def mask_weighted(sequence: Sequence, spare: int, rule: MaskRule, scratch: Scratch, urn: Urn) -> int:
-    """Returns what is left of the budget."""
+def choose_weighted(sequence: Sequence, spare: int, rule: MaskRule, scratch: Scratch, urn: Urn) -> int:
     numbers = urn.numbers[: find_words(sequence.tokens, rule.flags, scratch.edges)]
-    _number_words(sequence.tokens, scratch, urn.table, urn.hashes, numbers)
+    _number_words(sequence.tokens, scratch, urn, numbers)
     for word in range(len(numbers)):
         urn.words[numbers[word]]["occurrences"] += 1
-    left = _take_words(sequence, numbers, urn, spare, rule, scratch)
+    count = _add_words(sequence, numbers, urn, spare, scratch)
     for word in range(len(numbers)):
         urn.words[numbers[word]]["occurrences"] = 0
-    return left
+    return count
 
 
 @inline
-def _number_words(
-    tokens: np.ndarray, scratch: Scratch, table: WeightTable, hashes: np.ndarray, numbers: np.ndarray
-) -> None:
-    edges, longer, count = scratch.edges, scratch.order, uint64(0)
+def _number_words(tokens: np.ndarray, scratch: Scratch, urn: Urn, numbers: np.ndarray) -> None:
+    """In short passes, so that the processor can wait for many of their cache misses at once."""
+    table, edges, longer, count = urn.table, scratch.edges, scratch.order, uint64(0)
     for word in range(len(numbers)):
-        numbers[word] = table.token_numbers[uint32(tokens[uint32(edges[word])])]
         longer[count] = word
         count += uint64(edges[word + 1] - edges[word] > 1)
     for index in range(count):
-        hashes[index] = word_hash(tokens, edges[longer[index]], edges[longer[index] + 1], table.spellings)
-        slot = first_slot(table.keys, hashes[index])
+        word = uint32(longer[index])
+        urn.hashes[index] = word_hash(tokens, edges[word], edges[word + 1], table.spellings)
+        slot = first_slot(table.keys, urn.hashes[index])
         prefetch(address_of(table.keys) + 8 * slot)
         prefetch(address_of(table.numbers) + 4 * slot)
+    for word in range(len(numbers)):
+        numbers[word] = table.token_numbers[uint32(tokens[uint32(edges[word])])]
+        prefetch(address_of(urn.words) + 8 * int64(numbers[word]))
     for index in range(count):
-        numbers[longer[index]] = table.numbers[find_slot(table.keys, hashes[index])]
+        number = numbers[uint32(longer[index])] = table.numbers[find_slot(table.keys, urn.hashes[index])]
+        prefetch(address_of(urn.words) + 8 * int64(number))
 
 
 @inline
@@ -119,45 +121,42 @@ def _list_occurrences(numbers: np.ndarray, number: int, out: np.ndarray) -> int:
 
 
 @inline
-def _take_words(
-    sequence: Sequence,
-    numbers: np.ndarray,
-    urn: Urn,
-    spare: int,
-    rule: MaskRule,
-    scratch: Scratch,
-) -> int:
-    """Returns what is left of the budget."""
-    left, turn, fresh, total = sequence.budget, 0, 0, 0.0
-    shortest, least = NONE, MAX_WORD_TOKENS + 1
-    levels = 0
+def _draw_words(numbers: np.ndarray, urn: Urn, out: np.ndarray) -> int:
+    """List those of `urn.hits` that are not of a word drawn before, and mark them drawn."""
+    count = uint64(0)
+    for index in range(DRAWS):
+        listed = urn.words[numbers[urn.hits[index]]]
+        out[count] = urn.hits[index]
+        count += uint64((listed["occurrences"] > 0) & (listed["weight"] > 0))
+        listed["occurrences"] = 0
+    return int64(count)
+
+
+@inline
+def _add_words(sequence: Sequence, numbers: np.ndarray, urn: Urn, spare: int, scratch: Scratch) -> int:
+    count, turn, fresh, total, levels = 0, 0, 0, 0.0, 0
+    shortest, least, drawn = NONE, MAX_WORD_TOKENS + 1, scratch.leaders
     while 1 << levels < len(numbers):
         levels += 1
-    while left > 0:
-        if fresh < DRAWS // 3:
+    while count < sequence.budget:
+        if fresh < DRAWS // 4:
             total = _sum_weights(numbers, urn, levels)
             if total == 0:
                 break
-        key, turn, fresh = draw(sequence.key, turn), turn + 1, 0
+        key, turn = draw(sequence.key, turn), turn + 1
         _search(urn, levels, total, key)
-        for index in range(DRAWS):
-            warm_next_row(sequence, (turn - 1) * DRAWS + index)
-            number, count = numbers[urn.hits[index]], 1
-            if urn.words[number]["occurrences"] == 0 or number == 0:
-                continue
-            scratch.order[0] = urn.hits[index]
-            if urn.all_occurrences and urn.words[number]["occurrences"] > 1:
-                count = _list_occurrences(numbers, number, scratch.order)
-            urn.words[number]["occurrences"], fresh = 0, fresh + 1
-            for place in range(count):
-                bits = draw(key, DRAWS * (place + 1) + index)
-                word = take_next(scratch.order, place, count, bits)
-                start, end = scratch.edges[word], scratch.edges[word + 1]
-                if end - start <= left:
-                    corrupt_word(sequence, start, end, rule, bits)
-                    left -= end - start
+        fresh = _draw_words(numbers, urn, drawn)
+        for index in range(fresh):
+            warm_next_row(sequence, count)
+            word, occurrences = int64(drawn[index]), 1
+            if urn.all_occurrences:
+                occurrences = _list_occurrences(numbers, numbers[word], scratch.order)
+            for place in range(occurrences):
+                if urn.all_occurrences:
+                    word = take_next(scratch.order, place, occurrences, draw(key, DRAWS * (place + 1) + index))
+                start, end = scratch.edges[uint64(word)], scratch.edges[uint64(word + 1)]
+                if count + end - start <= sequence.budget:
+                    count = add_word(scratch.targets, count, start, end)
                 elif end - start < least:
                     shortest, least = word, end - start
-    if left == sequence.budget and shortest != NONE:
-        left -= corrupt_shortest(sequence, scratch.edges, shortest, spare, rule)
-    return left
+    return add_shortest(sequence, scratch, shortest, spare) if count == 0 and shortest != NONE else count
