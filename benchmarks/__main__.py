@@ -6,6 +6,7 @@ import tempfile
 from importlib import import_module
 from pathlib import Path
 
+from benchmarks.chart import draw
 from benchmarks.harness import Bench
 
 SUITES = ["loader", "build", "scale", "records", "training", "evaluation", "startup"]
@@ -32,6 +33,7 @@ def main():
     parser.add_argument("suites", nargs="*", default=SUITES, help=f"any of {', '.join(SUITES)}")
     parser.add_argument("--data", type=Path, default=os.environ.get("MASKLOOM_DATA", "../shared/data"))
     parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--chart", type=Path, help="draw the loader suite in this SVG file")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         bench = Bench(options.data.resolve(), Path(scratch), options.rounds)
@@ -39,8 +41,12 @@ def main():
             parser.error(f"{bench.wikipedia} is missing; docs/performance.md says what data is needed")
         for suite in options.suites:
             print(f"\n### {suite}\n\n{HEADER}", flush=True)
-            for result in import_module(f"benchmarks.{suite}").run(bench):
+            module, results = import_module(f"benchmarks.{suite}"), []
+            for result in module.run(bench):
                 print(line(result), flush=True)
+                results.append(result)
+            if suite == "loader" and options.chart:
+                options.chart.write_text(draw(results, module.UNIT), "utf-8")
 
 
 if __name__ == "__main__":

@@ -1,9 +1,21 @@
 """Text in, training batches out, for masked and causal language models."""
 
 from importlib import import_module
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from maskloom.errors import DataError, DataWarning, Error, InputError, MissingExtraError, OptionError, StateError
+
+if TYPE_CHECKING:
+    from maskloom import evaluation as evaluation
+    from maskloom import frameworks as frameworks
+    from maskloom import hf as hf
+    from maskloom import layouts as layouts
+    from maskloom.corpus import Corpus, build, merge
+    from maskloom.formats import Records, open
+    from maskloom.loader import Loader, Mix, export, plan_steps
+    from maskloom.objectives import MLM, Causal, Custom, Ramp
+    from maskloom.rows import Chunks, Pairs, Sentences
+    from maskloom.tokenizer import Tokenizer
 
 __version__ = "0.1.0"
 
@@ -29,7 +41,32 @@ _HOMES = {
 }
 _SUBMODULES = ("evaluation", "frameworks", "hf", "layouts")
 
-__all__ = ["DataError", "DataWarning", "Error", "InputError", "MissingExtraError", "OptionError", "StateError"]
+__all__ = [
+    "MLM",
+    "Causal",
+    "Chunks",
+    "Corpus",
+    "Custom",
+    "DataError",
+    "DataWarning",
+    "Error",
+    "InputError",
+    "Loader",
+    "MissingExtraError",
+    "Mix",
+    "OptionError",
+    "Pairs",
+    "Ramp",
+    "Records",
+    "Sentences",
+    "StateError",
+    "Tokenizer",
+    "build",
+    "export",
+    "merge",
+    "open",
+    "plan_steps",
+]
 
 
 def __getattr__(name: str) -> Any:
@@ -41,4 +78,4 @@ def __getattr__(name: str) -> Any:
 
 
 def __dir__() -> list[str]:
-    return sorted({*__all__, *_HOMES, *_SUBMODULES})
+    return sorted({*__all__, *_SUBMODULES})

@@ -1,5 +1,6 @@
 """Cutting the stream into global batches, and those into ranks' shares."""
 
+import sys
 from dataclasses import dataclass
 
 import numpy as np
@@ -37,6 +38,11 @@ class Schedule:
             return None
         whole, rest = divmod(self.end - self.start, self.stride)
         return whole + (rest > 0 and self.last != "drop")
+
+    @property
+    def countdown(self) -> int:
+        """`steps`, or more than any run takes."""
+        return sys.maxsize if self.steps is None else self.steps
 
     def positions(self, steps: range) -> np.ndarray:
         """This rank's positions in these steps, back to back."""

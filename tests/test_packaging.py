@@ -1,0 +1,90 @@
+"""Installed as a user would: from a wheel or from git, without torch, into a folder that can't be written."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from tests.support import BERT, PROSE, ROOT
+
+JOB = """
+import importlib.util, maskloom as ml
+assert importlib.util.find_spec("torch") is None
+corpus = ml.open("text.corpus")
+print(ml.__file__, sum((batch["labels"] != -100).sum() for batch in ml.Loader(corpus, 64, 4)))
+for framework in ("torch", "jax", "paddle"):
+    try:
+        ml.Loader(corpus, framework=framework)
+    except ml.MissingExtraError as error:
+        print(error)
+"""
+
+
+def run(*command, **options):
+    result = subprocess.run(list(map(str, command)), capture_output=True, text=True, timeout=600, **options)
+    assert result.returncode == 0, result.stderr
+    return result.stdout
+
+
+@pytest.fixture(scope="module")
+def checkout(tmp_path_factory):
+    """A repository of today's working tree."""
+    folder = tmp_path_factory.mktemp("checkout")
+    shutil.copytree(ROOT / "src", folder / "src", ignore=shutil.ignore_patterns("__pycache__"))
+    for name in ("pyproject.toml", "README.md", "LICENSE"):
+        shutil.copy(ROOT / name, folder)
+    git = (
+        "git",
+        "-C",
+        folder,
+        "-c",
+        "user.name=test",
+        "-c",
+        "user.email=test@example.invalid",
+        "-c",
+        "commit.gpgsign=false",
+    )
+    for arguments in (["init", "-q"], ["add", "."], ["commit", "-qm", "test"]):
+        run(*git, *arguments)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def environment(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("environment")
+    run(sys.executable, "-m", "venv", folder)
+    return folder
+
+
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_an_install_runs_the_main_job(source, checkout, environment, tmp_path):
+    python, requirement = environment / "bin" / "python", f"git+{checkout.as_uri()}"
+    if source == "wheel":
+        run(python, "-m", "pip", "wheel", "-q", "--no-deps", "-w", tmp_path, checkout)
+        (requirement,) = tmp_path.glob("maskloom-*.whl")
+    run(python, "-m", "pip", "uninstall", "-qy", "maskloom")
+    run(python, "-m", "pip", "install", "-q", "--no-compile", requirement)
+    (package,) = environment.glob("lib/*/site-packages/maskloom")
+    assert (package / "py.typed").exists()
+    # Permissions don't bind root, but nobody can make a folder where a file stands.
+    for init in package.rglob("__init__.py"):
+        (init.parent / "__pycache__").touch()
+    installed = sorted(package.rglob("*"))
+    (tmp_path / "text.jsonl").write_text("".join(json.dumps({"text": text}) + "\n" for text in PROSE[:20]))
+    variables = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+    if source == "git":  # nor is there any cache folder
+        variables["MASKLOOM_CACHE"] = str(tmp_path / "text.jsonl" / "cache")
+    options = {"cwd": tmp_path, "env": {**variables, "TMPDIR": str(tmp_path)}}
+    run(environment / "bin" / "maskloom", "build", "text.jsonl", "-o", "text.corpus", "--tokenizer", BERT, **options)
+    first, *missing = run(python, "-c", JOB, **options).splitlines()
+    assert first.split()[0] == str(package / "__init__.py")
+    assert int(first.split()[1]) > 1000
+    assert [line.split("run: ")[1] for line in missing] == [
+        f'pip install ".[{name}]"' for name in ("torch", "jax", "paddle")
+    ]
+    assert sorted(package.rglob("*")) == installed
+    for blocker in package.rglob("__pycache__"):
+        blocker.unlink()
