@@ -28,11 +28,6 @@ app.command("bench")(bench.bench)
 app.command("eval")(evaluate.evaluate)
 
 
-@app.callback()
-def _commands() -> None:
-    pass
-
-
 def _show_warning(message: Warning | str, *details: Any, **more: Any) -> None:
     print(f"warning: {printable(str(message), keep_lines=True)}", file=sys.stderr)
 

@@ -1,24 +1,9 @@
-"""What `export` and `verify` show: progress while they work, and counts at the end."""
+"""The counts that `export` and `verify` end with."""
 
 import json
-import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from typing import Any
 
 from maskloom.markup import printable
-
-
-@contextmanager
-def progress_bar(title: str) -> Iterator[Callable[[int, int], None] | None]:
-    if not sys.stderr.isatty():
-        yield None
-        return
-    from rich import console, progress
-
-    with progress.Progress(console=console.Console(stderr=True), transient=True, redirect_stdout=False) as bar:
-        task = bar.add_task(title, total=None)
-        yield lambda done, total: bar.update(task, completed=done, total=total)
 
 
 def print_counts(title: str, facts: dict[str, Any], as_json: bool) -> None:

@@ -3,23 +3,20 @@
 import json
 import math
 import sys
-import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
+from maskloom.cli.progress import progress_bar
+from maskloom.cli.recipe import Json
 from maskloom.errors import DataError, InputError, OptionError, check_choice, import_extra
 from maskloom.text.reading import FORMATS
 
 if TYPE_CHECKING:
-    from maskloom.evaluation import Evaluation
+    from maskloom.evaluation import Evaluation, LastTokenLoader
     from maskloom.tokenizer import Tokenizer
-
-LOG_SECONDS = 10
-"""Between lines of progress, where standard error is no terminal."""
 
 
 def evaluate(
@@ -39,7 +36,7 @@ def evaluate(
     encoding: Annotated[str | None, Option(metavar="NAME", help="Of the file.  [default: utf-8]")] = None,
     on_error: Annotated[str, Option(metavar="fail|skip", help="Stop at a bad record, or leave it out.")] = "fail",
     passages: Annotated[Path | None, Option(metavar="FILE", help="Write each passage's result, as JSON Lines.")] = None,
-    as_json: Annotated[bool, Option("--json", help="Print JSON.")] = False,
+    as_json: Json = False,
     quiet: Annotated[bool, Option("--quiet", "-q", help="Show no progress.")] = False,
 ) -> None:
     """Score a model on each passage's last token or word."""
@@ -70,8 +67,7 @@ def evaluate(
         print("note: masked models put punctuation last. If passages stop at a word, add --ending .", file=sys.stderr)
     if passages:
         _write(passages, "", "a")  # A path that can't be written should not cost a whole run.
-    with nullcontext(None) if quiet else _progress(loader.num_rows) as advance:
-        result = evaluation.evaluate(network, loader, progress=advance)
+    result = _score(network, loader, quiet)
     if as_json:
         names = ("accuracy", "standard_error", "perplexity", "correct", "count", "skipped", "truncated")
         print(
@@ -117,27 +113,20 @@ def _first_line(error: Exception) -> str:
     return str(error).strip().partition("\n")[0]
 
 
-@contextmanager
-def _progress(total: int) -> Iterator[Callable[[int], None]]:
-    if sys.stderr.isatty():
-        from rich.console import Console
-        from rich.progress import MofNCompleteColumn, Progress
+def _score(network: Any, loader: "LastTokenLoader", quiet: bool) -> "Evaluation":
+    from maskloom import evaluation
 
-        columns = *Progress.get_default_columns(), MofNCompleteColumn()
-        with Progress(*columns, console=Console(stderr=True), transient=True) as bar:
-            task = bar.add_task("passages", total=total)
-            yield lambda count: bar.advance(task, count)
-        return
-    done, due = 0, 0.0
+    if quiet:
+        return evaluation.evaluate(network, loader)
+    done = 0
 
-    def log(count: int) -> None:
-        nonlocal done, due
+    def advance(count: int) -> None:
+        nonlocal done
         done += count
-        if time.monotonic() >= due or done == total:
-            print(f"{done:,} of {total:,} passages", file=sys.stderr)
-            due = time.monotonic() + LOG_SECONDS
+        report(done, loader.num_rows)
 
-    yield log
+    with progress_bar("passages", counted=True) as report:
+        return evaluation.evaluate(network, loader, progress=advance)
 
 
 def _finite(number: float) -> float | None:

@@ -4,7 +4,8 @@ from typing import Annotated, Any
 
 from typer import Option
 
-from maskloom.cli.counts import print_counts, progress_bar
+from maskloom.cli.counts import print_counts
+from maskloom.cli.progress import progress_bar
 from maskloom.cli.recipe import Config, Data, Format, Json, Overrides, TokenizerName, open_data, open_loader
 
 

@@ -1,6 +1,7 @@
 """`maskloom verify`."""
 
-from maskloom.cli.counts import print_counts, progress_bar
+from maskloom.cli.counts import print_counts
+from maskloom.cli.progress import progress_bar
 from maskloom.cli.recipe import Config, Data, Format, Json, Overrides, TokenizerName, read_recipe
 from maskloom.errors import OptionError
 

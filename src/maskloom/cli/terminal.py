@@ -1,3 +1,0 @@
-from maskloom.markup import printable
-
-__all__ = ["printable"]
