@@ -278,6 +278,12 @@ def test_merging_joins_corpora_in_order_with_their_origins(tmp_path):
     assert ids(ml.merge([first, first], tmp_path / "both", overwrite=True)) == encoded(TEXTS[:200] * 2)
 
 
+def test_what_was_built_in_the_home_folder_is_merged_by_the_same_name(tmp_path, monkeypatch):
+    built = build(TEXTS[:5], tmp_path / "a")
+    monkeypatch.setenv("HOME", str(tmp_path))
+    assert ids(ml.merge(["~/a"], "~/b")) == ids(built)
+
+
 def test_what_cannot_be_merged_is_refused(tmp_path):
     first = build(TEXTS[:50], tmp_path / "a")
     other_split = build(["a"], tmp_path / "b", split="none")

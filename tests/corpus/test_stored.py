@@ -105,6 +105,16 @@ def test_a_manifest_cannot_name_files_elsewhere(folder):
         open_corpus(folder)
 
 
+def test_a_shard_cannot_name_files_elsewhere_for_a_merge_to_copy(folder, tmp_path):
+    first, *rest = read_manifest(folder)["shards"]
+    (folder / "notes").write_bytes((folder / "shards" / first["name"] / "tokens.npy").read_bytes())
+    files = {**first["files"], "../../notes": first["files"]["tokens.npy"]}
+    rewrite_manifest(folder, shards=[{**first, "files": files}, *rest])
+    with pytest.raises(ml.DataError, match="not inside"):
+        ml.merge([folder], tmp_path / "merged")
+    assert not (tmp_path / "merged").exists()
+
+
 def test_the_digest_is_of_content_and_a_pickle_holds_no_tokens(folder, tmp_path):
     corpus = open_corpus(shutil.copytree(folder, tmp_path / "copy"))
     assert corpus.digest == build(TEXTS[:20], tmp_path / "same", shard_tokens=1000).digest

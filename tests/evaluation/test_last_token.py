@@ -162,6 +162,12 @@ def test_bad_input_is_named(data, options, message):
         load(data, **options)
 
 
+def test_a_corpus_in_the_home_folder_is_not_taken_for_text(tmp_path, monkeypatch):
+    corpus = ml.build(TEXTS, tmp_path / "corpus", tokenizer=tokenizer(GPT2), workers=1)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    assert rows(load("~/corpus")) == rows(load(corpus))
+
+
 def test_a_corpus_needs_the_same_vocabulary_but_not_the_same_roles(tmp_path):
     corpus = ml.build(TEXTS, tmp_path / "corpus", tokenizer=tokenizer(GPT2), workers=1)
     assert LastTokenLoader(corpus, ml.Tokenizer(tokenizer(GPT2), pad=0), framework="numpy").pad_id == 0

@@ -86,3 +86,18 @@ def test_a_file_cut_between_lines_is_caught_by_its_metrics(path):
     path.write_text("".join(path.read_text().splitlines(True)[:7]))
     with pytest.raises(ml.DataError, match=r"has 7 rows, but epoch_0_metrics.json says 12"):
         ml.open(path, toy.tokenizer())
+
+
+@pytest.mark.parametrize("suffix", [".gz", ".gzip", ".GZ"])
+def test_a_compressed_file_is_held_to_its_metrics_too(path, suffix):
+    compressed = path.with_name(path.name + suffix)
+    compressed.write_bytes(gzip.compress(b"".join(path.read_bytes().splitlines(True)[:7])))
+    with pytest.raises(ml.DataError, match=r"has 7 rows, but epoch_0_metrics.json says 12"):
+        ml.open(compressed, toy.tokenizer())
+
+
+def test_a_try_with_the_wrong_format_leaves_nothing_in_the_cache_that_spoils_the_right_one(path):
+    path.write_bytes(gzip.compress(path.read_text().encode("utf-16")))
+    with pytest.raises(ml.DataError):
+        ml.open(path, format="tfrecord")
+    assert as_rows(ml.open(path, toy.tokenizer())) == ROWS

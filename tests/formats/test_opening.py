@@ -69,6 +69,13 @@ def test_mistakes_get_their_remedy(tmp_path):
             ml.open(path, **options)
 
 
+@pytest.mark.parametrize("format", ["tfrecord", "megatron"])
+def test_an_exported_file_is_not_opened_as_another_format(tmp_path, format):
+    (file,) = ml.export(ml.Loader(toy.sample(), 32), tmp_path, format).files
+    with pytest.raises(ml.OptionError, match=f"was exported as {format}, not raw"):
+        ml.open(file, format="raw", seq_len=32, masked=True)
+
+
 def test_corpus_folders_and_megatron_files_open_as_one_corpus(tmp_path):
     parts = [toy.documents(6, seed) for seed in range(3)]
     naive.write_megatron(tmp_path / "a", parts[2])

@@ -40,7 +40,7 @@ def test_a_file_named_twice_is_read_once_with_a_warning(here):
 
 
 def test_what_describes_the_data_is_not_data(here):
-    for name in ("README.md", ".hidden", "_SUCCESS", ".git/config", "dataset_info.json"):
+    for name in ("README.md", ".hidden", "_SUCCESS", ".git/config", "lost+found/#12", "dataset_info.json"):
         saved(here, f"data/{name}", "not a document")
     (here / "data/sub/loop").symlink_to(here / "data")
     assert read("data").texts == ["2", "10", "sub/1"]

@@ -18,9 +18,10 @@ VERSION = 1
 FEATURES: frozenset[str] = frozenset()
 """The `required_features` that this version understands."""
 REPAIR = "Copy the corpus again, or rebuild it with --overwrite."
+PLAIN_NAME = re.compile(r"\w[\w.-]*")
+"""A name that can't lead out of its folder."""
 
 _SEAL = re.compile(rb'"checksum": "([0-9a-f]{32})"\n}\n\Z')
-_PLAIN_NAME = re.compile(r"\w[\w.-]*")
 
 
 def checksum(data: Any) -> str:
@@ -73,7 +74,8 @@ def read_manifest(folder: Path) -> dict[str, Any]:
     if manifest["version"] != VERSION or unknown:
         needs = f"the features {', '.join(unknown)}" if unknown else f"format version {manifest['version']}"
         raise DataError(f"{folder}: needs {needs}, which this maskloom does not have. Upgrade maskloom.")
-    for name in (*manifest["files"], *(shard["name"] for shard in manifest["shards"])):
-        if not _PLAIN_NAME.fullmatch(name):
+    in_shards = set().union(*(shard["files"] for shard in manifest["shards"]))
+    for name in (*manifest["files"], *(shard["name"] for shard in manifest["shards"]), *in_shards):
+        if not PLAIN_NAME.fullmatch(name):
             raise DataError(f"{path}: names the file {name!r}, which is not inside the corpus. {REPAIR}")
     return manifest

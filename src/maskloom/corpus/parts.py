@@ -9,6 +9,7 @@ import numpy as np
 import xxhash
 
 from maskloom.corpus.stored import FILE, LABEL, LINE, NUMBER
+from maskloom.tokenizer.encoded import offsets_of
 
 
 class Part(NamedTuple):
@@ -41,12 +42,8 @@ class Part(NamedTuple):
         counts, lengths = np.diff(self.documents), np.diff(self.sentences)
         kept_sentences = np.repeat(keep, counts)
         tokens = self.tokens[np.repeat(kept_sentences, lengths)]
-        sentences, documents = _offsets(lengths[kept_sentences]), _offsets(counts[keep])
+        sentences, documents = offsets_of(lengths[kept_sentences]), offsets_of(counts[keep])
         return Part(tokens, sentences, documents, self.hashes[keep], self.origins[keep], self.labels)
-
-
-def _offsets(lengths: np.ndarray) -> np.ndarray:
-    return np.concatenate([np.zeros(1, np.int64), np.cumsum(lengths)])
 
 
 def token_dtype(vocab_size: int) -> str:

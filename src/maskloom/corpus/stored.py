@@ -14,7 +14,7 @@ from maskloom.corpus.manifest import REPAIR, SHARDS, WORK, checksum, file_checks
 from maskloom.corpus.shard import Origin, Shard
 from maskloom.errors import DataError, OptionError
 from maskloom.files import map_file
-from maskloom.tokenizer import Tokenizer
+from maskloom.tokenizer.tokenizer import Tokenizer, same_vocabulary
 
 HEADER_BYTES = 128
 FILE, LINE, NUMBER, LABEL = range(4)
@@ -98,7 +98,7 @@ def open_corpus(path: str | os.PathLike[str], tokenizer: Tokenizer | None = None
     # Read now, so that a later overwrite can't slip another tokenizer under this corpus.
     if checksum(stored.json.encode()) != manifest["files"]["tokenizer.json"]:
         raise _mismatch(folder / "tokenizer.json")
-    if tokenizer is not None and tokenizer.digest != stored.digest and _pieces(tokenizer) != _pieces(stored):
+    if tokenizer is not None and not same_vocabulary(stored, tokenizer):
         raise OptionError(
             f"{path}: was built with another vocabulary than the given tokenizer's. Leave `tokenizer` out, "
             f"or give roles to the corpus's own: ml.Tokenizer({str(path)!r}, mask=...)."
@@ -107,10 +107,6 @@ def open_corpus(path: str | os.PathLike[str], tokenizer: Tokenizer | None = None
     shards = [StoredShard(prefix + entry["name"], entry, manifest["token_dtype"]) for entry in manifest["shards"]]
     chosen = stored if tokenizer is None else tokenizer
     return Corpus(shards, chosen, digest=manifest["digest"], path=folder, manifest=manifest)
-
-
-def _pieces(tokenizer: Tokenizer) -> list[str]:
-    return tokenizer.pieces(range(tokenizer.vocab_size))
 
 
 def check_file(path: Path, expected: str) -> None:

@@ -27,7 +27,7 @@ def verify_corpus(path: str | os.PathLike[str], progress: Callable[[int, int], N
     done = 0
     for shard in cast(list[StoredShard], corpus.shards):
         for name, expected in shard.entry["files"].items():
-            files.append(Path(shard.name, Path(name).name))
+            files.append(Path(shard.name, name))
             check_file(files[-1], expected)
         # A copy, whose maps end with it.
         _check_values(StoredShard(shard.name, shard.entry, shard.token_dtype), corpus.tokenizer.vocab_size)

@@ -10,11 +10,12 @@ from typing import Any
 import numpy as np
 
 from maskloom.corpus import Corpus
+from maskloom.corpus.stored import is_corpus
 from maskloom.errors import DataWarning, InputError, OptionError, check_choice
 from maskloom.text.documents import parse
 from maskloom.text.inputs import find_sources
 from maskloom.text.reading import Reading
-from maskloom.tokenizer import Tokenizer
+from maskloom.tokenizer.tokenizer import Tokenizer, same_vocabulary
 
 BLOCK_BYTES = 1 << 20
 
@@ -23,7 +24,7 @@ Document = str | np.ndarray
 
 def opened(data: Any, tokenizer: Any) -> tuple[Any, Tokenizer]:
     """`data`, with a corpus folder opened, and the tokenizer that goes with it."""
-    if isinstance(data, str | os.PathLike) and _is_corpus(os.fspath(data)):
+    if isinstance(data, str | os.PathLike) and _names_corpus(os.fspath(data)):
         from maskloom.formats import open as open_data
 
         data = open_data(data)
@@ -32,7 +33,7 @@ def opened(data: Any, tokenizer: Any) -> tuple[Any, Tokenizer]:
             raise OptionError("this data needs a tokenizer. Give the model's: a hub name, a folder or a live object.")
         return data, data.tokenizer
     tokenizer = Tokenizer(tokenizer)
-    if isinstance(data, Corpus) and not _same_vocabulary(data.tokenizer, tokenizer):
+    if isinstance(data, Corpus) and not same_vocabulary(data.tokenizer, tokenizer, may_add=True):
         raise OptionError(
             f"this corpus was built with another vocabulary than that of {tokenizer.name!r}. "
             "Give the text itself, or build the corpus with the model's tokenizer."
@@ -40,14 +41,8 @@ def opened(data: Any, tokenizer: Any) -> tuple[Any, Tokenizer]:
     return data, tokenizer
 
 
-def _is_corpus(path: str) -> bool:
-    return all(os.path.isfile(os.path.join(path, name)) for name in ("manifest.json", "tokenizer.json"))
-
-
-def _same_vocabulary(built: Tokenizer, given: Tokenizer) -> bool:
-    """Roles and added tokens, such as a pad, change no id."""
-    ids = range(built.vocab_size)
-    return built == given or (built.vocab_size <= given.vocab_size and built.pieces(ids) == given.pieces(ids))
+def _names_corpus(path: str) -> bool:
+    return os.path.isdir(folder := path if os.path.lexists(path) else os.path.expanduser(path)) and is_corpus(folder)
 
 
 def reading_of(options: dict[str, Any]) -> Reading:

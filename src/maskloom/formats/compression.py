@@ -67,4 +67,4 @@ def decoded_head(path: Path, text: bool = False) -> bytes:
 
 def decoded(path: Path, text: bool = False) -> np.ndarray:
     """uint8: the content, mapped from the cache. Text becomes UTF-8."""
-    return derived(path, "content", lambda: _pieces(path, text), large=True)
+    return derived(path, "content", lambda: _pieces(path, text), large=True, depends="text" * text)

@@ -1,7 +1,6 @@
 """An export's folder. `export.json` lists its files with their checksums, and says what the formats can't."""
 
 import os
-import re
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -10,8 +9,9 @@ from typing import Any
 
 import msgspec
 
-from maskloom.corpus.manifest import file_checksum, seal
-from maskloom.errors import DataError, OptionError
+from maskloom.corpus.manifest import PLAIN_NAME, file_checksum, seal
+from maskloom.corpus.ownership import names_in, not_ours
+from maskloom.errors import DataError
 from maskloom.formats.cache import locked
 
 MANIFEST, TOKENIZER, WORK = "export.json", "tokenizer.json", ".exporting"
@@ -19,7 +19,6 @@ _JOURNAL = ".replacing"
 """Lists the files that are ours while old ones give way to new ones."""
 _KIND = "maskloom-export"
 _VERSION = 1
-_PLAIN_NAME = re.compile(r"\w[\w.-]*")
 
 
 def read_export(folder: Path) -> dict[str, Any] | None:
@@ -41,17 +40,11 @@ def _read_manifest(folder: Path) -> dict[str, Any] | None:
         return None
     with suppress(msgspec.DecodeError, UnicodeError):
         manifest = msgspec.json.decode(text, type=dict)
-        if seal(manifest) == text and all(map(_PLAIN_NAME.fullmatch, [*manifest["files"], *manifest["data"]])):
+        if seal(manifest) == text and all(map(PLAIN_NAME.fullmatch, [*manifest["files"], *manifest["data"]])):
             if manifest["version"] != _VERSION:
                 raise DataError(f"{path}: has version {manifest['version']}, which is newer. Upgrade maskloom.")
             return manifest
     raise DataError(f"{path}: does not match its own checksum. Copy it again, or delete the folder and export again.")
-
-
-def output_folder(output: Any) -> Path:
-    if not isinstance(output, str | os.PathLike) or not os.fspath(output) or "://" in os.fspath(output):
-        raise OptionError(f"output={output!r} must be the path of a folder on a mounted file system.")
-    return Path(os.path.abspath(os.path.expanduser(output)))
 
 
 @contextmanager
@@ -61,12 +54,9 @@ def staging(folder: Path) -> Iterator[Path]:
     try:
         folder.mkdir(parents=True, exist_ok=True)
         with locked(folder):
-            others = set(os.listdir(folder)) - {WORK, _JOURNAL, "lost+found", ".DS_Store"}
+            others = names_in(folder) - {WORK, _JOURNAL}
             if others and not _our_files(folder):
-                raise DataError(
-                    f"{folder}: holds files that are not an export, such as {min(others)!r}, and those are never "
-                    "overwritten. Choose a new or empty folder."
-                )
+                raise not_ours(folder, others, "an export")
             shutil.rmtree(folder / WORK, ignore_errors=True)
             (folder / WORK).mkdir(parents=True)
             try:
@@ -105,6 +95,6 @@ def commit(folder: Path, facts: dict[str, Any]) -> dict[str, Any]:
 
 def _our_files(folder: Path) -> set[str]:
     with suppress(FileNotFoundError):
-        return set(filter(_PLAIN_NAME.fullmatch, (folder / _JOURNAL).read_text(errors="replace").split("\n")))
+        return set(filter(PLAIN_NAME.fullmatch, (folder / _JOURNAL).read_text(errors="replace").split("\n")))
     manifest = _read_manifest(folder)
     return {*manifest["files"], MANIFEST} if manifest else set()

@@ -20,6 +20,7 @@ from maskloom.formats.compression import decoded, decoded_head
 from maskloom.formats.records import REMEDY, FileRecords, RowFault, refuse
 from maskloom.formats.writer import Writer
 from maskloom.layouts.columns import token_types
+from maskloom.text.sniff import COMPRESSED_SUFFIXES
 
 _Small = Annotated[int, msgspec.Meta(ge=0, le=1 << 24)]
 _LINE = re.compile(rb"[^\n]*\n?")
@@ -45,7 +46,7 @@ _decode_row = msgspec.json.Decoder(_Row).decode
 
 
 def metrics_of(path: Path) -> Path:
-    name = re.sub(r"\.(gz|zst|bz2|xz)$", "", path.name)
+    name = path.stem if path.suffix.lower() in COMPRESSED_SUFFIXES else path.name
     return path.with_name(f"{Path(name).stem}_metrics.json")
 
 

@@ -13,7 +13,7 @@ from maskloom.errors import DataError, OptionError, check_choice, check_flag, ch
 from maskloom.examples import RowShape
 from maskloom.formats.exported import TOKENIZER, read_export
 from maskloom.formats.records import REMEDY, Reading, Records
-from maskloom.tokenizer import Tokenizer
+from maskloom.tokenizer.tokenizer import Tokenizer, same_vocabulary
 
 _READERS = {
     "tfrecord": ("tfrecord.reader", "TFRecords"),
@@ -67,6 +67,9 @@ def open(
     if format not in (None, *kinds):
         raise OptionError(f"format={format!r}, but {next(iter(found))} is {next(iter(kinds))}. Leave format out.")
     exports = find_exports([file for file, kind in found.items() if kind != "corpus"])
+    for file, manifest in exports.items():
+        if format not in (None, manifest["format"]):
+            raise OptionError(f"{file}: was exported as {manifest['format']}, not {format}. Leave format out.")
     reading = replace(reading, tokenizer=_choose_tokenizer(reading.tokenizer, exports))
     data = _open_records(found, reading, exports) if kinds.keys() <= _READERS.keys() else _open_corpora(found, reading)
     for file, manifest in exports.items():  # last, because a reader's own error names the record
@@ -87,7 +90,7 @@ def _choose_tokenizer(given: Tokenizer | None, exports: Exports) -> Tokenizer | 
             check_file(folder / TOKENIZER, manifest["files"][TOKENIZER]["checksum"])
             own = Tokenizer.restore(folder / TOKENIZER, manifest["tokenizer"])
             chosen = chosen or own
-            if chosen != own and chosen.pieces(range(chosen.vocab_size)) != own.pieces(range(own.vocab_size)):
+            if not same_vocabulary(own, chosen):
                 raise OptionError(f"{folder}: was exported with another vocabulary than that of {chosen.name}.")
     return chosen
 

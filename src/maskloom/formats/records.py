@@ -46,6 +46,11 @@ class RowFault(Exception):
         self.row, self.problem = row, problem
 
 
+def record_error(where: str, problem: str) -> DataError:
+    """A problem that ends in a period has given its own remedy."""
+    return DataError(f"{where}: {problem}" + ("" if problem.endswith(".") else f". {REMEDY}"))
+
+
 def refuse(wrong: np.ndarray | np.bool_, problem: str) -> None:
     """Raise for the first row in which anything is `wrong`."""
     if wrong.any():
@@ -156,8 +161,7 @@ class FileRecords(Records):
 
     def error(self, index: int, problem: str) -> DataError:
         origin = self.origin(index)
-        remedy = "" if problem.endswith(".") else f". {REMEDY}"
-        return DataError(f"{origin.file}, {self.unit} {origin.line}: {problem}{remedy}")
+        return record_error(f"{origin.file}, {self.unit} {origin.line}", problem)
 
     @property
     def _name(self) -> str:

@@ -68,11 +68,10 @@ def _verify_records(records: FileRecords, progress: Progress | None) -> Counter[
         examples = records.read(np.arange(first, min(first + step, len(records))))
         highest = np.maximum(examples.inputs, examples.labels).max(axis=1)
         if records.tokenizer is not None and (wrong := highest >= records.tokenizer.vocab_size).any():
-            origin = records.origin(first + int(wrong.argmax()))
-            where = f"{origin.file}, {records.unit} {origin.line}"
-            raise DataError(
-                f"{where}: the id {highest[wrong][0]} is outside the vocabulary of {records.tokenizer.vocab_size:,}. "
-                "Either the tokenizer is not the one that made this data, or the file is damaged."
+            raise records.error(
+                first + int(wrong.argmax()),
+                f"the id {highest[wrong][0]} is outside the vocabulary of {records.tokenizer.vocab_size:,}. "
+                "Either the tokenizer is not the one that made this data, or the file is damaged.",
             )
         counts.update(tokens=int(examples.lengths.sum()), targets=int((examples.labels != IGNORE).sum()))
         if progress:

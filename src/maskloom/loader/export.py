@@ -12,10 +12,11 @@ from typing import Any
 import numpy as np
 
 from maskloom.corpus.corpus import Corpus
+from maskloom.corpus.ownership import output_path
 from maskloom.errors import DataError, OptionError, check_choice, check_flag, check_int
 from maskloom.examples import IGNORE
 from maskloom.files import usable_cores
-from maskloom.formats.exported import TOKENIZER, commit, output_folder, staging
+from maskloom.formats.exported import TOKENIZER, commit, staging
 from maskloom.formats.records import RowFault
 from maskloom.formats.writer import Writer
 from maskloom.loader.loader import Loader
@@ -80,7 +81,7 @@ def export(
     ):
         if given and format not in formats:
             raise OptionError(f"{name} applies to {', '.join(formats)}, and not to {format}. Leave it out.")
-    folder, data = output_folder(output), loader.data if isinstance(loader, Loader) else loader
+    folder, data = output_path(output), loader.data if isinstance(loader, Loader) else loader
     report = progress or (lambda done, total: None)
     if format == "megatron":
         if not isinstance(data, Corpus):

@@ -214,3 +214,10 @@ class Tokenizer:
         import tokenizers
 
         return tokenizers.Tokenizer.from_str(self.json)
+
+
+def same_vocabulary(first: Tokenizer, second: Tokenizer, *, may_add: bool = False) -> bool:
+    """Whether ids mean the same to both, whatever their roles. With `may_add`, `second` may have more at the end."""
+    ids = range(first.vocab_size)
+    fits = first.vocab_size <= second.vocab_size if may_add else first.vocab_size == second.vocab_size
+    return first == second or (fits and first.pieces(ids) == second.pieces(ids))

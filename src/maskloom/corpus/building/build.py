@@ -13,6 +13,7 @@ from maskloom.corpus.stored import is_corpus, open_corpus
 from maskloom.errors import OptionError, check_choice, check_flag, check_int
 from maskloom.text.inputs import find_sources
 from maskloom.text.reading import MAX_DOCUMENT_BYTES, MAX_JSON_DEPTH, MAX_LINE_BYTES, Reading
+from maskloom.text.sentences import SPLITS
 from maskloom.tokenizer import Tokenizer
 
 SHARD_TOKENS = 1 << 28
@@ -64,7 +65,7 @@ def build(
         max_line_bytes=max_line_bytes,
         max_json_depth=max_json_depth,
     )
-    check_choice("split", split, ("sentence", "paragraph", "line", "none"))
+    check_choice("split", split, SPLITS)
     for name, flag in {"dedupe": dedupe, "overwrite": overwrite, "append": append, "progress": progress}.items():
         check_flag(name, flag)
     if overwrite and append:

@@ -13,8 +13,9 @@ from pathlib import Path
 from typing import Any
 
 from maskloom.corpus.manifest import MANIFEST, SHARDS, WORK, checksum, has_manifest, read_manifest, seal
+from maskloom.corpus.ownership import names_in, not_ours, output_path
 from maskloom.corpus.writer import write_file
-from maskloom.errors import DataError, DataWarning, OptionError
+from maskloom.errors import DataError, DataWarning
 
 log = logging.getLogger("maskloom")
 
@@ -36,20 +37,15 @@ def writing(folder: Path) -> Iterator[None]:
 
 def output_folder(output: Any) -> Path:
     """The absolute path of a folder that is new, empty or ours."""
-    if not isinstance(output, str | os.PathLike) or not os.fspath(output) or "://" in os.fspath(output):
-        raise OptionError(f"output={output!r} must be the path of a folder on a mounted file system.")
-    folder = Path(os.path.abspath(os.path.expanduser(output)))
+    folder = output_path(output)
     try:
-        names = set(os.listdir(folder)) - {"lost+found", ".DS_Store"}
+        names = names_in(folder)
     except FileNotFoundError:
         return folder
     except OSError as error:
         raise DataError(f"{output}: can't hold a corpus ({error.strerror}). Choose a new or empty folder.") from error
     if names and WORK not in names and not has_manifest(folder):
-        raise DataError(
-            f"{output}: holds files that are not a corpus, such as {min(names)!r}, and those are never overwritten. "
-            "Choose a new or empty folder."
-        )
+        raise not_ours(output, names, "a corpus")
     return folder
 
 

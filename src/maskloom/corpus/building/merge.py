@@ -66,7 +66,8 @@ def _open(given: Any) -> tuple[Path, Corpus]:
         given = given.path
     if not isinstance(given, str | os.PathLike):
         raise OptionError(f"{given!r} is neither a corpus nor the path of one.")
-    return Path(given), open_corpus(given)
+    path = Path(given if os.path.lexists(given) else os.path.expanduser(given))
+    return path, open_corpus(path)
 
 
 def _adopt_shard(source: Path, entry: Entry, folder: Path) -> None:

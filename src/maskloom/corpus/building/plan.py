@@ -11,7 +11,7 @@ from maskloom.corpus.manifest import checksum
 from maskloom.errors import InputError
 from maskloom.files import atomic_path, cache_folder
 from maskloom.text.blocks import Block
-from maskloom.text.inputs import local_source
+from maskloom.text.paths import local_source
 from maskloom.text.reading import Reading
 from maskloom.text.sources import Source
 

@@ -11,11 +11,10 @@ from maskloom.formats.slots import convert_row
 from maskloom.formats.tfrecord.crc import crc_follows, little_endian
 from maskloom.formats.tfrecord.offsets import FOOTER, HEADER
 from maskloom.formats.tfrecord.parsing import Schema, parse_into
-from maskloom.kernel import array_at, inline, kernel, prefetch
+from maskloom.kernel import CACHE_LINE, array_at, inline, kernel, prefetch
 
 FILE = np.dtype([("data", "i8"), ("size", "i8"), ("offsets", "i8"), ("records", "i8")])
 """The addresses and lengths of a file's bytes and offsets."""
-_CACHE_LINE = 64
 _AHEAD = 4
 _UNREADABLE = -1
 
@@ -73,7 +72,7 @@ def _locate(table: np.ndarray, files: np.ndarray, places: np.ndarray, extents: n
 def _read(work: _Work, row: int, schema: Schema, values: np.ndarray) -> bool:
     extents = work.extents
     if row + _AHEAD < len(extents):  # shuffled records lie far apart, where the processor can't foresee them
-        for offset in range(0, min(extents[row + _AHEAD, 1], 4096) + _CACHE_LINE, _CACHE_LINE):
+        for offset in range(0, min(extents[row + _AHEAD, 1], 4096) + CACHE_LINE, CACHE_LINE):
             prefetch(extents[row + _AHEAD, 0] + offset)
     record = array_at(extents[row, 0], extents[row, 1], np.uint8)
     end = len(record) - FOOTER

@@ -6,12 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from maskloom.errors import DataError
 from maskloom.examples import Examples, RowShape
 from maskloom.files import map_file
 from maskloom.formats import slots
 from maskloom.formats.compression import decoded, decoded_head
-from maskloom.formats.records import REMEDY, FileRecords, RowFault
+from maskloom.formats.records import FileRecords, RowFault, record_error
 from maskloom.formats.tfrecord import graphcore
 from maskloom.formats.tfrecord.batches import FILE, BatchReader, Unreadable
 from maskloom.formats.tfrecord.crc import ends_in_crc
@@ -50,8 +49,7 @@ class TFRecords(FileRecords):
                 raise RowFault(0, "it has room for no tokens")
             _check_values(features, (graphcore if packed else slots).widths(shape))
         except RowFault as fault:
-            remedy = "" if fault.problem.endswith(".") else f". {REMEDY}"
-            raise DataError(f"{self.paths[file]}, record 1: {fault.problem}{remedy}") from None
+            raise record_error(f"{self.paths[file]}, record 1", fault.problem) from None
         return shape
 
     def _examples(self, files: np.ndarray, places: np.ndarray) -> Examples:
