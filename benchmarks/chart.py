@@ -13,7 +13,8 @@ def draw(results, unit):
     bars |= {result.name: (result.ours.median, OURS) for result in results}
     longest, height = max(rate for rate, _ in bars.values()), ROW * (len(bars) + 2)
     parts = [
-        f'<svg xmlns="http://www.w3.org/2000/svg" width="720" height="{height}" font-family="sans-serif" font-size="13">',
+        f'<svg xmlns="http://www.w3.org/2000/svg" width="720" height="{height}" font-family="sans-serif"',
+        'font-size="13">',
         '<rect width="100%" height="100%" fill="#fff"/>',
         f'<text x="{LABELS}" y="18">{escape(unit)}: maskloom in blue, baselines in grey</text>',
     ]

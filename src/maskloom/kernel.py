@@ -1,6 +1,7 @@
 """The one decorator that owns Numba's settings, and the few low-level operations that kernels share."""
 
 import hashlib
+import math
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -87,10 +88,10 @@ def fill(values: Any, value: float) -> None:
         values[index] = value
 
 
-def aligned_empty(rows: int, width: int, dtype: Any) -> np.ndarray:
+def aligned_empty(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
     """As `np.empty`, but starting on a cache line, so that vector stores don't straddle two."""
-    block = np.empty(rows * width * np.dtype(dtype).itemsize + CACHE_LINE, np.uint8)
-    return np.ndarray((rows, width), dtype, block, -block.__array_interface__["data"][0] % CACHE_LINE)
+    block = np.empty(math.prod(shape) * np.dtype(dtype).itemsize + CACHE_LINE, np.uint8)
+    return np.ndarray(shape, dtype, block, -block.__array_interface__["data"][0] % CACHE_LINE)
 
 
 @inline

@@ -12,14 +12,14 @@ def wide_columns(examples: Examples) -> tuple[np.ndarray, np.ndarray, np.ndarray
     """int64 [B, L]: inputs, 1 on tokens and 0 on padding, and labels."""
     if examples.token_mask is not None:
         return examples.inputs, examples.token_mask, examples.labels
-    inputs, mask, labels = (aligned_empty(*examples.inputs.shape, np.int64) for _ in range(3))
+    inputs, mask, labels = (aligned_empty(examples.inputs.shape, np.int64) for _ in range(3))
     _widen(examples.inputs, examples.labels, examples.bounds, inputs, mask, labels)
     return inputs, mask, labels
 
 
 def wide_pair_columns(examples: Examples) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """int64 [B, L], for rows that are not packed: inputs, 1 on tokens and 0 on padding, and token types."""
-    inputs, mask, types = (aligned_empty(*examples.inputs.shape, np.int64) for _ in range(3))
+    inputs, mask, types = (aligned_empty(examples.inputs.shape, np.int64) for _ in range(3))
     _widen_pairs(
         examples.inputs, examples.bounds, examples.second_starts, examples.shape.second_type, (inputs, mask, types)
     )
@@ -28,14 +28,14 @@ def wide_pair_columns(examples: Examples) -> tuple[np.ndarray, np.ndarray, np.nd
 
 def numbered_columns(examples: Examples) -> tuple[np.ndarray, np.ndarray]:
     """int32 [B, L]: each token's sequence from 1, and its position in that from 0. Both are 0 on padding."""
-    segments, positions = (aligned_empty(*examples.inputs.shape, np.int32) for _ in range(2))
+    segments, positions = (aligned_empty(examples.inputs.shape, np.int32) for _ in range(2))
     _number(examples.bounds, segments, positions)
     return segments, positions
 
 
 def token_types(examples: Examples, dtype: object) -> np.ndarray:
     """[B, L]: the template's type on each pair's B and on what closes it; 0 elsewhere."""
-    types: np.ndarray = aligned_empty(*examples.inputs.shape, dtype)
+    types: np.ndarray = aligned_empty(examples.inputs.shape, dtype)
     _mark_seconds(examples.bounds, examples.second_starts, examples.shape.second_type, types)
     return types
 

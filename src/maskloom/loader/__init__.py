@@ -1,6 +1,6 @@
 """Order, mixing, prefetch, state, step planning and export."""
 
-from maskloom.loader.export import export
+from maskloom.loader.exporting import export
 from maskloom.loader.loader import Loader
 from maskloom.loader.mix import Mix
 from maskloom.loader.steps import plan_steps

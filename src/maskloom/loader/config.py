@@ -97,7 +97,7 @@ def _side(data: Any, split: Any, key: str) -> Corpus:
 def _load(config: Config) -> Any:
     if config is None or isinstance(config, Mapping):
         return OmegaConf.create(dict(config or {}))
-    data = Path(config).read_bytes()
+    data = Path(config).expanduser().read_bytes()
     return OmegaConf.create(data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"))
 
 

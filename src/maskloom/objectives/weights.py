@@ -37,7 +37,9 @@ class WeightTable(NamedTuple):
 def weight_table(
     source: Mapping[str, float] | str | os.PathLike[str], power: float, tokenizer: Tokenizer
 ) -> WeightTable:
-    name, weights = ("word_weights", source) if isinstance(source, Mapping) else (str(source), _read(Path(source)))
+    name, weights = (
+        ("word_weights", source) if isinstance(source, Mapping) else (str(source), _read(Path(source).expanduser()))
+    )
     for word, weight in weights.items():
         number = isinstance(weight, int | float | Real) and not isinstance(weight, bool)
         if not (isinstance(word, str) and number and abs(weight) < 1e308):

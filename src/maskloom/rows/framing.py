@@ -50,9 +50,9 @@ def start_framing(
     """Examples that mean nothing until the framing is done."""
     count, sequences, dtype = len(rows.extents), shape.max_per_row, np.int64 if wide else np.int32
     out = _Out(
-        inputs=aligned_empty(count, shape.seq_len, dtype),
-        labels=aligned_empty(count, shape.seq_len, dtype),
-        token_mask=aligned_empty(count, shape.seq_len * wide, dtype),
+        inputs=aligned_empty((count, shape.seq_len), dtype),
+        labels=aligned_empty((count, shape.seq_len), dtype),
+        token_mask=aligned_empty((count, shape.seq_len * wide), dtype),
         bounds=np.empty((count, sequences + 1), np.int32),
         second_starts=np.empty((count, sequences), np.int32),
         pair_labels=np.empty((count, sequences), np.int32),
