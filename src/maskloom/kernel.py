@@ -4,13 +4,16 @@ import hashlib
 import math
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
+from pickle import UnpicklingError
 from typing import Any, TypeVar, cast
 
 import numba
 import numpy as np
 from llvmlite import ir
 from numba.core import cgutils, event, types
+from numba.core.caching import FunctionCache
 from numba.extending import intrinsic
 
 from maskloom.files import cache_folder
@@ -33,14 +36,32 @@ def kernel(function: Function) -> Function:
     A kernel can't allocate or return arrays, and checks no indices unless NUMBA_BOUNDSCHECK=1: its Python caller
     allocates and validates.
     """
-    folder = cache_folder("kernels")
+    dispatcher, folder = numba.njit(function, **_OPTIONS), cache_folder("kernels")
     users_folder = numba.config.CACHE_DIR
     try:
         if folder is not None:
             numba.config.CACHE_DIR = str(folder / _digest(function.__globals__))
-        return cast(Function, numba.njit(function, cache=folder is not None, **_OPTIONS))
+            with suppress(RuntimeError):  # no folder can be made there
+                dispatcher._cache = _ForgivingCache(function)
     finally:
         numba.config.CACHE_DIR = users_folder
+    return cast(Function, dispatcher)
+
+
+class _ForgivingCache(FunctionCache):
+    """A full or damaged cache costs a compilation, not the run."""
+
+    def load_overload(self, *arguments: Any) -> Any:
+        try:
+            return super().load_overload(*arguments)
+        except Exception:  # damaged bytes can fail in any way
+            with suppress(OSError):
+                self.flush()
+            return None
+
+    def save_overload(self, *arguments: Any) -> None:
+        with suppress(OSError, EOFError, UnpicklingError):
+            super().save_overload(*arguments)
 
 
 def inline(function: Function) -> Function:
@@ -70,7 +91,9 @@ class _CompileNotice(event.Listener):
     said = False
 
     def on_start(self, started: Any) -> None:
-        if not self.said and started.data["dispatcher"].py_func.__module__.startswith("maskloom."):
+        # Numba reports the whole process's compiling, and others' functions may have no module.
+        module = getattr(getattr(started.data["dispatcher"], "py_func", None), "__module__", None)
+        if not self.said and str(module).startswith("maskloom."):
             self.said = True
             print("maskloom: compiling kernels for this machine; later runs load them from a cache.", file=sys.stderr)
 

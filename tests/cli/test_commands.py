@@ -120,3 +120,21 @@ def test_the_demo_shows_masked_rows_and_a_speed():
 def test_the_example_model_learns():
     losses = [float(line.split()[-1]) for line in example("pretrain_bert.py", "--steps", "25").splitlines()]
     assert losses[-1] < losses[0] - 1.5
+
+
+def test_commands_are_not_held_to_options_that_they_do_not_use():
+    for command in ("show", "stats"):
+        assert run(command, toy.sample().path, "layout=hf", "rows.pack=true")
+    assert run("bench", toy.sample().path, "epoch=0", "--seconds", 0)
+
+
+def test_an_output_link_is_followed_and_not_replaced(tmp_path):
+    (tmp_path / "link.json").symlink_to("target.json")
+    run("stats", toy.sample().path, "--df", tmp_path / "link.json")
+    assert (tmp_path / "link.json").is_symlink()
+    assert "w5" in json.loads((tmp_path / "target.json").read_text())
+
+
+def test_a_narrow_output_encoding_is_no_failure():
+    result = maskloom("show", toy.sample().path, env={**os.environ, "PYTHONIOENCODING": "ascii"})
+    assert (result.returncode, "position 3" in result.stdout) == (0, True)

@@ -65,3 +65,8 @@ def test_a_bad_file_is_refused_by_name(content, tmp_path):
         (tmp_path / "recipe.yaml").write_text(content)
     with pytest.raises(ml.OptionError, match=r"recipe\.yaml"):
         ml.Loader.from_config(tmp_path / "recipe.yaml", data=toy.sample())
+
+
+def test_an_option_object_in_a_recipe_is_refused_rather_than_taken_for_the_default():
+    with pytest.raises(ml.OptionError, match=r"objective=Causal\(\) to from_config as a keyword"):
+        ml.Loader.from_config({"objective": ml.Causal()}, data=toy.sample())

@@ -107,3 +107,15 @@ def test_parts_must_share_a_tokenizer(tmp_path):
     other = toy.corpus([[[5]]], with_tokenizer=ml.Tokenizer(tmp_path / "vocab.txt"))
     with pytest.raises(ml.Error, match="different tokenizers"):
         ml.Mix({"a": (toy.sample(), 1), "b": (other, 1)})
+
+
+def test_positions_from_before_a_change_of_weights_are_refused_and_not_misremembered():
+    before, same, changed = mixed({"a": 7, "b": 3}), mixed({"a": 7, "b": 3}), mixed({"a": 1, "b": 1})
+    before.seek(10_000)
+    for loader in (same, changed):
+        loader.load_state_dict(before.state_dict())
+    assert fingerprints([same.batch_at(8000)]) == fingerprints([before.batch_at(8000)])
+    changed.seek(8000)
+    for use in (lambda: changed.batch_at(8000), changed.state_dict, lambda: next(iter(changed))):
+        with pytest.raises(ml.OptionError, match="changed at or before position 10,000"):
+            use()

@@ -219,3 +219,12 @@ def test_ranks_are_found_when_iterating(monkeypatch):
 def test_wrong_arguments_are_refused(options, message):
     with pytest.raises(ml.OptionError, match=message):
         list(make(**options))
+
+
+@pytest.mark.parametrize("inner", [lambda loader: next(iter(loader)), list])
+def test_a_replay_is_whole_whatever_other_loops_do_meanwhile(inner):
+    loader, batches = make(16, epoch=0, last="pad"), []
+    for batch in islice(loader, 2 * len(loader)):
+        batches.append(batch)
+        inner(loader)
+    assert fingerprints(batches) == fingerprints(loader)

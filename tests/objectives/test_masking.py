@@ -171,6 +171,8 @@ def test_shares_that_add_up_to_1_keep_no_token(mask_share, random_share):
         ({"rate": float("nan")}, "rate=nan"),
         ({"unit": "words"}, "Did you mean 'word'"),
         ({"max_predictions": 1.5}, "whole number"),
+        ({"max_predictions": 2**70}, "whole number from 1"),
+        ({"word_weights": {"a": 1}, "power": 1e308}, "power=1e"),
         ({"power": -1}, "Give word_weights"),
         ({"word_weights": {"a": 1}, "unit": "span"}, "single words"),
     ],

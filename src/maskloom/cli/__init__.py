@@ -1,5 +1,6 @@
 """The command line: it parses, calls and prints. Commands import their work late, to keep `--help` quick."""
 
+import io
 import sys
 import warnings
 from typing import Any
@@ -34,6 +35,8 @@ def _show_warning(message: Warning | str, *details: Any, **more: Any) -> None:
 
 def main() -> None:
     warnings.showwarning = _show_warning
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # its encoding may lack the data's characters
     try:
         app(prog_name="maskloom")
     except Error as error:

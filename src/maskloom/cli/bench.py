@@ -23,7 +23,7 @@ def bench(
 ) -> None:
     """Measure how fast this recipe's NumPy batches come on this machine."""
     seconds = check_number("--seconds", seconds, 0)
-    loader = open_loader(data, config, overrides, tokenizer, format, last="wrap")
+    loader = open_loader(data, config, [*(overrides or ()), "epoch=null"], tokenizer, format, last="wrap")
     print_speed(loader, seconds, as_json)
 
 

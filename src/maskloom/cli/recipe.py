@@ -22,6 +22,9 @@ TokenizerName = Annotated[str | None, typer.Option("--tokenizer", help="For file
 Format = Annotated[str | None, typer.Option("--input-format", help="For files whose content does not tell.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
+ANY_ROWS = "layout=null"
+"""The override of commands that lay out no batch, and so should not be held to the recipe's layout."""
+
 
 def open_loader(
     data: str | None,

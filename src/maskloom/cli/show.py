@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from maskloom.cli.recipe import Config, Data, Format, Json, Overrides, TokenizerName, open_loader
+from maskloom.cli.recipe import ANY_ROWS, Config, Data, Format, Json, Overrides, TokenizerName, open_loader
 from maskloom.errors import check_int
 from maskloom.markup import printable
 
@@ -28,7 +28,7 @@ _BRACKETS = {"masked": ("⟦", "⟧"), "replaced": ("⟦", "⟧"), "kept": ("⟨
 def show(
     data: Data = None,
     overrides: Overrides = None,
-    position: Annotated[int, typer.Option(help="Of the first row. Step s starts at s × the global batch size.")] = 0,
+    position: Annotated[int, typer.Option(help="Of the first row: loader.position before a batch is taken.")] = 0,
     count: Annotated[int, typer.Option("--count", "-n", help="How many rows.")] = 4,
     config: Config = None,
     tokenizer: TokenizerName = None,
@@ -37,7 +37,7 @@ def show(
 ) -> None:
     """Print decoded rows, with their targets marked and the file and line of their text."""
     first, count = check_int("--position", position, 0, 2**62), check_int("--count", count, 1, 1 << 20)
-    loader = open_loader(data, config, overrides, tokenizer, format)
+    loader = open_loader(data, config, [*(overrides or ()), ANY_ROWS], tokenizer, format)
     (_print_json if as_json else print_rows)(loader, range(first, first + count))
 
 

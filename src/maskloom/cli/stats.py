@@ -2,12 +2,13 @@
 
 import json
 import sys
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from maskloom.cli.recipe import Config, Data, Format, Json, Overrides, TokenizerName, open_data, open_loader
+from maskloom.cli.recipe import ANY_ROWS, Config, Data, Format, Json, Overrides, TokenizerName, open_data, open_loader
 from maskloom.errors import DataError, OptionError
 from maskloom.markup import printable
 
@@ -35,7 +36,7 @@ def stats(
         _write(df, json.dumps(corpus.document_frequencies(), ensure_ascii=False, indent=0))
         if not as_json and html is None:
             return
-    loader = open_loader(data, config, [*(overrides or ()), "shuffle=true"], tokenizer, format)
+    loader = open_loader(data, config, [*(overrides or ()), "shuffle=true", ANY_ROWS], tokenizer, format)
     statistics = measure(loader)
     if html is not None:
         _write(html, page(loader, statistics))
@@ -52,8 +53,9 @@ def _write(path: Path, text: str) -> None:
     from maskloom.files import atomic_path
 
     try:
-        with atomic_path(path) as temporary:
-            temporary.write_text(text, encoding="utf-8")
+        # A pipe or a device is written to, and a link is followed; neither is replaced.
+        with nullcontext(path) if path.exists() and not path.is_file() else atomic_path(path.resolve()) as target:
+            target.write_text(text, encoding="utf-8")
     except (OSError, ValueError) as error:
         raise DataError(
             f"{path}: can't be written ({getattr(error, 'strerror', error)}). Choose another file."

@@ -96,6 +96,9 @@ def _side(data: Any, split: Any, key: str) -> Corpus:
 
 def _load(config: Config) -> Any:
     if config is None or isinstance(config, Mapping):
+        for name, value in (config or {}).items():
+            if dataclasses.is_dataclass(value):  # OmegaConf would keep its fields and forget its kind
+                raise OptionError(f"a recipe holds plain values. Pass {name}={value!r} to from_config as a keyword.")
         return OmegaConf.create(dict(config or {}))
     data = Path(config).expanduser().read_bytes()
     return OmegaConf.create(data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"))

@@ -173,6 +173,8 @@ class Cursor:
                         position += stride
                         self._move(position)
                         yield batch
+                        if self._fixed_epoch is not None:  # each loop is a whole replay, whatever others did meanwhile
+                            self._move(position)
                         if self._position != position or not prefetcher.close.alive:
                             break
             finally:

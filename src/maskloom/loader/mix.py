@@ -86,16 +86,14 @@ class MixStream(Stream):
         for part, quota in enumerate(self._quotas):
             self._turns[self._pattern == part] = np.arange(quota)
         self._offsets = np.zeros(len(streams), np.int64)
+        self._known_from = 0
         self._absent: dict[str, Any] = {}
 
     def select(self, positions: np.ndarray) -> Selection:
+        self._check_known(int(positions[0]))
         periods, places = np.divmod(positions, PERIOD)
         parts = self._pattern[places]
         own = self._offsets[parts] + periods * self._quotas[parts] + self._turns[places]
-        if own.min() < 0:
-            raise OptionError(
-                f"position {positions[0]} is from before this Mix's weights changed. Use the old weights."
-            )
         found = [(rows, self._streams[part].select(own[rows])) for part, rows in _grouped(parts)]
         keys, numbers = np.empty((2, len(positions)), np.int64)
         for rows, selection in found:
@@ -134,6 +132,7 @@ class MixStream(Stream):
             examples.origins[rows] = some.origins
 
     def identity(self, position: int) -> dict[str, Any]:
+        self._check_known(position)
         positions = (self._offsets + self._drawn(position)).tolist()
         parts = zip(self._names, self._streams, positions, strict=True)
         return {
@@ -154,7 +153,15 @@ class MixStream(Stream):
                 except StateError as error:
                     raise StateError(f"the Mix part {name!r}: {error}") from None
         self._offsets = positions - self._drawn(state["position"])
+        self._known_from = state["position"] if self._offsets.any() else 0
         self._absent = {name: part for name, part in saved.items() if name not in self._names}
+
+    def _check_known(self, position: int) -> None:
+        if position < self._known_from:
+            raise OptionError(
+                f"this Mix's weights or parts changed at or before position {self._known_from:,}, so it can't make "
+                f"position {position:,}. Load an earlier state, with the weights of that time."
+            )
 
     def _drawn(self, position: int) -> np.ndarray:
         """How many rows each part gives before `position`, at today's weights."""

@@ -65,6 +65,6 @@ def _stop(workers: list[threading.Thread], queues: list[Any], stopping: threadin
     stopping.set()
     for jobs, _ in queues:
         jobs.put(None)
-    for worker in workers:
-        if worker is not threading.current_thread():
+    if threading.current_thread() not in workers:  # the garbage collector may run here, under a lock that others await
+        for worker in workers:
             worker.join()

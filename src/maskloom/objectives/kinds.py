@@ -69,8 +69,8 @@ class MLM:
                 f"mask_share={self.mask_share} and random_share={self.random_share} add up to more than 1. Lower one."
             )
         if self.max_predictions is not None:
-            check_int("max_predictions", self.max_predictions, 1)
-        check_number("power", self.power)
+            check_int("max_predictions", self.max_predictions, 1, 1 << 24)
+        check_number("power", self.power, -1000, 1000)
         check_flag("all_occurrences", self.all_occurrences)
         check_number("span_p", self.span_p, 1e-6, 1)
         check_int("max_span", self.max_span, 1, 1 << 16)
@@ -109,7 +109,7 @@ class Custom:
         if not callable(self.function):
             raise OptionError(f"Custom needs a function, not {self.function!r}.")
         if self.max_predictions is not None:
-            check_int("max_predictions", self.max_predictions, 1)
+            check_int("max_predictions", self.max_predictions, 1, 1 << 24)
 
 
 Objective = MLM | Causal | Custom
