@@ -23,7 +23,8 @@ from tests.corpus.building import small_batches as small_batches
 from tests.support import ROOT, maskloom
 
 SCRIPT = """
-import itertools, json, sys
+import itertools, json, signal, sys
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts with it ignored
 import maskloom as ml
 from maskloom.corpus.building import plan
 plan.BATCH_BYTES = 4096

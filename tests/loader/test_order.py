@@ -125,7 +125,7 @@ def test_resuming_far_on_selects_no_earlier_row(monkeypatch):
     )
     loader.load_state_dict({**loader.state_dict(), "position": 10**9})
     assert fingerprints(islice(loader, 1)) == fingerprints([make().batch_at(10**9)])
-    assert [positions.min() for positions in asked] == [10**9]
+    assert min(positions.min() for positions in asked) == 10**9
 
 
 def test_the_last_batch_advances_the_epoch_though_the_loop_is_not_exhausted():

@@ -55,7 +55,8 @@ def test_so_it_is_with_a_last_batch_and_with_more_workers_than_batches(options):
 
 def test_spawned_workers_follow_too_and_learn_the_rank_of_the_process_group(monkeypatch):
     # Stands in for the group alone: the tests under training/ use real ones, with forked workers.
-    monkeypatch.setattr("maskloom.loader.loader.framework_rank", lambda: (1, 2))
+    for module in ("cursor", "worker_cursor"):
+        monkeypatch.setattr(f"maskloom.loader.{module}.framework_rank", lambda: (1, 2))
     alone, inside = make(batch_size=2, rank=1, world_size=2), make(batch_size=2)
     assert journey(inside, around(inside, 2, True, multiprocessing_context="spawn")) == journey(alone, alone)
 

@@ -30,7 +30,7 @@ def export(
     input_format: Format = None,
     json: Json = False,
 ) -> None:
-    """Write a recipe's rows, or a corpus's documents, in another tool's format."""
+    """Write rows, or documents, in another tool's format."""
     from maskloom.loader import export as export_data
 
     source = (open_data if format == "megatron" else open_loader)(data, config, overrides, tokenizer, input_format)

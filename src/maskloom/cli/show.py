@@ -35,7 +35,7 @@ def show(
     format: Format = None,
     as_json: Json = False,
 ) -> None:
-    """Print decoded rows, with their targets marked and the file and line of their text."""
+    """Print decoded rows, with their targets and sources."""
     first, count = check_int("--position", position, 0, 2**62), check_int("--count", count, 1, 1 << 20)
     loader = open_loader(data, config, [*(overrides or ()), ANY_ROWS], tokenizer, format)
     (_print_json if as_json else print_rows)(loader, range(first, first + count))

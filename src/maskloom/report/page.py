@@ -82,8 +82,6 @@ def _charts(statistics: Statistics) -> Iterator[tuple[str, list[Bar]]]:
     yield "Rows, by part of the mix", _shares(data.get("shares", {}))
     if epoch and "used" in epoch:
         names = {"used": "text in rows", "framing": "framing", "padding": "padding", "dropped": "text dropped"}
-        if epoch["dropped"]:
-            names["dropped"] += f" by {epoch['dropped_by']}"
         yield "Where an epoch's tokens go", [(label, epoch[name], f"{epoch[name]:,}") for name, label in names.items()]
     else:
         yield "What rows hold", _shares({"tokens": 1 - sample["padding_share"], "padding": sample["padding_share"]})

@@ -1,6 +1,6 @@
 """Statistics of data and a recipe, as plain values. They come from a sample, so they take seconds on any corpus."""
 
-from dataclasses import asdict
+from dataclasses import asdict, fields
 from typing import Any
 
 import numpy as np
@@ -46,8 +46,13 @@ def measure(loader: Loader) -> Statistics:
     }
 
 
-def _name(option: object) -> str:
-    return "as stored" if option is None else repr(option)
+def _name(option: Any) -> str:
+    """As it would be written, with only what differs from the defaults."""
+    if option is None:
+        return "as stored"
+    changed = [field for field in fields(option) if getattr(option, field.name) != field.default]
+    values = (f"{field.name}={repr(getattr(option, field.name)) if field.repr else '…'}" for field in changed)
+    return f"{type(option).__name__}({', '.join(values)})"
 
 
 def _share(part: np.ndarray, whole: np.ndarray) -> float:
