@@ -11,7 +11,7 @@ from maskloom.examples import IGNORE, Examples, RowShape
 from maskloom.kernel import fill, kernel
 from maskloom.objectives.kinds import MLM, Causal, Custom, Objective, Ramp
 from maskloom.objectives.masking import mask_rows
-from maskloom.objectives.targets import MaskRows, MaskRule, new_scratch, special_ranges
+from maskloom.objectives.targets import MaskRows, MaskRule, longest_ordinary_run, new_scratch, special_ranges
 from maskloom.objectives.weighted import new_urn
 from maskloom.objectives.weights import WeightTable, weight_table
 from maskloom.rows.framing import Framing, frame_rows
@@ -54,6 +54,7 @@ class _MaskLabeller(Labeller):
         self._rule = MaskRule(
             flags=tokenizer.token_flags,
             special_ranges=special_ranges(tokenizer.token_flags),
+            ordinary_run=longest_ordinary_run(tokenizer.token_flags),
             stand_ins=np.concatenate([[0, mask_id], tokenizer.replacement_ids]).astype(np.int32),
             mask_below=round(options.mask_share * 2**32),
             random_below=round((options.mask_share + options.random_share) * 2**32),

@@ -8,6 +8,7 @@ from numba import int64, uint32, uint64
 from maskloom.kernel import CACHE_LINE, address_of, inline, prefetch
 from maskloom.randomness import below, draw
 from maskloom.tokenizer.words import ORDINARY
+from maskloom.words import is_ordinary
 
 KEEP, MASK = 0, 1
 VECTOR = 16
@@ -28,6 +29,7 @@ class MaskRows(NamedTuple):
 class MaskRule(NamedTuple):
     flags: np.ndarray
     special_ranges: np.ndarray
+    ordinary_run: tuple[int, int]
     stand_ins: np.ndarray
     """0 at KEEP, the mask at MASK, and then every random replacement."""
     mask_below: int
@@ -71,8 +73,25 @@ def whole_vectors(count: int) -> int:
 
 def special_ranges(flags: np.ndarray) -> np.ndarray:
     """uint32 [n, 2]: the first id and the length of each run of special ids. Vocabularies have two or three."""
-    edges = np.flatnonzero(np.diff(flags & ORDINARY == 0, prepend=False, append=False)).reshape(-1, 2)
+    return _runs(flags & ORDINARY == 0)
+
+
+def longest_ordinary_run(flags: np.ndarray) -> tuple[int, int]:
+    """Its first id and its length."""
+    first, length = max(_runs(flags & ORDINARY != 0).tolist(), key=lambda run: run[1])
+    return first, length
+
+
+def _runs(chosen: np.ndarray) -> np.ndarray:
+    edges = np.flatnonzero(np.diff(chosen, prepend=False, append=False)).reshape(-1, 2)
     return np.stack([edges[:, 0], edges[:, 1] - edges[:, 0]], axis=1).astype(np.uint32)
+
+
+@inline
+def can_be_target(rule: MaskRule, token: int) -> bool:
+    """Nearly every id is in one run. That spares a look at the flags, which writing rows pushes out of the cache."""
+    first, length = rule.ordinary_run
+    return uint64(token - first) < uint64(length) or is_ordinary(rule.flags, token)
 
 
 @inline

@@ -11,6 +11,7 @@ from maskloom.objectives.targets import (
     Sequence,
     add_shortest,
     add_word,
+    can_be_target,
     warm_next_row,
 )
 from maskloom.randomness import count_up, draw, take_next, uniform
@@ -27,7 +28,7 @@ def choose_tokens(sequence: Sequence, rule: MaskRule, scratch: Scratch) -> int:
     while count < sequence.budget:
         warm_next_row(sequence, turn)
         place = take_next(order, turn, len(order), draw(sequence.key, turn))
-        if is_ordinary(rule.flags, sequence.tokens[place]):
+        if can_be_target(rule, sequence.tokens[place]):
             scratch.targets[uint64(count)] = place
             count += 1
         turn += 1
