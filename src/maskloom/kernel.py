@@ -1,7 +1,6 @@
 """The one decorator that owns Numba's settings, and the few low-level operations that kernels share."""
 
 import hashlib
-import math
 import sys
 from collections.abc import Callable
 from contextlib import suppress
@@ -10,7 +9,6 @@ from pickle import UnpicklingError
 from typing import Any, TypeVar, cast
 
 import numba
-import numpy as np
 from llvmlite import ir
 from numba.core import cgutils, event, types
 from numba.core.caching import FunctionCache
@@ -109,12 +107,6 @@ def fill(values: Any, value: float) -> None:
     """As `values[:] = value`, which is far slower to compile."""
     for index in range(len(values)):
         values[index] = value
-
-
-def aligned_empty(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
-    """As `np.empty`, but starting on a cache line, so that vector stores don't straddle two."""
-    block = np.empty(math.prod(shape) * np.dtype(dtype).itemsize + CACHE_LINE, np.uint8)
-    return np.ndarray(shape, dtype, block, -block.__array_interface__["data"][0] % CACHE_LINE)
 
 
 @inline

@@ -4,8 +4,9 @@ import numpy as np
 from numba import int64, uint64
 from numba.cpython.unsafe.numbers import trailing_zeros
 
+from maskloom.buffers import aligned_empty
 from maskloom.examples import IGNORE, Examples
-from maskloom.kernel import aligned_empty, fill, kernel
+from maskloom.kernel import fill, kernel
 
 
 def wide_columns(examples: Examples) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

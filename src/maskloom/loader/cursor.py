@@ -85,7 +85,7 @@ class Cursor:
             raise OptionError(
                 f"this loader replays epoch {self._fixed_epoch} on every loop. Use batch_at, or drop epoch=."
             )
-        self._move(check_int("position", position, 0, saved_state.MAX_POSITION))
+        self._position = check_int("position", position, 0, saved_state.MAX_POSITION)
 
     def set_epoch(self, epoch: int) -> None:
         """Go to the start of an epoch, unless the loader is in that one already, replays one, or has none."""
@@ -102,9 +102,6 @@ class Cursor:
 
     def __exit__(self, *details: object) -> None:
         self.close()
-
-    def _move(self, position: int) -> None:
-        self._position = position
 
     @property
     def _loop_start(self) -> int:
@@ -138,7 +135,7 @@ class Cursor:
         return prefetcher
 
     def _batches(self) -> Iterator[Batch]:
-        self._move(self._loop_start)
+        self._position = self._loop_start
         yield from self._batches_in_reserve() if hosts.fetches_ahead() else self._following_batches()
 
     def _batches_in_reserve(self) -> Iterator[Batch]:
@@ -148,7 +145,7 @@ class Cursor:
             after, self._position = self._position, position
             yield batch
             if self._position == position:
-                self._move(after)
+                self._position = after
             position = self._position
 
     def _following_batches(self) -> Iterator[Batch]:
@@ -158,7 +155,7 @@ class Cursor:
             schedule = self._loop_schedule(position)
             stride, end, left = schedule.stride, schedule.end or 0, schedule.countdown
             if left == 0:
-                self._move(end)
+                self._position = end
                 return
             prefetcher = self._prefetcher(schedule, range(left))
             try:
@@ -167,14 +164,14 @@ class Cursor:
                         batch, left = receive(staged), left - 1
                         if left == 0:  # some loops never ask for the batch after the last
                             prefetcher.close()
-                            self._move(end)
+                            self._position = end
                             yield batch
                             return
                         position += stride
-                        self._move(position)
+                        self._position = position
                         yield batch
                         if self._fixed_epoch is not None:  # each loop is a whole replay, whatever others did meanwhile
-                            self._move(position)
+                            self._position = position
                         if self._position != position or not prefetcher.close.alive:
                             break
             finally:

@@ -158,7 +158,7 @@ class Loader(WorkerCursor):
         position = saved_state.restore(self._stream, self._settings, state)
         self.close()
         if self._fixed_epoch is None:
-            self._move(position)
+            self._position = position
 
     def _select(self, position: int) -> Selection:
         schedule = self._schedule(check_int("position", position, 0, saved_state.MAX_POSITION))

@@ -50,7 +50,7 @@ class WorkerCursor(Cursor):
         if self._shared is None and torch_workers.iterator_with_workers(self, "__init__") is not None:
             self._shared = torch_workers.SharedState(self.state_dict())
         if self._shared is not None and (iterator := torch_workers.iterator_with_workers(self, "_reset")) is not None:
-            self._move(self._loop_start)
+            self._position = self._loop_start
             self._shared.write(self.state_dict())
             torch_workers.on_each_batch(iterator, self._follower(self._loop_schedule(self._position)))
 
@@ -58,7 +58,7 @@ class WorkerCursor(Cursor):
         """Moves this loader by one of the workers' batches at each call."""
         position, left = schedule.start, schedule.countdown
         if left == 0:
-            self._move(schedule.end or 0)
+            self._position = schedule.end or 0
 
         def follow() -> None:
             nonlocal position, left
@@ -66,7 +66,7 @@ class WorkerCursor(Cursor):
                 raise StateError("the loader was moved, but its DataLoader's workers can't follow. Start a new loop.")
             left -= 1
             position = position + schedule.stride if left else schedule.end or 0
-            self._move(position)
+            self._position = position
 
         return follow
 
@@ -85,7 +85,7 @@ class WorkerCursor(Cursor):
         schedule = self._loop_schedule(self._loop_start)
         steps = range(worker.id, schedule.countdown, worker.num_workers)
         prefetcher, receive, left = self._prefetcher(schedule, steps), self._batch_maker.receiver(), len(steps)
-        self._move(schedule.end or schedule.start)  # where a persistent worker's next loop starts, unless it is told
+        self._position = schedule.end or schedule.start  # where a persistent worker's next loop starts, unless it is told
         while left:
             for staged in prefetcher.next():
                 left -= 1

@@ -5,8 +5,9 @@ from typing import NamedTuple
 import numpy as np
 from numba import uint32
 
+from maskloom.buffers import aligned_empty
 from maskloom.examples import IGNORE, Examples, RowShape
-from maskloom.kernel import CACHE_LINE, aligned_empty, array_at, fill, inline, kernel, prefetch
+from maskloom.kernel import CACHE_LINE, array_at, fill, inline, kernel, prefetch
 from maskloom.rows.cutting import SEPARATOR
 from maskloom.rows.spans import AHEAD, OPENS, SECOND, RowSpans
 
