@@ -47,7 +47,7 @@ print(crc.ends_in_crc(data), crc.ends_in_crc(data[1:]), out[:count].tolist())
 """
 
 
-def test_a_processor_without_the_crc_and_compress_instructions_gets_the_same():
+def test_a_processor_without_the_crc_and_shuffle_instructions_gets_the_same():
     ids = [7**power % 20_011 >> power % 9 for power in range(50)]
     data = bytes(2) + b"".join(map(naive.varint, ids))
     options = {"input": data + naive.masked_crc(data), "env": os.environ | {"NUMBA_CPU_NAME": "generic"}}

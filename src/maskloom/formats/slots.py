@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from maskloom.buffers import aligned_empty
 from maskloom.examples import IGNORE, Examples, RowShape
 from maskloom.formats.records import RowFault, refuse
 from maskloom.kernel import inline, kernel
@@ -34,7 +35,7 @@ class Out(NamedTuple):
     @classmethod
     def of(cls, shape: RowShape, rows: int) -> "Out":
         inputs, labels, bounds, second_starts, pair_labels = (
-            np.empty((rows, width), np.int32) for width in (shape.seq_len, shape.seq_len, 2, 1, 1)
+            aligned_empty((rows, width), np.int32) for width in (shape.seq_len, shape.seq_len, 2, 1, 1)
         )
         return cls(inputs, labels, bounds, second_starts, pair_labels, shape.pad_id, shape.pair_task is not None)
 

@@ -13,6 +13,8 @@ from maskloom.kernel import inline
 
 BAD = -1
 _LIMIT = 2**31
+_SET_BITS = b"".join(bytes(bit for bit in range(8) if byte >> bit & 1).ljust(8, b"\0") for byte in range(256))
+"""For each byte, the places of its set bits."""
 
 
 @inline
@@ -25,28 +27,31 @@ def _keep(values: np.ndarray, lasts: np.ndarray, start: int, end: int, count: in
 
 
 @intrinsic
-def _keep_sixteen(context: Any, values: Any, lasts: Any, start: Any, count: Any) -> Any:
-    """`_keep` of sixteen values, in one instruction where the processor has it."""
+def _keep_eight(context: Any, values: Any, lasts: Any, start: Any, count: Any) -> Any:
+    """`_keep` of eight values, by one shuffle where the processor has AVX2."""
 
     def portable(values: np.ndarray, lasts: np.ndarray, start: int, count: int) -> int:
-        return _keep(values, lasts, start, start + 16, count)
+        return _keep(values, lasts, start, start + 8, count)
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        if "+avx512f" not in context.codegen().magic_tuple()[2].split(","):
+        if "+avx2" not in context.codegen().magic_tuple()[2].split(","):
             return context.compile_internal(builder, portable, signature, arguments)
-        words, octets, flags = (ir.VectorType(ir.IntType(bits), 16) for bits in (32, 8, 1))
+        words, octets = (ir.VectorType(ir.IntType(bits), 8) for bits in (32, 8))
 
         def address(array: int, index: Any, kind: Any) -> Any:
             data = context.make_array(signature.args[array])(context, builder, arguments[array]).data
             return builder.bitcast(builder.gep(data, [index]), kind.as_pointer())
 
         start, count = arguments[2:]
-        loaded = builder.load(address(0, start, words), align=1)
-        kept = builder.icmp_signed(">=", builder.load(address(1, start, octets), align=1), octets(None))
-        kind = ir.FunctionType(words, [words, words, flags])
-        compress = cgutils.get_or_insert_function(builder.module, kind, "llvm.x86.avx512.mask.compress.v16i32")
-        builder.store(builder.call(compress, [loaded, loaded, kept]), address(0, count, words), align=1)
-        return builder.add(count, builder.zext(builder.ctpop(builder.bitcast(kept, ir.IntType(16))), count.type))
+        flags = builder.icmp_signed(">=", builder.load(address(1, start, octets), align=1), octets(None))
+        kept = builder.zext(builder.bitcast(flags, ir.IntType(8)), count.type)
+        table = context.insert_unique_const(builder.module, "set_bits", cgutils.make_bytearray(_SET_BITS))
+        order = builder.load(builder.gep(builder.bitcast(table, octets.as_pointer()), [kept]), align=1)
+        kind = ir.FunctionType(words, [words, words])
+        shuffle = cgutils.get_or_insert_function(builder.module, kind, "llvm.x86.avx2.permd")
+        moved = builder.call(shuffle, [builder.load(address(0, start, words), align=1), builder.zext(order, words)])
+        builder.store(moved, address(0, count, words), align=1)
+        return builder.add(count, builder.ctpop(kept))
 
     return types.int64(values, lasts, types.int64, types.int64), generate
 
@@ -89,9 +94,9 @@ def _short_integers(run: np.ndarray, out: np.ndarray, scratch: np.ndarray) -> in
         scratch[at] = value
         longer = np.uint8(longer | first & second & last)
     count, lasts = 0, run[2:]
-    for block in range(size >> 4):
-        count = _keep_sixteen(scratch, lasts, block << 4, count)
-    count = _keep(scratch, lasts, size & ~15, size, count)
+    for block in range(size >> 3):
+        count = _keep_eight(scratch, lasts, block << 3, count)
+    count = _keep(scratch, lasts, size & ~7, size, count)
     if longer >= 128 or run[size + 1] >= 128 or count > len(out):
         return BAD
     for index in range(count):
