@@ -85,7 +85,8 @@ class WorkerCursor(Cursor):
         schedule = self._loop_schedule(self._loop_start)
         steps = range(worker.id, schedule.countdown, worker.num_workers)
         prefetcher, receive, left = self._prefetcher(schedule, steps), self._batch_maker.receiver(), len(steps)
-        self._position = schedule.end or schedule.start  # where a persistent worker's next loop starts, unless it is told
+        # Where a persistent worker's next loop starts, unless it is told.
+        self._position = schedule.end or schedule.start
         while left:
             for staged in prefetcher.next():
                 left -= 1

@@ -80,7 +80,7 @@ def _batches(texts: Sequence[str]) -> Iterator[list[bytes]]:
     if isinstance(texts, str):
         raise OptionError("texts must be a list of strings. For one string, call encode.")
     batch: list[bytes] = []
-    size = 0
+    size, most = 0, min(BATCH_BYTES, long_texts.PIECE_BYTES)
     for number, text in enumerate(texts):
         try:
             data = str.encode(text)
@@ -90,7 +90,7 @@ def _batches(texts: Sequence[str]) -> Iterator[list[bytes]]:
             raise InputError(
                 f"text {number} has a lone surrogate at character {error.start}, which is not Unicode text. Remove it."
             ) from None
-        if batch and size + len(data) > min(BATCH_BYTES, long_texts.PIECE_BYTES):
+        if batch and size + len(data) > most:
             yield batch
             batch, size = [], 0
         batch.append(data)

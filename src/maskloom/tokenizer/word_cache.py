@@ -26,6 +26,7 @@ class WordCache:
         self._encode_words = encode_words
         self._table = np.zeros((1 << SLOT_BITS, 4), np.int64)
         """Two halves of a key, then where the word's tokens start in the pool, and how many there are."""
+        self._claims = np.empty(1 << SLOT_BITS, np.int32)
         self._pool = np.empty(POOL_TOKENS, dtype)
         self._used = 0
 
@@ -45,16 +46,19 @@ class WordCache:
         missed = np.flatnonzero((rows[:, 0] != low) | (rows[:, 1] != high))
         low, high, slots, short = low[missed], high[missed], slots[missed], sizes[missed] < _KEY_BYTES
         # Of the words that want one slot, one gets it, and its repeats take their tokens from it.
-        _, firsts, groups = np.unique(slots, return_index=True, return_inverse=True)
-        winners, own = firsts[groups], np.arange(len(missed))
+        own = np.arange(len(missed), dtype=np.int32)
+        self._claims[slots] = own
+        winners = self._claims.take(slots)
         sources = np.where(short & (low == low[winners]) & (high == high[winners]), winners, own)
         if len(new := missed[sources == own]):
             ids, counts[new] = self._encode_words(texts, cuts[new], cuts[new + 1])
             starts[new] = self._used + offsets_of(counts[new])[:-1]
             self._keep(ids)
             starts[missed], counts[missed] = starts[missed[sources]], counts[missed[sources]]
-            kept = firsts[short[firsts]]
-            self._table[slots[kept]] = np.stack([low[kept], high[kept], starts[missed[kept]], counts[missed[kept]]], 1)
+            kept = np.flatnonzero(short & (winners == own))
+            entries = rows.take(missed[kept], axis=0)
+            entries[:, 0], entries[:, 1] = low[kept], high[kept]
+            self._table.view("V32").put(slots[kept], entries.view("V32"))
         return gather(self._pool, starts, counts)
 
     def _keep(self, ids: np.ndarray) -> None:

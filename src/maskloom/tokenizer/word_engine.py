@@ -53,7 +53,7 @@ class WordEngine:
         if self._is_bert:
             # A mark follows whitespace or punctuation, and BERT parts words at both.
             is_cut[marks] = True
-            is_cut |= (texts.array | 2) == ord(".")  # Commas too: "word," and "word." then share one entry.
+            is_cut |= texts.array >> 4 == 2  # The punctuation from ! to /, so that "word," and "word)" share one entry.
         is_cut[texts.ends[-1] + 1 :] = False
         cuts = np.flatnonzero(is_cut)
         ids, offsets = self._cache.encode(texts, cuts)
