@@ -6,7 +6,7 @@ import time
 import numpy as np
 import pytest
 import tokenizers
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 import maskloom as ml
@@ -72,8 +72,10 @@ def test_a_fast_engine_is_in_use(name):
 @given(texts=TEXTS, split=st.sampled_from(SPLITS))
 def test_any_text_gets_the_references_ids_and_sentences_whatever_the_batch(name, texts, split):
     tokenizer = load(name)
-    encoded = tokenizer.encode_documents(texts, split)
-    assert documents(encoded) == expected_ids(name, texts)
+    encoded, expected = tokenizer.encode_documents(texts, split), expected_ids(name, texts)
+    # Where the library makes a special token of text, we differ on purpose.
+    assume((tokenizer.special_ids - {tokenizer.unk_id}).isdisjoint(id for ids in expected for id in ids))
+    assert documents(encoded) == expected
     assert encoded.tokens.dtype == (np.uint16 if tokenizer.vocab_size <= 65536 else np.uint32)
     assert encoded.sentences[[0, -1]].tolist() == [0, len(encoded.tokens)]
     assert (np.diff(encoded.sentences) > 0).all()
@@ -124,6 +126,12 @@ def test_text_that_spells_a_special_token_stays_text(name):
     for piece in tokenizer.pieces(sorted(tokenizer.special_ids)):
         for text in (piece, f"type {piece} here", f"a{piece}b"):
             assert not tokenizer.special_ids & set(tokenizer.encode(text).tolist())
+
+
+def test_it_stays_text_even_where_the_library_finds_it_in_a_unigram_vocabulary():
+    tokenizer = load(XLMR)
+    assert tokenizer.cls_id in expected_ids(XLMR, ["<s>"])[0]
+    assert tokenizer.pieces(tokenizer.encode("<s>")) == ["▁<", "s", ">"]
 
 
 @pytest.mark.parametrize("name", [*SEVEN, "llama 3", "llama 2", "added words"])
