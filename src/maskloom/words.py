@@ -23,6 +23,20 @@ class Spellings(NamedTuple):
     scales: np.ndarray
 
 
+class OrdinaryIds(NamedTuple):
+    """The flags, and the longest run of ordinary ids. Nearly all text lies in that, and needs no look at the flags."""
+
+    flags: np.ndarray
+    first: int
+    length: int
+
+    @classmethod
+    def of(cls, flags: np.ndarray) -> "OrdinaryIds":
+        runs = np.flatnonzero(np.diff(flags & ORDINARY != 0, prepend=False, append=False)).reshape(-1, 2)
+        first, end = max(runs.tolist(), key=lambda run: run[1] - run[0], default=(0, 0))
+        return cls(flags, first, end - first)
+
+
 @inline
 def continues(flags: np.ndarray, before: int, token: int) -> bool:
     """Whether `token` belongs to the same word as the token before it."""
@@ -32,6 +46,14 @@ def continues(flags: np.ndarray, before: int, token: int) -> bool:
 @inline
 def is_ordinary(flags: np.ndarray, token: int) -> bool:
     return flags[uint32(token)] & ORDINARY != 0
+
+
+@inline
+def count_ordinary(flags: np.ndarray, tokens: np.ndarray) -> int:
+    count = 0
+    for place in range(len(tokens)):
+        count += is_ordinary(flags, tokens[place])
+    return count
 
 
 @inline

@@ -16,6 +16,7 @@ from maskloom.rows.cutting import SEPARATOR
 from maskloom.rows.framing import Framing, frame_rows, start_framing
 from maskloom.rows.plan import RowPlan
 from maskloom.rows.spans import RowSpans, join_spans
+from maskloom.words import OrdinaryIds
 
 
 class CorpusStream(Stream):
@@ -23,6 +24,7 @@ class CorpusStream(Stream):
         assert settings.seq_len is not None and settings.rows is not None
         self.corpus, self.tokenizer = corpus, corpus.tokenizer
         self._cutter = Cutter(settings.rows, corpus.tokenizer, settings.seq_len, settings.seed)
+        self._ids = OrdinaryIds.of(corpus.tokenizer.token_flags)
         self._plan = RowPlan(corpus, self._cutter)
         window = max(1, settings.shuffle_window // block_scale(settings.seq_len))
         self._order = Order(self._plan.rows_per_block, settings.seed, name, settings.shuffle, window)
@@ -42,8 +44,7 @@ class CorpusStream(Stream):
 
     def start_reading(self, selection: Selection, wide: bool) -> tuple[Examples, Framing]:
         """Spans are addresses, so they may be of any corpus with this tokenizer."""
-        rows, vocab_size = RowSpans(selection.rows, selection.spans), self.corpus.tokenizer.vocab_size
-        return start_framing(rows, self._cutter.frame, self.shape, vocab_size, wide)
+        return start_framing(RowSpans(selection.rows, selection.spans), self._cutter.frame, self.shape, self._ids, wide)
 
     def sources(self, selection: Selection) -> list[list[Source]]:
         rows = [selection.spans[first:end] for first, end in selection.rows]
@@ -73,5 +74,5 @@ def finish_reading(stream: Stream, selection: Selection) -> Examples:
     if framing is not None and (row := frame_rows(framing)) < len(examples):
         source = stream.sources(selection.take(slice(row, row + 1)))[0][0]
         where = f"the row at position {selection.positions[row]}, which starts in {source}"
-        raise bad_token(where, int(examples.inputs[row].view(np.uint32).max()), framing.vocab_size)
+        raise bad_token(where, int(examples.inputs[row].view(np.uint32).max()), len(framing.ids.flags))
     return examples

@@ -11,12 +11,12 @@ from maskloom.examples import IGNORE, Examples, RowShape
 from maskloom.kernel import fill, kernel
 from maskloom.objectives.kinds import MLM, Causal, Custom, Objective, Ramp
 from maskloom.objectives.masking import mask_rows
-from maskloom.objectives.targets import MaskRows, MaskRule, longest_ordinary_run, new_scratch, special_ranges
+from maskloom.objectives.targets import MaskRows, MaskRule, new_scratch
 from maskloom.objectives.weighted import new_urn
 from maskloom.objectives.weights import WeightTable, weight_table
 from maskloom.rows.framing import Framing, frame_rows
 from maskloom.tokenizer import Tokenizer
-from maskloom.words import find_words, is_ordinary
+from maskloom.words import OrdinaryIds, find_words, is_ordinary
 
 
 class Labeller(ABC):
@@ -52,9 +52,7 @@ class _MaskLabeller(Labeller):
             raise OptionError("this tokenizer has only special tokens, so nothing can be masked.")
         mask_id = tokenizer.require("mask", "masked language modelling") if options.mask_share else 0
         self._rule = MaskRule(
-            flags=tokenizer.token_flags,
-            special_ranges=special_ranges(tokenizer.token_flags),
-            ordinary_run=longest_ordinary_run(tokenizer.token_flags),
+            ids=OrdinaryIds.of(tokenizer.token_flags),
             stand_ins=np.concatenate([[0, mask_id], tokenizer.replacement_ids]).astype(np.int32),
             mask_below=round(options.mask_share * 2**32),
             random_below=round((options.mask_share + options.random_share) * 2**32),

@@ -3,7 +3,7 @@
 import numpy as np
 
 from maskloom.kernel import kernel
-from maskloom.objectives.targets import MaskRows, MaskRule, Scratch, corrupt, sequence_of, set_budgets
+from maskloom.objectives.targets import MaskRows, MaskRule, Scratch, corrupt, count_candidates, sequence_of, set_budgets
 from maskloom.objectives.uniform import choose_spans, choose_tokens, choose_words
 from maskloom.objectives.weighted import Urn, choose_weighted
 from maskloom.rows.framing import Framing, frame_row
@@ -21,10 +21,14 @@ def mask_rows(
 ) -> int:
     """Returns how many rows were done before the first with an id outside the vocabulary."""
     for row in range(len(rows.inputs)):
-        if framing is not None:  # noqa: SIM102 (Numba prunes only a plain test)
+        if framing is not None:
             if not frame_row(framing, row):
                 return row
-        count, spare = set_budgets(rows, row, rule, scratch.budgets)
+            candidates = framing.ordinary
+        else:
+            candidates = scratch.budgets
+            count_candidates(rows, row, rule, candidates)
+        count, spare = set_budgets(rows, row, rule, candidates, scratch.budgets)
         for number in range(count):
             sequence = sequence_of(rows, row, number, scratch.budgets)
             if urn is not None:

@@ -7,8 +7,7 @@ from numba import int64, uint32, uint64
 
 from maskloom.kernel import CACHE_LINE, address_of, inline, prefetch
 from maskloom.randomness import below, draw
-from maskloom.tokenizer.words import ORDINARY
-from maskloom.words import is_ordinary
+from maskloom.words import OrdinaryIds, count_ordinary, is_ordinary
 
 KEEP, MASK = 0, 1
 VECTOR = 16
@@ -27,9 +26,7 @@ class MaskRows(NamedTuple):
 
 
 class MaskRule(NamedTuple):
-    flags: np.ndarray
-    special_ranges: np.ndarray
-    ordinary_run: tuple[int, int]
+    ids: OrdinaryIds
     stand_ins: np.ndarray
     """0 at KEEP, the mask at MASK, and then every random replacement."""
     mask_below: int
@@ -71,38 +68,18 @@ def whole_vectors(count: int) -> int:
     return (count + VECTOR - 1) & -VECTOR
 
 
-def special_ranges(flags: np.ndarray) -> np.ndarray:
-    """uint32 [n, 2]: the first id and the length of each run of special ids. Vocabularies have two or three."""
-    return _runs(flags & ORDINARY == 0)
-
-
-def longest_ordinary_run(flags: np.ndarray) -> tuple[int, int]:
-    """Its first id and its length."""
-    first, length = max(_runs(flags & ORDINARY != 0).tolist(), key=lambda run: run[1])
-    return first, length
-
-
-def _runs(chosen: np.ndarray) -> np.ndarray:
-    edges = np.flatnonzero(np.diff(chosen, prepend=False, append=False)).reshape(-1, 2)
-    return np.stack([edges[:, 0], edges[:, 1] - edges[:, 0]], axis=1).astype(np.uint32)
+@inline
+def can_be_target(ids: OrdinaryIds, token: int) -> bool:
+    """As `is_ordinary`, but mostly without the flags, which writing rows pushes out of the cache."""
+    return uint64(token - ids.first) < uint64(ids.length) or is_ordinary(ids.flags, token)
 
 
 @inline
-def can_be_target(rule: MaskRule, token: int) -> bool:
-    """Nearly every id is in one run. That spares a look at the flags, which writing rows pushes out of the cache."""
-    first, length = rule.ordinary_run
-    return uint64(token - first) < uint64(length) or is_ordinary(rule.flags, token)
-
-
-@inline
-def _count_ordinary(tokens: np.ndarray, ranges: np.ndarray) -> int:
-    """By comparing with ranges, which vectorises; looking each token up would not."""
-    special = uint32(0)
-    for number in range(len(ranges)):
-        first, length = ranges[number, 0], ranges[number, 1]
-        for place in range(len(tokens)):
-            special = uint32(special + uint32(uint32(uint32(tokens[place]) - first) < length))
-    return len(tokens) - int64(special)
+def count_candidates(rows: MaskRows, row: int, rule: MaskRule, out: np.ndarray) -> None:
+    """Each sequence's ordinary tokens."""
+    bounds = rows.bounds[row]
+    for number in range(len(bounds) - 1):
+        out[number] = count_ordinary(rule.ids.flags, rows.inputs[row, bounds[number] : bounds[number + 1]])
 
 
 @inline
@@ -114,12 +91,12 @@ def _heads(key: int, coins: int, rate: float) -> int:
 
 
 @inline
-def set_budgets(rows: MaskRows, row: int, rule: MaskRule, budgets: np.ndarray) -> tuple[int, int]:
-    """Returns the number of the row's sequences, and what their budgets leave of the cap."""
+def set_budgets(rows: MaskRows, row: int, rule: MaskRule, counts: np.ndarray, budgets: np.ndarray) -> tuple[int, int]:
+    """From counts of ordinary tokens. Returns the number of sequences, and what their budgets leave of the cap."""
     bounds, rate = rows.bounds[row], rows.rates[row]
     count, total = 0, 0
     while bounds[count] < bounds[-1]:
-        ordinary = _count_ordinary(rows.inputs[row, bounds[count] : bounds[count + 1]], rule.special_ranges)
+        ordinary = int64(counts[count])
         if rule.bernoulli:
             budgets[count] = _heads(draw(rows.keys[row], 2 * count + 1), ordinary, rate)
         else:

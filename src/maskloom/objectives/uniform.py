@@ -28,7 +28,7 @@ def choose_tokens(sequence: Sequence, rule: MaskRule, scratch: Scratch) -> int:
     while count < sequence.budget:
         warm_next_row(sequence, turn)
         place = take_next(order, turn, len(order), draw(sequence.key, turn))
-        if can_be_target(rule, sequence.tokens[place]):
+        if can_be_target(rule.ids, sequence.tokens[place]):
             scratch.targets[uint64(count)] = place
             count += 1
         turn += 1
@@ -37,7 +37,7 @@ def choose_tokens(sequence: Sequence, rule: MaskRule, scratch: Scratch) -> int:
 
 @inline
 def choose_words(sequence: Sequence, spare: int, rule: MaskRule, scratch: Scratch) -> int:
-    order = scratch.order[: find_words(sequence.tokens, rule.flags, scratch.edges)]
+    order = scratch.order[: find_words(sequence.tokens, rule.ids.flags, scratch.edges)]
     count_up(order)
     return _add_words(sequence, order, 0, spare, rule, scratch)
 
@@ -45,7 +45,7 @@ def choose_words(sequence: Sequence, spare: int, rule: MaskRule, scratch: Scratc
 @inline
 def choose_spans(sequence: Sequence, spare: int, rule: MaskRule, scratch: Scratch, shares: np.ndarray) -> int:
     """`shares[n]` is the share of spans with at most n + 1 words. A target's leader is its span's first."""
-    order = scratch.order[: find_words(sequence.tokens, rule.flags, scratch.edges)]
+    order = scratch.order[: find_words(sequence.tokens, rule.ids.flags, scratch.edges)]
     count_up(order)
     in_spans = _add_spans(sequence, order, shares, rule, scratch)
     count = _add_words(sequence, order, in_spans, spare, rule, scratch)  # what a crowded sequence has left
@@ -56,7 +56,7 @@ def choose_spans(sequence: Sequence, spare: int, rule: MaskRule, scratch: Scratc
 
 @inline
 def _is_free(sequence: Sequence, place: int, rule: MaskRule) -> bool:
-    return is_ordinary(rule.flags, sequence.tokens[uint64(place)]) & (sequence.labels[uint64(place)] == IGNORE)
+    return is_ordinary(rule.ids.flags, sequence.tokens[uint64(place)]) & (sequence.labels[uint64(place)] == IGNORE)
 
 
 @inline

@@ -56,7 +56,7 @@ def new_urn(table: WeightTable, all_occurrences: bool, seq_len: int) -> Urn:
 
 @inline
 def choose_weighted(sequence: Sequence, spare: int, rule: MaskRule, scratch: Scratch, urn: Urn) -> int:
-    numbers = urn.numbers[: find_words(sequence.tokens, rule.flags, scratch.edges)]
+    numbers = urn.numbers[: find_words(sequence.tokens, rule.ids.flags, scratch.edges)]
     _number_words(sequence.tokens, scratch, urn, numbers)
     for word in range(len(numbers)):
         urn.words[numbers[word]]["occurrences"] += 1

@@ -10,6 +10,9 @@ from maskloom.examples import IGNORE, Examples, RowShape
 from maskloom.kernel import CACHE_LINE, array_at, fill, inline, kernel, prefetch
 from maskloom.rows.cutting import SEPARATOR
 from maskloom.rows.spans import AHEAD, OPENS, SECOND, RowSpans
+from maskloom.words import OrdinaryIds, count_ordinary
+
+_OUTSIDE = -1
 
 
 class Frame(NamedTuple):
@@ -41,12 +44,14 @@ class Framing(NamedTuple):
     rows: RowSpans
     frame: Frame
     pad_id: int
-    vocab_size: int
+    ids: OrdinaryIds
     out: _Out
+    ordinary: np.ndarray
+    """int32 [K]: the ordinary tokens in each sequence of the latest row, which cost least to count while copying."""
 
 
 def start_framing(
-    rows: RowSpans, frame: Frame, shape: RowShape, vocab_size: int, wide: bool
+    rows: RowSpans, frame: Frame, shape: RowShape, ids: OrdinaryIds, wide: bool
 ) -> tuple[Examples, Framing]:
     """Examples that mean nothing until the framing is done."""
     count, sequences, dtype = len(rows.extents), shape.max_per_row, np.int64 if wide else np.int32
@@ -61,7 +66,7 @@ def start_framing(
     )
     examples = Examples(shape=shape, **out._asdict())
     examples.token_mask = out.token_mask if wide else None
-    return examples, Framing(rows, frame, shape.pad_id, vocab_size, out)
+    return examples, Framing(rows, frame, shape.pad_id, ids, out, np.empty(sequences, np.int32))
 
 
 @kernel
@@ -82,12 +87,18 @@ def _append(row: np.ndarray, place: int, tokens: np.ndarray) -> int:
 
 
 @inline
-def _append_checked(row: np.ndarray, place: int, tokens: np.ndarray, vocab_size: int) -> bool:
-    target, highest = row[place:], uint32(0)
+def _append_text(row: np.ndarray, place: int, tokens: np.ndarray, ids: OrdinaryIds) -> int:
+    """Returns how many of the tokens are ordinary, or _OUTSIDE if one is outside the vocabulary."""
+    target, farthest = row[place:], uint32(0)
     for index in range(len(tokens)):
         target[index] = tokens[index]
-        highest = max(highest, uint32(tokens[index]))
-    return highest < vocab_size
+        farthest = max(farthest, uint32(uint32(tokens[index]) - uint32(ids.first)))
+    if farthest < ids.length:
+        return len(tokens)
+    for index in range(len(tokens)):
+        if tokens[index] >= len(ids.flags):
+            return _OUTSIDE
+    return count_ordinary(ids.flags, tokens)
 
 
 @inline
@@ -103,32 +114,34 @@ def _prefetch_row(rows: RowSpans, row: int, lines: int) -> None:
 @inline
 def frame_row(framing: Framing, row: int) -> bool:
     """Write one row, with no targets. Returns whether its ids are within the vocabulary."""
-    rows, frame, out = framing.rows, framing.frame, framing.out
+    rows, frame, ids, out = framing.rows, framing.frame, framing.ids, framing.out
     _prefetch_row(rows, row + AHEAD, 1)  # finding its page takes longest
     _prefetch_row(rows, row + 1, 17)
     tokens, first, end = out.inputs[row], rows.extents[row, 0], rows.extents[row, 1]
-    place, sequence, sound = 0, 0, True
+    place, sequence, ordinary, sound = 0, 0, 0, True
     fill(out.pair_labels[row], IGNORE)
     out.bounds[row, 0], out.origins[row, 0], out.origins[row, 1] = 0, -1, -1
     for number in range(first, end):
         span = rows.spans[number]
         if span["role"] == OPENS:
-            place = _append(tokens, place, frame.prefix)
+            place, ordinary = _append(tokens, place, frame.prefix), count_ordinary(ids.flags, frame.prefix)
         elif span["role"] == SECOND:
             place = _append(tokens, place, frame.middle)
+            ordinary += count_ordinary(ids.flags, frame.middle)
             out.second_starts[row, sequence], out.pair_labels[row, sequence] = place, span["label"]
         address, length = span["address"], span["length"]
         if span["width"] == 2:
-            sound &= _append_checked(tokens, place, array_at(address, length, np.uint16), framing.vocab_size)
+            found = _append_text(tokens, place, array_at(address, length, np.uint16), ids)
         else:
-            sound &= _append_checked(tokens, place, array_at(address, length, np.uint32), framing.vocab_size)
-        place += length
+            found = _append_text(tokens, place, array_at(address, length, np.uint32), ids)
+        place, ordinary, sound = place + length, ordinary + found, sound and found != _OUTSIDE
         if out.origins[row, 0] < 0 and span["document"] != SEPARATOR:
             out.origins[row, 0], out.origins[row, 1] = span["document"], span["ordinal"]
         if number + 1 == end or rows.spans[number + 1]["role"] == OPENS:
             place = _append(tokens, place, frame.suffix)
             if span["role"] != SECOND:
                 out.second_starts[row, sequence] = place
+            framing.ordinary[sequence] = ordinary + count_ordinary(ids.flags, frame.suffix)
             sequence += 1
             out.bounds[row, sequence] = place
     fill(out.bounds[row, sequence + 1 :], place)
