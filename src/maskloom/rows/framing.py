@@ -124,10 +124,9 @@ def frame_row(framing: Framing, row: int) -> bool:
     for number in range(first, end):
         span = rows.spans[number]
         if span["role"] == OPENS:
-            place, ordinary = _append(tokens, place, frame.prefix), count_ordinary(ids.flags, frame.prefix)
+            place, ordinary = _append(tokens, place, frame.prefix), 0  # a template's tokens are all special
         elif span["role"] == SECOND:
             place = _append(tokens, place, frame.middle)
-            ordinary += count_ordinary(ids.flags, frame.middle)
             out.second_starts[row, sequence], out.pair_labels[row, sequence] = place, span["label"]
         address, length = span["address"], span["length"]
         if span["width"] == 2:
@@ -141,7 +140,7 @@ def frame_row(framing: Framing, row: int) -> bool:
             place = _append(tokens, place, frame.suffix)
             if span["role"] != SECOND:
                 out.second_starts[row, sequence] = place
-            framing.ordinary[sequence] = ordinary + count_ordinary(ids.flags, frame.suffix)
+            framing.ordinary[sequence] = ordinary
             sequence += 1
             out.bounds[row, sequence] = place
     fill(out.bounds[row, sequence + 1 :], place)
