@@ -23,3 +23,8 @@ def test_a_full_or_damaged_cache_costs_only_a_compilation(tmp_path):
     assert draw(tmp_path)
     others_numba = "\nimport numba\nnamespace = {}\nexec('def f(): return 1', namespace)\nnumba.njit(namespace['f'])()"
     assert not draw(tmp_path, after=others_numba)
+
+
+def test_loading_a_cached_kernel_does_not_import_the_compiler(tmp_path):
+    assert draw(tmp_path, after="\nimport sys; assert 'numba.np.linalg' in sys.modules")
+    assert not draw(tmp_path, after="\nimport sys; assert 'numba.np.linalg' not in sys.modules")

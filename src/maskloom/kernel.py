@@ -12,6 +12,7 @@ import numba
 from llvmlite import ir
 from numba.core import cgutils, event, types
 from numba.core.caching import FunctionCache
+from numba.core.runtime import rtsys
 from numba.extending import intrinsic
 
 from maskloom.files import cache_folder
@@ -49,9 +50,12 @@ def kernel(function: Function) -> Function:
 class _ForgivingCache(FunctionCache):
     """A full or damaged cache costs a compilation, not the run."""
 
-    def load_overload(self, *arguments: Any) -> Any:
+    def load_overload(self, signature: Any, context: Any) -> Any:
         try:
-            return super().load_overload(*arguments)
+            # Numba's own method first imports all that compiling needs, SciPy and others' extensions included.
+            # That takes as long as the rest of start-up, and loading needs only the runtime's symbols.
+            rtsys.initialize(context)
+            return self._load_overload(signature, context)
         except Exception:  # damaged bytes can fail in any way
             with suppress(OSError):
                 self.flush()
