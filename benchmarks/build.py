@@ -116,7 +116,7 @@ def speeds(bench, kind, name, bare_name, bare):
             bare_name: whole(bare, texts, tokenizer_json),
             "our encoder alone": whole(encoder_alone),
         },
-        min(bench.rounds, 3),
+        bench.rounds,
     )
     for label, contender, baseline, target in (
         ("with sentences, from .jsonl.gz", "sentences", "datasets.map", 20),

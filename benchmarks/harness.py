@@ -42,7 +42,10 @@ class Result:
 
     @property
     def value(self):
-        return self.ours.median / self.baseline.median if self.baseline else self.ours.median
+        """A ratio is taken within each round, so that a slow spell of the host weighs on both sides."""
+        if not self.baseline:
+            return self.ours.median
+        return statistics.median(a / b for a, b in zip(self.ours.samples, self.baseline.samples, strict=True))
 
     @property
     def met(self):

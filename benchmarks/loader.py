@@ -127,7 +127,7 @@ def run(bench):
         COLLATOR: theirs(baselines.collator_batches(rows, 64, str(bench.scratch / "hf"), False), 10),
         WORD_COLLATOR: theirs(baselines.collator_batches(rows, 64, str(bench.scratch / "hf-words"), True), 3),
     }
-    rates = race(contenders, bench.rounds)
+    rates = race(contenders, 3 * bench.rounds)
     for name, baseline, least in COMPARISONS:
         yield Result(
             name=name, unit=UNIT, ours=rates[name], baseline_name=baseline, baseline=rates[baseline], at_least=least

@@ -71,7 +71,7 @@ def against_tf_data(bench, files):
     }
     samples = {name: [] for name in (*ours, "tf.data")}
     with tf_data(files) as tf_rate:
-        for _ in range(1 + bench.rounds):
+        for _ in range(1 + 3 * bench.rounds):
             for name, figure in race(ours, 1, warm_up=False).items():
                 samples[name] += figure.samples
             samples["tf.data"].append(tf_rate())
