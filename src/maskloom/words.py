@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from numba import int32, int64, uint32, uint64
 
-from maskloom.kernel import inline, kernel
+from maskloom.kernel import CACHE_LINE, inline, kernel, prefetch
 from maskloom.randomness import wrapping
 from maskloom.tokenizer.words import ORDINARY
 
@@ -57,14 +57,29 @@ def count_ordinary(flags: np.ndarray, tokens: np.ndarray) -> int:
 
 
 @inline
-def find_words(tokens: np.ndarray, flags: np.ndarray, edges: np.ndarray) -> int:
-    """Word w is `tokens[edges[w]:edges[w + 1]]`, and a special token is one of its own. Returns how many there are."""
+def _note_edge(
+    tokens: np.ndarray, place: int, flags: np.ndarray, edges: np.ndarray, count: int, tail: int
+) -> tuple[int, int]:
+    token_flags = int64(flags[uint32(tokens[uint64(place)])])
+    edges[count] = place
+    return count + uint64(tail & token_flags & 7 == 0), token_flags >> 4
+
+
+@inline
+def find_words(tokens: np.ndarray, flags: np.ndarray, edges: np.ndarray, ahead: tuple[int, ...] | None = None) -> int:
+    """Word w is `tokens[edges[w]:edges[w + 1]]`, and a special token is one of its own. Returns how many there are.
+
+    This loop leaves memory idle, so it prefetches a line from each address in `ahead` for every eight tokens.
+    """
     count, tail = uint64(0), int64(0)  # unsigned indices spare Numba its test for negative ones
-    for place in range(len(tokens)):
-        token_flags = int64(flags[uint32(tokens[place])])
-        edges[count] = place
-        count += uint64(tail & token_flags & 7 == 0)
-        tail = token_flags >> 4
+    for line in range(len(tokens) >> 3):
+        if ahead is not None:
+            for address in ahead:
+                prefetch(address + line * CACHE_LINE)
+        for step in range(8):
+            count, tail = _note_edge(tokens, 8 * line + step, flags, edges, count, tail)
+    for place in range(len(tokens) & -8, len(tokens)):
+        count, tail = _note_edge(tokens, place, flags, edges, count, tail)
     edges[count] = len(tokens)
     starts, ends, too_long = edges[:count], edges[1:], False
     for word in range(len(starts)):

@@ -159,7 +159,7 @@ def corrupt(sequence: Sequence, count: int, rule: MaskRule, scratch: Scratch, le
         choice = 2 + below(bits, len(rule.stand_ins) - 2) if fate < rule.random_below else KEEP
         choices[index] = MASK if fate < rule.mask_below else choice
     for index in range(count):
-        place = uint32(targets[index])
-        token, stand_in = sequence.tokens[place], rule.stand_ins[uint32(choices[index])]
+        place, choice = uint32(targets[index]), uint32(choices[index])
+        token, stand_in = sequence.tokens[place], rule.stand_ins[choice]
         sequence.labels[place] = token
-        sequence.tokens[place] = stand_in + token * (choices[index] == KEEP)
+        sequence.tokens[place] = stand_in + token * (choice == KEEP)

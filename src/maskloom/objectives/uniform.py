@@ -37,7 +37,7 @@ def choose_tokens(sequence: Sequence, rule: MaskRule, scratch: Scratch) -> int:
 
 @inline
 def choose_words(sequence: Sequence, spare: int, rule: MaskRule, scratch: Scratch) -> int:
-    order = scratch.order[: find_words(sequence.tokens, rule.ids.flags, scratch.edges)]
+    order = scratch.order[: find_words(sequence.tokens, rule.ids.flags, scratch.edges, sequence.next_row)]
     count_up(order)
     return _add_words(sequence, order, 0, spare, rule, scratch)
 
@@ -45,7 +45,7 @@ def choose_words(sequence: Sequence, spare: int, rule: MaskRule, scratch: Scratc
 @inline
 def choose_spans(sequence: Sequence, spare: int, rule: MaskRule, scratch: Scratch, shares: np.ndarray) -> int:
     """`shares[n]` is the share of spans with at most n + 1 words. A target's leader is its span's first."""
-    order = scratch.order[: find_words(sequence.tokens, rule.ids.flags, scratch.edges)]
+    order = scratch.order[: find_words(sequence.tokens, rule.ids.flags, scratch.edges, sequence.next_row)]
     count_up(order)
     in_spans = _add_spans(sequence, order, shares, rule, scratch)
     count = _add_words(sequence, order, in_spans, spare, rule, scratch)  # what a crowded sequence has left
@@ -65,7 +65,6 @@ def _add_words(sequence: Sequence, order: np.ndarray, count: int, spare: int, ru
     for turn in range(len(order)):
         if count == sequence.budget:
             return count
-        warm_next_row(sequence, turn)
         word = take_next(order, turn, len(order), draw(sequence.key, turn))
         start, end = scratch.edges[word], scratch.edges[word + 1]
         if _is_free(sequence, start, rule):
@@ -114,7 +113,6 @@ def _add_spans(sequence: Sequence, order: np.ndarray, shares: np.ndarray, rule: 
             after -= 1
         if after > first and _is_clear(sequence, edges[first], edges[after], rule):
             for place in range(uint32(edges[first]), uint32(edges[after])):
-                warm_next_row(sequence, count)
                 sequence.labels[place] = 0  # taken; `corrupt` writes the real label
                 scratch.targets[count], scratch.leaders[count] = place, edges[first]
                 count += 1

@@ -17,7 +17,6 @@ from maskloom.objectives.targets import (
     Sequence,
     add_shortest,
     add_word,
-    warm_next_row,
 )
 from maskloom.objectives.weights import WeightTable
 from maskloom.randomness import draw, take_next, uniform
@@ -56,7 +55,7 @@ def new_urn(table: WeightTable, all_occurrences: bool, seq_len: int) -> Urn:
 
 @inline
 def choose_weighted(sequence: Sequence, spare: int, rule: MaskRule, scratch: Scratch, urn: Urn) -> int:
-    numbers = urn.numbers[: find_words(sequence.tokens, rule.ids.flags, scratch.edges)]
+    numbers = urn.numbers[: find_words(sequence.tokens, rule.ids.flags, scratch.edges, sequence.next_row)]
     _number_words(sequence.tokens, scratch, urn, numbers)
     for word in range(len(numbers)):
         urn.words[numbers[word]]["occurrences"] += 1
@@ -147,7 +146,6 @@ def _add_words(sequence: Sequence, numbers: np.ndarray, urn: Urn, spare: int, sc
         _search(urn, levels, total, key)
         fresh = _draw_words(numbers, urn, drawn)
         for index in range(fresh):
-            warm_next_row(sequence, count)
             word, occurrences = int64(drawn[index]), 1
             if urn.all_occurrences:
                 occurrences = _list_occurrences(numbers, numbers[word], scratch.order)
