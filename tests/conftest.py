@@ -11,3 +11,10 @@ settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, max_examples=60, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+SLOW_FILES = {"test_packaging.py", "test_two_ranks.py", "test_examples.py", "test_docs.py"}
+
+
+def pytest_collection_modifyitems(items):
+    """Slow files go first, so that no worker is left alone with one at the end."""
+    items.sort(key=lambda item: item.path.name not in SLOW_FILES)
