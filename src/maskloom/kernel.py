@@ -145,3 +145,10 @@ def prefetch(context: Any, address: Any) -> Any:
         return context.get_dummy_value()
 
     return types.void(types.int64), generate
+
+
+@inline
+def prefetch_line(addresses: tuple[int, ...], line: int) -> None:
+    """That cache line after each address. Called once a turn, it lets memory work while the processor does."""
+    for address in addresses:
+        prefetch(address + line * CACHE_LINE)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from numba import int32, int64, uint32, uint64
 
-from maskloom.kernel import CACHE_LINE, inline, kernel, prefetch
+from maskloom.kernel import inline, kernel, prefetch_line
 from maskloom.randomness import wrapping
 from maskloom.tokenizer.words import ORDINARY
 
@@ -74,8 +74,7 @@ def find_words(tokens: np.ndarray, flags: np.ndarray, edges: np.ndarray, ahead: 
     count, tail = uint64(0), int64(0)  # unsigned indices spare Numba its test for negative ones
     for line in range(len(tokens) >> 3):
         if ahead is not None:
-            for address in ahead:
-                prefetch(address + line * CACHE_LINE)
+            prefetch_line(ahead, line)
         for step in range(8):
             count, tail = _note_edge(tokens, 8 * line + step, flags, edges, count, tail)
     for place in range(len(tokens) & -8, len(tokens)):

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 from numba import int64, uint32, uint64
 
-from maskloom.kernel import CACHE_LINE, address_of, inline, prefetch
+from maskloom.kernel import address_of, inline
 from maskloom.randomness import below, draw
 from maskloom.words import OrdinaryIds, count_ordinary, is_ordinary
 
@@ -123,13 +123,6 @@ def sequence_of(rows: MaskRows, row: int, number: int, budgets: np.ndarray) -> S
         address_of(rows.token_mask) + offset,
     )
     return Sequence(rows.inputs[row, start:end], rows.labels[row, start:end], key, int64(budgets[number]), next_row)
-
-
-@inline
-def warm_next_row(sequence: Sequence, turn: int) -> None:
-    """Fetch a line of each of the next row's arrays on each turn, so that memory works while the processor does."""
-    for address in sequence.next_row:
-        prefetch(address + turn * CACHE_LINE)
 
 
 @inline

@@ -4,7 +4,7 @@ import numpy as np
 from numba import uint32, uint64
 
 from maskloom.examples import IGNORE
-from maskloom.kernel import inline
+from maskloom.kernel import inline, prefetch_line
 from maskloom.objectives.targets import (
     MaskRule,
     Scratch,
@@ -12,7 +12,6 @@ from maskloom.objectives.targets import (
     add_shortest,
     add_word,
     can_be_target,
-    warm_next_row,
 )
 from maskloom.randomness import count_up, draw, take_next, uniform
 from maskloom.words import MAX_WORD_TOKENS, find_words, is_ordinary
@@ -26,7 +25,7 @@ def choose_tokens(sequence: Sequence, rule: MaskRule, scratch: Scratch) -> int:
     order, count, turn = scratch.order[: len(sequence.tokens)], 0, 0
     count_up(order)
     while count < sequence.budget:
-        warm_next_row(sequence, turn)
+        prefetch_line(sequence.next_row, turn)
         place = take_next(order, turn, len(order), draw(sequence.key, turn))
         if can_be_target(rule.ids, sequence.tokens[place]):
             scratch.targets[uint64(count)] = place
