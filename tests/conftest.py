@@ -12,7 +12,7 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
-SLOW_FILES = {"test_packaging.py", "test_two_ranks.py", "test_examples.py", "test_docs.py"}
+SLOW_FILES = {"test_release_1.py", "test_packaging.py", "test_two_ranks.py", "test_examples.py", "test_docs.py"}
 
 
 def pytest_collection_modifyitems(items):
