@@ -10,7 +10,7 @@ import numpy as np
 import maskloom as ml
 from benchmarks import baselines
 from benchmarks.harness import Figure, Result, race
-from maskloom.corpus.writer import write_corpus
+from maskloom.building.shard_writer import write_corpus
 
 FULL = ml.Chunks(across_documents=True, tail="drop")
 UNIT = "M tokens/CPU-s"

@@ -10,8 +10,8 @@ import numpy as np
 
 import maskloom as ml
 from benchmarks.harness import Figure, Result
+from maskloom.building.shard_writer import write_manifest
 from maskloom.corpus.stored import HEADER_BYTES, array_types, npy_header
-from maskloom.corpus.writer import write_manifest
 
 SHARDS, TOKENS = 20, 5 * 10**9
 

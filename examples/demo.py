@@ -4,8 +4,7 @@ import tempfile
 from pydoc_data.topics import topics
 
 import maskloom as ml
-from maskloom.cli.bench import print_speed
-from maskloom.cli.show import print_rows
+from maskloom.cli.recipe_commands import print_rows, print_speed
 
 with tempfile.TemporaryDirectory() as folder:
     documents = ({"id": name, "text": text} for name, text in topics.items())

@@ -8,6 +8,8 @@ from pydoc_data.topics import topics
 
 import pytest
 
+from maskloom.storage import cache
+
 ROOT = Path(__file__).parent.parent
 DATA = Path(os.environ.get("MASKLOOM_DATA", ROOT.parent / "shared" / "data"))
 
@@ -33,3 +35,9 @@ def real_data(name):
 def maskloom(*arguments, **options):
     command = [sys.executable, "-m", "maskloom", *map(str, arguments)]
     return subprocess.run(command, capture_output=True, text=True, timeout=300, **options)
+
+
+def move_cache(monkeypatch, kind, folder):
+    """One kind of entry goes to this folder, or nowhere. Setting MASKLOOM_CACHE would move the compiled kernels too."""
+    others = cache.cache_folder
+    monkeypatch.setattr(cache, "cache_folder", lambda name: folder if name == kind else others(name))

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import torch
 
-from maskloom.buffers import aligned_empty
+from maskloom.kernels.buffers import aligned_empty
 
 SHAPE = (129, 513)
 

@@ -2,7 +2,7 @@ import os
 import subprocess
 import sys
 
-DRAW = "import numpy as np; from maskloom.randomness import draws; print(draws(0, np.arange(1))[0])"
+DRAW = "import numpy as np; from maskloom.kernels.randomness import draws; print(draws(0, np.arange(1))[0])"
 
 
 def draw(cache, before="", after=""):
@@ -18,7 +18,7 @@ def draw(cache, before="", after=""):
 def test_a_full_or_damaged_cache_costs_only_a_compilation(tmp_path):
     assert draw(tmp_path, before="import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (0, 0))\n")
     assert draw(tmp_path)
-    for index in tmp_path.rglob("*.nbi"):
+    for index in tmp_path.glob("kernels/*"):
         index.write_bytes(b"")
     assert draw(tmp_path)
     others_numba = "\nimport numba\nnamespace = {}\nexec('def f(): return 1', namespace)\nnumba.njit(namespace['f'])()"

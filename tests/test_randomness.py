@@ -3,7 +3,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from maskloom.randomness import draws, permute
+from maskloom.kernels.randomness import draws, permute
 from tests import naive
 
 keys = st.integers(-(2**63), 2**63 - 1)

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 import maskloom as ml
-from maskloom.corpus.writer import write_corpus
+from maskloom.building.shard_writer import write_corpus
 
 PAD, UNK, CLS, SEP, MASK = range(5)
 WORDS = range(5, 205)

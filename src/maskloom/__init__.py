@@ -10,7 +10,9 @@ if TYPE_CHECKING:
     from maskloom import frameworks as frameworks
     from maskloom import hf as hf
     from maskloom import layouts as layouts
-    from maskloom.corpus import Corpus, build, merge
+    from maskloom.building.build import build
+    from maskloom.building.merge import merge
+    from maskloom.corpus import Corpus
     from maskloom.formats import Records, open
     from maskloom.loader import Loader, Mix, export, plan_steps
     from maskloom.objectives import MLM, Causal, Custom, Ramp
@@ -23,8 +25,8 @@ __version__ = "0.1.0"
 _HOMES = {
     "Tokenizer": "tokenizer",
     "Corpus": "corpus",
-    "build": "corpus",
-    "merge": "corpus",
+    "build": "building.build",
+    "merge": "building.merge",
     "Chunks": "rows",
     "Pairs": "rows",
     "Sentences": "rows",

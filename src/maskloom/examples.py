@@ -1,11 +1,15 @@
 """The one internal currency: every source makes Examples, and every layout and writer takes them."""
 
 from dataclasses import dataclass, fields, replace
+from typing import Any
 
 import numpy as np
 
 IGNORE = -100
 """The label of a place where nothing is scored."""
+
+Batch = dict[str, Any]
+"""Named arrays, as a layout makes them from Examples."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 
 import maskloom as ml
-from maskloom.corpus.blocks import Block, find_blocks
-from maskloom.corpus.verify import verify_corpus
+from maskloom.corpus.shard import Block
+from maskloom.corpus.stored import verify_corpus
 from tests import toy
 
 V1 = Path(__file__).with_name("v1")
@@ -78,8 +78,8 @@ def test_a_saved_state_resumes_on_the_golden_rows(case):
 
 def test_blocks_fall_where_they_did():
     corpus = toy.corpus([[[5] * 100_000]] * 42)
-    assert list(find_blocks(corpus)) == [Block(0, 0, 11), Block(0, 11, 21), Block(0, 21, 32), Block(0, 32, 42)]
-    assert len(list(find_blocks(corpus.split(0.5)[1]))) == 2
+    assert list(corpus.blocks()) == [Block(0, 0, 11), Block(0, 11, 21), Block(0, 21, 32), Block(0, 32, 42)]
+    assert len(list(corpus.split(0.5)[1].blocks())) == 2
     loader = ml.Loader(corpus, 8192, rows=ml.Chunks(across_documents=True, frame=False))
     assert loader.account.framing == 41  # one block, at this length
 

@@ -8,8 +8,8 @@ from functools import cache
 import pytest
 
 import maskloom as ml
-from maskloom.corpus.building import plan
-from tests.support import PROSE
+from maskloom.building import input_plan
+from tests.support import PROSE, move_cache
 
 SMALL_BATCH = 4096
 TEXTS = list(dict.fromkeys(part for page in PROSE for part in page.split("\n\n") if len(part) > 80))[:400]
@@ -28,9 +28,9 @@ def tokenizer():
 
 @pytest.fixture(autouse=True)
 def small_batches(monkeypatch, tmp_path):
-    monkeypatch.setattr(plan, "BATCH_BYTES", SMALL_BATCH)
+    monkeypatch.setattr(input_plan, "BATCH_BYTES", SMALL_BATCH)
     monkeypatch.setattr(os, "fsync", lambda descriptor: None)  # slow on some disks, and of use only in a power cut
-    monkeypatch.setattr(plan, "cache_folder", lambda name: tmp_path)
+    move_cache(monkeypatch, "inputs", tmp_path)
 
 
 def build(inputs, output, **options):

@@ -11,11 +11,10 @@ import pytest
 import tokenizers
 
 import maskloom as ml
+from maskloom.building import input_plan, tokenizer_sample
+from maskloom.building.fragments import BuildFolder
 from maskloom.corpus import Origin
-from maskloom.corpus.building import plan, vocabulary
-from maskloom.corpus.building.pieces import Workshop
-from maskloom.corpus.stored import open_corpus
-from maskloom.corpus.verify import verify_corpus
+from maskloom.corpus.stored import open_corpus, verify_corpus
 from tests.corpus.building import (
     RECORDS,
     TEXTS,
@@ -40,8 +39,8 @@ def account(corpus):
 @pytest.fixture
 def tokenized(monkeypatch):
     """The batches that this process tokenizes."""
-    batches, original = [], Workshop._piece
-    monkeypatch.setattr(Workshop, "_piece", lambda self, batch: batches.append(batch) or original(self, batch))
+    batches, original = [], BuildFolder._fragment
+    monkeypatch.setattr(BuildFolder, "_fragment", lambda self, batch: batches.append(batch) or original(self, batch))
     return batches
 
 
@@ -71,7 +70,7 @@ def test_bytes_depend_on_neither_workers_nor_executor(tmp_path):
 
 def test_shards_do_not_depend_on_the_size_of_batches(tmp_path, monkeypatch):
     first = build(write_inputs(tmp_path / "in"), tmp_path / "a", id_field="id")
-    monkeypatch.setattr(plan, "BATCH_BYTES", 1 << 20)
+    monkeypatch.setattr(input_plan, "BATCH_BYTES", 1 << 20)
     assert build(tmp_path / "in", tmp_path / "b", id_field="id").manifest["shards"] == first.manifest["shards"]
 
 
@@ -166,7 +165,7 @@ def test_the_same_build_again_returns_the_finished_corpus(tmp_path, tokenized, m
 
 def test_unchanged_files_are_not_even_read_again(tmp_path, monkeypatch):
     first = build(write_inputs(tmp_path / "in"), tmp_path / "out")
-    monkeypatch.setattr(plan.Group, "batches", None)
+    monkeypatch.setattr(input_plan.InputGroup, "batches", None)
     assert build(tmp_path / "in", tmp_path / "out").digest == first.digest
 
 
@@ -186,8 +185,8 @@ def test_changed_inputs_and_settings_are_noticed(tmp_path):
 
 
 def test_a_file_that_changes_during_the_build_is_noticed(tmp_path, monkeypatch):
-    path, original = write_jsonl(tmp_path / "a.jsonl", ["one"]), Workshop._piece
-    monkeypatch.setattr(Workshop, "_piece", lambda *given: write_jsonl(path, ["one", "two"]) and original(*given))
+    path, original = write_jsonl(tmp_path / "a.jsonl", ["one"]), BuildFolder._fragment
+    monkeypatch.setattr(BuildFolder, "_fragment", lambda *given: write_jsonl(path, ["one", "two"]) and original(*given))
     with pytest.raises(ml.InputError, match="changed while"):
         build(path, tmp_path / "out")
 
@@ -302,7 +301,7 @@ def test_what_cannot_be_merged_is_refused(tmp_path):
 def test_a_trained_tokenizer_loads_with_transformers_and_no_sampled_text_is_lost(tmp_path, monkeypatch, kind):
     from transformers import AutoTokenizer
 
-    monkeypatch.setattr(vocabulary, "SAMPLE_BYTES", 50_000)
+    monkeypatch.setattr(tokenizer_sample, "SAMPLE_BYTES", 50_000)
     options = {"tokenizer": None, "train_tokenizer": kind, "vocab_size": 600}
     corpus = build(iter(TEXTS), tmp_path / "out", **options)
     loaded = AutoTokenizer.from_pretrained(tmp_path / "out")

@@ -13,11 +13,10 @@ import psutil
 import pytest
 
 import maskloom as ml
-from maskloom.corpus.building import pool
-from maskloom.corpus.building.pieces import Workshop
-from maskloom.corpus.stored import open_corpus
-from maskloom.corpus.verify import verify_corpus
-from maskloom.corpus.writer import ShardWriter
+from maskloom.building import pool
+from maskloom.building.fragments import BuildFolder
+from maskloom.building.shard_writer import ShardWriter
+from maskloom.corpus.stored import open_corpus, verify_corpus
 from tests.corpus.building import RECORDS, TEXTS, build, contents, write_inputs, write_jsonl
 from tests.corpus.building import small_batches as small_batches
 from tests.support import ROOT, maskloom
@@ -26,8 +25,8 @@ SCRIPT = """
 import itertools, json, signal, sys
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts with it ignored
 import maskloom as ml
-from maskloom.corpus.building import plan
-plan.BATCH_BYTES = 4096
+from maskloom.building import input_plan
+input_plan.BATCH_BYTES = 4096
 print("started", flush=True)
 inputs = sys.argv[1] if sys.argv[1] != "endless" else (f"Text {number}." for number in itertools.count())
 print(ml.build(inputs, sys.argv[2], tokenizer=sys.argv[3], workers=int(sys.argv[4]), shard_tokens=8000).digest)
@@ -74,7 +73,7 @@ def test_killed_at_20_random_moments_and_rerun(tmp_path, unbroken):
     kill_builds("at_random_moments", tmp_path)
     outputs = [tmp_path / f"killed-{number}" for number in range(20)]
     assert {digest_if_any(output) for output in outputs} - {digest_if_any(tmp_path / "unbroken")} == {None}
-    assert any(any(output.rglob("*.piece")) for output in outputs)
+    assert any(any(output.rglob("*.fragment")) for output in outputs)
     for output in outputs:
         build(tmp_path / "in", output)
         assert contents(output) == unbroken
@@ -96,7 +95,7 @@ def test_killed_before_each_change_to_the_disk_and_rerun(tmp_path, flags):
         shutil.rmtree(output)
 
 
-def test_a_rerun_repeats_no_finished_piece_or_shard(tmp_path, unbroken, monkeypatch):
+def test_a_rerun_repeats_no_finished_fragment_or_shard(tmp_path, unbroken, monkeypatch):
     finish, finished = ShardWriter.finish, []
 
     def interrupted_once(self, number):
@@ -108,7 +107,7 @@ def test_a_rerun_repeats_no_finished_piece_or_shard(tmp_path, unbroken, monkeypa
     monkeypatch.setattr(ShardWriter, "finish", interrupted_once)
     with pytest.raises(KeyboardInterrupt):
         build(tmp_path / "in", tmp_path / "out")
-    monkeypatch.setattr(Workshop, "tokenize", None)
+    monkeypatch.setattr(BuildFolder, "tokenize", None)
     build(tmp_path / "in", tmp_path / "out")
     assert finished[:4] == [0, 1, 2, 2]
     assert contents(tmp_path / "out") == unbroken
@@ -123,17 +122,17 @@ def test_unfinished_work_on_other_inputs_or_settings_is_not_mixed_in(tmp_path, u
     assert contents(tmp_path / "out") == unbroken
 
 
-def test_a_piece_torn_by_a_power_cut_is_noticed_and_made_again(tmp_path, unbroken):
+def test_a_fragment_torn_by_a_power_cut_is_noticed_and_made_again(tmp_path, unbroken):
     build(tmp_path / "in", tmp_path / "out", part=(0, 2))
-    for piece in list((tmp_path / "out").rglob("*.piece"))[:3]:
-        piece.write_bytes(b"")
+    for fragment in list((tmp_path / "out").rglob("*.fragment"))[:3]:
+        fragment.write_bytes(b"")
     with pytest.raises(ml.DataError, match="Rerun"):
         build(tmp_path / "in", tmp_path / "out")
     build(tmp_path / "in", tmp_path / "out")
     assert contents(tmp_path / "out") == unbroken
 
 
-@pytest.mark.parametrize(("room", "failing"), [(1000, "the tokenizer"), (1000, "a piece"), (30_000, "a shard")])
+@pytest.mark.parametrize(("room", "failing"), [(1000, "the tokenizer"), (1000, "a fragment"), (30_000, "a shard")])
 def test_a_failing_write_is_an_error_and_a_rerun_finishes(tmp_path, room, failing):
     run = partial(build, write_inputs(tmp_path / "in"), shard_tokens=10**6)
     if failing != "the tokenizer":
@@ -176,7 +175,7 @@ def test_a_task_that_kills_every_worker_is_an_error():
 def test_a_script_needs_no_guard_and_its_workers_end_with_it(tmp_path, unbroken, signal):
     with start_script(tmp_path, "endless", 2) as script:
         try:
-            wait_for(lambda: any((tmp_path / "out").rglob("*.piece")))
+            wait_for(lambda: any((tmp_path / "out").rglob("*.fragment")))
             workers = psutil.Process(script.pid).children()
             script.send_signal(signal)
             script.wait(60)

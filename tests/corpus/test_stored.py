@@ -10,10 +10,9 @@ import tokenizers
 import xxhash
 
 import maskloom as ml
+from maskloom.building.shard_writer import write_corpus
 from maskloom.corpus.manifest import read_manifest, seal
-from maskloom.corpus.stored import is_corpus, npy_header, open_corpus
-from maskloom.corpus.verify import verify_corpus
-from maskloom.corpus.writer import write_corpus
+from maskloom.corpus.stored import is_corpus, npy_header, open_corpus, verify_corpus
 from maskloom.tokenizer.training import train_tokenizer
 from tests.corpus.building import RECORDS, TEXTS, build, ids, quietly, tokenizer, write_jsonl
 from tests.corpus.building import small_batches as small_batches

@@ -9,7 +9,8 @@ import sys
 import time
 from pathlib import Path
 
-from maskloom.corpus.building import plan
+from maskloom.building import input_plan
+from maskloom.storage import cache
 from tests.corpus import building
 
 CHANGES = ("os.rename", "os.remove", "os.mkdir", "os.rmdir")
@@ -66,7 +67,7 @@ def at_every_step(build, root):
 
 if __name__ == "__main__":
     how, root, *flags = sys.argv[1:]
-    root, plan.BATCH_BYTES, plan.cache_folder = Path(root), building.SMALL_BATCH, lambda name: None
+    root, input_plan.BATCH_BYTES, cache.cache_folder = Path(root), building.SMALL_BATCH, lambda name: None
     os.fsync = lambda descriptor: None
     building.build(["Loads all that a build needs."], root / "warm")
     options = dict.fromkeys(flags, True)

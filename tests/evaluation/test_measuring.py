@@ -5,7 +5,8 @@ import pytest
 import torch
 
 import maskloom as ml
-from maskloom.evaluation import CalibrationLoader, LastTokenLoader, measure, measuring
+from maskloom.evaluation import CalibrationLoader, LastTokenLoader, measure
+from maskloom.evaluation import timing as timing_module
 from tests.evaluation.tiny import TEXTS, tiny, tokenizer
 from tests.support import BERT, GPT2
 
@@ -15,7 +16,7 @@ def clock(monkeypatch):
     """Time that passes only when a test says so."""
     clock = SimpleNamespace(now=0.0)
     clock.spend = lambda seconds: setattr(clock, "now", clock.now + seconds)
-    monkeypatch.setattr(measuring, "perf_counter", lambda: clock.now)
+    monkeypatch.setattr(timing_module, "perf_counter", lambda: clock.now)
     return clock
 
 

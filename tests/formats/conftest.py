@@ -1,16 +1,17 @@
 import pytest
 
-from maskloom.formats import cache
+from maskloom.formats import derived
+from tests.support import move_cache
 
 
 @pytest.fixture(autouse=True)
 def cache_root(tmp_path_factory, monkeypatch):
-    """A cache of this test's own. Setting MASKLOOM_CACHE would move the compiled kernels too."""
+    """A cache of this test's own."""
     root = tmp_path_factory.mktemp("cache")
-    monkeypatch.setattr(cache, "cache_folder", lambda name: root)
+    move_cache(monkeypatch, "records", root)
     return root
 
 
 @pytest.fixture
 def cache_everything(monkeypatch):
-    monkeypatch.setattr(cache, "MIN_CACHED_BYTES", 0)
+    monkeypatch.setattr(derived, "MIN_CACHED_BYTES", 0)

@@ -6,10 +6,11 @@ import numpy as np
 import pytest
 
 import maskloom as ml
-from maskloom.formats import cache
+from maskloom.formats import derived
 from tests import toy
 from tests.formats import naive
 from tests.formats.support import as_rows
+from tests.support import move_cache
 
 pytestmark = pytest.mark.usefixtures("cache_everything")
 ROWS = naive.bert_rows(12)
@@ -46,12 +47,12 @@ def test_of_many_openers_one_decodes(tmp_path):
         return [bytes(1 << 20)] * 8
 
     with ThreadPoolExecutor(4) as pool:
-        sizes = set(pool.map(lambda _: len(cache.derived(tmp_path / "a", "content", make)), range(4)))
+        sizes = set(pool.map(lambda _: len(derived.derived(tmp_path / "a", "content", make)), range(4)))
     assert (sizes, calls) == ({8 << 20}, [1])
 
 
 def test_without_a_cache_only_files_that_need_decoding_fail(tmp_path, monkeypatch):
-    monkeypatch.setattr(cache, "cache_folder", lambda name: None)
+    move_cache(monkeypatch, "records", None)
     naive.write_tfrecord(tmp_path / "a", ROWS)
     assert as_rows(ml.open(tmp_path / "a")) == ROWS
     (tmp_path / "b").write_bytes(gzip.compress((tmp_path / "a").read_bytes()))
@@ -60,9 +61,9 @@ def test_without_a_cache_only_files_that_need_decoding_fail(tmp_path, monkeypatc
 
 
 def test_the_digest_of_large_data_sees_its_size_its_ends_and_any_shift():
-    data = np.zeros(cache.WHOLE_DIGEST_BYTES + 1, np.uint8)
-    digests = {cache.content_digest([data]), cache.content_digest([data[1:]])}
+    data = np.zeros(derived.WHOLE_DIGEST_BYTES + 1, np.uint8)
+    digests = {derived.content_digest([data]), derived.content_digest([data[1:]])}
     for changed in (slice(1), slice(-1, None), slice(1 << 20, 1 << 21)):
         data[changed] += 1
-        digests.add(cache.content_digest([data]))
+        digests.add(derived.content_digest([data]))
     assert len(digests) == 5

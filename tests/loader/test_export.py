@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import maskloom as ml
-from maskloom.formats import writer
+from maskloom.formats import records as record_formats
 from tests import toy
 from tests.formats import naive
 from tests.formats.conftest import cache_root  # noqa: F401
@@ -21,7 +21,7 @@ ROW_FORMATS = ["tfrecord", "hdf5", "jsonl", "raw"]
 
 @pytest.fixture(autouse=True)
 def small_pieces(monkeypatch):
-    monkeypatch.setattr(writer, "PIECE_TOKENS", 32 * 64)
+    monkeypatch.setattr(record_formats, "BATCH_TOKENS", 32 * 64)
 
 
 def loader(corpus=None, **options):

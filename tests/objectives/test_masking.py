@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import maskloom as ml
-from maskloom.objectives.labellers import word_ids
+from maskloom.objectives.objective import word_ids
 from tests import naive, toy
 from tests.support import BERT, MBERT, MODERNBERT, PROSE, ROBERTA, XLMR
 from tests.toy import MASK

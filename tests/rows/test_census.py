@@ -5,25 +5,25 @@ import numpy as np
 import pytest
 
 import maskloom as ml
-from maskloom.corpus.blocks import find_blocks
+from maskloom.building.shard_writer import write_manifest
 from maskloom.corpus.shard import Origin, Shard
-from maskloom.corpus.writer import write_manifest
-from maskloom.rows import census
+from maskloom.rows import windows
 from tests import toy
+from tests.support import move_cache
 
 
 @pytest.fixture
 def cached(tmp_path, monkeypatch):
     """The files of counts, with every corpus thought large enough to have one."""
-    monkeypatch.setattr(census, "MIN_CACHED_TOKENS", 0)
-    monkeypatch.setattr(census, "cache_folder", lambda name: tmp_path)
+    monkeypatch.setattr(windows, "MIN_CACHED_TOKENS", 0)
+    move_cache(monkeypatch, "rows", tmp_path)
     return lambda: list(tmp_path.iterdir())
 
 
 def test_counts_are_cached_for_each_recipe_and_not_redone(cached, monkeypatch):
     accounts = [ml.Loader(toy.sample(), seq_len).account for seq_len in (16, 32)]
     assert len(cached()) == 2
-    monkeypatch.setattr(census, "read_block", None)
+    monkeypatch.setattr(ml.Corpus, "read_block", None)
     assert [ml.Loader(toy.sample(), seq_len, seed=5).account for seq_len in (16, 32)] == accounts
 
 
@@ -53,7 +53,7 @@ class SparseShard(Shard):
 
 def test_offsets_past_2_to_the_31_are_read_whole(tmp_path, cached):
     corpus = ml.Corpus([SparseShard(tmp_path / "tokens")], toy.tokenizer(), digest="sparse")
-    assert {block.end - block.first for block in find_blocks(corpus)} == {1, 2}
+    assert {block.end - block.first for block in corpus.blocks()} == {1, 2}
     loader = ml.Loader(corpus, 10_000, 1, rows=ml.Chunks(frame=False), objective=ml.Causal(), shuffle=False)
     assert loader.num_rows == 300_000
     assert loader.batch_at(299_999)["input_ids"][0, -4:].tolist() == [0, 7, 8, 9]

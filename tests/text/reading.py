@@ -1,15 +1,15 @@
 """Reads inputs as a build does, up to the tokenizer."""
 
 from maskloom.text.documents import Documents, parse
-from maskloom.text.inputs import find_sources
+from maskloom.text.find_inputs import find_inputs
 from maskloom.text.reading import Reading
 
 
 def read(inputs, size=1 << 20, **options):
     reading, whole = Reading(**options), Documents()
-    for source in find_sources(inputs):
-        for block in source.blocks(reading, size):
-            found = parse(block, reading)
+    for source in find_inputs(inputs):
+        for excerpt in source.excerpts(reading, size):
+            found = parse(excerpt, reading)
             for name in ("texts", "lines", "ids", "skips"):
                 getattr(whole, name).extend(getattr(found, name))
     return whole

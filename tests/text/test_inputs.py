@@ -11,7 +11,7 @@ import pyarrow as pa
 import pytest
 
 import maskloom as ml
-from maskloom.text.inputs import find_sources
+from maskloom.text.find_inputs import find_inputs
 from tests.text.formats import COMPRESSORS, jsonl, parquet
 from tests.text.reading import read, saved
 
@@ -155,6 +155,6 @@ def test_a_web_address_is_read_and_its_signature_is_not_kept(here):
             for name in ("a.jsonl.gz", "a.parquet"):
                 url = f"http://127.0.0.1:{server.server_port}/{name}"
                 assert read(f"{url}?signature=secret").texts == ["served"]
-                assert find_sources(f"{url}?signature=secret")[0].name == url
+                assert find_inputs(f"{url}?signature=secret")[0].name == url
         finally:
             server.shutdown()

@@ -6,9 +6,9 @@ import sentencex
 from hypothesis import given
 from hypothesis import strategies as st
 
-from maskloom.text import sentences_words
+from maskloom.text import sentences
+from maskloom.text.joined_texts import JoinedTexts
 from maskloom.text.sentences import SPLITS, find_starts
-from maskloom.text.sentences_bytes import JoinedTexts
 from tests.support import real_data
 from tests.tokenizer.support import real_records
 
@@ -115,7 +115,13 @@ def test_long_runs_end(unit):
 
 
 def test_every_listed_word_fits_a_key():
-    lists = [value for name, value in vars(sentences_words).items() if name.isupper()]
+    lists = (
+        sentences.TITLES,
+        sentences.ABBREVIATIONS,
+        sentences.BEFORE_NUMBERS,
+        sentences.OPENERS,
+        sentences.AFTER_ORDINALS,
+    )
     assert [word for words in lists for word in words.split() if len(word.encode()) > 7] == []
 
 

@@ -9,8 +9,8 @@ from itertools import islice, pairwise
 import tokenizers
 
 from maskloom.tokenizer import Tokenizer
-from maskloom.tokenizer.byte_engine import SPLIT_PATTERNS
-from maskloom.tokenizer.sources import read_source
+from maskloom.tokenizer.engines.byte_engine import SPLIT_PATTERNS
+from maskloom.tokenizer.loading import read_tokenizer
 from tests.support import BERT, GPT2, MBERT, MODERNBERT, PROSE, ROBERTA, SMOLLM, XLMR, real_data
 
 SEVEN = [BERT, MBERT, ROBERTA, XLMR, MODERNBERT, GPT2, SMOLLM]
@@ -38,7 +38,7 @@ def definition(name):
         # Without some merges, there are tokens that only `ignore_merges` can reach.
         found["model"] |= {"type": "BPE", "ignore_merges": name == "llama 3", "merges": found["model"]["merges"][:9000]}
         return json.dumps(found)
-    return read_source(name).json
+    return read_tokenizer(name).json
 
 
 def _trained_like(name):

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 import maskloom as ml
 from maskloom.text.sentences import CHARACTERS, SPLITS
-from maskloom.tokenizer import byte_engine, encoder, long_texts, word_cache
+from maskloom.tokenizer.engines import byte_engine, encoder, word_engine
 from tests.support import BERT, GPT2, MBERT, MODERNBERT, PROSE, ROBERTA, SMOLLM, XLMR
 from tests.tokenizer.support import (
     SEVEN,
@@ -173,9 +173,9 @@ def test_a_long_text_is_encoded_in_pieces_to_the_same_result(name, monkeypatch):
     ]
     whole = load(name).encode_documents(texts, "sentence")
     assert documents(whole) == expected_ids(name, texts)
-    monkeypatch.setattr(long_texts, "PIECE_BYTES", 2000)
+    monkeypatch.setattr(encoder, "SECTION_BYTES", 2000)
     assert_same(load(name).encode_documents(texts, "sentence"), whole)
-    assert len(list(long_texts.pieces(texts[1].encode(), load(name)._encoder._reference.ids))) >= 14
+    assert len(list(encoder.sections(texts[1].encode(), load(name)._encoder._reference.ids))) >= 14
 
 
 @pytest.mark.parametrize("name", [BERT, ROBERTA])
@@ -185,8 +185,8 @@ def test_long_runs_without_a_space_get_the_references_ids(name):
 
 @pytest.mark.parametrize("name", [BERT, GPT2])
 def test_caches_that_overflow_change_nothing(name, monkeypatch):
-    monkeypatch.setattr(word_cache, "SLOT_BITS", 4)
-    monkeypatch.setattr(word_cache, "POOL_TOKENS", 100)
+    monkeypatch.setattr(word_engine, "SLOT_BITS", 4)
+    monkeypatch.setattr(word_engine, "POOL_TOKENS", 100)
     monkeypatch.setattr(byte_engine, "TOKENS_PER_LOAD", 8000)
     monkeypatch.setattr(encoder, "BATCH_BYTES", 5000)
     texts = [text[:2000] for text in PROSE[:50]]

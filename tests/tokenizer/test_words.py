@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import maskloom as ml
-from maskloom.tokenizer.words import ORDINARY
+from maskloom.kernels import ORDINARY
 from tests.support import BERT, GPT2, MBERT, MODERNBERT, PROSE, ROBERTA, SMOLLM, XLMR
 from tests.tokenizer.support import SEVEN, library, load
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import typer
 
-from maskloom.cli import bench, build, evaluate, export, plan, show, stats, verify
+from maskloom.cli import build_commands, eval_command, file_commands, recipe_commands
 from maskloom.errors import Error
 from maskloom.markup import printable
 
@@ -18,15 +18,15 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-app.command("build")(build.build)
-app.command("merge")(build.merge)
-app.command("show")(show.show)
-app.command("stats")(stats.stats)
-app.command("plan")(plan.plan)
-app.command("export")(export.export)
-app.command("verify")(verify.verify)
-app.command("bench")(bench.bench)
-app.command("eval")(evaluate.evaluate)
+app.command("build")(build_commands.build)
+app.command("merge")(build_commands.merge)
+app.command("show")(recipe_commands.show)
+app.command("stats")(recipe_commands.stats)
+app.command("plan")(recipe_commands.plan)
+app.command("export")(file_commands.export)
+app.command("verify")(file_commands.verify)
+app.command("bench")(recipe_commands.bench)
+app.command("eval")(eval_command.evaluate)
 
 
 def _show_warning(message: Warning | str, *details: Any, **more: Any) -> None:

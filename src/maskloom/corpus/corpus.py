@@ -3,18 +3,19 @@
 import hashlib
 import operator
 from collections.abc import Iterator, Sequence
-from functools import cached_property
+from functools import cached_property, partial
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from maskloom.corpus.shard import Origin, Shard
-from maskloom.errors import OptionError, check_int, check_number
+from maskloom.corpus.shard import BLOCK_TOKENS, MAX_BLOCK_TOKENS, Block, BlockText, Origin, Shard
+from maskloom.errors import DataError, OptionError, check_int, check_number
 from maskloom.markup import escape, table
 from maskloom.tokenizer import Tokenizer
 
-Cut = tuple[int, float, bool]
+Split = tuple[int, float, bool]
 """One `split`: its seed, its fraction, and whether this side is the held-out one."""
 
 
@@ -29,7 +30,7 @@ class Corpus:
         digest: str,
         path: Path | None = None,
         manifest: dict[str, Any] | None = None,
-        cuts: tuple[Cut, ...] = (),
+        splits: tuple[Split, ...] = (),
     ) -> None:
         self.shards = list(shards)
         self.tokenizer = tokenizer
@@ -37,7 +38,7 @@ class Corpus:
         """Identifies the content, wherever it lies."""
         self.path = path
         self.manifest = manifest or {}
-        self._cuts = cuts
+        self._splits = splits
 
     def __len__(self) -> int:
         return int(self._first_documents[-1])
@@ -67,7 +68,7 @@ class Corpus:
 
     @cached_property
     def num_tokens(self) -> int:
-        if not self._cuts:
+        if not self._splits:
             return sum(shard.num_tokens for shard in self.shards)
         total = 0
         for shard in self.shards:
@@ -78,14 +79,14 @@ class Corpus:
     @property
     def share(self) -> float:
         """The expected share of the stored documents that this side of a `split` holds."""
-        return float(np.prod([fraction if held_out else 1 - fraction for _, fraction, held_out in self._cuts]))
+        return float(np.prod([fraction if held_out else 1 - fraction for _, fraction, held_out in self._splits]))
 
     def text(self, index: int) -> str:
         """A document decoded. Whatever the tokenizer normalises away (case, spacing) is gone."""
         return self.tokenizer.decode(self[index])
 
     def sentences(self, index: int) -> list[np.ndarray]:
-        """A document's ids, cut where the build split it."""
+        """A document's ids, split where the build split it."""
         shard, document = self.locate(index)
         _, offsets = shard.offsets(document, document + 1)
         return np.split(self[index], offsets[1:-1] - offsets[0])
@@ -112,12 +113,36 @@ class Corpus:
         """
         from maskloom.corpus.frequencies import document_frequencies
 
-        return document_frequencies(self, max_words, threads)
+        readers = [partial(self.read_block, block) for block in self.blocks()]
+        return document_frequencies(readers, self.tokenizer, repr(self), max_words, threads)
+
+    def blocks(self, scale: int = 1) -> Iterator[Block]:
+        """Equal parts of each shard. The small side of a split gets longer ones, so that they hold as much."""
+        size = min(BLOCK_TOKENS * scale / self.share, 1 << 28)
+        for number, shard in enumerate(self.shards):
+            count = max(1, round(shard.num_tokens / size))
+            edges = {0, shard.num_documents}
+            if count > 1:
+                marks = [shard.num_tokens * part // count for part in range(1, count)]
+                starts = np.searchsorted(shard.documents, np.searchsorted(shard.sentences, marks))
+                edges.update(np.minimum(starts, shard.num_documents).tolist())
+            yield from (Block(number, first, end) for first, end in pairwise(sorted(edges)))
+
+    def read_block(self, block: Block) -> BlockText:
+        shard = self.shards[block.shard]
+        documents, offsets = shard.offsets(block.first, block.end)
+        if offsets[-1] - offsets[0] > MAX_BLOCK_TOKENS:
+            raise DataError(
+                f"{shard.name}: a document near number {block.first} has some 2^31 tokens or more. Split it."
+            )
+        kept = self.kept(shard, block.first, block.end) - block.first
+        tokens = shard.tokens[offsets[0] : offsets[-1]]
+        return BlockText(tokens, offsets, documents[kept] - documents[0], documents[kept + 1] - documents[0])
 
     def kept(self, shard: Shard, first: int, end: int) -> np.ndarray:
         """int64: which of a shard's documents `first` to `end` belong to this corpus."""
         documents = np.arange(first, end)
-        for depth, (seed, fraction, held_out) in enumerate(self._cuts):
+        for depth, (seed, fraction, held_out) in enumerate(self._splits):
             # Salted by depth, so that a side can be split again with the same seed.
             draws = _uniform(shard.hashes[documents], f"{seed}/{depth}")
             documents = documents[(draws < fraction) == held_out]
@@ -131,7 +156,7 @@ class Corpus:
         index %= len(self)
         number = int(np.searchsorted(self._first_documents, index, "right")) - 1
         place = index - int(self._first_documents[number])
-        return self.shards[number], int(self._members[number][place]) if self._cuts else place
+        return self.shards[number], int(self._members[number][place]) if self._splits else place
 
     def integer_ids(self, indices: np.ndarray) -> np.ndarray:
         """int64: each document's id from the user if that is an integer, else its number in the whole corpus."""
@@ -141,7 +166,7 @@ class Corpus:
         for number in np.unique(numbers).tolist():
             here = numbers == number
             places = indices[here] - self._first_documents[number]
-            documents = self._members[number][places] if self._cuts else places
+            documents = self._members[number][places] if self._splits else places
             given = self.shards[number].integer_ids(documents)
             ids[here] = np.where(given >= 0, given, stored_firsts[number] + documents)
         return ids
@@ -152,14 +177,19 @@ class Corpus:
 
     @cached_property
     def _first_documents(self) -> np.ndarray:
-        if self._cuts:
+        if self._splits:
             return np.cumsum([0, *(len(self.kept(shard, 0, shard.num_documents)) for shard in self.shards)])
         return np.cumsum([0, *(shard.num_documents for shard in self.shards)])
 
-    def _side(self, cut: Cut) -> "Corpus":
-        digest = hashlib.blake2b(f"{self.digest}{cut}".encode(), digest_size=16).hexdigest()
+    def _side(self, split: Split) -> "Corpus":
+        digest = hashlib.blake2b(f"{self.digest}{split}".encode(), digest_size=16).hexdigest()
         return Corpus(
-            self.shards, self.tokenizer, digest=digest, path=self.path, manifest=self.manifest, cuts=(*self._cuts, cut)
+            self.shards,
+            self.tokenizer,
+            digest=digest,
+            path=self.path,
+            manifest=self.manifest,
+            splits=(*self._splits, split),
         )
 
 

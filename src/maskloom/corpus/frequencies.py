@@ -1,25 +1,25 @@
 """In how many documents each word occurs."""
 
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import NamedTuple
 
 import numpy as np
 
-from maskloom.corpus.blocks import Block, BlockText, bad_token, find_blocks, read_block
-from maskloom.corpus.corpus import Corpus
+from maskloom.corpus.shard import BlockText, bad_token
 from maskloom.errors import DataWarning, check_int
-from maskloom.files import usable_cores
-from maskloom.kernel import kernel
-from maskloom.words import Spellings, find_slot, find_words, hash_spellings, table_size, word_hash
+from maskloom.kernels.jit import kernel
+from maskloom.kernels.words import Spellings, find_slot, find_words, hash_spellings, table_size, word_hash
+from maskloom.storage.files import usable_cores
+from maskloom.tokenizer import Tokenizer
 
 # `block`, `place` and `length` locate one occurrence, from which the word is spelled at the end.
 WORD = np.dtype([("hash", "i8"), ("documents", "i8"), ("block", "i4"), ("place", "i4"), ("length", "i4")], align=True)
 
 
-class _Scratch(NamedTuple):
+class _WordTable(NamedTuple):
     edges: np.ndarray
     keys: np.ndarray
     entries: np.ndarray
@@ -28,7 +28,7 @@ class _Scratch(NamedTuple):
 
 
 @kernel
-def _count(text: BlockText, flags: np.ndarray, spellings: Spellings, scratch: _Scratch, out: np.ndarray) -> int:
+def _count(text: BlockText, flags: np.ndarray, spellings: Spellings, scratch: _WordTable, out: np.ndarray) -> int:
     """Returns the number of distinct words, or -1 if `out` is too small for them."""
     count = 0
     for document in range(len(text.firsts)):
@@ -52,17 +52,16 @@ def _count(text: BlockText, flags: np.ndarray, spellings: Spellings, scratch: _S
     return count
 
 
-def _count_block(corpus: Corpus, block: Block, spellings: Spellings) -> np.ndarray:
-    text, vocab_size = read_block(corpus, block), corpus.tokenizer.vocab_size
-    if (highest := int(text.tokens.max(initial=0))) >= vocab_size:
-        raise bad_token(corpus.shards[block.shard].name, highest, vocab_size)
+def _count_block(text: BlockText, tokenizer: Tokenizer, name: str, spellings: Spellings) -> np.ndarray:
+    if (highest := int(text.tokens.max(initial=0))) >= tokenizer.vocab_size:
+        raise bad_token(name, highest, tokenizer.vocab_size)
     longest = int((text.offsets[text.ends] - text.offsets[text.firsts]).max(initial=0)) + 1
     capacity = (1 << 17) - 1
     while True:
         out, slots = np.zeros(capacity, WORD), table_size(capacity)
         edges, entries, last = (np.empty(size, np.int32) for size in (longest, slots, slots))
-        scratch = _Scratch(edges, np.zeros(slots, np.int64), entries, last)
-        if (count := _count(text, corpus.tokenizer.token_flags, spellings, scratch, out)) >= 0:
+        scratch = _WordTable(edges, np.zeros(slots, np.int64), entries, last)
+        if (count := _count(text, tokenizer.token_flags, spellings, scratch, out)) >= 0:
             return out[:count].copy()
         capacity *= 4
 
@@ -100,14 +99,17 @@ def _each_block(count: Callable[[int], np.ndarray], blocks: int, threads: int) -
             yield from pool.map(count, range(first, min(first + 4 * threads, blocks)))
 
 
-def document_frequencies(corpus: Corpus, max_words: int, threads: int | None) -> dict[str, int]:
+def document_frequencies(
+    blocks: Sequence[Callable[[], BlockText]], tokenizer: Tokenizer, name: str, max_words: int, threads: int | None
+) -> dict[str, int]:
+    """`blocks` has a function that reads each block of the corpus called `name`."""
     max_words = check_int("max_words", max_words, 1)
     threads = usable_cores() if threads is None else check_int("threads", threads, 1)
-    blocks, pieces = list(find_blocks(corpus)), corpus.tokenizer.spellings
+    pieces = tokenizer.spellings
     spellings = hash_spellings(pieces)
 
     def count(number: int) -> np.ndarray:
-        table = _count_block(corpus, blocks[number], spellings)
+        table = _count_block(blocks[number](), tokenizer, name, spellings)
         table["block"] = number
         return table
 
@@ -125,7 +127,7 @@ def document_frequencies(corpus: Corpus, max_words: int, threads: int | None) ->
         message = f"the corpus has more than {max_words:,} distinct words, so rare ones are left out. Raise max_words."
         warnings.warn(message, DataWarning, stacklevel=3)
 
-    tokens = [read_block(corpus, block).tokens for block in blocks]
+    tokens = [read().tokens for read in blocks]
     frequencies = {}
     for _, documents, block, place, length in words.tolist():
         spelling = b"".join([pieces[token] for token in tokens[block][place : place + length].tolist()])

@@ -5,9 +5,9 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
-import xxhash
 
 from maskloom.errors import DataError
+from maskloom.storage.files import checksum
 
 MANIFEST = "manifest.json"
 SHARDS = "shards"
@@ -22,18 +22,6 @@ PLAIN_NAME = re.compile(r"\w[\w.-]*")
 """A name that can't lead out of its folder."""
 
 _SEAL = re.compile(rb'"checksum": "([0-9a-f]{32})"\n}\n\Z')
-
-
-def checksum(data: Any) -> str:
-    return xxhash.xxh3_128_hexdigest(data)
-
-
-def file_checksum(path: Path) -> str:
-    state = xxhash.xxh3_128()
-    with open(path, "rb", buffering=0) as file:
-        while data := file.read(1 << 18):
-            state.update(data)
-    return state.hexdigest()
 
 
 def seal(manifest: dict[str, Any]) -> bytes:

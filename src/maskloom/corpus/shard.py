@@ -1,10 +1,16 @@
-"""A run of documents as flat arrays, whichever files hold them."""
+"""Shards and blocks.
+
+A shard is a run of documents as flat arrays, whichever files hold them. A block is about a million tokens of whole
+documents in one shard: the unit of cutting, packing and counting.
+"""
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import Any
+from itertools import pairwise
+from typing import Any, NamedTuple
 
 import numpy as np
+import xxhash
 
 from maskloom.errors import DataError
 
@@ -21,7 +27,7 @@ class Origin:
 
 
 class Shard(ABC):
-    """Arrays are loaded on first use and then stay put, because kernels hold their addresses."""
+    """Arrays are loaded on first use."""
 
     def __init__(self, name: str, num_documents: int, num_tokens: int) -> None:
         self.name = name
@@ -83,3 +89,47 @@ class Shard(ABC):
 
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "_arrays": {}}
+
+
+def token_dtype(vocab_size: int) -> str:
+    return "<u2" if vocab_size <= 1 << 16 else "<u4"
+
+
+def hash_documents(tokens: np.ndarray, starts: np.ndarray) -> np.ndarray:
+    """uint64 [D]: XXH3 of each document's ids as they are stored."""
+    view, digest = tokens.data, xxhash.xxh3_64_intdigest
+    return np.array([digest(view[start:end]) for start, end in pairwise(starts.tolist())], np.uint64)
+
+
+BLOCK_TOKENS = 1 << 20
+MAX_BLOCK_TOKENS = (1 << 31) - 1
+
+
+class Block(NamedTuple):
+    shard: int
+    first: int
+    end: int
+    """The shard's documents `first` up to `end`, before any split."""
+
+
+class BlockText(NamedTuple):
+    """A block's arrays, checked, so that kernels may trust them."""
+
+    tokens: np.ndarray
+    offsets: np.ndarray
+    """int64: sentence s starts at `tokens[offsets[s] - offsets[0]]`."""
+    firsts: np.ndarray
+    ends: np.ndarray
+    """int64: the block's d-th document of this split is sentences `firsts[d]` up to `ends[d]`."""
+
+
+def block_scale(seq_len: int) -> int:
+    """How many times longer blocks are for long rows. A block's last row is half empty, so it needs many rows."""
+    return max(1, seq_len // 2048)
+
+
+def bad_token(where: str, token: int, vocab_size: int) -> DataError:
+    return DataError(
+        f"{where}: token id {token} is outside the vocabulary of {vocab_size:,}. Either the tokenizer is not the one "
+        "that made this data, or a file is damaged: run `maskloom verify` on it."
+    )

@@ -3,8 +3,7 @@
 from maskloom.evaluation.accuracy import Evaluation, Passage, evaluate
 from maskloom.evaluation.calibration import CalibrationLoader
 from maskloom.evaluation.last_token import LastTokenLoader
-from maskloom.evaluation.measuring import measure
-from maskloom.evaluation.timing import Latency, Timing, summarize
+from maskloom.evaluation.timing import Latency, Timing, measure, summarize
 
 __all__ = [
     "CalibrationLoader",

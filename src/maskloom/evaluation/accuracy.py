@@ -8,11 +8,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from maskloom.errors import Error, OptionError
-from maskloom.evaluation.batches import Batch
-from maskloom.evaluation.fit import check_fit
 from maskloom.evaluation.last_token import LastTokenLoader
-from maskloom.evaluation.models import inference, is_module, scored_logits
-from maskloom.examples import IGNORE
+from maskloom.evaluation.models import check_fit, inference, is_module, scored_logits
+from maskloom.examples import IGNORE, Batch
 
 
 class Passage(NamedTuple):

@@ -6,10 +6,9 @@ from typing import Any
 import numpy as np
 
 from maskloom.errors import check_int
+from maskloom.examples import Batch
 from maskloom.frameworks.delivery import delivery_for
 from maskloom.tokenizer import Tokenizer
-
-Batch = dict[str, Any]
 
 
 def padded(rows: Sequence[np.ndarray], shape: tuple[int, int], fill: int) -> np.ndarray:

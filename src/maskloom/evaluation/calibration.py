@@ -7,14 +7,14 @@ import numpy as np
 
 from maskloom.corpus import Corpus
 from maskloom.errors import OptionError, check_flag, check_int
-from maskloom.evaluation.batches import Batch, Batches, View
-from maskloom.evaluation.inputs import documents, encode, in_batches, opened, reading_of
+from maskloom.evaluation.batches import Batches, View
 from maskloom.evaluation.models import inference, on_device_of
-from maskloom.examples import IGNORE
-from maskloom.randomness import permute, root_key
-from maskloom.tokenizer.encoded import offsets_of
+from maskloom.evaluation.passages import documents, encode, in_batches, opened, reading_of
+from maskloom.examples import IGNORE, Batch
+from maskloom.kernels.randomness import permute, root_key
+from maskloom.tokenizer.engines.engine import offsets_of
 
-Documents = Corpus | list[np.ndarray]
+TokenizedDocuments = Corpus | list[np.ndarray]
 
 
 class CalibrationLoader(Batches):
@@ -99,12 +99,12 @@ class CalibrationLoader(Batches):
             raise OptionError(f"samples={self.num_rows}, and this data has only {available:,} {what}. {remedy}")
         return list(permute(root_key(self.seed, "calibration"), np.arange(self.num_rows), available).tolist())
 
-    def _starts(self, data: Documents, lengths: np.ndarray, width: int) -> list[list[int]]:
+    def _starts(self, data: TokenizedDocuments, lengths: np.ndarray, width: int) -> list[list[int]]:
         filled = np.flatnonzero(lengths)
         remedy = "Give more, or lower samples. A plain text file is one document unless document_per= cuts it up."
         return [data[filled[index]][:width].tolist() for index in self._choose(len(filled), "documents", remedy)]
 
-    def _windows(self, data: Documents, lengths: np.ndarray, width: int) -> list[list[int]]:
+    def _windows(self, data: TokenizedDocuments, lengths: np.ndarray, width: int) -> list[list[int]]:
         separator = [id for id in (self.tokenizer.eos_id, self.tokenizer.sep_id) if id is not None][:1]
         filled = np.flatnonzero(lengths)
         offsets = offsets_of(lengths[filled] + len(separator))

@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 
 from maskloom.errors import DataError
-from maskloom.formats.cache import derived
+from maskloom.formats.derived import derived
 from maskloom.formats.records import REMEDY
-from maskloom.text.streams import Peeked, as_utf8, decompressed
+from maskloom.storage.streams import Peeked, as_utf8, decompressed
 
-_PIECE = 1 << 20
+_READ_BYTES = 1 << 20
 
 
 class _Zlib(io.RawIOBase):
@@ -24,7 +24,7 @@ class _Zlib(io.RawIOBase):
     def read(self, size: int = -1) -> bytes:
         while True:
             pending = self._state.unused_data if self._state.eof else self._state.unconsumed_tail
-            pending = pending or self._stream.read(_PIECE)
+            pending = pending or self._stream.read(_READ_BYTES)
             if self._state.eof:
                 if not pending:
                     return b""
@@ -47,13 +47,13 @@ def _decoded(path: Path, text: bool) -> Iterator[Peeked]:
         yield as_utf8(stream, None) if text else stream
 
 
-def _pieces(path: Path, text: bool) -> Iterator[Any]:
+def _decoded_bytes(path: Path, text: bool) -> Iterator[Any]:
     done = 0
     try:
         with _decoded(path, text) as stream:
-            while piece := stream.read(_PIECE):
-                done += len(piece)
-                yield piece
+            while data := stream.read(_READ_BYTES):
+                done += len(data)
+                yield data
     except Exception as error:  # each decompressor has errors of its own
         raise DataError(
             f"{path}: can't be decompressed beyond byte {done:,} of its content ({error}). {REMEDY}"
@@ -62,9 +62,9 @@ def _pieces(path: Path, text: bool) -> Iterator[Any]:
 
 def decoded_head(path: Path, text: bool = False) -> bytes:
     """The first 64 KiB of the content."""
-    return bytes(next(_pieces(path, text), b""))
+    return bytes(next(_decoded_bytes(path, text), b""))
 
 
 def decoded(path: Path, text: bool = False) -> np.ndarray:
     """uint8: the content, mapped from the cache. Text becomes UTF-8."""
-    return derived(path, "content", lambda: _pieces(path, text), large=True, depends="text" * text)
+    return derived(path, "content", lambda: _decoded_bytes(path, text), large=True, depends="text" * text)

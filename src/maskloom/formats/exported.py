@@ -9,14 +9,15 @@ from typing import Any
 
 import msgspec
 
-from maskloom.corpus.manifest import PLAIN_NAME, file_checksum, seal
-from maskloom.corpus.ownership import names_in, not_ours
+from maskloom.corpus.manifest import PLAIN_NAME, seal
 from maskloom.errors import DataError
-from maskloom.formats.cache import locked
+from maskloom.storage.files import file_checksum, names_in, not_ours
+from maskloom.storage.locks import locked
 
-MANIFEST, TOKENIZER, WORK = "export.json", "tokenizer.json", ".exporting"
+EXPORT_MANIFEST, TOKENIZER, EXPORT_WORK = "export.json", "tokenizer.json", ".exporting"
 _JOURNAL = ".replacing"
 """Lists the files that are ours while old ones give way to new ones."""
+_LOCK = ".export-lock"
 _KIND = "maskloom-export"
 _VERSION = 1
 
@@ -29,7 +30,7 @@ def read_export(folder: Path) -> dict[str, Any] | None:
 
 
 def _read_manifest(folder: Path) -> dict[str, Any] | None:
-    path = folder / MANIFEST
+    path = folder / EXPORT_MANIFEST
     try:
         with open(path, "rb") as file:
             text = file.read(200)
@@ -49,20 +50,19 @@ def _read_manifest(folder: Path) -> dict[str, Any] | None:
 
 @contextmanager
 def staging(folder: Path) -> Iterator[Path]:
-    """An empty folder to write in. Until `commit`, an earlier export stays as it was."""
+    """An empty folder to write in. Until `commit_export`, an earlier export stays as it was."""
     is_new = not folder.exists()
     try:
-        folder.mkdir(parents=True, exist_ok=True)
-        with locked(folder):
-            others = names_in(folder) - {WORK, _JOURNAL}
+        with locked(folder / _LOCK):
+            others = names_in(folder) - {EXPORT_WORK, _JOURNAL, _LOCK}
             if others and not _our_files(folder):
                 raise not_ours(folder, others, "an export")
-            shutil.rmtree(folder / WORK, ignore_errors=True)
-            (folder / WORK).mkdir(parents=True)
+            shutil.rmtree(folder / EXPORT_WORK, ignore_errors=True)
+            (folder / EXPORT_WORK).mkdir(parents=True)
             try:
-                yield folder / WORK
+                yield folder / EXPORT_WORK
             finally:
-                shutil.rmtree(folder / WORK, ignore_errors=True)
+                shutil.rmtree(folder / EXPORT_WORK, ignore_errors=True)
     except OSError as error:
         raise DataError(f"{folder}: can't be written ({error.strerror or error}). Choose another folder.") from error
     finally:
@@ -71,15 +71,15 @@ def staging(folder: Path) -> Iterator[Path]:
                 folder.rmdir()
 
 
-def commit(folder: Path, facts: dict[str, Any]) -> dict[str, Any]:
+def commit_export(folder: Path, facts: dict[str, Any]) -> dict[str, Any]:
     """Replace the earlier export's files by the staged ones; any others are left alone. Returns the manifest."""
-    work, ours = folder / WORK, _our_files(folder)
+    work, ours = folder / EXPORT_WORK, _our_files(folder)
     staged = sorted(work.iterdir())
     files = {path.name: {"bytes": path.stat().st_size, "checksum": file_checksum(path)} for path in staged}
-    manifest, names = {"kind": _KIND, "version": _VERSION, **facts, "files": files}, [*files, MANIFEST]
+    manifest, names = {"kind": _KIND, "version": _VERSION, **facts, "files": files}, [*files, EXPORT_MANIFEST]
     if taken := [name for name in names if name not in ours and os.path.lexists(folder / name)]:
         raise DataError(f"{folder / taken[0]}: is not from an export, and is never overwritten. Move it away.")
-    (work / MANIFEST).write_bytes(seal(manifest))
+    (work / EXPORT_MANIFEST).write_bytes(seal(manifest))
     (work / _JOURNAL).write_text("\n".join(sorted(ours.union(names))))
     for name in (*names, _JOURNAL):
         with open(work / name, "rb+") as file:
@@ -97,4 +97,4 @@ def _our_files(folder: Path) -> set[str]:
     with suppress(FileNotFoundError):
         return set(filter(PLAIN_NAME.fullmatch, (folder / _JOURNAL).read_text(errors="replace").split("\n")))
     manifest = _read_manifest(folder)
-    return {*manifest["files"], MANIFEST} if manifest else set()
+    return {*manifest["files"], EXPORT_MANIFEST} if manifest else set()

@@ -10,9 +10,9 @@ from typing import Any
 
 from maskloom.corpus.stored import is_corpus
 from maskloom.errors import DataError, DataWarning, OptionError
-from maskloom.files import map_file, natural_key
 from maskloom.formats.compression import decoded_head
-from maskloom.formats.exported import MANIFEST, WORK, read_export
+from maskloom.formats.exported import EXPORT_MANIFEST, EXPORT_WORK, read_export
+from maskloom.storage.files import map_file, natural_key
 
 _LITTER = re.compile(r"\..*|_SUCCESS|__MACOSX|__pycache__|Thumbs\.db|lost\+found|.*\.index|.*_metrics\.json")
 _NAMED_LIKE_DATA = re.compile(r"tf_?record|\.(hdf5|h5|npy)$|^epoch_[0-9]+\.json", re.IGNORECASE)
@@ -73,13 +73,13 @@ def _in_folder(folder: Path, format: str | None, above: set[Path]) -> Iterator[t
     except OSError as error:
         raise DataError(f"{folder}: can't be listed ({error.strerror}). Check its permissions.") from error
     if manifest := read_export(folder):
-        suffix, listed = Path(manifest["data"][0]).suffix, {*manifest["files"], MANIFEST}
+        suffix, listed = Path(manifest["data"][0]).suffix, {*manifest["files"], EXPORT_MANIFEST}
         others = [path for path in paths if path.suffix == suffix and path.name not in listed]
         if strays := [path for path in others if path.is_file() and _sniff(path) == manifest["format"]]:
             message = f"{min(strays)}: is not part of this export, and is left out. A glob would include it."
             warnings.warn(message, DataWarning, stacklevel=2)
         yield from ((folder / name, manifest["format"]) for name in manifest["data"])
-    elif folder / WORK in paths:
+    elif folder / EXPORT_WORK in paths:
         raise DataError(f"{folder}: its export has not finished. Run the export again.")
     elif (real := folder.resolve()) not in above:
         yield from _among(paths, format, above | {real})

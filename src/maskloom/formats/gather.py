@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from maskloom.kernel import array_at, kernel
+from maskloom.kernels.jit import array_at, kernel
 
 
 class RowTables:

@@ -11,15 +11,14 @@ import numpy as np
 
 from maskloom.errors import DataError, import_extra
 from maskloom.examples import IGNORE, Examples
-from maskloom.formats import slots
-from maskloom.formats.cache import check_room, derived
+from maskloom.formats import bert_features
+from maskloom.formats.derived import check_room, derived
 from maskloom.formats.gather import RowTables
-from maskloom.formats.records import REMEDY, FileRecords, refuse
-from maskloom.formats.writer import Writer
+from maskloom.formats.records import REMEDY, FileRecords, Writer, refuse
 
 _HEADER = 16
 """A decoded file starts with L and P."""
-_PIECE_BYTES = 1 << 24
+_READ_BYTES = 1 << 24
 _MAX_WIDTH = 1 << 20
 _MAX_DEFLATE_RATIO = 1032
 
@@ -46,18 +45,18 @@ class HDF5Records(FileRecords):
     def _open(self) -> list[int]:
         self._data = [derived(path, "rows", partial(_decode, path), large=True) for path in self.paths]
         widths = (data[:_HEADER].view(np.int64).tolist() for data in self._data)
-        shapes = (self._reading.shape(seq_len, targets, pairs=True) for seq_len, targets in widths)
+        shapes = (self._options.shape(seq_len, targets, pairs=True) for seq_len, targets in widths)
         self.shape = self._one_shape(dict(zip(self.paths, shapes, strict=True)))
         row_type = _row_type(self.shape.seq_len, self.shape.max_predictions)
         self._rows = RowTables([data[_HEADER:] for data in self._data], row_type)
         return [(len(data) - _HEADER) // row_type.itemsize for data in self._data]
 
     def _examples(self, files: np.ndarray, places: np.ndarray) -> Examples:
-        rows, (values, columns) = self._rows.gather(files, places), slots.zeros(self.shape, len(files))
+        rows, (values, columns) = self._rows.gather(files, places), bert_features.zeros(self.shape, len(files))
         for name in _NAMES:
             getattr(columns, name)[:] = rows[name].reshape(len(rows), -1)
         columns.masked_lm_weights[:] = columns.masked_lm_positions != 0
-        return slots.to_examples(values, self.shape)
+        return bert_features.to_examples(values, self.shape)
 
     def _features(self, file: int, place: int) -> dict[str, Any]:
         row = self._rows.gather(np.array([file]), np.array([place]))[0]
@@ -69,7 +68,7 @@ def _decode(path: Path) -> Iterator[np.ndarray]:
     try:
         with h5py.File(path, "r", locking=False) as file:
             datasets, row_type = _datasets(path, file, h5py)
-            count, step = len(datasets["input_ids"]), max(1, _PIECE_BYTES // row_type.itemsize)
+            count, step = len(datasets["input_ids"]), max(1, _READ_BYTES // row_type.itemsize)
             check_room(path, count * row_type.itemsize)
             yield np.array([datasets[name].shape[1] for name in ("input_ids", "masked_lm_ids")], np.int64)
             for first in range(0, count, step):
@@ -130,21 +129,21 @@ class HDF5Writer(Writer):
             examples.labels[:, 0] != IGNORE,
             "its first token is a target, but here position 0 marks an unused slot. Frame the rows, or use tfrecord.",
         )
-        arrays, chunks = slots.from_examples(examples), []
+        arrays, chunks = bert_features.from_examples(examples), []
         for name in _NAMES:
-            chunk = np.zeros((self.piece_rows, arrays[name].shape[1]), self._row_type[name].base)
+            chunk = np.zeros((self.batch_rows, arrays[name].shape[1]), self._row_type[name].base)
             chunk[: len(examples)] = arrays[name]
             chunks.append(zlib.compress(chunk.data, 1))
         return chunks
 
-    def write(self, path: Path, rows: int, pieces: Iterator[Any]) -> None:
+    def write(self, path: Path, rows: int, batches: Iterator[Any]) -> None:
         with import_extra("h5py", "h5py").File(path, "w", locking=False) as file:
             datasets = []
             for name in _NAMES:
                 dtype, row = self._row_type[name].base, self._row_type[name].shape
-                sizes = {"chunks": (self.piece_rows, *row), "maxshape": (max(rows, self.piece_rows), *row)}
+                sizes = {"chunks": (self.batch_rows, *row), "maxshape": (max(rows, self.batch_rows), *row)}
                 options = {"compression": "gzip", "compression_opts": 1, "track_times": False}
                 datasets.append(file.create_dataset(name, (rows, *row), dtype, **sizes, **options))
-            for number, chunks in enumerate(pieces):
+            for number, chunks in enumerate(batches):
                 for dataset, chunk in zip(datasets, chunks, strict=True):
-                    dataset.id.write_direct_chunk((number * self.piece_rows, 0)[: dataset.ndim], chunk)
+                    dataset.id.write_direct_chunk((number * self.batch_rows, 0)[: dataset.ndim], chunk)

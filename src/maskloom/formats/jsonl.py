@@ -13,13 +13,12 @@ import numpy as np
 
 from maskloom.errors import DataError, InputError, OptionError
 from maskloom.examples import IGNORE, Examples
-from maskloom.files import map_file
-from maskloom.formats import slots
-from maskloom.formats.cache import derived
+from maskloom.formats import bert_features
 from maskloom.formats.compression import decoded, decoded_head
-from maskloom.formats.records import REMEDY, FileRecords, RowFault, refuse
-from maskloom.formats.writer import Writer
-from maskloom.layouts.columns import token_types
+from maskloom.formats.derived import derived
+from maskloom.formats.records import REMEDY, FileRecords, RowFault, Writer, refuse
+from maskloom.layouts.layout import token_types
+from maskloom.storage.files import map_file
 from maskloom.text.sniff import COMPRESSED_SUFFIXES
 
 _Small = Annotated[int, msgspec.Meta(ge=0, le=1 << 24)]
@@ -55,10 +54,10 @@ class JsonlRecords(FileRecords):
     unit = "line"
 
     def _open(self) -> list[int]:
-        reading = self._reading
-        if reading.tokenizer is None:
+        options = self._options
+        if options.tokenizer is None:
             raise OptionError(f"{self._name}: holds token strings. Give their tokenizer (tokenizer=, or --tokenizer).")
-        self._piece_ids = reading.tokenizer.piece_ids
+        self._piece_ids = options.tokenizer.piece_ids
         self._data = [_content(path) for path in self.paths]
         files = zip(self.paths, self._data, strict=True)
         tables = [derived(path, "lines", partial(_scan, path, data)).view(np.int64) for path, data in files]
@@ -67,13 +66,13 @@ class JsonlRecords(FileRecords):
         longest, targets, pairs = np.max([table[-3:] for table in tables], axis=0).tolist()
         stated = max(_stated_length(path, count) for path, count in zip(self.paths, counts, strict=True))
         # Rows are stored without padding, so any width that holds them will do.
-        seq_len = max(longest, reading.seq_len or stated, 1)
-        targets = max(targets, reading.max_predictions or (reading.exported.max_predictions if reading.exported else 0))
-        self.shape = reading.shape(seq_len, targets, bool(pairs))
+        seq_len = max(longest, options.seq_len or stated, 1)
+        targets = max(targets, options.max_predictions or (options.exported.max_predictions if options.exported else 0))
+        self.shape = options.shape(seq_len, targets, bool(pairs))
         return counts
 
     def _examples(self, files: np.ndarray, places: np.ndarray) -> Examples:
-        values, out = slots.zeros(self.shape, len(files))
+        values, out = bert_features.zeros(self.shape, len(files))
         originals = np.full_like(out.input_ids, self.shape.pad_id)
         for index, (file, place) in enumerate(zip(files.tolist(), places.tolist(), strict=True)):
             try:
@@ -91,7 +90,7 @@ class JsonlRecords(FileRecords):
                 1,
             )
             out.next_sentence_labels[index] = IGNORE if row.is_random_next is None else row.is_random_next
-        examples = slots.to_examples(values, self.shape)
+        examples = bert_features.to_examples(values, self.shape)
         refuse(examples.tokens != originals, "its labels and masked tokens don't add up to tokens_original")
         return examples
 
@@ -181,7 +180,7 @@ class JsonlWriter(Writer):
             rows.append(_Row(*lists, None if label == IGNORE else bool(label)))  # type: ignore[call-arg, arg-type]
         return msgspec.json.Encoder().encode_lines(rows)
 
-    def write(self, path: Path, rows: int, pieces: Iterator[Any]) -> None:
+    def write(self, path: Path, rows: int, batches: Iterator[Any]) -> None:
         with open(path, "wb") as file:
-            file.writelines(pieces)
+            file.writelines(batches)
         metrics_of(path).write_bytes(msgspec.json.encode(_Metrics(rows, self.shape.seq_len)))

@@ -7,12 +7,12 @@ from pathlib import Path
 from typing import Any
 
 from maskloom.corpus.corpus import Corpus
-from maskloom.corpus.manifest import checksum
 from maskloom.corpus.stored import check_file, is_corpus, open_corpus
 from maskloom.errors import DataError, OptionError, check_choice, check_flag, check_int
 from maskloom.examples import RowShape
 from maskloom.formats.exported import TOKENIZER, read_export
-from maskloom.formats.records import REMEDY, Reading, Records
+from maskloom.formats.records import REMEDY, RecordOptions, Records
+from maskloom.storage.files import checksum
 from maskloom.tokenizer.tokenizer import Tokenizer, same_vocabulary
 
 _READERS = {
@@ -47,7 +47,7 @@ def open(
         check_choice("format", format, FORMATS)
     check_flag("check_crc", check_crc)
     check_flag("masked", False if masked is None else masked)
-    reading = Reading(
+    options = RecordOptions(
         tokenizer=None if tokenizer is None else Tokenizer(tokenizer),
         seq_len=None if seq_len is None else check_int("seq_len", seq_len, 1, 1 << 24),
         max_predictions=None if max_predictions is None else check_int("max_predictions", max_predictions, 1, 1 << 24),
@@ -70,8 +70,8 @@ def open(
     for file, manifest in exports.items():
         if format not in (None, manifest["format"]):
             raise OptionError(f"{file}: was exported as {manifest['format']}, not {format}. Leave format out.")
-    reading = replace(reading, tokenizer=_choose_tokenizer(reading.tokenizer, exports))
-    data = _open_records(found, reading, exports) if kinds.keys() <= _READERS.keys() else _open_corpora(found, reading)
+    options = replace(options, tokenizer=_choose_tokenizer(options.tokenizer, exports))
+    data = _open_records(found, options, exports) if kinds.keys() <= _READERS.keys() else _open_corpora(found, options)
     for file, manifest in exports.items():  # last, because a reader's own error names the record
         if (size := file.stat().st_size) != (written := manifest["files"][file.name]["bytes"]):
             raise DataError(f"{file}: has {size:,} bytes, but was exported with {written:,}. {REMEDY}")
@@ -95,9 +95,9 @@ def _choose_tokenizer(given: Tokenizer | None, exports: Exports) -> Tokenizer | 
     return chosen
 
 
-def _open_records(found: dict[Path, str], reading: Reading, exports: Exports) -> Records:
+def _open_records(found: dict[Path, str], options: RecordOptions, exports: Exports) -> Records:
     first, kind = next(iter(found.items()))
-    if reading.masked is not None and kind != "raw":
+    if options.masked is not None and kind != "raw":
         raise OptionError(f"masked applies to raw shards, and {first} is {kind}. Leave it out.")
     if len(exports) == len(found):
         shape, notes = exports[first]["shape"], exports[first]["notes"]
@@ -106,19 +106,19 @@ def _open_records(found: dict[Path, str], reading: Reading, exports: Exports) ->
                 own, other = shape | notes, manifest["shape"] | manifest["notes"]
                 name = next(name for name in own if own[name] != other.get(name))
                 raise DataError(f"{file}: has {name}={other.get(name)}, but {first} has {own[name]}. Open them apart.")
-        if reading.masked not in (None, notes.get("masked")):
+        if options.masked not in (None, notes.get("masked")):
             raise OptionError(f"{first}: was exported with masked={notes['masked']}. Leave masked out.")
-        reading = replace(reading, exported=RowShape(**shape), **notes)
+        options = replace(options, exported=RowShape(**shape), **notes)
     module, name = _READERS[kind]
-    records: Records = getattr(import_module(f"maskloom.formats.{module}"), name)(list(found), reading)
+    records: Records = getattr(import_module(f"maskloom.formats.{module}"), name)(list(found), options)
     return records
 
 
-def _open_corpora(found: dict[Path, str], reading: Reading) -> Corpus:
+def _open_corpora(found: dict[Path, str], options: RecordOptions) -> Corpus:
     for name in ("seq_len", "max_predictions", "masked"):
-        if getattr(reading, name) is not None:
+        if getattr(options, name) is not None:
             raise OptionError(f"{name} describes records, and {next(iter(found))} holds documents. Leave it out here.")
-    corpora = [_open_corpus(path, kind, reading.tokenizer) for path, kind in found.items()]
+    corpora = [_open_corpus(path, kind, options.tokenizer) for path, kind in found.items()]
     first = corpora[0]
     if len(corpora) == 1:
         return first

@@ -13,10 +13,9 @@ import numpy as np
 from maskloom.corpus.shard import Origin
 from maskloom.errors import DataError, OptionError
 from maskloom.examples import IGNORE, Examples
-from maskloom.files import map_file
 from maskloom.formats.gather import RowTables
-from maskloom.formats.records import REMEDY, FileRecords, RowFault, refuse
-from maskloom.formats.writer import Writer
+from maskloom.formats.records import REMEDY, FileRecords, RowFault, Writer, refuse
+from maskloom.storage.files import map_file
 
 _CHECK_WIDTHS = "Check seq_len and masked; if they are right, the file is damaged."
 
@@ -30,18 +29,18 @@ class RawRecords(FileRecords):
     format = "raw"
 
     def _open(self) -> list[int]:
-        reading, exported = self._reading, self._reading.exported
+        options, exported = self._options, self._options.exported
         self._data = [map_file(path) for path in self.paths]
         for path, data in zip(self.paths, self._data, strict=True):
             if data[:6].tobytes() == b"\x93NUMPY":
                 raise DataError(f"{path}: is a NumPy file, and raw shards have no header. Write them with `tofile`.")
-        seq_len = exported.seq_len if exported else reading.seq_len
-        if seq_len is None or reading.masked is None:
+        seq_len = exported.seq_len if exported else options.seq_len
+        if seq_len is None or options.masked is None:
             raise OptionError(
                 f"{self._name}: raw shards don't state their widths. Give seq_len, and masked=True if rows hold input, "
                 "target and mask or masked=False if only tokens. In a command: data.seq_len=128 data.masked=true."
             )
-        row_type = _row_type(seq_len, reading.masked)
+        row_type = _row_type(seq_len, options.masked)
         sizes: dict[Path, tuple[Path, int]] = {}
         for path, data in zip(self.paths, self._data, strict=True):
             if len(data) % row_type.itemsize:
@@ -51,20 +50,20 @@ class RawRecords(FileRecords):
             first, size = sizes.setdefault(path.parent, (path, len(data)))
             if size != len(data):
                 raise DataError(f"{path}: has {len(data):,} bytes and {first.name} {size:,}; one is cut. {REMEDY}")
-        most = reading.max_predictions or (exported.max_predictions if exported else seq_len)
-        self.shape = reading.shape(seq_len, most if reading.masked else 0, pairs=False)
+        most = options.max_predictions or (exported.max_predictions if exported else seq_len)
+        self.shape = options.shape(seq_len, most if options.masked else 0, pairs=False)
         self._rows = RowTables(self._data, row_type)
         return [-(-_without_zeros(data) // row_type.itemsize) for data in self._data]
 
     def _examples(self, files: np.ndarray, places: np.ndarray) -> Examples:
         rows, examples = self._rows.gather(files, places), Examples.filler(self.shape, len(files))
         refuse(~rows.view(np.uint16).reshape(len(rows), -1).any(axis=1), f"it is all zeros. {_CHECK_WIDTHS}")
-        tokens = rows["target" if self._reading.masked else "tokens"]
+        tokens = rows["target" if self._options.masked else "tokens"]
         lengths = np.full(len(rows), self.shape.seq_len)
-        if self._reading.padded:
+        if self._options.padded:
             lengths = ((tokens != self.shape.pad_id) * np.arange(1, self.shape.seq_len + 1)).max(axis=1)
-        examples.inputs[:] = rows["input"] if self._reading.masked else tokens
-        if self._reading.masked:
+        examples.inputs[:] = rows["input"] if self._options.masked else tokens
+        if self._options.masked:
             refuse(rows["mask"] > 1, f"its mask is not all 0s and 1s. {_CHECK_WIDTHS}")
             mask = rows["mask"] == 1
             refuse(~mask & (examples.inputs != tokens), f"its input and target differ off the mask. {_CHECK_WIDTHS}")
@@ -129,9 +128,9 @@ class RawWriter(Writer):
         lasts = tokens[np.arange(len(rows)), examples.lengths - 1]
         return rows, bool((examples.lengths < self.shape.seq_len).any()), bool((lasts == self.shape.pad_id).any())
 
-    def write(self, path: Path, rows: int, pieces: Iterator[Any]) -> None:
+    def write(self, path: Path, rows: int, batches: Iterator[Any]) -> None:
         with open(path, "wb") as file:
-            for piece, padded, ends_like_padding in pieces:
+            for batch, padded, ends_like_padding in batches:
                 self._padded |= padded
                 self._ends_like_padding |= ends_like_padding
                 if self._padded and self._ends_like_padding:
@@ -139,7 +138,7 @@ class RawWriter(Writer):
                         f"raw shards hold no lengths, and the pad id ({self.shape.pad_id}) also ends some rows as a "
                         'real token. Make rows without padding, by ml.Chunks(tail="drop"), or use another format.'
                     )
-                file.write(piece)
+                file.write(batch)
             self._file_bytes = self._file_bytes or file.tell()
             file.truncate(self._file_bytes)
 

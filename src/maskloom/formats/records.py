@@ -1,4 +1,4 @@
-"""Rows that another program already made."""
+"""Records, which are rows that lie ready in files: what every reader and every writer of them does."""
 
 import operator
 from abc import ABC, abstractmethod
@@ -13,7 +13,7 @@ import numpy as np
 from maskloom.corpus.shard import Origin
 from maskloom.errors import DataError, OptionError
 from maskloom.examples import Examples, RowShape
-from maskloom.formats.cache import content_digest
+from maskloom.formats.derived import content_digest
 from maskloom.tokenizer import Tokenizer
 
 REMEDY = "Copy or make the file again."
@@ -58,7 +58,7 @@ def refuse(wrong: np.ndarray | np.bool_, problem: str) -> None:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Reading:
+class RecordOptions:
     """What `ml.open`'s arguments say about files, and what the export that made them does."""
 
     tokenizer: Tokenizer | None = None
@@ -86,15 +86,15 @@ class FileRecords(Records):
     unit: ClassVar[str] = "record"
     """What `origin().line` counts."""
 
-    def __init__(self, paths: Sequence[Path], reading: Reading) -> None:
-        self.paths, self.tokenizer, self._reading = list(paths), reading.tokenizer, reading
+    def __init__(self, paths: Sequence[Path], options: RecordOptions) -> None:
+        self.paths, self.tokenizer, self._options = list(paths), options.tokenizer, options
         self._data: list[np.ndarray] = []
         """Each file's bytes, or what they decode to."""
         self._firsts = np.cumsum([0, *self._open()])
         if not len(self):
             raise DataError(f"{self._name}: holds no records. Check the path.")
         for name in ("seq_len", "max_predictions"):
-            given, found = getattr(reading, name), getattr(self.shape, name)
+            given, found = getattr(options, name), getattr(self.shape, name)
             if given not in (None, found):
                 raise OptionError(f"{self._name}: {name}={given}, but its records have {found}. Leave {name} out.")
 
@@ -130,10 +130,10 @@ class FileRecords(Records):
             f"seq_len={shape.seq_len}, max_predictions={shape.max_predictions})"
         )
 
-    def __getstate__(self) -> tuple[list[Path], Reading, str]:
-        return self.paths, self._reading, self.digest
+    def __getstate__(self) -> tuple[list[Path], RecordOptions, str]:
+        return self.paths, self._options, self.digest
 
-    def __setstate__(self, state: tuple[list[Path], Reading, str]) -> None:
+    def __setstate__(self, state: tuple[list[Path], RecordOptions, str]) -> None:
         FileRecords.__init__(self, *state[:2])
         if self.digest != state[2]:
             raise DataError(f"{self._name}: has changed since it was opened. Open it again.")
@@ -189,3 +189,44 @@ class FileRecords(Records):
 def _widths(shape: RowShape) -> str:
     kind = f"packs of {shape.max_per_row}" if shape.packed else "pairs" if shape.pair_task else "rows"
     return f"{kind} with {shape.seq_len} tokens and {shape.max_predictions} prediction slots"
+
+
+BATCH_TOKENS = 1 << 17
+
+
+class Writer(ABC):
+    """Rows are encoded a batch at a time on any thread, and written in order on one."""
+
+    format: ClassVar[str]
+    file_name: ClassVar[str]
+    """Takes the file's number."""
+    wants_user_ids: ClassVar[bool] = False
+
+    def __init__(self, shape: RowShape, tokenizer: Tokenizer | None, masked: bool) -> None:
+        self.shape, self.tokenizer, self.masked = shape, tokenizer, masked
+        self.batch_rows = max(1, BATCH_TOKENS // shape.seq_len)
+        if shape.packed:
+            raise OptionError(f"the {self.format} format can't keep packed sequences apart. Use pack=False.")
+        self.check()
+
+    def check(self) -> None:
+        """Refuse rows that the format would misrepresent."""
+        if self.shape.causal:
+            raise OptionError(
+                f"the {self.format} format lists masked targets, which Causal has none of. "
+                'Use format="megatron", or format="raw" with masked=False.'
+            )
+        if not self.shape.max_predictions:
+            raise OptionError(f"the {self.format} format lists targets, and these rows have none. Give an objective.")
+
+    @abstractmethod
+    def encode(self, examples: Examples) -> Any:
+        """A row that does not fit the format is a RowFault."""
+
+    @abstractmethod
+    def write(self, path: Path, rows: int, batches: Iterator[Any]) -> None:
+        """One file, and any that go beside it. Every batch but the last has `batch_rows` rows."""
+
+    def notes(self) -> dict[str, Any]:
+        """What reading the files back needs to know, besides the rows' shape."""
+        return {}

@@ -8,15 +8,15 @@ from typing import Any
 import numpy as np
 
 from maskloom.corpus.corpus import Corpus
-from maskloom.corpus.manifest import file_checksum
-from maskloom.corpus.verify import verify_corpus
+from maskloom.corpus.stored import verify_corpus
 from maskloom.errors import DataError
 from maskloom.examples import IGNORE
 from maskloom.formats import opening
-from maskloom.formats.cache import forget
+from maskloom.formats.derived import forget
 from maskloom.formats.finding import find_data
 from maskloom.formats.megatron import MegatronShard
 from maskloom.formats.records import REMEDY, FileRecords
+from maskloom.storage.files import file_checksum
 
 Progress = Callable[[int, int], None]
 _TOKENS_AT_ONCE = 1 << 18

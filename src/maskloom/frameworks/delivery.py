@@ -5,9 +5,8 @@ from typing import Any
 import numpy as np
 
 from maskloom.errors import OptionError, check_choice, import_extra
+from maskloom.examples import Batch
 from maskloom.frameworks.convert import FRAMEWORKS, to_paddle
-
-Batch = dict[str, Any]
 
 
 class Delivery:

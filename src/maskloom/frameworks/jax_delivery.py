@@ -8,8 +8,9 @@ import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec, Sharding
 
 from maskloom.errors import OptionError
+from maskloom.examples import Batch
 from maskloom.frameworks.convert import narrow_for_jax
-from maskloom.frameworks.delivery import Batch, Delivery
+from maskloom.frameworks.delivery import Delivery
 
 
 class _JaxDelivery(Delivery):

@@ -6,7 +6,8 @@ import numpy as np
 import torch
 
 from maskloom.errors import OptionError
-from maskloom.frameworks.delivery import Batch, Delivery
+from maskloom.examples import Batch
+from maskloom.frameworks.delivery import Delivery
 
 
 class _CpuDelivery(Delivery):

@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from maskloom.errors import StateError
-from maskloom.files import atomic_path
 from maskloom.hf.feeds import TrainingFeed
 from maskloom.loader import Loader
+from maskloom.storage.files import atomic_path
 
 STATE_FILE = "loader_state.json"
 _EPOCHS = "trainer_epochs"

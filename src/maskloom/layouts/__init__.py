@@ -1,9 +1,10 @@
 """Examples → the named arrays that a training program expects."""
 
 from maskloom.errors import check_choice
-from maskloom.layouts.base import Batch, Layout
+from maskloom.examples import Batch
 from maskloom.layouts.heads import packed_pair_logits, packed_pretraining_loss
 from maskloom.layouts.huggingface import HuggingFace
+from maskloom.layouts.layout import Layout
 from maskloom.layouts.packed import Segments, Varlen
 from maskloom.layouts.slots import Bert, Static
 from maskloom.layouts.triple import Triple

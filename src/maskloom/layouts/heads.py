@@ -3,8 +3,7 @@
 from typing import Any
 
 from maskloom.errors import OptionError
-from maskloom.examples import IGNORE
-from maskloom.layouts.base import Batch
+from maskloom.examples import IGNORE, Batch
 
 _PAIR_LABELS = ("next_sentence_label", "sentence_order_label")
 

@@ -6,10 +6,8 @@ from typing import Any, ClassVar
 import numpy as np
 
 from maskloom.errors import OptionError, check_choice
-from maskloom.examples import Examples, RowShape
-from maskloom.layouts.base import Batch, Layout
-from maskloom.layouts.columns import first_places, numbered_columns, token_types, wide_columns
-from maskloom.layouts.dense import dense_masks
+from maskloom.examples import Batch, Examples, RowShape
+from maskloom.layouts.layout import Layout, first_places, numbered_columns, token_types, wide_columns
 from maskloom.layouts.packed import Varlen
 
 # Their position embeddings start after the pad id.
@@ -133,3 +131,47 @@ class HuggingFace(Layout):
         if self.config is not None and self.config.model_type == "albert" and "next_sentence_label" in arrays:
             arrays["sentence_order_label"] = arrays.pop("next_sentence_label")
         return arrays
+
+
+def dense_masks(segments: Any, config: Any, causal: bool, dtype: str) -> Any:
+    """[B, 1, L, L] from segment ids [B, L], on their device; a dict of two for a model with sliding layers."""
+    places = _arange(segments)
+    allowed = segments[:, None, :, None] == segments[:, None, None, :]
+    if causal:
+        allowed &= places[:, None] >= places[None, :]
+    reach = _sliding_reach(config, causal)
+    if reach is None:
+        return _additive(allowed, dtype)
+    near = allowed & (places[:, None] <= places[None, :] + reach) & (places[None, :] <= places[:, None] + reach)
+    if not getattr(config, "layer_types", None):  # every layer slides
+        return _additive(near, dtype)
+    return {"full_attention": _additive(allowed, dtype), "sliding_attention": _additive(near, dtype)}
+
+
+def _sliding_reach(config: Any, causal: bool) -> int | None:
+    """How many tokens away a sliding layer sees. A model given one ready mask would silently use it in every layer."""
+    window, layer_types = getattr(config, "sliding_window", None), getattr(config, "layer_types", None)
+    if window is None or (layer_types and "sliding_attention" not in layer_types and config.model_type != "modernbert"):
+        return None
+    return int(window) - 1 if causal else int(window)
+
+
+def _arange(segments: Any) -> Any:
+    if isinstance(segments, np.ndarray):
+        return np.arange(segments.shape[1])
+    import torch
+
+    return torch.arange(segments.shape[1], device=segments.device)
+
+
+def _additive(allowed: Any, dtype: str) -> Any:
+    if isinstance(allowed, np.ndarray):
+        import ml_dtypes
+
+        kind = np.dtype(dtype)
+        return np.where(allowed, kind.type(0), kind.type(ml_dtypes.finfo(kind).min))
+    import torch
+
+    torch_kind = getattr(torch, dtype)
+    mask = torch.full(allowed.shape, torch.finfo(torch_kind).min, dtype=torch_kind, device=allowed.device)
+    return mask.masked_fill_(allowed, 0)

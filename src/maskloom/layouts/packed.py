@@ -4,9 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from maskloom.examples import IGNORE, Examples
-from maskloom.layouts.base import Batch, Layout
-from maskloom.layouts.columns import first_places, numbered_columns, token_types
+from maskloom.examples import IGNORE, Batch, Examples
+from maskloom.layouts.layout import Layout, first_places, numbered_columns, token_types
 
 
 @dataclass(frozen=True)

@@ -7,8 +7,7 @@ import numpy as np
 
 from maskloom.errors import OptionError, check_choice, check_int, check_number, import_extra
 from maskloom.examples import IGNORE, Examples, RowShape
-from maskloom.layouts.base import Layout
-from maskloom.layouts.columns import target_slots, token_types, wide_pair_columns
+from maskloom.layouts.layout import Layout, target_slots, token_types, wide_pair_columns
 
 
 class ArraySpec(NamedTuple):

@@ -6,7 +6,7 @@ from typing import ClassVar
 import numpy as np
 
 from maskloom.examples import IGNORE, Examples
-from maskloom.layouts.base import Layout
+from maskloom.layouts.layout import Layout
 
 
 @dataclass(frozen=True)

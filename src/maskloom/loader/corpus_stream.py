@@ -4,19 +4,18 @@ from typing import Any
 
 import numpy as np
 
-from maskloom.corpus.blocks import bad_token, block_scale
 from maskloom.corpus.corpus import Corpus
+from maskloom.corpus.shard import bad_token, block_scale
 from maskloom.errors import StateError
 from maskloom.examples import Examples
+from maskloom.kernels.words import OrdinaryIds
 from maskloom.loader.order import Order
 from maskloom.loader.state import check_digest
 from maskloom.loader.stream import FILLER, Selection, Settings, Source, Stream
-from maskloom.rows.cutter import Cutter
 from maskloom.rows.cutting import SEPARATOR
 from maskloom.rows.framing import Framing, frame_rows, start_framing
-from maskloom.rows.plan import RowPlan
 from maskloom.rows.spans import RowSpans, join_spans
-from maskloom.words import OrdinaryIds
+from maskloom.rows.windows import Cutter, RowPlan
 
 
 class CorpusStream(Stream):
@@ -32,9 +31,9 @@ class CorpusStream(Stream):
 
     def select(self, positions: np.ndarray) -> Selection:
         keys, found, real = np.zeros(len(positions), np.int64), [], positions[positions != FILLER]
-        for visit in self._order.visits(real) if len(real) else ():
-            keys[visit.places] = visit.keys
-            found.append((visit.places, self._cutter.spans(self._plan.window(visit.blocks), visit.rows, visit.keys)))
+        for window in self._order.by_window(real) if len(real) else ():
+            keys[window.places] = window.keys
+            found.append((window.places, self._plan.spans(window.blocks, window.rows, window.keys)[0]))
         whole = len(found) == 1 and len(real) == len(positions)
         spans = found[0][1] if whole else join_spans(found, len(positions))
         return Selection(positions, keys, np.zeros(len(positions), np.int64), *spans)

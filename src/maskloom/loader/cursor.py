@@ -6,12 +6,12 @@ from typing import Any, TypeVar
 
 from maskloom.errors import OptionError, check_int
 from maskloom.frameworks.delivery import Delivery
+from maskloom.frameworks.ranks import environment_rank, framework_rank
 from maskloom.layouts import Batch
 from maskloom.loader import hosts, torch_workers
 from maskloom.loader import state as saved_state
 from maskloom.loader.pipeline import BatchMaker
 from maskloom.loader.prefetch import Prefetcher
-from maskloom.loader.ranks import environment_rank, framework_rank
 from maskloom.loader.schedule import Schedule
 from maskloom.loader.stream import Stream
 

@@ -12,18 +12,16 @@ from typing import Any
 import numpy as np
 
 from maskloom.corpus.corpus import Corpus
-from maskloom.corpus.ownership import output_path
 from maskloom.errors import DataError, OptionError, check_choice, check_flag, check_int
 from maskloom.examples import IGNORE
-from maskloom.files import usable_cores
-from maskloom.formats.exported import TOKENIZER, commit, staging
-from maskloom.formats.records import RowFault
-from maskloom.formats.writer import Writer
+from maskloom.formats.exported import TOKENIZER, commit_export, staging
+from maskloom.formats.records import RowFault, Writer
 from maskloom.loader.loader import Loader
 from maskloom.loader.mix import Mix
 from maskloom.loader.pipeline import RowMaker
 from maskloom.loader.prefetch import Prefetcher
 from maskloom.loader.stream import Selection
+from maskloom.storage.files import output_path, usable_cores
 
 _WRITERS = {
     "tfrecord": ("tfrecord.writer", "TFRecordWriter"),
@@ -99,7 +97,7 @@ def export(
         facts, tokenizer = write(work), loader.tokenizer
         if tokenizer is not None:
             (work / TOKENIZER).write_bytes(tokenizer.json.encode())
-        manifest = commit(folder, {"format": format, **facts, "tokenizer": tokenizer and tokenizer.describe()})
+        manifest = commit_export(folder, {"format": format, **facts, "tokenizer": tokenizer and tokenizer.describe()})
     size = sum(entry["bytes"] for entry in manifest["files"].values())
     return Exported([folder / name for name in facts["data"]], size, facts["counts"])
 
@@ -137,17 +135,17 @@ def _write_rows(
     progress: Callable[[int, int], None],
     work: Path,
 ) -> dict[str, Any]:
-    maker, step = loader.row_maker, writer.piece_rows
+    maker, step = loader.row_maker, writer.batch_rows
     counts, total = Counter(rows=0, tokens=0, targets=0), sum(map(len, files.values()))
-    pieces = (rows[start : start + step] for rows in files.values() for start in range(0, len(rows), step))
-    jobs = (partial(_encode, maker, writer, maker.stream.select(np.arange(rows.start, rows.stop))) for rows in pieces)
+    batches = (rows[start : start + step] for rows in files.values() for start in range(0, len(rows), step))
+    jobs = (partial(_encode, maker, writer, maker.stream.select(np.arange(rows.start, rows.stop))) for rows in batches)
     results = Prefetcher(jobs, threads, 2 * threads)
 
     def encoded(rows: int) -> Iterator[Any]:
         for _ in range(0, rows, step):
-            piece, own_counts = results.next()
+            batch, own_counts = results.next()
             counts.update(own_counts)
-            yield piece
+            yield batch
             progress(counts["rows"], total)
 
     try:
@@ -165,18 +163,18 @@ def _encode(maker: RowMaker, writer: Writer, selection: Selection) -> tuple[Any,
     examples = maker.make(selection, user_ids=writer.wants_user_ids)
     targets = int(np.count_nonzero(examples.labels != IGNORE)) if writer.masked else 0
     try:
-        piece = writer.encode(examples)
+        batch = writer.encode(examples)
     except RowFault as fault:
         source = maker.stream.sources(selection.take(slice(fault.row, fault.row + 1)))[0][0]
         where = f"{source.file}:{source.line}" if source.file else f"document {source.document}"
         raise DataError(f"the row at position {selection.positions[fault.row]} ({where}): {fault.problem}") from None
-    return piece, {"rows": len(examples), "tokens": int(examples.lengths.sum()), "targets": targets}
+    return batch, {"rows": len(examples), "tokens": int(examples.lengths.sum()), "targets": targets}
 
 
 def _write_documents(
     corpus: Corpus, sentences: bool, append_eos: bool, progress: Callable[[int, int], None], work: Path
 ) -> dict[str, Any]:
-    from maskloom.formats.megatron_writer import write_megatron
+    from maskloom.formats.megatron import write_megatron
 
     name, counts = write_megatron(corpus, work, sentences, append_eos, lambda done: progress(done, len(corpus)))
     return {"data": [name], "counts": counts}

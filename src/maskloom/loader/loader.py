@@ -11,7 +11,6 @@ from maskloom.corpus.corpus import Corpus
 from maskloom.display import legend_html, row_html
 from maskloom.errors import OptionError, check_choice, check_flag, check_int
 from maskloom.examples import RowShape
-from maskloom.files import usable_cores
 from maskloom.formats.records import Records
 from maskloom.frameworks.delivery import delivery_for
 from maskloom.layouts import Batch, Layout, as_layout
@@ -26,7 +25,8 @@ from maskloom.loader.worker_cursor import WorkerCursor
 from maskloom.markup import table
 from maskloom.objectives import MLM, Objective
 from maskloom.rows import Chunks, Pairs, Rows, Sentences
-from maskloom.rows.census import TokenAccount
+from maskloom.rows.windows import TokenAccount
+from maskloom.storage.files import usable_cores
 from maskloom.tokenizer import Tokenizer
 
 

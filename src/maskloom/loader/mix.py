@@ -11,10 +11,10 @@ from maskloom.corpus.corpus import Corpus
 from maskloom.errors import OptionError, StateError, check_number
 from maskloom.examples import Examples
 from maskloom.formats.records import Records
+from maskloom.kernels.randomness import permute, root_key
 from maskloom.loader.corpus_stream import CorpusStream, finish_reading
 from maskloom.loader.state import saved_position
 from maskloom.loader.stream import Selection, Settings, Source, Stream
-from maskloom.randomness import permute, root_key
 from maskloom.rows.framing import Framing
 from maskloom.rows.spans import SPAN, RowSpans, join_spans
 

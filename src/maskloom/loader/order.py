@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from maskloom.randomness import draws, permute, root_key
+from maskloom.kernels.randomness import draws, permute, root_key
 
 
-class Visit(NamedTuple):
+class WindowRows(NamedTuple):
     """Those of some positions that fall in one window."""
 
     blocks: np.ndarray
@@ -42,12 +42,12 @@ class Order:
         )
         self._latest: _Epoch | None = None
 
-    def visits(self, positions: np.ndarray) -> Iterator[Visit]:
+    def by_window(self, positions: np.ndarray) -> Iterator[WindowRows]:
         """The ascending `positions`, a window at a time."""
         epochs, places = np.divmod(positions, self.num_rows)
         if len(self._edges) == 2:  # one window, the same in every epoch
             rows = self._shuffled(epochs, places, self.num_rows, 0)
-            yield Visit(np.arange(len(self._rows)), np.arange(len(rows)), rows, self._keys(epochs, rows))
+            yield WindowRows(np.arange(len(self._rows)), np.arange(len(rows)), rows, self._keys(epochs, rows))
             return
         first = 0
         while first < len(positions):
@@ -58,7 +58,7 @@ class Order:
             blocks = np.sort(epoch.blocks[self._edges[window] : self._edges[window + 1]])
             rows = self._shuffled(epochs[first:end], places[first:end] - start, stop - start, window)
             keys = self._keys(epochs[first:end], self._corpus_rows(blocks, rows))
-            yield Visit(blocks, np.arange(first, end), rows, keys)
+            yield WindowRows(blocks, np.arange(first, end), rows, keys)
             first = end
 
     def _shuffled(self, epochs: np.ndarray, places: np.ndarray, size: int, window: int) -> np.ndarray:

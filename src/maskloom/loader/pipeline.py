@@ -20,8 +20,6 @@ from maskloom.loader.record_stream import RecordStream
 from maskloom.loader.schedule import Schedule
 from maskloom.loader.stream import Selection, Settings, Source, Stream
 from maskloom.objectives import Objective
-from maskloom.objectives.labellers import labeller_for
-from maskloom.objectives.weights import measure_coverage
 
 JOB_TOKENS = 1 << 18
 """Small batches are made several to a job, to hide the costs of Python and of handing over between threads."""
@@ -47,12 +45,15 @@ class RowMaker:
 
     def __init__(self, stream: Stream, objective: Objective | None, check: bool) -> None:
         self.stream, self._check = stream, check
-        self._labeller = None if objective is None else labeller_for(objective, stream.tokenizer, stream.shape)
+        self._labeller = None if objective is None else objective.labeller(stream.tokenizer, stream.shape)
         self.shape = stream.shape if self._labeller is None else self._labeller.shape
-        self.word_coverage = None
-        if self._labeller is not None and self._labeller.weights is not None and stream.tokenizer is not None:
-            sample = stream.read(stream.select(np.arange(max(1, COVERAGE_TOKENS // self.shape.seq_len))))
-            self.word_coverage = measure_coverage(self._labeller.weights, sample, stream.tokenizer.token_flags)
+        self.word_coverage = (
+            None
+            if self._labeller is None
+            else self._labeller.word_coverage(
+                lambda: stream.read(stream.select(np.arange(max(1, COVERAGE_TOKENS // self.shape.seq_len))))
+            )
+        )
 
     def at(self, positions: np.ndarray) -> Examples:
         """`positions` ascend."""

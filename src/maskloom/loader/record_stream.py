@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from maskloom.corpus.blocks import bad_token
+from maskloom.corpus.shard import bad_token
 from maskloom.errors import OptionError
 from maskloom.examples import IGNORE, Examples
 from maskloom.formats.records import Records
@@ -33,8 +33,8 @@ class RecordStream(Stream):
     def select(self, positions: np.ndarray) -> Selection:
         keys, parts = np.zeros((2, len(positions)), np.int64)
         rows = np.full(len(positions), FILLER, np.int64)
-        for visit in self._order.visits(positions[positions != FILLER]):
-            rows[visit.places], keys[visit.places] = visit.rows, visit.keys
+        for window in self._order.by_window(positions[positions != FILLER]):
+            rows[window.places], keys[window.places] = window.rows, window.keys
         return Selection(positions, keys, parts, rows, np.empty(0, SPAN))
 
     def read(self, selection: Selection) -> Examples:

@@ -8,7 +8,7 @@ import numpy as np
 
 from maskloom.errors import StateError
 from maskloom.loader.stream import Settings, Stream
-from maskloom.rows.census import STREAM_VERSION
+from maskloom.rows.windows import STREAM_VERSION
 
 MAX_POSITION = 2**62
 

@@ -8,8 +8,8 @@ import numpy as np
 
 from maskloom.examples import Examples, RowShape
 from maskloom.rows import Rows
-from maskloom.rows.census import TokenAccount
 from maskloom.rows.framing import Framing
+from maskloom.rows.windows import TokenAccount
 from maskloom.tokenizer import Tokenizer
 
 FILLER = -1

@@ -7,10 +7,10 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from maskloom.errors import DataWarning, StateError
+from maskloom.frameworks.ranks import framework_rank
 from maskloom.layouts import Batch
 from maskloom.loader import hosts, torch_workers
 from maskloom.loader.cursor import Cursor
-from maskloom.loader.ranks import framework_rank
 from maskloom.loader.schedule import Schedule
 
 

@@ -1,5 +1,8 @@
-"""What is predicted: masked tokens, the next token, or the user's own choice."""
+"""What is predicted. Each objective is one module or folder."""
 
-from maskloom.objectives.kinds import MLM, Causal, Custom, Objective, Ramp
+from maskloom.objectives.causal import Causal
+from maskloom.objectives.custom import Custom
+from maskloom.objectives.masking.mlm import MLM
+from maskloom.objectives.objective import Objective, Ramp
 
 __all__ = ["MLM", "Causal", "Custom", "Objective", "Ramp"]

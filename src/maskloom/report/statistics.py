@@ -5,17 +5,17 @@ from typing import Any
 
 import numpy as np
 
-from maskloom.corpus.blocks import bad_token, find_blocks, read_block
 from maskloom.corpus.corpus import Corpus
+from maskloom.corpus.shard import bad_token
 from maskloom.examples import IGNORE, Examples
+from maskloom.kernels import ORDINARY
+from maskloom.kernels.randomness import draws
 from maskloom.loader import Loader, Mix
 from maskloom.objectives import MLM, Ramp
-from maskloom.objectives.labellers import word_ids
-from maskloom.randomness import draws
+from maskloom.objectives.objective import word_ids
 from maskloom.rows import Chunks, Pairs, Rows, Sentences
 from maskloom.rows.packing import pack
 from maskloom.tokenizer import Tokenizer
-from maskloom.tokenizer.words import ORDINARY
 
 SAMPLE_TOKENS = 1 << 21
 SAMPLE_BLOCKS = 32
@@ -80,8 +80,8 @@ def _data(loader: Loader) -> Statistics:
         return {"kind": "mix", "name": repr(data), "shares": shares}
     if not isinstance(data, Corpus):
         return {"kind": "records", "name": repr(data), "records": len(data)}
-    blocks = list(find_blocks(data))
-    texts = [read_block(data, block) for block in blocks[:: -(-len(blocks) // SAMPLE_BLOCKS)]]
+    blocks = list(data.blocks())
+    texts = [data.read_block(block) for block in blocks[:: -(-len(blocks) // SAMPLE_BLOCKS)]]
     lengths = np.concatenate([text.offsets[text.ends] - text.offsets[text.firsts] for text in texts])
     edges = 1 << np.arange(
         max(int(lengths.min(initial=1 << 30)).bit_length() - 1, 0), int(lengths.max(initial=1)).bit_length() + 1

@@ -1,5 +1,5 @@
 """Which tokens make row i: chunks, sentences, pairs and packs."""
 
-from maskloom.rows.kinds import Chunks, Pairs, Rows, Sentences
+from maskloom.rows.row_kinds import Chunks, Pairs, Rows, Sentences
 
 __all__ = ["Chunks", "Pairs", "Rows", "Sentences"]

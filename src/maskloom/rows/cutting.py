@@ -1,20 +1,20 @@
-"""Cutting a block into pieces: runs of one document's tokens that stay together in a row."""
+"""Cutting a block into cuts: runs of one document's tokens that stay together in a row."""
 
 from typing import NamedTuple
 
 import numpy as np
 
-from maskloom.corpus.blocks import BlockText
-from maskloom.kernel import Record, inline, kernel
-from maskloom.randomness import below, draw, uniform
-from maskloom.words import continues
+from maskloom.corpus.shard import BlockText
+from maskloom.kernels.jit import Record, inline, kernel
+from maskloom.kernels.randomness import below, draw, uniform
+from maskloom.kernels.words import continues
 
-PIECE = np.dtype(
+CUT = np.dtype(
     [
         ("start", "i4"),  # within the block
         ("length", "i4"),
         ("document", "i4"),  # among the block's documents, or SEPARATOR
-        ("ordinal", "i4"),  # how many pieces of the document come before it
+        ("ordinal", "i4"),  # how many cuts of the document come before it
         ("sentence", "i4"),  # the block's sentence that it starts in; 0 for chunks
         ("room", "i4"),  # tokens from its start to the document's end
     ]
@@ -32,46 +32,46 @@ class SentenceRule(NamedTuple):
 
 
 def cut_chunks(text: BlockText, limit: int, drop_tail: bool) -> np.ndarray:
-    """Each document in pieces of `limit` tokens."""
-    pieces = np.empty(len(text.tokens) // limit + len(text.firsts), PIECE)
-    return pieces[: _cut_chunks(text, limit, limit if drop_tail else 1, pieces)]
+    """Each document in cuts of `limit` tokens."""
+    cuts = np.empty(len(text.tokens) // limit + len(text.firsts), CUT)
+    return cuts[: _cut_chunks(text, limit, limit if drop_tail else 1, cuts)]
 
 
 def cut_across(text: BlockText, limit: int, drop_tail: bool) -> tuple[np.ndarray, np.ndarray]:
-    """The block as one text in rows of `limit` tokens: the pieces, and each row's first piece with a closing entry."""
+    """The block as one text in rows of `limit` tokens: the cuts, and each row's first cut with a closing entry."""
     most_rows = (len(text.tokens) + len(text.firsts)) // limit + 1
-    pieces, row_firsts = np.empty(most_rows + 2 * len(text.firsts), PIECE), np.zeros(most_rows + 1, np.int32)
-    rows = _cut_across(text, limit, drop_tail, pieces, row_firsts)
-    return pieces[: row_firsts[rows]], row_firsts[: rows + 1]
+    cuts, row_firsts = np.empty(most_rows + 2 * len(text.firsts), CUT), np.zeros(most_rows + 1, np.int32)
+    rows = _cut_across(text, limit, drop_tail, cuts, row_firsts)
+    return cuts[: row_firsts[rows]], row_firsts[: rows + 1]
 
 
 def cut_sentences(text: BlockText, rule: SentenceRule, flags: np.ndarray) -> np.ndarray:
-    """Each document in pieces of whole sentences."""
+    """Each document in cuts of whole sentences."""
     # Any two successive cuts of one sentence hold more than the limit together.
-    pieces = np.empty(len(text.offsets) + 2 * len(text.tokens) // rule.limit, PIECE)
-    return pieces[: _cut_sentences(text, rule, flags, pieces)]
+    cuts = np.empty(len(text.offsets) + 2 * len(text.tokens) // rule.limit, CUT)
+    return cuts[: _cut_sentences(text, rule, flags, cuts)]
 
 
 @inline
-def _record(piece: Record, start: int, end: int, document: int, ordinal: int, sentence: int, room: int) -> None:
-    piece["start"], piece["length"], piece["document"] = start, end - start, document
-    piece["ordinal"], piece["sentence"], piece["room"] = ordinal, sentence, room
+def _record(cut: Record, start: int, end: int, document: int, ordinal: int, sentence: int, room: int) -> None:
+    cut["start"], cut["length"], cut["document"] = start, end - start, document
+    cut["ordinal"], cut["sentence"], cut["room"] = ordinal, sentence, room
 
 
 @kernel
-def _cut_chunks(text: BlockText, limit: int, min_tokens: int, pieces: np.ndarray) -> int:
+def _cut_chunks(text: BlockText, limit: int, min_tokens: int, cuts: np.ndarray) -> int:
     count = 0
     for document in range(len(text.firsts)):
         first = text.offsets[text.firsts[document]] - text.offsets[0]
         end = text.offsets[text.ends[document]] - text.offsets[0]
         for start in range(first, end - min_tokens + 1, limit):
-            _record(pieces[count], start, min(start + limit, end), document, (start - first) // limit, 0, end - start)
+            _record(cuts[count], start, min(start + limit, end), document, (start - first) // limit, 0, end - start)
             count += 1
     return count
 
 
 @kernel
-def _cut_across(text: BlockText, limit: int, drop_tail: bool, pieces: np.ndarray, row_firsts: np.ndarray) -> int:
+def _cut_across(text: BlockText, limit: int, drop_tail: bool, cuts: np.ndarray, row_firsts: np.ndarray) -> int:
     count, rows, filled = 0, 0, 0
     for document in range(len(text.firsts)):
         start = text.offsets[text.firsts[document]] - text.offsets[0]
@@ -79,13 +79,13 @@ def _cut_across(text: BlockText, limit: int, drop_tail: bool, pieces: np.ndarray
         ordinal, separated = 0, count == 0
         while start < end:
             if separated:
-                _record(pieces[count], start, min(start + limit - filled, end), document, ordinal, 0, end - start)
-                start += pieces[count]["length"]
+                _record(cuts[count], start, min(start + limit - filled, end), document, ordinal, 0, end - start)
+                start += cuts[count]["length"]
                 ordinal += 1
             else:
-                _record(pieces[count], 0, 1, SEPARATOR, 0, 0, 0)
+                _record(cuts[count], 0, 1, SEPARATOR, 0, 0, 0)
                 separated = True
-            filled += pieces[count]["length"]
+            filled += cuts[count]["length"]
             count += 1
             if filled == limit:
                 rows, filled = rows + 1, 0
@@ -111,7 +111,7 @@ def _last_word_start(tokens: np.ndarray, flags: np.ndarray, start: int, end: int
 
 
 @kernel
-def _cut_sentences(text: BlockText, rule: SentenceRule, flags: np.ndarray, pieces: np.ndarray) -> int:
+def _cut_sentences(text: BlockText, rule: SentenceRule, flags: np.ndarray, cuts: np.ndarray) -> int:
     offsets, base, count = text.offsets, text.offsets[0], 0
     for document in range(len(text.firsts)):
         sentence, last_sentence = text.firsts[document], text.ends[document]
@@ -135,7 +135,7 @@ def _cut_sentences(text: BlockText, rule: SentenceRule, flags: np.ndarray, piece
                     following += 1
                 end = offsets[following]
             if end - start >= rule.min_tokens:
-                _record(pieces[count], start - base, end - base, document, ordinal, sentence, document_end - start)
+                _record(cuts[count], start - base, end - base, document, ordinal, sentence, document_end - start)
                 count, ordinal = count + 1, ordinal + 1
             start, sentence = end, following - 1
     return count

@@ -5,12 +5,12 @@ from typing import NamedTuple
 import numpy as np
 from numba import uint32
 
-from maskloom.buffers import aligned_empty
 from maskloom.examples import IGNORE, Examples, RowShape
-from maskloom.kernel import CACHE_LINE, array_at, fill, inline, kernel, prefetch
+from maskloom.kernels.buffers import aligned_empty
+from maskloom.kernels.jit import CACHE_LINE, array_at, fill, inline, kernel, prefetch
+from maskloom.kernels.words import OrdinaryIds, count_ordinary
 from maskloom.rows.cutting import SEPARATOR
 from maskloom.rows.spans import AHEAD, OPENS, SECOND, RowSpans
-from maskloom.words import OrdinaryIds, count_ordinary
 
 _OUTSIDE = -1
 

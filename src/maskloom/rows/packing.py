@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from maskloom.kernel import inline, kernel
+from maskloom.kernels.jit import inline, kernel
 
 NONE = -1
 

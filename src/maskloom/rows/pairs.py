@@ -1,4 +1,4 @@
-"""Splitting a piece into A and B, and finding a B in another document.
+"""Splitting a cut into A and B, and finding a B in another document.
 
 A random B has the length of the true one, and starts and ends as that does: at a sentence's edge or inside one. So
 packs stay valid in every epoch, and only the words tell the label.
@@ -7,20 +7,20 @@ packs stay valid in every epoch, and only the words tell the label.
 import numpy as np
 from numba import int64, uint64
 
-from maskloom.kernel import CACHE_LINE, Record, array_at, inline, kernel, prefetch
-from maskloom.randomness import below, draw
+from maskloom.kernels.jit import CACHE_LINE, Record, array_at, inline, kernel, prefetch
+from maskloom.kernels.randomness import below, draw
 from maskloom.rows.cutting import starts_word
-from maskloom.rows.spans import AHEAD, SECOND, RowSpans, Window, allocate_spans, block_of, prefetch_piece, write_span
+from maskloom.rows.spans import AHEAD, SECOND, RowSpans, Window, allocate_spans, block_of, prefetch_cut, write_span
 
 ATTEMPTS = 48
-"""Pieces searched for a B of the right shape. Failing that, B is the start of the roomiest, cut to fit."""
+"""Cuts searched for a B of the right shape. Failing that, B is the start of the roomiest, cut to fit."""
 REACH = 1024
-"""How many tokens past a piece its document is searched too."""
+"""How many tokens past a cut its document is searched too."""
 NONE = -1
 
 
 def pair_spans(window: Window, rows: np.ndarray, keys: np.ndarray, swap: bool, flags: np.ndarray) -> RowSpans:
-    """Two spans for each piece. Unless `swap`, the window must hold pieces of two documents."""
+    """Two spans for each cut. Unless `swap`, the window must hold cuts of two documents."""
     out = allocate_spans(window, rows, 2)
     _pair_spans(window, rows, keys, swap, flags, out)
     return out
@@ -36,10 +36,10 @@ def _starts_word(block: Record, place: int, flags: np.ndarray) -> bool:
 
 
 @inline
-def _split(block: Record, piece: Record, flags: np.ndarray, bits: int) -> tuple[int, bool, bool]:
+def _split(block: Record, cut: Record, flags: np.ndarray, bits: int) -> tuple[int, bool, bool]:
     """The length of A, and whether B starts a sentence and ends one."""
-    offsets, length = array_at(block["offsets"], block["num_offsets"], np.int64), piece["length"]
-    start, first = offsets[0] + piece["start"], piece["sentence"] + 1
+    offsets, length = array_at(block["offsets"], block["num_offsets"], np.int64), cut["length"]
+    start, first = offsets[0] + cut["start"], cut["sentence"] + 1
     last = first
     while offsets[last] < start + length:
         last += 1
@@ -49,7 +49,7 @@ def _split(block: Record, piece: Record, flags: np.ndarray, bits: int) -> tuple[
     chosen = below(bits, length - 1)
     for step in range(length - 1):
         split = 1 + (chosen + step) % (length - 1)
-        if _starts_word(block, piece["start"] + split, flags):
+        if _starts_word(block, cut["start"] + split, flags):
             return split, False, ends_sentence
     return 1 + chosen, False, ends_sentence
 
@@ -87,13 +87,13 @@ def _find_words(block: Record, donor: Record, length: int, ends: bool, flags: np
 def _displace(window: Window, second: Record, starts: bool, ends: bool, flags: np.ndarray, key: int) -> None:
     """Replace the true B in `second` with a random one."""
     length, number, roomiest, most_room = second["length"], 0, NONE, 0
-    for attempt in range(ATTEMPTS + len(window.pieces)):
+    for attempt in range(ATTEMPTS + len(window.cuts)):
         if attempt >= ATTEMPTS and roomiest != NONE:
             break
         # Where one document fills nearly the whole window, chance gives way to a scan.
         bits = draw(key, attempt)
-        number = below(bits, len(window.pieces)) if attempt < ATTEMPTS else (number + 1) % len(window.pieces)
-        donor = window.pieces[number]
+        number = below(bits, len(window.cuts)) if attempt < ATTEMPTS else (number + 1) % len(window.cuts)
+        donor = window.cuts[number]
         if donor["room"] <= min(most_room, length):
             continue
         block = window.blocks[block_of(window, number)]
@@ -111,7 +111,7 @@ def _displace(window: Window, second: Record, starts: bool, ends: bool, flags: n
             if skip != NONE:
                 write_span(second, block, donor, skip, length)
                 return
-    write_span(second, window.blocks[block_of(window, roomiest)], window.pieces[roomiest], 0, min(length, most_room))
+    write_span(second, window.blocks[block_of(window, roomiest)], window.cuts[roomiest], 0, min(length, most_room))
 
 
 @inline
@@ -119,9 +119,9 @@ def _prefetch_sentences(window: Window, rows: np.ndarray, index: int) -> None:
     if index < len(rows):
         first, end = window.row_firsts[rows[index]], window.row_firsts[rows[index] + 1]
         offsets = window.blocks[block_of(window, first)]["offsets"]
-        for piece in range(first, end):
+        for cut in range(first, end):
             for line in range(3):
-                prefetch(offsets + 8 * window.pieces[piece]["sentence"] + CACHE_LINE * line)
+                prefetch(offsets + 8 * window.cuts[cut]["sentence"] + CACHE_LINE * line)
 
 
 @kernel
@@ -129,18 +129,18 @@ def _pair_spans(
     window: Window, rows: np.ndarray, keys: np.ndarray, swap: bool, flags: np.ndarray, out: RowSpans
 ) -> None:
     for index in range(len(rows)):
-        prefetch_piece(window, rows, index + 2 * AHEAD)
+        prefetch_cut(window, rows, index + 2 * AHEAD)
         _prefetch_sentences(window, rows, index + AHEAD)
-        first_piece = window.row_firsts[rows[index]]
-        block = window.blocks[block_of(window, first_piece)]
+        first_cut = window.row_firsts[rows[index]]
+        block = window.blocks[block_of(window, first_cut)]
         for number in range((out.extents[index, 1] - out.extents[index, 0]) // 2):
-            piece, place = window.pieces[first_piece + number], out.extents[index, 0] + 2 * number
+            cut, place = window.cuts[first_cut + number], out.extents[index, 0] + 2 * number
             key = draw(keys[index], -1 - number)  # objectives count upwards from the same key
-            split, starts, ends = _split(block, piece, flags, draw(key, 0))
+            split, starts, ends = _split(block, cut, flags, draw(key, 0))
             label = draw(key, 1) & 1
             swapped = label if swap else 0
-            write_span(out.spans[place + swapped], block, piece, 0, split)
-            write_span(out.spans[place + 1 - swapped], block, piece, split, piece["length"] - split)
+            write_span(out.spans[place + swapped], block, cut, 0, split)
+            write_span(out.spans[place + 1 - swapped], block, cut, split, cut["length"] - split)
             second = out.spans[place + 1]
             if label and not swap:
                 _displace(window, second, starts, ends, flags, draw(key, 2))

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from maskloom.examples import IGNORE
-from maskloom.kernel import Record, address_of, inline, kernel, prefetch
+from maskloom.kernels.jit import Record, address_of, inline, kernel, prefetch
 from maskloom.rows.cutting import SEPARATOR
 
 SPAN = np.dtype(
@@ -29,7 +29,7 @@ AHEAD = 4
 
 PLACED_BLOCK = np.dtype(
     [
-        ("first_piece", "i8"),
+        ("first_cut", "i8"),
         ("first_document", "i8"),
         ("tokens", "i8"),  # an address
         ("num_tokens", "i8"),
@@ -41,10 +41,10 @@ PLACED_BLOCK = np.dtype(
 
 
 class Window(NamedTuple):
-    """Some blocks, cut into rows. Row r is `pieces[row_firsts[r]:row_firsts[r + 1]]`."""
+    """Some blocks, cut into rows. Row r is `cuts[row_firsts[r]:row_firsts[r + 1]]`."""
 
     blocks: np.ndarray
-    pieces: np.ndarray
+    cuts: np.ndarray
     row_firsts: np.ndarray
 
 
@@ -55,8 +55,8 @@ class RowSpans(NamedTuple):
     spans: np.ndarray
 
 
-def allocate_spans(window: Window, rows: np.ndarray, per_piece: int) -> RowSpans:
-    counts = (window.row_firsts[rows + 1] - window.row_firsts[rows]) * per_piece
+def allocate_spans(window: Window, rows: np.ndarray, per_cut: int) -> RowSpans:
+    counts = (window.row_firsts[rows + 1] - window.row_firsts[rows]) * per_cut
     ends = np.cumsum(counts, dtype=np.int64)
     return RowSpans(np.stack([ends - counts, ends], axis=1), np.empty(ends[-1], SPAN))
 
@@ -73,49 +73,49 @@ def join_spans(parts: Sequence[tuple[np.ndarray, RowSpans]], rows: int) -> RowSp
 
 
 def single_spans(window: Window, rows: np.ndarray, separator: np.ndarray | None) -> RowSpans:
-    """Each piece is a sequence; or, given the uint32 separator of documents, each row is one."""
+    """Each cut is a sequence; or, given the uint32 separator of documents, each row is one."""
     out = allocate_spans(window, rows, 1)
     _single_spans(window, rows, 0 if separator is None else separator.ctypes.data, out)
     return out
 
 
 @inline
-def block_of(window: Window, piece: int) -> int:
+def block_of(window: Window, cut: int) -> int:
     low, step = 0, 1
     while 2 * step < len(window.blocks):
         step *= 2
     while step:
         probe = min(low + step, len(window.blocks) - 1)
-        low += (probe - low) & ((window.blocks[probe]["first_piece"] - piece - 1) >> 63)
+        low += (probe - low) & ((window.blocks[probe]["first_cut"] - cut - 1) >> 63)
         step >>= 1
     return low
 
 
 @inline
-def write_span(span: Record, block: Record, piece: Record, skip: int, length: int) -> None:
-    """`length` tokens, from `skip` tokens into `piece`."""
-    span["address"] = block["tokens"] + (piece["start"] + skip) * block["width"]
-    span["document"] = block["first_document"] + piece["document"]
-    span["length"], span["width"], span["room"] = length, block["width"], piece["room"] - skip
-    span["ordinal"], span["role"], span["label"] = piece["ordinal"], OPENS, IGNORE
+def write_span(span: Record, block: Record, cut: Record, skip: int, length: int) -> None:
+    """`length` tokens, from `skip` tokens into `cut`."""
+    span["address"] = block["tokens"] + (cut["start"] + skip) * block["width"]
+    span["document"] = block["first_document"] + cut["document"]
+    span["length"], span["width"], span["room"] = length, block["width"], cut["room"] - skip
+    span["ordinal"], span["role"], span["label"] = cut["ordinal"], OPENS, IGNORE
 
 
 @inline
-def prefetch_piece(window: Window, rows: np.ndarray, index: int) -> None:
+def prefetch_cut(window: Window, rows: np.ndarray, index: int) -> None:
     if index < len(rows):
-        prefetch(address_of(window.pieces) + window.row_firsts[rows[index]] * window.pieces.itemsize)
+        prefetch(address_of(window.cuts) + window.row_firsts[rows[index]] * window.cuts.itemsize)
 
 
 @kernel
 def _single_spans(window: Window, rows: np.ndarray, separator: int, out: RowSpans) -> None:
     for index in range(len(rows)):
-        prefetch_piece(window, rows, index + AHEAD)
+        prefetch_cut(window, rows, index + AHEAD)
         first = window.row_firsts[rows[index]]
         block = window.blocks[block_of(window, first)]
         for number in range(out.extents[index, 1] - out.extents[index, 0]):
-            piece, span = window.pieces[first + number], out.spans[out.extents[index, 0] + number]
-            write_span(span, block, piece, 0, piece["length"])
+            cut, span = window.cuts[first + number], out.spans[out.extents[index, 0] + number]
+            write_span(span, block, cut, 0, cut["length"])
             if separator and number:
                 span["role"] = CONTINUES
-            if piece["document"] == SEPARATOR:
+            if cut["document"] == SEPARATOR:
                 span["address"], span["width"], span["document"] = separator, 4, SEPARATOR

@@ -1,4 +1,4 @@
-"""Parsing a block into documents."""
+"""Parsing an excerpt into documents."""
 
 import io
 import json
@@ -9,11 +9,19 @@ from typing import Any
 
 import msgspec
 
-from maskloom.text import faults
-from maskloom.text.blocks import Block, Packed
-from maskloom.text.faults import BadRecord, Skip
+from maskloom.text.excerpts import Excerpt, Packed
 from maskloom.text.fields import Id, check_depth, text_and_id
-from maskloom.text.reading import Reading
+from maskloom.text.reading import (
+    BadRecord,
+    Reading,
+    Skip,
+    document_too_long,
+    line_too_long,
+    lone_surrogate,
+    skip_or_fail,
+    too_deep,
+    undecodable,
+)
 
 _LONG_TITLE = 300
 _BLANK_LINE = re.compile(r"\n[^\S\n]*\n\s*")
@@ -36,23 +44,23 @@ class Documents:
     """How many of the titles dropped were too long to look like one."""
 
 
-def parse(block: Block, reading: Reading) -> Documents:
-    found = Documents(skips=list(block.skips))
-    if block.layout == "records":
-        found.lines, texts, found.ids = msgspec.msgpack.decode(block.data, type=Packed)
+def parse(excerpt: Excerpt, reading: Reading) -> Documents:
+    found = Documents(skips=list(excerpt.skips))
+    if excerpt.layout == "records":
+        found.lines, texts, found.ids = msgspec.msgpack.decode(excerpt.data, type=Packed)
         found.texts = [text.decode() for text in texts]
     else:
-        cut, read = _LAYOUTS[block.layout]
-        for line, data in cut(block):
+        cut, read = _LAYOUTS[excerpt.layout]
+        for line, data in cut(excerpt):
             try:
                 text, identity = read(data, reading)
                 if len(data) > reading.max_document_bytes and len(text.encode()) > reading.max_document_bytes:
-                    raise faults.document_too_long(reading)
+                    raise document_too_long(reading)
             except BadRecord as bad:
-                found.skips.append(faults.skip_or_fail(bad, block.file, line, reading))
+                found.skips.append(skip_or_fail(bad, excerpt.file, line, reading))
             except UnicodeDecodeError as error:
                 line += data.count(b"\n", 0, error.start)
-                found.skips.append(faults.skip_or_fail(faults.undecodable(reading), block.file, line, reading))
+                found.skips.append(skip_or_fail(undecodable(reading), excerpt.file, line, reading))
             else:
                 found.texts.append(text)
                 found.lines.append(line)
@@ -72,15 +80,15 @@ def _without_title(text: str) -> str:
     return text[blank.end() :] if blank and blank.end() < len(text) else text.partition("\n")[2].lstrip()
 
 
-def _lines(block: Block) -> Iterator[Unit]:
+def _lines(excerpt: Excerpt) -> Iterator[Unit]:
     # Only b"\n" ends a line: U+2028 and U+0085 are text.
-    return (unit for unit in enumerate(io.BytesIO(block.data), block.first_line) if not unit[1].isspace())
+    return (unit for unit in enumerate(io.BytesIO(excerpt.data), excerpt.first_line) if not unit[1].isspace())
 
 
-def _paragraphs(block: Block) -> Iterator[Unit]:
+def _paragraphs(excerpt: Excerpt) -> Iterator[Unit]:
     held: list[bytes] = []
     first = 0
-    for number, line in enumerate(io.BytesIO(block.data + b"\n\n"), block.first_line):
+    for number, line in enumerate(io.BytesIO(excerpt.data + b"\n\n"), excerpt.first_line):
         if line.strip(b" \t\r\n"):
             first = first if held else number
             held.append(line)
@@ -89,11 +97,11 @@ def _paragraphs(block: Block) -> Iterator[Unit]:
             held = []
 
 
-def _wiki_pages(block: Block) -> Iterator[Unit]:
+def _wiki_pages(excerpt: Excerpt) -> Iterator[Unit]:
     """Whatever lies between pages is a unit too, so that it is refused and not lost."""
     held: list[bytes] = []
     first = 0
-    for number, line in enumerate(io.BytesIO(block.data), block.first_line):
+    for number, line in enumerate(io.BytesIO(excerpt.data), excerpt.first_line):
         if held and line.startswith(b'<doc id="'):
             yield first, b"".join(held)
             held = []
@@ -125,7 +133,7 @@ def _read_wiki_page(data: bytes, reading: Reading) -> tuple[str, Id]:
 
 def _read_json(data: bytes, reading: Reading) -> tuple[str, Id]:
     if len(data) > reading.max_line_bytes and len(data.rstrip(b"\r\n")) > reading.max_line_bytes:
-        raise faults.line_too_long(reading)
+        raise line_too_long(reading)
     try:
         record, strict = _decode_json(data), True
     except (ValueError, RecursionError, msgspec.DecodeError):
@@ -136,7 +144,7 @@ def _read_json(data: bytes, reading: Reading) -> tuple[str, Id]:
         try:
             text.encode()
         except UnicodeEncodeError:
-            raise faults.lone_surrogate() from None
+            raise lone_surrogate() from None
     return text, identity
 
 
@@ -146,7 +154,7 @@ def _decode_leniently(data: bytes, reading: Reading) -> Any:
     try:
         return json.loads(text.removeprefix("\ufeff").rstrip("\r\n"), strict=False)
     except RecursionError:
-        raise faults.too_deep(reading) from None
+        raise too_deep(reading) from None
     except ValueError as error:
         cause = f"{error.msg}: column {error.colno}" if isinstance(error, json.JSONDecodeError) else error
         raise BadRecord(
@@ -154,10 +162,10 @@ def _decode_leniently(data: bytes, reading: Reading) -> Any:
         ) from None
 
 
-_LAYOUTS: dict[str, tuple[Callable[[Block], Iterator[Unit]], Callable[[bytes, Reading], tuple[str, Id]]]] = {
+_LAYOUTS: dict[str, tuple[Callable[[Excerpt], Iterator[Unit]], Callable[[bytes, Reading], tuple[str, Id]]]] = {
     "jsonl": (_lines, _read_json),
     "line": (_lines, _read_lines),
     "paragraph": (_paragraphs, _read_lines),
-    "file": (lambda block: iter([(1, block.data)]), _read_file),
+    "file": (lambda excerpt: iter([(1, excerpt.data)]), _read_file),
     "wikiextractor": (_wiki_pages, _read_wiki_page),
 }

@@ -4,8 +4,7 @@ import numbers
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from maskloom.text.faults import BadRecord, too_deep
-from maskloom.text.reading import Reading
+from maskloom.text.reading import BadRecord, Reading, too_deep
 
 Id = str | int | None
 _CONTAINERS = frozenset((dict, list))

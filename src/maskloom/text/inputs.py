@@ -1,100 +1,112 @@
-"""From what the user gave to a list of sources."""
+"""One input, and the excerpts that it is cut into."""
 
 import io
-import os
-from collections.abc import Iterable, Iterator, Mapping
-from collections.abc import Set as AbstractSet
-from itertools import chain, islice
-from typing import Any
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from typing import IO, Any
 
-from maskloom.errors import OptionError
-from maskloom.files import natural_key
-from maskloom.text.paths import Exclude, path_sources, spelled_like_path
-from maskloom.text.sources import Source
+from maskloom.errors import Error, InputError
+from maskloom.storage.streams import Peeked, as_utf8, decompressed
+from maskloom.text import sniff
+from maskloom.text.arrow_tables import column_excerpts
+from maskloom.text.csv_tables import table_excerpts
+from maskloom.text.excerpts import Excerpt, file_excerpts, line_excerpts, record_excerpts
+from maskloom.text.json_values import json_excerpts
+from maskloom.text.reading import BadRecord, Reading, skip_or_fail
 
-_SAY_WHICH = "Give files as pathlib.Path objects, or texts as {'text': ...} records."
-
-
-def find_sources(inputs: Any, exclude: Exclude = lambda folder: False) -> list[Source]:
-    """Paths, globs, folders, URLs and "-"; or a binary file object; or an iterable of texts or records."""
-    if isinstance(inputs, str | os.PathLike):
-        return path_sources([inputs], exclude)
-    if isinstance(inputs, io.RawIOBase | io.BufferedIOBase):
-        return [Source("<stream>", stream=inputs)]  # type: ignore[arg-type]
-    _refuse_mistakes(inputs)
-    if (rows := _table_rows(inputs)) is not None:
-        return [Source(None, records=rows)]
-    if isinstance(inputs, list | tuple):
-        return path_sources(inputs, exclude) if _are_paths(inputs) else [Source(None, records=inputs)]
-    items = iter(inputs)
-    first = list(islice(items, 1))
-    if first and isinstance(first[0], os.PathLike):
-        return path_sources(sorted([*first, *items], key=natural_key), exclude)  # as from Path.glob, in no order
-    if first and isinstance(first[0], str) and _names_files(first[0]):
-        raise OptionError(
-            f"the first of these texts, {first[0]!r}, names a file. Give file names in a list. {_SAY_WHICH}"
-        )
-    return [Source(None, records=chain(first, items))]
+DEFAULT_TEXT = "as plain text, a document per file (the default; --document-per line or paragraph cuts it up)"
+_NOTES = {
+    "jsonl": "as JSON Lines",
+    "json": "as JSON",
+    "parquet": "as Parquet",
+    "arrow": "as Arrow",
+    "wikiextractor": "as WikiExtractor pages",
+}
 
 
-def _refuse_mistakes(inputs: Any) -> None:
-    if isinstance(inputs, Mapping):
-        problem = f"a mapping with the keys {list(inputs)[:10]}. Give one split or column of it, or a list of records"
-    elif isinstance(inputs, AbstractSet):
-        problem = "a set, whose order changes from run to run. Give sorted(inputs)"
-    elif isinstance(inputs, io.TextIOBase):
-        problem = "an open text file. Give its path, or open it with 'rb'"
-    elif isinstance(inputs, bytes) or not (isinstance(inputs, Iterable) or hasattr(inputs, "__getitem__")):
-        problem = f"of type {type(inputs).__name__}. Give paths, or an iterable of texts or records"
+@dataclass(frozen=True)
+class Input:
+    """A file, a stream of bytes, or records in memory."""
+
+    name: str | None
+    """As origins and errors give it."""
+    location: str | None = None
+    """An absolute path or a URL."""
+    size: int | None = None
+    stamp: str | None = None
+    """Changes whenever the content may have. Only a file that any process can open has one."""
+    stream: IO[bytes] | None = None
+    records: Iterable[Any] | None = None
+
+    def excerpts(self, reading: Reading, size: int) -> Iterator[Excerpt]:
+        """Excerpts of about `size` bytes: the same ones every time."""
+        if self.records is not None:
+            for excerpt in record_excerpts(self.records, None, reading, size):
+                excerpt.progress = len(excerpt.data)
+                yield excerpt
+            return
+        name, done = str(self.name), 0
+        try:
+            with self._open() as file:
+                stored = Peeked(file)
+                for excerpt in _cut(stored, file if self.stamp else None, name, reading, size):
+                    position = file.tell() if self.stamp else stored.position
+                    excerpt.progress = max(0, position - done)
+                    done += excerpt.progress
+                    yield excerpt
+        except BadRecord as bad:
+            yield Excerpt(name, "line", 1, b"", [skip_or_fail(bad, name, 1, reading)])
+        except (Error, MemoryError):
+            raise
+        except Exception as error:  # each decompressor and each file system has error types of its own
+            raise InputError(
+                f"{name}: can't be read to its end ({type(error).__name__}: {error}). "
+                "Check that it is there, readable and whole."
+            ) from error
+
+    def _open(self) -> AbstractContextManager[IO[bytes]]:
+        if self.location is None:
+            return nullcontext(self.stream)  # type: ignore[arg-type]
+        if "://" not in self.location:
+            return open(self.location, "rb")
+        from maskloom.text.remote import open_url
+
+        return open_url(self.location, self.name or "")
+
+
+def _cut(stored: Peeked, seekable: IO[bytes] | None, name: str, reading: Reading, size: int) -> Iterator[Excerpt]:
+    stream = decompressed(stored)
+    kind = reading.format or sniff.binary_format(stream.head)
+    if kind not in ("parquet", "arrow"):
+        stream = as_utf8(stream, reading.encoding)
+        kind = kind or sniff.text_format(stream, name, reading)
+    note = _NOTES.get(kind, "as a table")
+    if kind in ("parquet", "arrow"):
+        excerpts = column_excerpts(stream, seekable if stream is stored else None, name, kind, reading, size)
+    elif kind == "text":
+        excerpts = _text_excerpts(io.BufferedReader(stream), name, reading, size)
+        note = f"as plain text, a document per {reading.document_per}" if reading.document_per else DEFAULT_TEXT
+    elif kind == "json":
+        excerpts = json_excerpts(io.BufferedReader(stream), name, reading, size, b"\n" not in stream.head.strip())
+    elif kind in ("jsonl", "wikiextractor"):
+        excerpts = line_excerpts(io.BufferedReader(stream), name, kind, reading, size)
     else:
-        return
-    raise OptionError(f"the input is {problem}.")
+        head = stream.head.decode(errors="replace")
+        excerpts = table_excerpts(io.BufferedReader(stream), head, name, kind, reading, size)
+    for number, excerpt in enumerate(excerpts):
+        excerpt.notes += [note] * (number == 0)
+        yield excerpt
 
 
-def _table_rows(table: Any) -> Iterator[Any] | None:
-    """The rows of tables that iterate slowly, or by column."""
-    library = type(table).__module__.partition(".")[0]
-    if library == "datasets" and hasattr(table, "iter") and hasattr(table, "with_format"):
-        batches = table.iter(batch_size=256)
-    elif library == "pyarrow" and hasattr(table, "column_names"):
-        batches = (table.slice(first, 256).to_pydict() for first in range(0, len(table), 256))
-    elif library == "pandas" and hasattr(table, "columns"):
-        batches = (table.iloc[first : first + 256].to_dict("list") for first in range(0, len(table), 256))
-    else:
-        return None
-    return chain.from_iterable(map(_rows, batches))
-
-
-def _rows(batch: Any) -> Iterator[Any]:
-    columns = batch.to_pydict() if hasattr(batch, "to_pydict") else dict(batch)
-    return (dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True))
-
-
-def _are_paths(items: list[Any] | tuple[Any, ...]) -> bool:
-    """Strings are paths if all look like paths, and texts if few do and none is a file. Between, it is an error."""
-    if any(isinstance(item, os.PathLike) for item in items[:1] + items[-1:]):  # type: ignore[operator]
-        return True
-    if not items or not isinstance(items[0], str):
-        return False
-    # Thousands of strings that are plainly texts settle it.
-    sample = items[:2000]
-    paths = [item for item in sample if isinstance(item, os.PathLike) or (isinstance(item, str) and _like_path(item))]
-    if len(paths) == len(sample):
-        return True
-    if 2 * len(paths) >= len(sample) or any(_names_files(os.fspath(path)) for path in paths):
-        other = next(item for item in sample if item not in paths)
-        raise OptionError(
-            f"can't tell whether this list holds files or texts: {paths[0]!r} looks like a file, "
-            f"and {str(other)[:60]!r} is none. {_SAY_WHICH}"
+def _text_excerpts(stream: IO[bytes], name: str, reading: Reading, size: int) -> Iterator[Excerpt]:
+    field = reading.id_field or (reading.text_field if reading.text_field != "text" else None)
+    if field and not (reading.format or reading.document_per):
+        raise BadRecord(
+            "missing field",
+            f"this looks like plain text, which has no field {field!r}. Name its real --format, "
+            "or confirm that it is text with --document-per file, line or paragraph.",
         )
-    return False
-
-
-def _like_path(text: str) -> bool:
-    return spelled_like_path(text) or (len(text) <= 4096 and os.path.lexists(text))
-
-
-def _names_files(text: str) -> bool:
-    if len(text) > 4096 or "\0" in text:
-        return False
-    return os.path.isfile(text) or (spelled_like_path(text) and os.path.exists(text))
+    if reading.document_per in (None, "file"):
+        return file_excerpts(stream, name, reading)
+    return line_excerpts(stream, name, str(reading.document_per), reading, size)

@@ -7,11 +7,9 @@ from collections.abc import Iterator
 from typing import IO, Any
 
 from maskloom.errors import InputError
-from maskloom.text import faults
-from maskloom.text.blocks import Block, Packer
-from maskloom.text.faults import BadRecord
+from maskloom.text.excerpts import Excerpt, Packer
 from maskloom.text.fields import check_depth, text_and_id
-from maskloom.text.reading import Reading
+from maskloom.text.reading import BadRecord, Reading, line_too_long, lone_surrogate, too_deep, undecodable
 
 _BETWEEN = re.compile(r"[ \t\r\n,]*")
 _decode = json.JSONDecoder(strict=False).raw_decode
@@ -42,7 +40,7 @@ class _Scanner:
             try:
                 value, end = _decode(self._window, self._at)
             except RecursionError:
-                raise self.refusal(faults.too_deep(self._reading).message) from None
+                raise self.refusal(too_deep(self._reading).message) from None
             except json.JSONDecodeError as error:
                 cut_off = error.msg.startswith("Unterminated") or error.pos > len(self._window) - 16
                 self._check_length(len(self._window) if cut_off else error.pos)
@@ -61,7 +59,7 @@ class _Scanner:
 
     def _check_length(self, end: int) -> None:
         if end - self._at > self._reading.max_line_bytes:
-            raise self.refusal(faults.line_too_long(self._reading).message)
+            raise self.refusal(line_too_long(self._reading).message)
 
     def _extend(self) -> bool:
         more = self._text.read(max(1 << 20, len(self._window) - self._at))
@@ -70,7 +68,7 @@ class _Scanner:
         return bool(more)
 
 
-def json_blocks(stream: IO[bytes], file: str, reading: Reading, size: int, one_line: bool) -> Iterator[Block]:
+def json_excerpts(stream: IO[bytes], file: str, reading: Reading, size: int, one_line: bool) -> Iterator[Excerpt]:
     """Where the file is `one_line`, records are numbered instead."""
     scanner, packer = _Scanner(stream, file, reading), Packer(file, reading, size, numbered=one_line)
     in_array = scanner.next_character() == "["
@@ -87,7 +85,7 @@ def json_blocks(stream: IO[bytes], file: str, reading: Reading, size: int, one_l
             packer.reject(line, bad)
         except UnicodeEncodeError as error:
             stray_byte = "\udc80" <= error.object[error.start] <= "\udcff"
-            packer.reject(line, faults.undecodable(reading) if stray_byte else faults.lone_surrogate())
+            packer.reject(line, undecodable(reading) if stray_byte else lone_surrogate())
         if packer.full:
             yield packer.take()
     if in_array and not scanner.next_character():

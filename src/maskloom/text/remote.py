@@ -9,8 +9,8 @@ from urllib.parse import urlsplit, urlunsplit
 import fsspec
 
 from maskloom.errors import InputError, MissingExtraError
-from maskloom.files import natural_key
-from maskloom.text.sources import Source
+from maskloom.storage.files import natural_key
+from maskloom.text.inputs import Input
 
 _VERSION_KEYS = ("etag", "generation", "blob_id", "digest", "content-md5", "lastmodified", "last_modified", "mtime")
 
@@ -45,7 +45,7 @@ def open_url(url: str, name: str) -> Iterator[IO[bytes]]:
         yield file
 
 
-def url_sources(url: str) -> tuple[list[Source], str | None]:
+def url_inputs(url: str) -> tuple[list[Input], str | None]:
     """The files that a URL names, in order, and the start of their names if it is a folder."""
     try:
         system, path = fsspec.core.url_to_fs(url)
@@ -54,7 +54,7 @@ def url_sources(url: str) -> tuple[list[Source], str | None]:
         else:
             details = system.info(path)
             if not (is_folder := details["type"] == "directory"):
-                return [_source(url, details)], None
+                return [_url_input(url, details)], None
             found = system.find(path, detail=True)
     except Exception as error:
         raise _failure(public_name(url), error) from error
@@ -64,10 +64,10 @@ def url_sources(url: str) -> tuple[list[Source], str | None]:
         return url.replace(path, inner, 1) if path and path in url else str(system.unstrip_protocol(inner))
 
     names = sorted((name for name, details in found.items() if details["type"] == "file"), key=natural_key)
-    return [_source(url_of(name), found[name]) for name in names], public_name(url) if is_folder else None
+    return [_url_input(url_of(name), found[name]) for name in names], public_name(url) if is_folder else None
 
 
-def _source(url: str, details: dict[str, Any]) -> Source:
+def _url_input(url: str, details: dict[str, Any]) -> Input:
     versions = [f"{value}" for key, value in sorted(details.items()) if key.lower() in _VERSION_KEYS and value]
     shared = versions and details.get("size") is not None and "memory://" not in url and not _is_web(url)
-    return Source(public_name(url), url, details.get("size"), f"{details['size']} {versions}" if shared else None)
+    return Input(public_name(url), url, details.get("size"), f"{details['size']} {versions}" if shared else None)

@@ -3,10 +3,9 @@
 import json
 import re
 
-from maskloom.text.faults import BadRecord
-from maskloom.text.reading import Reading
-from maskloom.text.streams import Peeked
-from maskloom.text.tables import looks_like_table
+from maskloom.storage.streams import Peeked
+from maskloom.text.csv_tables import looks_like_table
+from maskloom.text.reading import BadRecord, Reading
 
 COMPRESSED_SUFFIXES = (".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz")
 RECORD_SUFFIXES = (".jsonl", ".ndjson", ".json", ".parquet", ".arrow", ".feather", ".csv", ".tsv")

@@ -3,13 +3,12 @@
 import warnings
 from contextlib import suppress
 from pathlib import Path
-from urllib.parse import quote
 
 import huggingface_hub
 from huggingface_hub import constants
 
 from maskloom.errors import DataWarning, InputError
-from maskloom.files import cache_folder
+from maskloom.storage import cache
 
 
 class HubRepository:
@@ -27,7 +26,8 @@ class HubRepository:
             if (path := self._cache / "snapshots" / commit / file).is_file():
                 self._found_any = True
                 return path
-            if any(note.exists() for note in [self._cache / ".no_exist" / commit / file, *self._own_notes(file)]):
+            noted = cache.load("absent", (self.name, commit, file)) is not None
+            if noted or (self._cache / ".no_exist" / commit / file).exists():
                 return None
         try:
             path = Path(huggingface_hub.hf_hub_download(self.name, file))
@@ -39,9 +39,8 @@ class HubRepository:
 
     def _explain_absence(self, file: str, error: Exception) -> None:
         if _status(error) == 404:
-            for note in self._own_notes(file):
-                with suppress(OSError):
-                    note.touch()
+            # The hub's cache remembers a missing file only where the server is the hub itself, not a mirror.
+            cache.store("absent", (self.name, self._commit(), file), b"")
         elif self._found_any and constants.HF_HUB_OFFLINE:
             warnings.warn(
                 f"tokenizer {self.name!r}: offline, and {file} is not in the hub cache. If the hub has that file, it "
@@ -60,11 +59,6 @@ class HubRepository:
         with suppress(OSError, ValueError):
             return (self._cache / "refs" / "main").read_text().strip()
         return ""
-
-    def _own_notes(self, file: str) -> list[Path]:
-        """The hub's cache remembers a missing file only where the server is the hub itself, not a mirror."""
-        commit, folder = self._commit(), cache_folder("absent")
-        return [folder / quote(f"{self.name}@{commit}@{file}", safe="@")] if commit and folder else []
 
 
 def _status(error: BaseException | None) -> int | None:

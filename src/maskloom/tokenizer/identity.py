@@ -1,41 +1,40 @@
-"""From whatever was given to one canonical tokenizer.json and a description of it."""
+"""What makes a tokenizer ours: one canonical tokenizer.json, its special tokens' roles, and its template."""
 
+import hashlib
 import json
+import numbers
 import re
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from typing import Any
 
 import msgspec
-import tokenizers
 
-from maskloom.errors import InputError
-from maskloom.tokenizer.roles import ROLES, declared_id, digest_of, given_id
-from maskloom.tokenizer.sources import Source
-from maskloom.tokenizer.template import bert_post_processor, probe_template
+from maskloom.errors import InputError, OptionError
+from maskloom.tokenizer.loading import TokenizerFiles
 from maskloom.tokenizer.vocabulary import Vocabulary, added_token
 
 _MARKER = re.compile(r"\[\S+\]|<\S+>")
 
 
-def identify(source: Source, given: dict[str, Any]) -> tuple[str, dict[str, Any]]:
+def identify(files: TokenizerFiles, given: dict[str, Any]) -> tuple[str, dict[str, Any]]:
     """The canonical JSON, and what `Tokenizer.describe` returns. `given` maps roles to the user's choices."""
-    definition = _canonical(source)
+    definition = _canonical(files)
     vocabulary = Vocabulary(definition)
     if not vocabulary.ids:
-        raise InputError(f"tokenizer {source.name!r} has an empty vocabulary. Train it first.")
+        raise InputError(f"tokenizer {files.name!r} has an empty vocabulary. Train it first.")
     roles = {
-        role: given_id(role, given[role], vocabulary, source.name)
+        role: given_id(role, given[role], vocabulary, files.name)
         if role in given
-        else declared_id(role, source.configs, vocabulary)
+        else declared_id(role, files.configs, vocabulary)
         for role in ROLES
     }
-    template = probe_template(definition["post_processor"], source.name)
+    template = probe_template(definition["post_processor"], files.name)
     cls, sep = roles["cls"], roles["sep"]
-    if not template.ids and cls is not None and sep is not None and (source.bare or given.keys() & {"cls", "sep"}):
+    if not template.ids and cls is not None and sep is not None and (files.bare or given.keys() & {"cls", "sep"}):
         definition["post_processor"] = bert_post_processor((vocabulary.pieces[cls], cls), (vocabulary.pieces[sep], sep))
-        template = probe_template(definition["post_processor"], source.name)
+        template = probe_template(definition["post_processor"], files.name)
     if strays := [id for id in template.ids if not vocabulary.has(id)]:
-        raise InputError(f"{source.name}: its post-processor adds id {strays[0]}, which is no token. Correct that id.")
+        raise InputError(f"{files.name}: its post-processor adds id {strays[0]}, which is no token. Correct that id.")
     if len(template.prefix) == len(template.suffix) == 1:
         roles["cls"] = template.prefix[0] if cls is None else cls
         roles["sep"] = template.suffix[0] if sep is None else sep
@@ -58,21 +57,125 @@ def identify(source: Source, given: dict[str, Any]) -> tuple[str, dict[str, Any]
     }
 
 
-def _canonical(source: Source) -> dict[str, Any]:
+def _canonical(files: TokenizerFiles) -> dict[str, Any]:
+    import tokenizers
+
     try:
-        loaded = tokenizers.Tokenizer.from_str(source.json)
+        loaded = tokenizers.Tokenizer.from_str(files.json)
     except BaseException as error:
         if isinstance(error, KeyboardInterrupt | SystemExit):
             raise
-        newer = re.search(r'"version":\s*"2', source.json[:100])
+        newer = re.search(r'"version":\s*"2', files.json[:100])
         reason = "it is in the format of tokenizers 1.0" if newer else error
         raise InputError(
-            f"{source.name}: not a tokenizer.json that tokenizers {tokenizers.__version__} can load ({reason}). "
+            f"{files.name}: not a tokenizer.json that tokenizers {tokenizers.__version__} can load ({reason}). "
             "Give the file of that name that transformers' save_pretrained writes."
         ) from None
     # A vocab.txt's definition is canonical already, and saving one with a repeated line prints a complaint.
-    definition: dict[str, Any] = msgspec.json.decode(source.json if source.bare else loaded.to_str())
+    definition: dict[str, Any] = msgspec.json.decode(files.json if files.bare else loaded.to_str())
     definition["truncation"] = definition["padding"] = None
     if "dropout" in definition["model"]:
         definition["model"]["dropout"] = None
     return definition
+
+
+CONVENTIONAL = {
+    "mask": ("[MASK]", "<mask>", "<|mask|>"),
+    "pad": ("[PAD]", "<pad>", "<|pad|>", "<|padding|>"),
+    "cls": ("[CLS]", "<cls>"),
+    "sep": ("[SEP]", "<sep>"),
+    "eos": ("</s>", "<eos>", "[EOS]", "<|end_of_text|>", "<|endoftext|>"),
+    "unk": ("[UNK]", "<unk>"),
+}
+ROLES = tuple(CONVENTIONAL)
+
+
+def digest_of(definition: bytes, roles: dict[str, int | None]) -> str:
+    """A tokenizer's identity: its canonical tokenizer.json and its roles."""
+    digest = hashlib.sha256(definition)
+    digest.update(json.dumps({role: roles[role] for role in ROLES}).encode())
+    return digest.hexdigest()
+
+
+def given_id(role: str, value: object, vocabulary: Vocabulary, name: str) -> int:
+    """The id of the token that a user named for `role`."""
+    if isinstance(value, str):
+        if value in vocabulary.ids:
+            return vocabulary.ids[value]
+        raise OptionError(
+            f"{role}={value!r} is not a token of {name}. Name one that is, or add it first: call add_special_tokens on "
+            "the transformers tokenizer, pass that object, and resize the model's embeddings."
+        )
+    if isinstance(value, numbers.Integral) and not isinstance(value, bool) and vocabulary.has(int(value)):
+        return int(value)
+    raise OptionError(f"{role}={value!r} must be a token of {name} or its id, from 0 to {len(vocabulary.pieces) - 1}.")
+
+
+def declared_id(role: str, configs: list[dict[str, Any]], vocabulary: Vocabulary) -> int | None:
+    """The id that the files beside the tokenizer give `role`, or else that its tokens' names suggest."""
+    for config in configs:
+        token = config.get(f"{role}_token")
+        token = token.get("content") if isinstance(token, dict) else token
+        if isinstance(token, str) and token in vocabulary.ids:
+            return vocabulary.ids[token]
+    if role == "unk" and vocabulary.unk is not None:
+        return vocabulary.unk
+    for config in configs:
+        id = config.get(f"{role}_token_id")
+        id = id[0] if isinstance(id, list) and id else id
+        # Models' configs often carry defaults that were never fitted to the tokenizer and name an ordinary token.
+        if type(id) is int and id in vocabulary.marked_special:
+            return id
+    ids = [vocabulary.ids[token] for token in CONVENTIONAL[role] if token in vocabulary.ids]
+    # A learned vocabulary may hold "</s>" as plain HTML, so a name alone counts only where nothing is marked.
+    return next((id for id in ids if id in vocabulary.added or not vocabulary.marked_special), None)
+
+
+@dataclass(frozen=True)
+class Template:
+    """A sequence is `prefix A suffix`; a pair is `pair_prefix A pair_middle B pair_suffix`."""
+
+    prefix: tuple[int, ...] = ()
+    suffix: tuple[int, ...] = ()
+    pair_prefix: tuple[int, ...] = ()
+    pair_middle: tuple[int, ...] = ()
+    pair_suffix: tuple[int, ...] = ()
+    second_type: int = 0
+    """The token type of B."""
+
+    @property
+    def ids(self) -> set[int]:
+        return {*self.prefix, *self.suffix, *self.pair_prefix, *self.pair_middle, *self.pair_suffix}
+
+
+def probe_template(post_processor: dict[str, Any] | None, name: str) -> Template:
+    """Watch a post-processor frame two tokens. They get ids that no vocabulary has, so they can be found again."""
+    import tokenizers
+
+    first, second = 2**31 - 2, 2**31 - 1
+    probe = {
+        "post_processor": post_processor,
+        "model": {"type": "WordLevel", "vocab": {"a": first, "b": second}, "unk_token": "a"},
+    }
+    framer = tokenizers.Tokenizer.from_str(json.dumps(probe))
+    single, encoding = tuple(framer.encode("a").ids), framer.encode("a", "b")
+    pair = tuple(encoding.ids)
+    if single.count(first) != 1 or [id for id in pair if id >= first] != [first, second]:
+        raise InputError(f"{name}: its post-processor drops, repeats or swaps the text. Remove it from the tokenizer.")
+    at, a, b = single.index(first), pair.index(first), pair.index(second)
+    return Template(single[:at], single[at + 1 :], pair[:a], pair[a + 1 : b], pair[b + 1 :], encoding.type_ids[b])
+
+
+def bert_post_processor(cls: tuple[str, int], sep: tuple[str, int]) -> dict[str, Any]:
+    """`cls A sep` and `cls A sep B sep`, from each token's text and id."""
+
+    def special(token: tuple[str, int], type_id: int) -> dict[str, Any]:
+        return {"SpecialToken": {"id": token[0], "type_id": type_id}}
+
+    single = [special(cls, 0), {"Sequence": {"id": "A", "type_id": 0}}, special(sep, 0)]
+    return {
+        "type": "TemplateProcessing",
+        "single": single,
+        "pair": [*single, {"Sequence": {"id": "B", "type_id": 1}}, special(sep, 1)],
+        "special_tokens": {text: {"id": text, "ids": [id], "tokens": [text]} for text, id in (cls, sep)},
+    }

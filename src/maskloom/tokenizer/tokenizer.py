@@ -11,14 +11,14 @@ import msgspec
 import numpy as np
 
 from maskloom.errors import DataError, InputError, OptionError
-from maskloom.tokenizer.encoded import Encoded
-from maskloom.tokenizer.roles import digest_of
-from maskloom.tokenizer.tables import token_tables
-from maskloom.tokenizer.template import Template
+from maskloom.tokenizer.engines.engine import Encoded
+from maskloom.tokenizer.identity import Template, digest_of, identify
+from maskloom.tokenizer.loading import TokenizerFiles, read_tokenizer
+from maskloom.tokenizer.token_flags import token_tables
 from maskloom.tokenizer.vocabulary import Vocabulary
 
 if TYPE_CHECKING:
-    from maskloom.tokenizer.encoder import Encoder
+    from maskloom.tokenizer.engines.encoder import Encoder
 
 Ids = Sequence[int] | np.ndarray
 
@@ -45,13 +45,10 @@ class Tokenizer:
         if isinstance(source, Tokenizer) and not given:
             self.__dict__.update(source.__dict__)
             return
-        from maskloom.tokenizer.identity import identify
-        from maskloom.tokenizer.sources import Source, read_source
-
         if isinstance(source, Tokenizer):
-            found = Source(source.name, source.json, [source.config()])
+            found = TokenizerFiles(source.name, source.json, [source.config()])
         else:
-            found = read_source(source)
+            found = read_tokenizer(source)
         self._adopt(found.name, *identify(found, given))
 
     @classmethod
@@ -136,7 +133,7 @@ class Tokenizer:
 
     @property
     def token_flags(self) -> np.ndarray:
-        """uint8 [vocab_size]: which tokens are ordinary and which continue a word. `words` explains the bits."""
+        """uint8 [vocab_size]: which tokens are ordinary and which continue a word. See `token_flags.py`."""
         return self._tables[0]
 
     @property
@@ -205,7 +202,7 @@ class Tokenizer:
 
     @cached_property
     def _encoder(self) -> "Encoder":
-        from maskloom.tokenizer.encoder import Encoder
+        from maskloom.tokenizer.engines.encoder import Encoder
 
         return Encoder(self.json, self.vocab_size)
 

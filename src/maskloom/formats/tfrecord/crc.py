@@ -8,7 +8,7 @@ from numba import int64, types, uint64
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from maskloom.kernel import inline, kernel
+from maskloom.kernels.jit import inline, kernel
 
 
 def _tables() -> np.ndarray:

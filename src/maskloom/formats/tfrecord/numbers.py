@@ -9,7 +9,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from maskloom.formats.tfrecord.crc import little_endian
-from maskloom.kernel import inline
+from maskloom.kernels.jit import inline
 
 BAD = -1
 _LIMIT = 2**31

@@ -8,10 +8,10 @@ import numpy as np
 from numba import int64
 
 from maskloom.errors import DataError, DataWarning
-from maskloom.formats.cache import derived, stamp
+from maskloom.formats.derived import derived, stamp
 from maskloom.formats.records import REMEDY
 from maskloom.formats.tfrecord.crc import crc_follows, ends_in_crc, little_endian
-from maskloom.kernel import kernel
+from maskloom.kernels.jit import kernel
 
 HEADER, FOOTER = 12, 4
 """Bytes before a record's data (its length, and a CRC of that) and after it (a CRC of the data)."""

@@ -7,16 +7,15 @@ from typing import Any
 import numpy as np
 
 from maskloom.examples import Examples, RowShape
-from maskloom.files import map_file
-from maskloom.formats import slots
+from maskloom.formats import bert_features
 from maskloom.formats.compression import decoded, decoded_head
 from maskloom.formats.records import FileRecords, RowFault, record_error
 from maskloom.formats.tfrecord import graphcore
-from maskloom.formats.tfrecord.batches import FILE, BatchReader, Unreadable
 from maskloom.formats.tfrecord.crc import ends_in_crc
 from maskloom.formats.tfrecord.example import parse_example
 from maskloom.formats.tfrecord.offsets import FOOTER, HEADER, find_offsets, index_of, starts_with_record
-from maskloom.formats.tfrecord.parsing import Schema
+from maskloom.formats.tfrecord.parsing import FILE, BatchReader, Schema, Unreadable
+from maskloom.storage.files import map_file
 
 _OTHER_KIND = "Only BERT's pretraining records can be read, plain or as Graphcore packs them."
 
@@ -29,25 +28,25 @@ class TFRecords(FileRecords):
         self._offsets = [find_offsets(path, data) for path, data in zip(self.paths, self._data, strict=True)]
         counts = [len(offsets) - 1 for offsets in self._offsets]
         self.shape = self._one_shape({path: self._shape(file) for file, path in enumerate(self.paths) if counts[file]})
-        self._widths = (graphcore if self.shape.packed else slots).widths(self.shape)
+        self._widths = (graphcore if self.shape.packed else bert_features).widths(self.shape)
         files = zip(self._data, self._offsets, counts, strict=True)
         table = np.array([(data.ctypes.data, len(data), at.ctypes.data, count) for data, at, count in files], FILE)
-        self._reader = BatchReader(table, Schema.of(self._widths), self._reading.check_crc)
+        self._reader = BatchReader(table, Schema.of(self._widths), self._options.check_crc)
         return counts
 
     def _shape(self, file: int) -> RowShape:
         try:
             features = self._features(file, 0)
             packed = "packed_input_ids" in features
-            _check_names(features, (graphcore if packed else slots).widths(RowShape(seq_len=0)))
+            _check_names(features, (graphcore if packed else bert_features).widths(RowShape(seq_len=0)))
             seq_len, targets = (len(features["packed_" * packed + name]) for name in ("input_ids", "masked_lm_ids"))
-            shape = self._reading.shape(seq_len, targets, pairs=True)
+            shape = self._options.shape(seq_len, targets, pairs=True)
             if packed:
                 sequences = len(features["packed_next_sentence_labels"])
                 shape = replace(shape, packed=True, max_per_row=sequences)
             if not seq_len or not shape.max_per_row:
                 raise RowFault(0, "it has room for no tokens")
-            _check_values(features, (graphcore if packed else slots).widths(shape))
+            _check_values(features, (graphcore if packed else bert_features).widths(shape))
         except RowFault as fault:
             raise record_error(f"{self.paths[file]}, record 1", fault.problem) from None
         return shape
@@ -56,7 +55,7 @@ class TFRecords(FileRecords):
         try:
             if not self.shape.packed:
                 return self._reader.examples(files, places, self.shape)
-            columns = slots.split(self._reader.values(files, places), self._widths)
+            columns = bert_features.split(self._reader.values(files, places), self._widths)
             return graphcore.to_examples(graphcore.Packs(*columns), self.shape)
         except Unreadable as error:
             row = error.args[0]
@@ -82,7 +81,7 @@ class TFRecords(FileRecords):
                 raise RowFault(0, f"it is not where, or as long as, {source}; if that does not help, copy it again.")
             raise RowFault(0, "its length does not match its CRC")
         body = data[start + HEADER : end].tobytes()
-        if self._reading.check_crc and not (whole and ends_in_crc(body)):
+        if self._options.check_crc and not (whole and ends_in_crc(body)):
             raise RowFault(0, f"its {'data' if whole else 'length'} does not match its CRC")
         try:
             return parse_example(body[:-FOOTER])

@@ -8,15 +8,15 @@ import numpy as np
 from numba import int64
 
 from maskloom.examples import Examples
-from maskloom.formats import slots
+from maskloom.formats import bert_features
+from maskloom.formats.records import Writer
 from maskloom.formats.tfrecord.crc import masked_crc
 from maskloom.formats.tfrecord.example import FLOATS, INTEGERS, SIZED
 from maskloom.formats.tfrecord.offsets import FOOTER, HEADER
 from maskloom.formats.tfrecord.parsing import FIRST, SECOND, Schema
-from maskloom.formats.writer import Writer
-from maskloom.kernel import inline, kernel
+from maskloom.kernels.jit import inline, kernel
 
-_WEIGHTS = slots.Slots._fields.index("masked_lm_weights")
+_WEIGHTS = bert_features.Slots._fields.index("masked_lm_weights")
 _MOST_AROUND_A_FEATURE = 64
 """Bytes: its name, and five tags with their sizes."""
 
@@ -26,18 +26,18 @@ class TFRecordWriter(Writer):
     file_name = "part-{:05}.tfrecord"
 
     def encode(self, examples: Examples) -> tuple[np.ndarray, np.ndarray]:
-        arrays = slots.from_examples(examples)
+        arrays = bert_features.from_examples(examples)
         arrays["masked_lm_weights"] = arrays["masked_lm_weights"].view(np.int32)
-        widths = slots.widths(self.shape)
+        widths = bert_features.widths(self.shape)
         values = np.concatenate([arrays[name] for name in widths], axis=1, dtype=np.int32)
         most = 5 * values.shape[1] + (len(widths) + 1) * _MOST_AROUND_A_FEATURE
         data, sizes = np.empty(len(values) * most, np.uint8), np.empty(len(values), np.int64)
         start = _encode(values.view(np.uint32), Schema.of(widths), data, sizes)
         return data[start:], sizes
 
-    def write(self, path: Path, rows: int, pieces: Iterator[Any]) -> None:
+    def write(self, path: Path, rows: int, batches: Iterator[Any]) -> None:
         with open(path, "wb") as file, open(path.with_suffix(".index"), "wb") as index:
-            for data, sizes in pieces:
+            for data, sizes in batches:
                 lines = np.stack([file.tell() + np.cumsum(sizes) - sizes, sizes], axis=1)
                 index.write(b"%d %d\n" * len(sizes) % tuple(lines.ravel().tolist()))
                 file.write(data)

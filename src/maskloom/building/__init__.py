@@ -1,0 +1,1 @@
+"""Text in, a corpus folder out: tasks, workers, shards and the commit."""

@@ -1,0 +1,79 @@
+"""Where every document went: read = kept + skipped."""
+
+import warnings
+from collections import Counter
+from collections.abc import Iterable
+from typing import Any
+
+import msgspec
+
+from maskloom.errors import DataWarning
+from maskloom.text.inputs import DEFAULT_TEXT
+
+EMPTY, DUPLICATE = "no tokens", "duplicate"
+_MANY_UNKNOWN = 0.01
+
+
+class BuildAccount(msgspec.Struct):
+    read: int = 0
+    kept: int = 0
+    skipped: dict[str, int] = {}
+    """Reason → documents."""
+    tokens: int = 0
+    unknown_tokens: int = 0
+    long_titles: int = 0
+    files: dict[str, int] = {}
+    """How files were read → how many were."""
+
+    def add(self, other: "BuildAccount") -> None:
+        for name in ("read", "kept", "tokens", "unknown_tokens", "long_titles"):
+            setattr(self, name, getattr(self, name) + getattr(other, name))
+        for name in ("skipped", "files"):
+            setattr(self, name, dict(sorted((Counter(getattr(self, name)) + Counter(getattr(other, name))).items())))
+
+    @property
+    def bad_records(self) -> int:
+        return sum(count for reason, count in self.skipped.items() if reason not in (EMPTY, DUPLICATE))
+
+    def balance(self) -> str:
+        reasons = ", ".join(f"{count:,} {reason}" for reason, count in self.skipped.items())
+        return (
+            f"{counted(self.read, 'document')} read = {self.kept:,} kept + {sum(self.skipped.values()):,} skipped"
+            + f" ({reasons})" * bool(reasons)
+        )
+
+    def lines(self) -> list[str]:
+        return [*(f"{counted(count, 'file')} read {how}" for how, count in self.files.items()), self.balance()]
+
+    def warnings(self, skipped_list: str) -> Iterable[str]:
+        if self.bad_records:
+            yield f"{counted(self.bad_records, 'bad record')} left out; {skipped_list} says where and why."
+        if self.unknown_tokens > _MANY_UNKNOWN * self.tokens:
+            yield (
+                f"{self.unknown_tokens / self.tokens:.1%} of the tokens are the unknown token. Check that the "
+                "tokenizer suits this language, and the --encoding; or use --train-tokenizer."
+            )
+        if self.long_titles > self.read / 10:
+            yield (
+                f"--skip-title dropped a first paragraph too long for a title from {self.long_titles:,} of "
+                f"{counted(self.read, 'document')}. Check that these texts start with one."
+            )
+        if self.read == self.files.get(DEFAULT_TEXT) == 1:
+            yield "the whole file is one document. If it holds many, set --document-per line or paragraph."
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def total_account(manifest: dict[str, Any]) -> BuildAccount:
+    """Of all the builds that a corpus was appended or merged from."""
+    total = BuildAccount()
+    for build in manifest["builds"]:
+        total.add(msgspec.convert(build["account"], BuildAccount))
+    return total
+
+
+def warn_about(account: BuildAccount, skipped_list: str) -> None:
+    for message in account.warnings(skipped_list):
+        warnings.warn(message, DataWarning, stacklevel=5)

@@ -1,0 +1,129 @@
+"""`ml.build`: its arguments and their checks."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from maskloom.building.builder import Builder
+from maskloom.building.folder import output_folder
+from maskloom.building.input_plan import InputPlan
+from maskloom.corpus.corpus import Corpus
+from maskloom.corpus.manifest import MANIFEST
+from maskloom.corpus.stored import is_corpus, open_corpus
+from maskloom.errors import OptionError, check_choice, check_flag, check_int
+from maskloom.text.find_inputs import find_inputs
+from maskloom.text.reading import MAX_DOCUMENT_BYTES, MAX_JSON_DEPTH, MAX_LINE_BYTES, Reading
+from maskloom.text.sentences import SPLITS
+from maskloom.tokenizer import Tokenizer
+
+SHARD_TOKENS = 1 << 28
+
+
+def build(
+    inputs: Any,
+    output: str | os.PathLike[str],
+    *,
+    tokenizer: Any = None,
+    text_field: str = "text",
+    id_field: str | None = None,
+    split: str = "sentence",
+    skip_title: bool = False,
+    workers: int | None = None,
+    format: str | None = None,
+    document_per: str | None = None,
+    encoding: str | None = None,
+    on_error: str = "fail",
+    dedupe: bool = False,
+    overwrite: bool = False,
+    append: bool = False,
+    train_tokenizer: str | None = None,
+    vocab_size: int | None = None,
+    executor: Any = None,
+    part: tuple[int, int] | None = None,
+    shard_tokens: int = SHARD_TOKENS,
+    max_document_bytes: int = MAX_DOCUMENT_BYTES,
+    max_line_bytes: int = MAX_LINE_BYTES,
+    max_json_depth: int = MAX_JSON_DEPTH,
+    progress: bool = True,
+) -> Corpus | Any:
+    """Tokenize `inputs` into the folder `output`, and open it. docs/building.md explains each option.
+
+    `inputs` is a path, glob, folder or URL, a list of those, or an iterable of texts or records.
+    Calling it again resumes a killed build or returns the finished corpus, also from many processes at once.
+    Documents with no tokens are skipped; `corpus.manifest["builds"]` accounts for every one read.
+    With `part=(i, n)` it returns None until all n parts are done.
+    """
+    reading = Reading(
+        text_field=text_field,
+        id_field=id_field,
+        skip_title=skip_title,
+        format=format,
+        document_per=document_per,
+        encoding=encoding,
+        on_error=on_error,
+        max_document_bytes=max_document_bytes,
+        max_line_bytes=max_line_bytes,
+        max_json_depth=max_json_depth,
+    )
+    check_choice("split", split, SPLITS)
+    for name, flag in {"dedupe": dedupe, "overwrite": overwrite, "append": append, "progress": progress}.items():
+        check_flag(name, flag)
+    if overwrite and append:
+        raise OptionError("--overwrite replaces a corpus and --append adds to it. Choose one.")
+    if executor is not None and not hasattr(executor, "submit"):
+        raise OptionError(f"executor={executor!r} must be a Dask client or a concurrent.futures executor.")
+    workers = None if workers is None else check_int("workers", workers, 1)
+    shard_tokens, part = check_int("shard_tokens", shard_tokens, 1), _checked_part(part)
+    training = _checked_training(tokenizer, train_tokenizer, vocab_size)
+
+    folder = output_folder(output)
+    if append and tokenizer is None and (folder / MANIFEST).exists():
+        if training:
+            raise OptionError("--append uses the corpus's own tokenizer. Leave out --train-tokenizer.")
+        tokenizer = open_corpus(folder).tokenizer
+    if tokenizer is None and not training:
+        raise OptionError("a build needs a --tokenizer (a hub name or a path), or --train-tokenizer to learn one.")
+    plan = InputPlan(
+        find_inputs(inputs, lambda path: is_corpus(path) or Path(os.path.abspath(path)) == folder), reading
+    )
+    if part and not plan.stamp:
+        raise OptionError("--part needs files that every part can read: not a pipe, a web page or texts in memory.")
+    builder = Builder(
+        folder=folder,
+        plan=plan,
+        tokenizer=None if training else Tokenizer(tokenizer),
+        training=training,
+        split=split,
+        dedupe=dedupe,
+        shard_tokens=shard_tokens,
+        overwrite=overwrite,
+        append=append,
+        workers=workers,
+        executor=executor,
+        progress=progress,
+    )
+    if part is None:
+        builder.run()
+    elif not builder.run_part(part):
+        return None
+    return open_corpus(folder)
+
+
+def _checked_part(part: Any) -> tuple[int, int] | None:
+    if part is None:
+        return None
+    if not isinstance(part, tuple | list) or len(part) != 2:
+        raise OptionError(f"part={part!r} must be a pair: this part's number, from 0, and how many there are.")
+    count = check_int("the number of parts", part[1], 1, 1_000_000)
+    return check_int("part", part[0], 0, count - 1), count
+
+
+def _checked_training(tokenizer: Any, kind: str | None, vocab_size: int | None) -> tuple[str, int] | None:
+    if kind is None:
+        if vocab_size is not None:
+            raise OptionError("--vocab-size is for --train-tokenizer. Give both or neither.")
+        return None
+    check_choice("train_tokenizer", kind, ("wordpiece", "bpe"))
+    if tokenizer is not None:
+        raise OptionError("--tokenizer names a tokenizer and --train-tokenizer learns one. Choose one.")
+    return kind, 32_768 if vocab_size is None else check_int("vocab_size", vocab_size, 1)

@@ -1,0 +1,214 @@
+"""One build, from what the folder already holds to the commit."""
+
+import logging
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from maskloom.building.account import warn_about
+from maskloom.building.folder import commit, existing_manifest, holding, sweep_after_crash, writing
+from maskloom.building.fragments import BuildFolder, lend_tokenizer
+from maskloom.building.input_plan import InputPlan
+from maskloom.building.join import Join
+from maskloom.building.progress import show_progress
+from maskloom.building.shard_writer import library_versions, make_manifest, tokenizer_files
+from maskloom.building.tasks import TaskRunner
+from maskloom.corpus.manifest import WORK
+from maskloom.corpus.stored import open_corpus, verify_corpus
+from maskloom.errors import DataError, InputError, OptionError
+from maskloom.storage.files import checksum, remove, write_file
+from maskloom.text.reading import Reading
+from maskloom.tokenizer import Tokenizer
+
+log = logging.getLogger("maskloom")
+
+
+@dataclass(kw_only=True)
+class Builder:
+    folder: Path
+    plan: InputPlan
+    tokenizer: Tokenizer | None
+    training: tuple[str, int] | None
+    split: str
+    dedupe: bool
+    shard_tokens: int
+    overwrite: bool
+    append: bool
+    workers: int | None
+    executor: Any
+    progress: bool
+
+    def run(self) -> None:
+        if self._is_done():
+            return
+        with holding(self.folder):
+            if self._is_done():
+                return
+            tokenizer, work = self._set_up()
+            try:
+                self._finish(tokenizer, self._tokenize(tokenizer, work, (0, 1)))
+            except BaseException:
+                if not any(work.folder.glob("*.fragment")):
+                    remove(work.folder)
+                raise
+
+    def run_part(self, part: tuple[int, int]) -> bool:
+        """Parts tokenize side by side, unlocked. The one that finds all fragments commits, and returns True."""
+        if self._is_done():
+            return True
+        with holding(self.folder):
+            if self._is_done():
+                return True
+            tokenizer, work = self._set_up()
+        try:
+            runner = self._tokenize(tokenizer, work, part)
+        except DataError:
+            # The others may have finished and cleared the fragments away, if this part was run twice.
+            with holding(self.folder):
+                if self._is_done():
+                    return True
+            raise
+        with holding(self.folder):
+            return self._is_done() or self._finish(tokenizer, runner, may_wait=True)
+
+    def _settings(self) -> dict[str, Any]:
+        """What the corpus depends on, beside its inputs."""
+        reading = asdict(self.plan.reading)
+        skips = self.plan.reading.on_error == "skip"  # otherwise a limit can only stop a build
+        return {
+            "tokenizer": self.tokenizer and self.tokenizer.digest,
+            "train_tokenizer": self.training and self.training[0],
+            "vocab_size": self.training and self.training[1],
+            "split": self.split,
+            "dedupe": self.dedupe,
+            "shard_tokens": self.shard_tokens,
+            **{name: value for name, value in reading.items() if skips or not name.startswith("max_")},
+        }
+
+    def _is_done(self) -> bool:
+        """Whether the folder holds this very build. Another corpus that may not be touched is an error."""
+        manifest = existing_manifest(self.folder, self.overwrite)
+        if manifest is None:
+            return False
+        builds, settings, may_change = manifest["builds"], self._settings(), self.overwrite or self.append
+        alike = [build for build in builds if _is_alike(build, settings) and (self.append or len(builds) == 1)]
+        digests = [build["inputs"]["digest"] for build in alike if build["inputs"]["bytes"] == self.plan.size]
+        if digests and (self.plan.repeatable or not may_change) and self.plan.digest in digests:
+            if self.overwrite and not _is_sound(self.folder):
+                return False
+            log.info("%s already holds these inputs, built with these settings", self.folder)
+            sweep_after_crash(self.folder)
+            return True
+        if may_change:
+            return False
+        raise DataError(
+            f"{self.folder}: already holds a corpus, {_difference(builds, settings)}. "
+            "Replace it with --overwrite, add to it with --append, or choose another folder."
+        )
+
+    def _set_up(self) -> tuple[Tokenizer, BuildFolder]:
+        tokenizer = self.tokenizer
+        if tokenizer is None:
+            from maskloom.building.tokenizer_sample import trained_tokenizer
+
+            assert self.training
+            tokenizer = trained_tokenizer(self.plan, *self.training, self.folder / WORK)
+        if self.append and (manifest := existing_manifest(self.folder, False)):
+            check_fit(self.folder, manifest, tokenizer.digest, self.split)
+        # A fragment with no bad records serves either way of treating them.
+        key = {**asdict(self.plan.reading), "on_error": None}, self.split, tokenizer.digest, library_versions()
+        path = self.folder / WORK / checksum(msgspec.json.encode(key))
+        if any(other != path and other.is_dir() for other in path.parent.iterdir()):
+            log.info("an unfinished build with other settings is in %s; its work can't be used", self.folder)
+        with writing(path):
+            path.mkdir(exist_ok=True)
+            if not (path / "tokenizer.json").exists():
+                write_file(path / "tokenizer.json", tokenizer.json.encode())
+        return tokenizer, BuildFolder(path, self.plan.reading, self.split, tokenizer.describe())
+
+    def _tokenize(self, tokenizer: Tokenizer, work: BuildFolder, part: tuple[int, int]) -> TaskRunner:
+        lend_tokenizer(tokenizer)
+        try:
+            with show_progress(self.plan.size, self.progress) as advance:
+                runner = TaskRunner(self.plan, work, advance)
+                runner.run(self.workers, self.executor, part)
+        finally:
+            lend_tokenizer(None)
+        return runner
+
+    def _finish(self, tokenizer: Tokenizer, runner: TaskRunner, may_wait: bool = False) -> bool:
+        names = runner.fragments()
+        if names is None:
+            if may_wait:
+                return False
+            raise DataError(f"{self.folder}: some of the workers' files are not there. All must share the file system.")
+        inputs = {"digest": self.plan.remember(names), "bytes": self.plan.size}
+        record: dict[str, Any] = {"inputs": inputs, "settings": self._settings(), "versions": library_versions()}
+        base: dict[str, Any] = {"shards": [], "builds": [], "files": {}}
+        if self.append:
+            base = existing_manifest(self.folder, False) or base
+        if any(build["inputs"] == inputs and _is_alike(build, record["settings"]) for build in base["builds"]):
+            log.info("%s already holds these inputs, built with these settings", self.folder)
+            remove(runner.work.folder)
+            return True
+
+        join = Join(runner.work, names, open_corpus(self.folder).shards if base["shards"] else [], self.dedupe)
+        with writing(self.folder):
+            shards = [*base["shards"], *join.write(self.folder, self.shard_tokens)]
+        if not shards:
+            remove(runner.work.folder)
+            first = msgspec.json.decode(join.skipped.partition(b"\n")[0] or b"{}").get("message")
+            advice = f"The first bad record: {first}" if first else "Check the input and --text-field."
+            raise InputError(f"there is nothing to store: {join.account.balance()}. {advice}")
+        files = {} if base["shards"] else tokenizer_files(tokenizer)
+        skipped_list = f"skipped-{checksum(join.skipped)[:12]}.jsonl"
+        if join.skipped:
+            files[skipped_list] = bytes(join.skipped)
+        record |= {"account": msgspec.to_builtins(join.account), "skipped_list": skipped_list if join.skipped else None}
+        checksums = base["files"] | {name: checksum(data) for name, data in files.items()}
+        commit(self.folder, make_manifest(tokenizer, shards, checksums, [*base["builds"], record]), files)
+        warn_about(join.account, str(self.folder / skipped_list))
+        return True
+
+
+def check_fit(folder: Path, manifest: dict[str, Any], tokenizer_digest: str, split: str | None) -> None:
+    """Documents can share a corpus only if their ids and their sentences mean the same."""
+    if manifest["tokenizer"]["digest"] != tokenizer_digest:
+        raise OptionError(f"{folder}: was built with another tokenizer, or other roles. Build all with the same one.")
+    if other := {build["settings"]["split"] for build in manifest["builds"] if split} - {split}:
+        raise OptionError(
+            f"{folder}: was built with split={other.pop()!r}, not {split!r}. Build all with the same one."
+        )
+
+
+def _with_defaults(settings: dict[str, Any]) -> dict[str, Any]:
+    """A build by an earlier release does not list the options that were added since."""
+    return {**asdict(Reading()), **settings}
+
+
+def _is_alike(build: dict[str, Any], settings: dict[str, Any]) -> bool:
+    return _with_defaults(build["settings"]) == _with_defaults(settings)
+
+
+def _is_sound(folder: Path) -> bool:
+    try:
+        verify_corpus(folder)
+    except DataError:
+        return False
+    return True
+
+
+def _difference(builds: list[dict[str, Any]], settings: dict[str, Any]) -> str:
+    if len(builds) != 1:
+        return "which one build did not make"
+    stored = _with_defaults(builds[0]["settings"])
+    changes = [
+        "another tokenizer" if name == "tokenizer" else f"{name}={stored[name]!r}, not {value!r}"
+        for name, value in settings.items()
+        if stored.get(name, value) != value
+    ]
+    return (
+        f"built with {'; '.join(changes)}" if changes else "built from other inputs, or from these before they changed"
+    )

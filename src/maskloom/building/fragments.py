@@ -1,0 +1,131 @@
+"""The work that any process can do: a batch of text in, a fragment of the corpus on disk out.
+
+A fragment is named by its input and appears whole or not at all, so a task may run twice, late, or beside its twin.
+"""
+
+import threading
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from maskloom.building.account import EMPTY, BuildAccount
+from maskloom.building.folder import writing
+from maskloom.building.input_plan import InputGroup, TextBatch
+from maskloom.building.shard_writer import DocumentRun, make_origins
+from maskloom.corpus.shard import hash_documents, token_dtype
+from maskloom.errors import DataError
+from maskloom.storage.files import atomic_path, checksum
+from maskloom.text.documents import parse
+from maskloom.text.reading import Reading, Skip
+from maskloom.tokenizer import Tokenizer
+
+_loaded = threading.local()
+
+
+class Fragment(msgspec.Struct):
+    arrays: list[memoryview]
+    labels: list[bytes]
+    account: BuildAccount
+    skips: list[Skip]
+
+
+@dataclass(frozen=True)
+class BuildFolder:
+    """The folder of one build's fragments, and how they are made."""
+
+    folder: Path
+    reading: Reading
+    split: str
+    description: dict[str, Any]
+    """Of the tokenizer."""
+
+    def tokenize_group(self, group: InputGroup) -> None:
+        names = []
+        for batch in group.batches():
+            names.append(batch.name)
+            self.tokenize(batch)
+        self.list_fragments(group, names)
+
+    def tokenize(self, batch: TextBatch) -> None:
+        if not self.has(batch.name):
+            data = msgspec.msgpack.encode(self._fragment(batch))
+            self._write(f"{batch.name}.fragment", checksum(data).encode(), data)
+
+    def has(self, name: str) -> bool:
+        return (self.folder / f"{name}.fragment").exists()
+
+    def list_fragments(self, group: InputGroup, names: list[str]) -> None:
+        """Lets a rerun know that a group is done without reading it."""
+        self._write(f"{group.stamp}.list", msgspec.json.encode(names))
+
+    def finished_fragments(self, group: InputGroup) -> list[str] | None:
+        try:
+            names = msgspec.json.decode((self.folder / f"{group.stamp}.list").read_bytes(), type=list[str])
+        except (OSError, msgspec.DecodeError):
+            return None
+        return names if all(map(self.has, names)) else None
+
+    def read(self, name: str) -> tuple[DocumentRun, Fragment]:
+        path = self.folder / f"{name}.fragment"
+        data = memoryview(path.read_bytes())
+        if not _is_whole(data):
+            for other in list(self.folder.glob("*.fragment")):
+                if not _is_whole(memoryview(other.read_bytes())):
+                    other.unlink()
+            raise DataError(f"{path}: was damaged, perhaps by a power cut. Rerun the build to make it again.")
+        fragment = msgspec.msgpack.decode(data[32:], type=Fragment)
+        dtypes = token_dtype(self.description["vocab_size"]), "<i8", "<i8", "<u8", "<i8"
+        tokens, sentences, documents, hashes, origins = map(np.frombuffer, fragment.arrays, dtypes)
+        return DocumentRun(tokens, sentences, documents, hashes, origins.reshape(-1, 4), fragment.labels), fragment
+
+    def _fragment(self, batch: TextBatch) -> Fragment:
+        tokenizer = self._tokenizer()
+        parsed = [parse(excerpt, self.reading) for excerpt in batch.excerpts]
+        texts = [text for found in parsed for text in found.texts]
+        tokens, sentences, documents = tokenizer.encode_documents(texts, self.split)
+        origins, labels = make_origins(
+            [(excerpt.file, len(found.texts)) for excerpt, found in zip(batch.excerpts, parsed, strict=True)],
+            [line for found in parsed for line in found.lines],
+            [identity for found in parsed for identity in found.ids] if self.reading.id_field else [],
+        )
+        kept = np.diff(documents) > 0
+        documents, origins = documents[np.append(True, kept)], origins[kept]
+        skips = [skip for found in parsed for skip in found.skips]
+        account = BuildAccount(
+            read=len(texts) + len(skips),
+            kept=len(origins),
+            skipped={**Counter(skip.reason for skip in skips), EMPTY: len(texts) - len(origins)},
+            tokens=len(tokens),
+            unknown_tokens=0 if tokenizer.unk_id is None else int(np.count_nonzero(tokens == tokenizer.unk_id)),
+            long_titles=sum(found.long_titles for found in parsed),
+            files=dict(Counter(note for excerpt in batch.excerpts for note in excerpt.notes)),
+        )
+        arrays = tokens, sentences, documents, hash_documents(tokens, sentences[documents]), origins.ravel()
+        return Fragment([array.view(np.uint8).data for array in arrays], labels, account, skips)
+
+    def _tokenizer(self) -> Tokenizer:
+        tokenizer: Tokenizer | None = getattr(_loaded, "tokenizer", None)
+        if tokenizer is None or tokenizer.digest != self.description["digest"]:
+            if not (self.folder / "tokenizer.json").exists():
+                raise DataError(f"{self.folder}: a worker can't see this folder. All must share the file system.")
+            tokenizer = Tokenizer.restore(self.folder / "tokenizer.json", self.description)
+            _ = tokenizer.json  # the file goes with this build, and the worker may serve another
+            lend_tokenizer(tokenizer)
+        return tokenizer
+
+    def _write(self, name: str, *contents: bytes) -> None:
+        with writing(self.folder), atomic_path(self.folder / name) as temporary, open(temporary, "wb") as file:
+            file.writelines(contents)
+
+
+def _is_whole(fragment: memoryview) -> bool:
+    return fragment[:32] == checksum(fragment[32:]).encode()
+
+
+def lend_tokenizer(tokenizer: Tokenizer | None) -> None:
+    """Spares this thread the loading of a tokenizer that it already has."""
+    _loaded.tokenizer = tokenizer

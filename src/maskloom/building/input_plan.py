@@ -1,0 +1,128 @@
+"""Dividing the inputs into batches, in a way that depends on nothing but the inputs."""
+
+from collections.abc import Iterable, Iterator
+from functools import cached_property
+from itertools import chain
+from typing import NamedTuple
+
+from maskloom.errors import InputError
+from maskloom.storage import cache
+from maskloom.storage.files import checksum
+from maskloom.text.excerpts import Excerpt
+from maskloom.text.find_inputs import local_input
+from maskloom.text.inputs import Input
+from maskloom.text.reading import Reading
+
+BATCH_BYTES = 1 << 21
+_LARGE_INPUT = 1 << 34
+"""Beyond this, batches are four times as large, since each leaves a file."""
+_FILE_COST = 1 << 10
+
+
+class TextBatch(NamedTuple):
+    """One call to the tokenizer, and one fragment on disk."""
+
+    name: str
+    """A hash of the content, a dash, and a hash of where it came from."""
+    excerpts: list[Excerpt]
+
+    @property
+    def size(self) -> int:
+        return sum(len(excerpt.data) for excerpt in self.excerpts)
+
+    @property
+    def progress(self) -> int:
+        return sum(excerpt.progress for excerpt in self.excerpts)
+
+
+def _batch(excerpts: list[Excerpt]) -> TextBatch:
+    content = [(excerpt.layout, checksum(excerpt.data), [skip.line for skip in excerpt.skips]) for excerpt in excerpts]
+    places = [(excerpt.file, excerpt.first_line, excerpt.notes) for excerpt in excerpts]
+    return TextBatch(f"{checksum(ascii(content).encode())}-{checksum(ascii(places).encode())[:16]}", excerpts)
+
+
+class InputGroup:
+    """One large input, or a run of small ones."""
+
+    def __init__(self, inputs: list[Input], reading: Reading, batch_bytes: int) -> None:
+        self.inputs, self.reading, self.batch_bytes = inputs, reading, batch_bytes
+        self.size = sum(input.size or 0 for input in inputs)
+        facts = [(input.name, input.location, input.stamp) for input in inputs]
+        stamped = all(input.stamp for input in inputs)
+        self.stamp = checksum(ascii((facts, batch_bytes)).encode()) if stamped else None
+        """Without one, only this process can read the group, and perhaps only once."""
+        self._begun: Iterator[TextBatch] | None = None
+
+    def batches(self) -> Iterator[TextBatch]:
+        begun, self._begun = self._begun, None
+        return begun or self._cut()
+
+    def preview(self, size: int) -> list[TextBatch]:
+        """The first batches, of about `size` bytes in all. `batches` will give them again."""
+        batches, held = self.batches(), []
+        for batch in batches:
+            held.append(batch)
+            if (size := size - batch.size) <= 0:
+                break
+        self._begun = None if self.stamp else chain(held, batches)
+        return held
+
+    def _cut(self) -> Iterator[TextBatch]:
+        held: list[Excerpt] = []
+        size = 0
+        for input in self.inputs:
+            for excerpt in input.excerpts(self.reading, self.batch_bytes):
+                held.append(excerpt)
+                size += len(excerpt.data) + _FILE_COST + 200 * len(excerpt.skips)
+                if size >= self.batch_bytes // 2 and (len(self.inputs) == 1 or size >= self.batch_bytes):
+                    yield _batch(held)
+                    held, size = [], 0
+        if held:
+            yield _batch(held)
+
+
+class InputPlan:
+    def __init__(self, inputs: list[Input], reading: Reading) -> None:
+        self.inputs, self.reading = inputs, reading
+        sizes = [input.size for input in inputs if input.size is not None]
+        self.size = sum(sizes) if len(sizes) == len(inputs) else None
+        self.batch_bytes = BATCH_BYTES * (4 if sum(sizes) > _LARGE_INPUT else 1)
+        self.groups = [InputGroup(run, reading, self.batch_bytes) for run in _runs(inputs, self.batch_bytes)]
+        stamps = [group.stamp for group in self.groups]
+        self.stamp = checksum(ascii((stamps, reading)).encode()) if all(stamps) else None
+        self.repeatable = all(input.size is not None or isinstance(input.records, list | tuple) for input in inputs)
+        """Whether the inputs can be read twice."""
+
+    @cached_property
+    def digest(self) -> str:
+        """Identifies the content. Costs a reading of the inputs, unless these very files were read before."""
+        if self.stamp and (known := cache.load("inputs", self.stamp)):
+            return known.decode()
+        return self.remember(batch.name for group in self.groups for batch in group.batches())
+
+    def remember(self, batch_names: Iterable[str]) -> str:
+        """The digest, from the names of all batches."""
+        digest = checksum("".join(name.partition("-")[0] for name in batch_names).encode())
+        self._check_unchanged()
+        if self.stamp:  # kept outside the corpus, whose bytes must not depend on when files were touched
+            cache.store("inputs", self.stamp, digest.encode())
+        return digest
+
+    def _check_unchanged(self) -> None:
+        for input in self.inputs:
+            is_local = input.stamp and "://" not in str(input.location)
+            if is_local and local_input(str(input.location)).stamp != input.stamp:
+                raise InputError(f"{input.name}: changed while it was being read. Rerun the build once it is whole.")
+
+
+def _runs(inputs: list[Input], batch_bytes: int) -> Iterator[list[Input]]:
+    run: list[Input] = []
+    total = 0
+    for input in inputs:
+        size = batch_bytes if input.size is None else input.size + _FILE_COST
+        if run and total + size > batch_bytes:
+            yield run
+            run, total = [], 0
+        run.append(input)
+        total += size
+    yield run

@@ -1,0 +1,219 @@
+"""Documents in memory, and writing them as shards under a manifest."""
+
+import json
+import os
+import secrets
+import shutil
+from collections.abc import Iterable, Sequence
+from contextlib import ExitStack
+from functools import cache
+from importlib import metadata
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import msgspec
+import numpy as np
+
+import maskloom
+from maskloom.corpus.corpus import Corpus
+from maskloom.corpus.manifest import FORMAT, MANIFEST, SHARDS, VERSION, seal
+from maskloom.corpus.shard import hash_documents, token_dtype
+from maskloom.corpus.stored import FILE, HEADER_BYTES, LABEL, LINE, NUMBER, array_types, npy_header, open_corpus
+from maskloom.storage.files import checksum, file_checksum, write_file
+from maskloom.tokenizer import Tokenizer
+from maskloom.tokenizer.engines.engine import offsets_of
+
+
+class DocumentRun(NamedTuple):
+    """Arrays as in a shard, except that the FILE and LABEL columns of `origins` index `labels`."""
+
+    tokens: np.ndarray
+    sentences: np.ndarray
+    documents: np.ndarray
+    hashes: np.ndarray
+    origins: np.ndarray
+    labels: list[bytes]
+    """JSON values."""
+
+    @property
+    def starts(self) -> np.ndarray:
+        """int64 [D + 1]: where each document starts in `tokens`."""
+        return self.sentences[self.documents]
+
+    def cut(self, first: int, end: int) -> "DocumentRun":
+        documents = self.documents[first : end + 1]
+        sentences = self.sentences[documents[0] : documents[-1] + 1]
+        tokens, rows = self.tokens[sentences[0] : sentences[-1]], slice(first, end)
+        sentences, documents = sentences - sentences[0], documents - documents[0]
+        return DocumentRun(tokens, sentences, documents, self.hashes[rows], self.origins[rows], self.labels)
+
+    def select(self, keep: np.ndarray) -> "DocumentRun":
+        """The documents where the bool array `keep` is true."""
+        if keep.all():
+            return self
+        counts, lengths = np.diff(self.documents), np.diff(self.sentences)
+        kept_sentences = np.repeat(keep, counts)
+        tokens = self.tokens[np.repeat(kept_sentences, lengths)]
+        sentences, documents = offsets_of(lengths[kept_sentences]), offsets_of(counts[keep])
+        return DocumentRun(tokens, sentences, documents, self.hashes[keep], self.origins[keep], self.labels)
+
+
+def make_origins(
+    files: Sequence[tuple[str | None, int]], lines: Sequence[int], ids: Sequence[str | int | None]
+) -> tuple[np.ndarray, list[bytes]]:
+    """A run's `origins` and `labels`, from runs of (file, number of documents). `ids` may be empty."""
+    origins = np.full((len(lines), 4), -1, np.int64)
+    labels = [msgspec.json.encode(name) for name, _ in files]
+    numbers = [-1 if name is None else number for number, (name, _) in enumerate(files)]
+    origins[:, FILE] = np.repeat(numbers, [count for _, count in files]) if files else -1
+    origins[:, LINE] = lines
+    if ids:
+        origins[:, NUMBER] = integers = [_integer(value) for value in ids]
+        spelled = [
+            row for row, value in enumerate(ids) if value is not None and (value != integers[row] or value == -1)
+        ]
+        origins[spelled, LABEL] = np.arange(len(labels), len(labels) + len(spelled))
+        labels += [msgspec.json.encode(ids[row]) for row in spelled]
+    return origins, labels
+
+
+def _integer(value: str | int | None) -> int:
+    # CSV and WikiExtractor can only spell a number as text. "007" is a name, not a number.
+    if isinstance(value, str) and len(value) < 20 and value.isdecimal() and str(int(value)) == value:
+        value = int(value)
+    return value if isinstance(value, int) and 0 <= value < 1 << 63 else -1
+
+
+Entry = dict[str, Any]
+"""A shard as the manifest lists it."""
+
+
+class ShardWriter(ExitStack):
+    """Streams runs into one shard. Its bytes do not depend on how the documents were divided into runs."""
+
+    def __init__(self, folder: Path, scratch: Path, dtype: str) -> None:
+        super().__init__()
+        self._folder, self._dtype = folder, dtype
+        self._temporary = scratch / f"{secrets.token_hex(6)}.tmp"
+        self._temporary.mkdir()
+        self.callback(shutil.rmtree, self._temporary, ignore_errors=True)
+        self.counts = {"documents": 0, "sentences": 0, "tokens": 0, "label_bytes": 0}
+        self._last_file = (b"", -1)
+        self._files = {}
+        for name in array_types(self.counts, dtype):
+            self._files[name] = self.enter_context(open(self._temporary / f"{name}.npy", "wb"))  # noqa: SIM115
+            self._files[name].write(bytes(HEADER_BYTES + (8 if name in ("sentences", "documents") else 0)))
+
+    def add(self, run: DocumentRun) -> None:
+        origins, labels = self._place_labels(run)
+        arrays = {
+            "tokens": run.tokens.astype(self._dtype, copy=False),
+            "sentences": run.sentences[1:] + self.counts["tokens"],
+            "documents": run.documents[1:] + self.counts["sentences"],
+            "hashes": run.hashes,
+            "origins": origins,
+            "labels": np.frombuffer(labels, np.uint8),
+        }
+        for name, array in arrays.items():
+            self._files[name].write(np.ascontiguousarray(array).data)
+        for count, name in zip(self.counts, ("documents", "sentences", "tokens", "labels"), strict=True):
+            self.counts[count] += len(arrays[name])
+
+    def _place_labels(self, run: DocumentRun) -> tuple[np.ndarray, bytes]:
+        """In the order of first use; a file's name is written once for all its documents in a row."""
+        origins, labels = run.origins.copy(), bytearray()
+        firsts = np.flatnonzero(np.diff(origins[:, FILE], prepend=-2)).tolist()
+        for first, end in zip(firsts, [*firsts[1:], len(origins)], strict=False):
+            same_file = origins[first:end]
+            if same_file[0, FILE] >= 0:
+                name = run.labels[same_file[0, FILE]]
+                if name != self._last_file[0]:
+                    self._last_file = name, self.counts["label_bytes"] + len(labels)
+                    labels += name + b"\n"
+                same_file[:, FILE] = self._last_file[1]
+            spelled = same_file[:, LABEL] >= 0
+            if ids := [run.labels[index] + b"\n" for index in same_file[spelled, LABEL].tolist()]:
+                same_file[spelled, LABEL] = np.cumsum([self.counts["label_bytes"] + len(labels), *map(len, ids[:-1])])
+                labels += b"".join(ids)
+        return origins, bytes(labels)
+
+    def finish(self, number: int, *, sync: bool = True) -> Entry:
+        for name, (dtype, shape) in array_types(self.counts, self._dtype).items():
+            file = self._files[name]
+            file.seek(0)
+            file.write(npy_header(dtype, shape))
+            file.flush()
+            if sync:
+                os.fsync(file.fileno())
+            file.close()
+        files = {f"{name}.npy": file_checksum(self._temporary / f"{name}.npy") for name in self._files}
+        entry: Entry = {"name": shard_name(number, files), **self.counts, "files": files}
+        place_shard(self._temporary, self._folder / SHARDS / entry["name"])
+        return entry
+
+
+def shard_name(number: int, files: dict[str, str]) -> str:
+    # Named by content, so that a new corpus can be written beside the one that it will replace.
+    return f"{number:05d}-{checksum(''.join(files.values()).encode())[:12]}"
+
+
+def place_shard(temporary: Path, target: Path) -> None:
+    target.mkdir(parents=True, exist_ok=True)
+    for file in list(temporary.iterdir()):
+        os.replace(file, target / file.name)
+        file.unlink(missing_ok=True)  # renaming one hard link onto another of the same file leaves both
+    temporary.rmdir()
+
+
+def tokenizer_files(tokenizer: Tokenizer) -> dict[str, bytes]:
+    config = json.dumps(tokenizer.config(), indent=1, sort_keys=True) + "\n"
+    return {"tokenizer.json": tokenizer.json.encode(), "tokenizer_config.json": config.encode()}
+
+
+@cache
+def library_versions() -> dict[str, str]:
+    return {"maskloom": maskloom.__version__, "tokenizers": metadata.version("tokenizers")}
+
+
+def make_manifest(
+    tokenizer: Tokenizer, shards: Sequence[Entry], files: dict[str, str], builds: Sequence[dict[str, Any]]
+) -> dict[str, Any]:
+    content = [shard["files"][f"{name}.npy"] for shard in shards for name in ("tokens", "sentences", "documents")]
+    return {
+        "format": FORMAT,
+        "version": VERSION,
+        "required_features": [],
+        "digest": checksum(" ".join([tokenizer.digest, *content]).encode()),
+        "counts": {name: sum(shard[name] for shard in shards) for name in ("documents", "sentences", "tokens")},
+        "token_dtype": token_dtype(tokenizer.vocab_size),
+        "tokenizer": tokenizer.describe(),
+        "builds": list(builds),
+        "files": files,
+        "shards": list(shards),
+    }
+
+
+def write_manifest(folder: Path, tokenizer: Tokenizer, shards: Sequence[Entry]) -> None:
+    """Make a corpus of shards that are already in the folder."""
+    files = tokenizer_files(tokenizer)
+    for name, data in files.items():
+        write_file(folder / name, data)
+    checksums = {name: checksum(data) for name, data in files.items()}
+    write_file(folder / MANIFEST, seal(make_manifest(tokenizer, shards, checksums, [])))
+
+
+def write_corpus(path: str | os.PathLike[str], tokenizer: Any, shards: Iterable[Sequence[Any]]) -> Corpus:
+    """Store arrays as they are, in a new folder. Each shard is `(tokens, sentences, documents)`, as in `Shard`."""
+    folder, tokenizer = Path(path), Tokenizer(tokenizer)
+    folder.mkdir(parents=True, exist_ok=True)
+    dtype = token_dtype(tokenizer.vocab_size)
+    entries = []
+    for number, (tokens, *offsets) in enumerate(shards):
+        tokens = np.ascontiguousarray(tokens, dtype)
+        sentences, documents = (np.asarray(array, np.int64) for array in offsets)
+        hashes = hash_documents(tokens, sentences[documents])
+        with ShardWriter(folder, folder, dtype) as writer:
+            writer.add(DocumentRun(tokens, sentences, documents, hashes, *make_origins([], [-1] * len(hashes), [])))
+            entries.append(writer.finish(number, sync=False))
+    write_manifest(folder, tokenizer, entries)
+    return open_corpus(folder)

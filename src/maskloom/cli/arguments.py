@@ -1,0 +1,87 @@
+"""The arguments of every command that takes data and a recipe."""
+
+import os
+import re
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from maskloom.errors import OptionError
+
+if TYPE_CHECKING:
+    from maskloom.loader import Loader
+
+
+Data = Annotated[str | None, typer.Argument(help="A corpus folder, record files or a glob.", show_default=False)]
+Overrides = Annotated[
+    list[str] | None,
+    typer.Argument(metavar="[KEY=VALUE]...", help="The recipe, by its Python names: seq_len=128 rows.kind=pairs."),
+]
+Config = Annotated[Path | None, typer.Option("--config", help="A recipe in YAML. KEY=VALUE overrides it.")]
+TokenizerName = Annotated[str | None, typer.Option("--tokenizer", help="For files that store no tokenizer.")]
+Format = Annotated[str | None, typer.Option("--input-format", help="For files whose content does not tell.")]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+ANY_ROWS = "layout=null"
+"""The override of commands that lay out no batch, and so should not be held to the recipe's layout."""
+
+
+def open_loader(
+    data: str | None,
+    config: Path | None,
+    overrides: list[str] | None,
+    tokenizer: str | None,
+    format: str | None,
+    **defaults: Any,
+) -> "Loader":
+    """`defaults` apply where the recipe is silent. Batches are NumPy, whatever framework the recipe names."""
+    from maskloom.loader import Loader
+    from maskloom.loader.config import loader_arguments
+
+    recipe = {**defaults, **read_recipe(data, config, overrides, tokenizer, format)}
+    arguments = loader_arguments(Loader, recipe, {"framework": "numpy", "device": None})
+    # On a command line, world_size alone means the first of that many ranks.
+    arguments = {"rank": 0, "world_size": 1, **arguments}
+    if "layout" not in arguments and _is_packed(arguments):
+        arguments["layout"] = "segments"  # "hf" would need a model
+    return Loader(**arguments)
+
+
+def open_data(
+    data: str | None, config: Path | None, overrides: list[str] | None, tokenizer: str | None, format: str | None
+) -> Any:
+    """The recipe's data alone."""
+    from maskloom.loader import Loader
+    from maskloom.loader.config import loader_arguments
+
+    return loader_arguments(Loader, read_recipe(data, config, overrides, tokenizer, format), {})["data"]
+
+
+def read_recipe(
+    data: str | None, config: Path | None, overrides: list[str] | None, tokenizer: str | None, format: str | None
+) -> dict[str, Any]:
+    from maskloom.loader.config import read_config
+
+    words = [word for word in (data, *(overrides or ())) if word is not None]
+    paths = [word for word in words if not _is_override(word)]
+    recipe = read_config(config, [word for word in words if _is_override(word)])
+    source = recipe["data"] if isinstance(recipe.get("data"), dict) else {}
+    if paths:
+        source = {**source, "path": paths if len(paths) > 1 else paths[0]}
+        source.pop("mix", None)
+    if not source:
+        raise OptionError("no data given. Name a corpus folder or record files, or a --config that has `data`.")
+    options = {name: value for name, value in (("tokenizer", tokenizer), ("format", format)) if value is not None}
+    return {**recipe, "data": {**source, **options}}
+
+
+def _is_packed(arguments: dict[str, Any]) -> bool:
+    data = arguments["data"]
+    sources = [part for part, _ in data.parts.values()] if hasattr(data, "parts") else [data]
+    stored = any(hasattr(source, "shape") and source.shape.packed for source in sources)
+    return stored or getattr(arguments.get("rows"), "pack", False)
+
+
+def _is_override(word: str) -> bool:
+    return bool(re.match(r"[\w.-]+=", word)) and not os.path.exists(word)

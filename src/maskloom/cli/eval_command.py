@@ -1,0 +1,150 @@
+"""`maskloom eval`: a model's accuracy on the ends of passages."""
+
+import json
+import math
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Argument, Option
+
+from maskloom.cli.arguments import Json
+from maskloom.cli.progress import progress_bar
+from maskloom.errors import DataError, InputError, OptionError, check_choice, import_extra
+from maskloom.text.reading import FORMATS
+
+if TYPE_CHECKING:
+    from maskloom.evaluation import Evaluation, LastTokenLoader
+    from maskloom.tokenizer import Tokenizer
+
+
+def evaluate(
+    model: Annotated[str, Argument(metavar="MODEL", help="A causal or masked model: a hub name or a folder.")],
+    file: Annotated[str, Argument(metavar="FILE", help="Passages: text with one a line, records, or a corpus.")],
+    target: Annotated[str, Option(metavar="token|word", help="What to predict at each passage's end.")] = "token",
+    ending: Annotated[str, Option(metavar="TEXT", help="For a masked model: what follows the target, as '.'")] = "",
+    limit: Annotated[int | None, Option(metavar="N", help="Use only the first N passages.")] = None,
+    batch_size: Annotated[int, Option(metavar="N", help="Passages at a time.")] = 8,
+    seq_len: Annotated[int, Option(metavar="N", help="Cut longer passages from the left.")] = 512,
+    device: Annotated[str | None, Option(metavar="NAME", help="[default: cuda if there is one, else cpu]")] = None,
+    dtype: Annotated[str, Option(metavar="NAME", help="float32, bfloat16, float16, or auto: as saved.")] = "float32",
+    tokenizer: Annotated[str | None, Option(metavar="NAME_OR_PATH", help="[default: the model's]")] = None,
+    text_field: Annotated[str, Option(metavar="FIELD", help="Where a record's text is.")] = "text",
+    format: Annotated[str | None, Option(metavar="NAME", help=f"{', '.join(FORMATS)}.")] = None,
+    document_per: Annotated[str, Option(metavar="UNIT", help="In plain text: line, paragraph or file.")] = "line",
+    encoding: Annotated[str | None, Option(metavar="NAME", help="Of the file.  [default: utf-8]")] = None,
+    on_error: Annotated[str, Option(metavar="fail|skip", help="Stop at a bad record, or leave it out.")] = "fail",
+    passages: Annotated[Path | None, Option(metavar="FILE", help="Write each passage's result, as JSON Lines.")] = None,
+    as_json: Json = False,
+    quiet: Annotated[bool, Option("--quiet", "-q", help="Show no progress.")] = False,
+) -> None:
+    """Score a model on each passage's last token or word."""
+    check_choice("--target", target, ("token", "word"))
+    check_choice("--dtype", dtype, ("float32", "bfloat16", "float16", "auto"))
+    if passages and passages.exists() and Path(file).exists() and passages.samefile(file):
+        raise OptionError(f"--passages {passages} would overwrite the input. Name another file.")
+    from maskloom import evaluation
+    from maskloom.evaluation.models import is_masked, max_tokens
+
+    network = _load(model, dtype, device)
+    loader = evaluation.LastTokenLoader(
+        file,
+        tokenizer or model,
+        batch_size,
+        min(seq_len, max_tokens(network) or seq_len),
+        target,
+        masked=is_masked(network.config),
+        ending=ending,
+        limit=limit,
+        text_field=text_field,
+        format=format,
+        document_per=document_per,
+        encoding=encoding,
+        on_error=on_error,
+    )
+    if loader.masked and not ending and not quiet:
+        print("note: masked models put punctuation last. If passages stop at a word, add --ending .", file=sys.stderr)
+    if passages:
+        _write(passages, "", "a")  # A path that can't be written should not cost a whole run.
+    result = _score(network, loader, quiet)
+    if as_json:
+        names = ("accuracy", "standard_error", "perplexity", "correct", "count", "skipped", "truncated")
+        print(
+            json.dumps({"model": model, "target": target, **{name: _finite(getattr(result, name)) for name in names}})
+        )
+    else:
+        print(f"last {target}: {result}")
+        if result.skipped or result.truncated:
+            print(f"{result.skipped:,} left out; {result.truncated:,} cut from the left to {loader.seq_len} tokens")
+    if passages:
+        _write(passages, "".join(_passage_lines(result, loader.tokenizer)), "w")
+
+
+def _load(name: str, dtype: str, device: str | None) -> Any:
+    torch, transformers = import_extra("torch", "hf"), import_extra("transformers", "hf")
+    from maskloom.evaluation.models import is_masked
+
+    device = device or ("cuda" if torch.cuda.is_available() else "cpu")
+    try:
+        torch.zeros(1, device=device).item()
+    except Exception as error:  # each backend has an error type of its own
+        raise OptionError(f"--device {device} can't be used ({_first_line(error)}). Try cpu.") from error
+    transformers.logging.disable_progress_bar()
+    transformers.logging.set_verbosity_error()
+    try:
+        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+        kind = transformers.AutoModelForMaskedLM if is_masked(config) else transformers.AutoModelForCausalLM
+        model, report = kind.from_pretrained(name, dtype=dtype, trust_remote_code=False, output_loading_info=True)
+    except Exception as error:  # so has each library that reads a part of a model
+        raise InputError(
+            f"{name}: can't be loaded as a causal or masked language model ({_first_line(error)}). "
+            "Give a hub name, or a folder made by save_pretrained."
+        ) from error
+    if missing := sorted(report["missing_keys"]):
+        raise InputError(
+            f"{name}: has no weights for {missing[0]}, so its predictions would be random. "
+            "Give a model that was saved with its language-model head."
+        )
+    return model.to(device)
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0]
+
+
+def _score(network: Any, loader: "LastTokenLoader", quiet: bool) -> "Evaluation":
+    from maskloom import evaluation
+
+    if quiet:
+        return evaluation.evaluate(network, loader)
+    done = 0
+
+    def advance(count: int) -> None:
+        nonlocal done
+        done += count
+        report(done, loader.num_rows)
+
+    with progress_bar("passages", counted=True) as report:
+        return evaluation.evaluate(network, loader, progress=advance)
+
+
+def _finite(number: float) -> float | None:
+    """JSON has no NaN or infinity."""
+    return number if math.isfinite(number) else None
+
+
+def _passage_lines(result: "Evaluation", tokenizer: "Tokenizer") -> Iterator[str]:
+    for passage in result.passages:
+        # A model's vocabulary may be padded beyond its tokenizer's.
+        known = [id for id in passage.predicted if id < tokenizer.vocab_size]
+        texts = {"target_text": tokenizer.decode(passage.target), "predicted_text": tokenizer.decode(known)}
+        yield json.dumps({**passage._asdict(), "log_probability": _finite(passage.log_probability), **texts}) + "\n"
+
+
+def _write(path: Path, text: str, mode: str) -> None:
+    try:
+        with path.open(mode) as file:
+            file.write(text)
+    except OSError as error:
+        raise DataError(f"{path}: can't be written ({error.strerror}). Name another file.") from error

@@ -1,0 +1,98 @@
+"""`maskloom export` and `maskloom verify`."""
+
+import json
+from typing import Annotated, Any
+
+from typer import Option
+
+from maskloom.cli.arguments import (
+    Config,
+    Data,
+    Format,
+    Json,
+    Overrides,
+    TokenizerName,
+    open_data,
+    open_loader,
+    read_recipe,
+)
+from maskloom.cli.progress import progress_bar
+from maskloom.errors import OptionError
+from maskloom.markup import printable
+
+
+def _option(name: str, metavar: str, help: str) -> Any:
+    return Option(name, metavar=metavar, help=help)
+
+
+def export(
+    output: Annotated[str, Option("--output", "-o", metavar="DIR", help="A new folder, or an earlier export.")],
+    data: Data = None,
+    overrides: Overrides = None,
+    format: Annotated[str, _option("--format", "NAME", "tfrecord, hdf5, jsonl, raw or megatron.")] = "tfrecord",
+    epochs: Annotated[int, _option("--epochs", "N", "Each has its own order and masks.")] = 1,
+    rows_per_file: Annotated[int | None, _option("--rows-per-file", "N", "[default: up to 2^26 tokens]")] = None,
+    num_rows: Annotated[int | None, _option("--num-rows", "N", "Of a mix, which has no epochs.")] = None,
+    masked: Annotated[bool, Option(help="raw: input, target and mask, or tokens alone.")] = True,
+    sentences: Annotated[bool, Option(help="megatron: a sequence for each sentence, or each document.")] = True,
+    append_eos: Annotated[bool, Option("--append-eos", help="megatron: end each document with EOS.")] = False,
+    threads: Annotated[int | None, _option("--threads", "N", "[default: one a core, up to 8]")] = None,
+    config: Config = None,
+    tokenizer: TokenizerName = None,
+    input_format: Format = None,
+    json: Json = False,
+) -> None:
+    """Write rows, or documents, in another tool's format."""
+    from maskloom.loader import export as export_data
+
+    source = (open_data if format == "megatron" else open_loader)(data, config, overrides, tokenizer, input_format)
+    with progress_bar("exporting") as progress:
+        done = export_data(
+            source,
+            output,
+            format,
+            epochs=epochs,
+            rows_per_file=rows_per_file,
+            num_rows=num_rows,
+            masked=masked,
+            sentences=sentences,
+            append_eos=append_eos,
+            threads=threads,
+            progress=progress,
+        )
+    print_counts(output, {"format": format, "files": len(done.files), "bytes": done.bytes, **done.counts}, json)
+
+
+def verify(
+    data: Data = None,
+    overrides: Overrides = None,
+    config: Config = None,
+    tokenizer: TokenizerName = None,
+    input_format: Format = None,
+    json: Json = False,
+) -> None:
+    """Read all of the data, and check its checksums and value ranges."""
+    import inspect
+
+    from maskloom import formats
+    from maskloom.formats.verify import verify as verify_data
+
+    source = read_recipe(data, config, overrides, tokenizer, input_format)["data"]
+    known = inspect.signature(formats.open).parameters
+    for part in source["mix"].values() if isinstance(source.get("mix"), dict) else [source]:
+        if not isinstance(part, dict) or "path" not in part or part.keys() - {*known, "split", "weight"}:
+            raise OptionError(f"the data is given as {part!r}, but it takes these keys: {', '.join(known)}.")
+        with progress_bar("verifying") as progress:
+            facts = verify_data(**{name: part[name] for name in known if name in part}, progress=progress)
+        print_counts("no faults", facts, json)
+
+
+def print_counts(title: str, facts: dict[str, Any], as_json: bool) -> None:
+    if as_json:
+        print(json.dumps(facts))
+        return
+    counts = {name.replace("_", " "): count for name, count in facts.items() if isinstance(count, int)}
+    words = [f"{count:,} {name.removesuffix('s') if count == 1 else name}" for name, count in counts.items()]
+    print(printable(f"{title}: {', '.join([facts['format'], *words])}"))
+    for note in facts.get("unchecked", ()):
+        print(f"note: {note}")

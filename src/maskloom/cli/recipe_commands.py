@@ -1,0 +1,228 @@
+"""The commands that look at a recipe: `maskloom show`, `stats`, `plan` and `bench`."""
+
+import dataclasses
+import json
+import sys
+from collections.abc import Iterable
+from contextlib import nullcontext
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from maskloom.cli.arguments import (
+    ANY_ROWS,
+    Config,
+    Data,
+    Format,
+    Json,
+    Overrides,
+    TokenizerName,
+    open_data,
+    open_loader,
+)
+from maskloom.errors import DataError, OptionError, check_int, check_number
+from maskloom.markup import printable
+
+if TYPE_CHECKING:
+    from maskloom.display import Run
+    from maskloom.loader import Loader
+
+
+_STYLES = {
+    "masked": "black on yellow",
+    "replaced": "black on magenta",
+    "kept": "black on green",
+    "special": "dim",
+    "note": "cyan",
+}
+_BRACKETS = {"masked": ("⟦", "⟧"), "replaced": ("⟦", "⟧"), "kept": ("⟨", "⟩")}
+
+
+def show(
+    data: Data = None,
+    overrides: Overrides = None,
+    position: Annotated[int, typer.Option(help="Of the first row: loader.position before a batch is taken.")] = 0,
+    count: Annotated[int, typer.Option("--count", "-n", help="How many rows.")] = 4,
+    config: Config = None,
+    tokenizer: TokenizerName = None,
+    format: Format = None,
+    as_json: Json = False,
+) -> None:
+    """Print decoded rows, with their targets and sources."""
+    first, count = check_int("--position", position, 0, 2**62), check_int("--count", count, 1, 1 << 20)
+    loader = open_loader(data, config, [*(overrides or ()), ANY_ROWS], tokenizer, format)
+    (_print_json if as_json else print_rows)(loader, range(first, first + count))
+
+
+def print_rows(loader: "Loader", positions: range) -> None:
+    """In colour on a terminal; elsewhere, with targets in brackets."""
+    import numpy as np
+    from rich.console import Console
+    from rich.text import Text
+
+    from maskloom.display import Run, row_runs
+
+    console = Console(highlight=False, soft_wrap=True)
+    coloured = console.color_system is not None and not console.no_color
+
+    def styled(runs: "Iterable[Run]") -> Text:
+        text = Text()
+        for run in runs:
+            word = printable(run.text).lstrip(" ")
+            opening, closing = (
+                ("‹", "›") if run.kind == "note" else ("", "") if coloured else _BRACKETS.get(run.kind, ("", ""))
+            )
+            text.append(" " if run.kind == "note" else run.text[: len(run.text) - len(run.text.lstrip(" "))])
+            text.append(opening + word + closing, _STYLES.get(run.kind, "blue" if run.second else ""))
+        return text
+
+    if not loader.shape.causal:
+        console.print(styled([Run("masked", "masked"), Run(" replaced→by", "replaced"), Run(" kept", "kept")]))
+    examples = loader.row_maker.at(np.array(positions))
+    for row, sources in enumerate(loader.row_maker.sources(np.array(positions))):
+        console.print(Text(f"\nposition {positions[row]}", "bold"))
+        for source in sources:
+            console.print(Text(f"  {printable(str(source))}", "dim"))
+        console.print(styled(row_runs(examples, row, loader.tokenizer)))
+
+
+def _print_json(loader: "Loader", positions: range) -> None:
+    import numpy as np
+
+    from maskloom.examples import IGNORE
+
+    examples, rows = loader.row_maker.at(np.array(positions)), []
+    for row, sources in enumerate(loader.row_maker.sources(np.array(positions))):
+        length, pair_labels = examples.lengths[row], examples.pair_labels[row]
+        inputs = examples.inputs[row, :length]
+        rows.append(
+            {
+                "position": positions[row],
+                "sources": [asdict(source) for source in sources],
+                "text": loader.tokenizer.decode(inputs) if loader.tokenizer else None,
+                "input_ids": inputs.tolist(),
+                "labels": examples.labels[row, :length].tolist(),
+                "sequence_starts": np.unique(examples.bounds[row])[:-1].tolist(),
+                "pair_labels": pair_labels[pair_labels != IGNORE].tolist(),
+            }
+        )
+    print(json.dumps(rows))
+
+
+def stats(
+    data: Data = None,
+    overrides: Overrides = None,
+    config: Config = None,
+    tokenizer: TokenizerName = None,
+    format: Format = None,
+    as_json: Json = False,
+    html: Annotated[Path | None, typer.Option(help="Also write a report, as one self-contained page.")] = None,
+    df: Annotated[Path | None, typer.Option(help="Write each word's document frequency as JSON, instead.")] = None,
+) -> None:
+    """Measure data under a recipe, and say what looks wrong."""
+    from maskloom.corpus import Corpus
+    from maskloom.report.findings import findings, summary
+    from maskloom.report.page import page
+    from maskloom.report.statistics import measure
+
+    if df is not None:
+        corpus = open_data(data, config, overrides, tokenizer, format)
+        if not isinstance(corpus, Corpus):
+            raise OptionError("--df counts documents, so it needs one corpus, not records or a mix.")
+        _write(df, json.dumps(corpus.document_frequencies(), ensure_ascii=False, indent=0))
+        if not as_json and html is None:
+            return
+    loader = open_loader(data, config, [*(overrides or ()), "shuffle=true", ANY_ROWS], tokenizer, format)
+    statistics = measure(loader)
+    if html is not None:
+        _write(html, page(loader, statistics))
+    if as_json:
+        print(json.dumps({**statistics, "findings": findings(statistics)}))
+        return
+    for name, value in summary(statistics):
+        print(f"{name:<26}{printable(value)}")
+    for finding in findings(statistics):
+        print(f"\n! {finding}")
+
+
+def _write(path: Path, text: str) -> None:
+    from maskloom.storage.files import atomic_path
+
+    try:
+        # A pipe or a device is written to, and a link is followed; neither is replaced.
+        with nullcontext(path) if path.exists() and not path.is_file() else atomic_path(path.resolve()) as target:
+            target.write_text(text, encoding="utf-8")
+    except (OSError, ValueError) as error:
+        raise DataError(
+            f"{path}: can't be written ({getattr(error, 'strerror', error)}). Choose another file."
+        ) from error
+    print(f"wrote {printable(str(path))}", file=sys.stderr)
+
+
+def plan(
+    data: Data = None,
+    overrides: Overrides = None,
+    num_steps: Annotated[int | None, typer.Option(help="Optimizer steps, counted from now.")] = None,
+    num_epochs: Annotated[int | None, typer.Option(help="Epochs, counted from now.")] = None,
+    max_steps: Annotated[int | None, typer.Option(help="The step at which the whole run ends.")] = None,
+    initial_step: Annotated[int, typer.Option(help="Steps taken so far.")] = 0,
+    steps_per_epoch: Annotated[int | None, typer.Option(help="Batches in an epoch, if not all.")] = None,
+    grad_accum_steps: Annotated[int, typer.Option(help="Batches in an optimizer step.")] = 1,
+    config: Config = None,
+    tokenizer: TokenizerName = None,
+    format: Format = None,
+    as_json: Json = False,
+) -> None:
+    """Count a run's optimizer steps, epochs, rows and tokens. Give the number of ranks as world_size=N."""
+    from maskloom.loader import plan_steps
+
+    loader = open_loader(data, config, overrides, tokenizer, format)
+    planned = plan_steps(loader, initial_step, num_steps, max_steps, num_epochs, steps_per_epoch, grad_accum_steps)
+    figures = dataclasses.asdict(planned)
+    if as_json:
+        print(json.dumps(figures))
+        return
+    step_rows = loader.batch_size * loader.world_size * grad_accum_steps
+    print(
+        f"a step is {step_rows:,} rows of {loader.seq_len:,} tokens: batch_size {loader.batch_size} × "
+        f"world_size {loader.world_size} × grad_accum_steps {grad_accum_steps}"
+    )
+    notes = {"dropped_batches": " in each epoch", "tokens": ", padding included"}
+    for name, figure in figures.items():
+        if figure is not None:
+            print(f"{name.replace('_', ' '):17}{figure:,}{notes.get(name, '')}")
+
+
+def bench(
+    data: Data = None,
+    overrides: Overrides = None,
+    seconds: Annotated[float, typer.Option(help="How long to measure.")] = 3.0,
+    config: Config = None,
+    tokenizer: TokenizerName = None,
+    format: Format = None,
+    as_json: Json = False,
+) -> None:
+    """Measure how fast this recipe's NumPy batches come on this machine."""
+    seconds = check_number("--seconds", seconds, 0)
+    loader = open_loader(data, config, [*(overrides or ()), "epoch=null"], tokenizer, format, last="wrap")
+    print_speed(loader, seconds, as_json)
+
+
+def print_speed(loader: "Loader", seconds: float, as_json: bool = False) -> None:
+    from maskloom.report.speed import measure_speed
+
+    speed = measure_speed(loader, seconds)
+    if as_json:
+        print(json.dumps(speed))
+        return
+    print(
+        f"batches of {loader.batch_size} × {loader.seq_len}, {speed['real_token_share']:.1%} real tokens, "
+        f"in the {type(loader.layout).__name__} layout\n"
+        f"first batch   {speed['first_batch_seconds']:.2f} s\n"
+        f"batches       {speed['batches_per_second']:,.0f} a second (±{speed['spread']:.0%})\n"
+        f"rows          {speed['rows_per_second']:,.0f} a second\n"
+        f"tokens        {speed['tokens_per_second'] / 1e6:,.1f} M a second, "
+        f"{speed['tokens_per_cpu_second'] / 1e6:,.1f} M per CPU-second, padding included"
+    )

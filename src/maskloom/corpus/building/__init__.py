@@ -1,1 +1,0 @@
-"""Text in, a corpus folder out."""

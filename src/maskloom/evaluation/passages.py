@@ -1,0 +1,134 @@
+"""Whatever the user has, as documents: texts, or arrays of ids."""
+
+import os
+import warnings
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import fields
+from itertools import chain, islice
+from typing import Any
+
+import numpy as np
+
+from maskloom.corpus import Corpus
+from maskloom.corpus.stored import is_corpus
+from maskloom.errors import DataWarning, InputError, OptionError, check_choice
+from maskloom.text.documents import parse
+from maskloom.text.find_inputs import find_inputs
+from maskloom.text.reading import Reading
+from maskloom.tokenizer.tokenizer import Tokenizer, same_vocabulary
+
+EXCERPT_BYTES = 1 << 20
+
+Document = str | np.ndarray
+
+
+def opened(data: Any, tokenizer: Any) -> tuple[Any, Tokenizer]:
+    """`data`, with a corpus folder opened, and the tokenizer that goes with it."""
+    if isinstance(data, str | os.PathLike) and _names_corpus(os.fspath(data)):
+        from maskloom.formats import open as open_data
+
+        data = open_data(data)
+    if tokenizer is None:
+        if not isinstance(data, Corpus):
+            raise OptionError("this data needs a tokenizer. Give the model's: a hub name, a folder or a live object.")
+        return data, data.tokenizer
+    tokenizer = Tokenizer(tokenizer)
+    if isinstance(data, Corpus) and not same_vocabulary(data.tokenizer, tokenizer, may_add=True):
+        raise OptionError(
+            f"this corpus was built with another vocabulary than that of {tokenizer.name!r}. "
+            "Give the text itself, or build the corpus with the model's tokenizer."
+        )
+    return data, tokenizer
+
+
+def _names_corpus(path: str) -> bool:
+    return os.path.isdir(folder := path if os.path.lexists(path) else os.path.expanduser(path)) and is_corpus(folder)
+
+
+def reading_of(options: dict[str, Any]) -> Reading:
+    for name in options:
+        check_choice("option", name, (field.name for field in fields(Reading)))
+    return Reading(**options)
+
+
+def documents(data: Any, tokenizer: Tokenizer, reading: Reading) -> Iterator[Document]:
+    """In input order, and read only as far as they are asked for. Ids come unframed and unpadded."""
+    if isinstance(data, Corpus):
+        yield from data
+        return
+    for input in find_inputs(data):
+        if input.records is not None:
+            rest = iter(input.records)
+            first = list(islice(rest, 1))
+            records = chain(first, rest)
+            if first and _holds_ids(first[0], reading.text_field):
+                yield from (_ids(record, number, tokenizer) for number, record in enumerate(records, 1))
+                continue
+            input = type(input)(None, records=records)
+        for excerpt in input.excerpts(reading, EXCERPT_BYTES):
+            found = parse(excerpt, reading)
+            if found.skips:
+                skip = found.skips[0]
+                warnings.warn(
+                    f"{skip.file or 'the input'}: left out {len(found.skips):,} bad records, "
+                    f"the first at {skip.line}: {skip.message}",
+                    DataWarning,
+                    stacklevel=2,
+                )
+            yield from found.texts
+
+
+def _holds_ids(record: Any, text_field: str) -> bool:
+    if isinstance(record, Mapping):
+        return "input_ids" in record and text_field.partition(".")[0] not in record
+    return isinstance(record, list | tuple) or hasattr(record, "shape")
+
+
+def _ids(record: Any, number: int, tokenizer: Tokenizer) -> np.ndarray:
+    given, mask = (record.get("input_ids"), record.get("attention_mask")) if hasattr(record, "get") else (record, None)
+    try:
+        ids = _array(given)
+        whole = ids.ndim == 1 and (ids.dtype.kind in "iu" or not ids.size)
+        ids = ids if mask is None else ids[_array(mask) != 0]
+    except (ValueError, IndexError):
+        whole = False
+    if not whole:
+        raise InputError(f"record {number}: this is not one list of token ids. Give only texts, or only such lists.")
+    if ids.size and not 0 <= ids.min() <= ids.max() < tokenizer.vocab_size:
+        raise InputError(
+            f"record {number}: its ids run from {ids.min()} to {ids.max()}, and those of {tokenizer.name!r} from 0 to "
+            f"{tokenizer.vocab_size - 1}. Give the tokenizer that made them."
+        )
+    ids = ids.astype(np.int64)
+    prefix, suffix = tokenizer.template.prefix, tokenizer.template.suffix
+    if suffix and tuple(ids[-len(suffix) :]) == suffix:
+        ids = ids[: -len(suffix)]
+    return ids[len(prefix) :] if tuple(ids[: len(prefix)]) == prefix else ids
+
+
+def _array(values: Any) -> np.ndarray:
+    # Tensors of every framework and device have `tolist`.
+    return np.asarray(values.tolist() if hasattr(values, "tolist") else values)
+
+
+def encode(batch: Sequence[Document], tokenizer: Tokenizer) -> list[np.ndarray]:
+    """Each document's ids. `batch` is all texts or all ids."""
+    texts = [document for document in batch if isinstance(document, str)]
+    if not texts:
+        return [np.asarray(document) for document in batch]
+    encoded = tokenizer.encode_documents(texts, "none")
+    return np.split(encoded.tokens, encoded.sentences[encoded.documents[1:-1]])
+
+
+def in_batches(items: Iterable[Document]) -> Iterator[list[Document]]:
+    """Runs of about an excerpt's worth, which is what the tokenizer takes at once."""
+    batch: list[Document] = []
+    size = 0
+    for item in items:
+        batch.append(item)
+        size += len(item) + 1
+        if size >= EXCERPT_BYTES:
+            yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch

@@ -1,0 +1,131 @@
+"""What is derived from a file once and kept outside the data's folder, and digests that need no pass over a file."""
+
+import logging
+import os
+import shutil
+import time
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import xxhash
+
+from maskloom.errors import DataError
+from maskloom.storage import cache
+from maskloom.storage.files import atomic_path, map_file
+from maskloom.storage.locks import locked
+
+log = logging.getLogger("maskloom")
+
+MIN_CACHED_BYTES = 1 << 22
+"""A smaller file is scanned in milliseconds."""
+WHOLE_DIGEST_BYTES = 1 << 26
+WINDOW = 1 << 12
+_VERSION = 1
+_LOCK = "lock"
+
+MakeBytes = Callable[[], Iterable[Any]]
+"""Makes bytes or contiguous arrays, a few at a time."""
+
+
+def content_digest(contents: Sequence[np.ndarray], salt: str = "") -> str:
+    """Of every byte up to 64 MiB in all; beyond that, of each file's size and of evenly spaced windows in it."""
+    state = xxhash.xxh3_128(repr((salt, [len(data) for data in contents])).encode())
+    whole, windows = sum(map(len, contents)) <= WHOLE_DIGEST_BYTES, max(8, 1024 // len(contents))
+    for data in contents:
+        if whole or len(data) <= windows * WINDOW:
+            state.update(data.data)
+            continue
+        for window in range(windows):
+            start = (len(data) - WINDOW) * window // (windows - 1)
+            state.update(data[start : start + WINDOW].data)
+    return state.hexdigest()
+
+
+def stamp(path: Path) -> str:
+    """Changes when the file does. Times can be too coarse to tell two writes apart, so its ends count too."""
+    ends = _ends(map_file(path))
+    status = path.stat()
+    return xxhash.xxh3_64_hexdigest(repr((_VERSION, status.st_mtime_ns, status.st_ctime_ns, ends)).encode())
+
+
+def derived(path: Path, kind: str, make: MakeBytes, *, large: bool = False, depends: str = "") -> np.ndarray:
+    """The bytes that `make` derives from a file and from what `depends` names, as a read-only uint8 array.
+
+    Unless they are `large`, they stay in memory where the file is small or the cache can't be written.
+    """
+    folder = _folder(path) if large or path.stat().st_size >= MIN_CACHED_BYTES else None
+    reason = "no cache folder can be written"
+    if folder is not None:
+        entry = folder / f"{kind}-{xxhash.xxh3_64_hexdigest((stamp(path) + depends).encode())}"
+        try:
+            if (data := _load(entry)) is None:
+                with locked(folder / _LOCK):  # of eight ranks, one works and seven wait
+                    if (data := _load(entry)) is None:
+                        log.info("%s: reading it once, to cache its %s", path, kind)
+                        data = _store(entry, kind, make)
+            return data
+        except OSError as error:
+            reason = f"{folder} can't be written ({error.strerror})"
+    if large:
+        raise DataError(f"{path}: must be decoded into a cache, but {reason}. Set MASKLOOM_CACHE to a roomy folder.")
+    return np.frombuffer(b"".join(make()), np.uint8)
+
+
+def forget(path: Path) -> None:
+    """Drop all that was derived from a file. Processes that have it mapped are not disturbed."""
+    if (folder := _folder(path)) is not None and folder.is_dir():
+        with suppress(OSError), locked(folder / _LOCK):
+            for entry in folder.glob("*-*"):
+                entry.unlink()
+
+
+def check_room(path: Path, size: int) -> None:
+    folder = cache.cache_folder("records")
+    if folder is not None and size > shutil.disk_usage(folder).free:
+        raise DataError(f"{path}: decodes to {size:,} bytes, more than {folder} has room for. Set MASKLOOM_CACHE.")
+
+
+def _folder(path: Path) -> Path | None:
+    """A folder for each file, so that what was derived from an earlier version of it can be dropped."""
+    return cache.entry_path("records", os.path.realpath(path))
+
+
+def _ends(data: np.ndarray) -> bytes:
+    return xxhash.xxh3_128_digest(data[:WINDOW].tobytes() + data[-WINDOW:].tobytes() + str(len(data)).encode())
+
+
+def _seal(entry: Path, content: np.ndarray) -> bytes:
+    """These entries are mapped, and can be too large to read whole at every start."""
+    return cache.seal(entry, content_digest([content]).encode())
+
+
+def _load(entry: Path) -> np.ndarray | None:
+    with suppress(DataError):
+        data = map_file(entry)
+        if data[-cache.SEAL_BYTES :].tobytes() == _seal(entry, content := data[: -cache.SEAL_BYTES]):
+            return content
+    return None
+
+
+def _store(entry: Path, kind: str, make: MakeBytes) -> np.ndarray:
+    for stale in [*entry.parent.glob(f"{kind}-*"), *entry.parent.glob(f".{kind}-*")]:
+        if not stale.name.startswith(f".{entry.name}") or _abandoned(stale):
+            stale.unlink(missing_ok=True)
+    with atomic_path(entry) as temporary, open(temporary, "wb") as file:
+        file.writelines(make())
+        file.flush()
+        data = map_file(temporary)
+        file.write(_seal(entry, data))
+        file.flush()
+        os.fsync(file.fileno())
+    return data
+
+
+def _abandoned(temporary: Path) -> bool:
+    """Without locks, another process may be writing this very entry."""
+    with suppress(OSError):
+        return time.time() - temporary.stat().st_mtime > 60
+    return False

@@ -1,0 +1,54 @@
+"""Memory for batches, used again once nothing refers to it.
+
+An allocator may hand large freed blocks back to the system. Faulting them in again can take 40% of a loader's time.
+"""
+
+import math
+from collections import deque
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+
+from maskloom.kernels.jit import CACHE_LINE
+
+KEPT_SIZES = range(1 << 16, 1 << 23)
+"""Bytes. Allocators keep smaller blocks themselves, and NumPy asks for huge pages for larger ones."""
+KEPT_BLOCKS = 16
+
+
+class _Block:
+    def __init__(self, size: int) -> None:
+        self.size, self.memory = size, np.empty(size + CACHE_LINE, np.uint8)
+        self.address = self.memory.__array_interface__["data"][0] + CACHE_LINE - 1 & -CACHE_LINE
+
+
+# No lock, since a block can come back from the garbage collector at any moment. Each deque operation is atomic.
+_spare: deque[_Block] = deque(maxlen=KEPT_BLOCKS)
+
+
+class _Loan:
+    """The base of an array, so it lives as long as any view of that or tensor over it."""
+
+    def __init__(self, block: _Block, shape: tuple[int, ...], dtype: np.dtype) -> None:
+        self._block, self._home = block, _spare if block.size in KEPT_SIZES else None
+        self.__array_interface__ = {"data": (block.address, False), "shape": shape, "typestr": dtype.str, "version": 3}
+
+    def __del__(self) -> None:
+        if self._home is not None:
+            self._home.append(self._block)
+
+
+def aligned_empty(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
+    """As `np.empty`, but starting on a cache line, so that vector stores don't straddle two."""
+    dtype = np.dtype(dtype)
+    return np.asarray(_Loan(_take(math.prod(shape) * dtype.itemsize), shape, dtype))
+
+
+def _take(size: int) -> _Block:
+    for block in reversed(_spare.copy()):  # the latest is the likeliest to be in the processor's cache
+        if block.size == size:
+            with suppress(ValueError, IndexError):  # another thread was quicker
+                _spare.remove(block)
+                return block
+    return _Block(size)

@@ -1,0 +1,139 @@
+"""The one decorator that owns Numba's settings, and the few low-level operations that kernels share."""
+
+import os
+import pickle
+import sys
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import llvmlite
+import numba
+import numpy as np
+from llvmlite import ir
+from numba.core import cgutils, event, serialize, types
+from numba.core.caching import NullCache
+from numba.core.compiler import CompileResult
+from numba.core.runtime import rtsys
+from numba.extending import intrinsic
+
+from maskloom.storage import cache
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+Record = Any
+"""One element of a structured array. Inside a kernel it is a reference, so its fields can be assigned."""
+
+CACHE_LINE = 64
+
+# Without Numba's runtime there are no reference counts to keep in hot loops, and compiling is quicker.
+_OPTIONS = {"nogil": True, "error_model": "numpy", "_nrt": False}
+_COMPILER_SETTINGS = ("NUMBA_OPT", "NUMBA_LOOP_VECTORIZE", "NUMBA_SLP_VECTORIZE", "NUMBA_DEBUGINFO")
+
+
+def kernel(function: Function) -> Function:
+    """Compile `function` on first call: serial, free of the GIL, and cached on disk where a folder can be written.
+
+    A kernel can't allocate or return arrays, and checks no indices unless NUMBA_BOUNDSCHECK=1: its Python caller
+    allocates and validates.
+    """
+    dispatcher = numba.njit(function, **_OPTIONS)
+    dispatcher._cache = _KernelCache(f"{function.__module__}.{function.__qualname__}")
+    return cast(Function, dispatcher)
+
+
+class _KernelCache(NullCache):
+    """Numba's own cache (0.68) misses edits to other files, has no checksum, and names files without a lock."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def _key(self, signature: Any, codegen: Any) -> object:
+        versions = sys.version, numba.__version__, llvmlite.__version__, np.__version__
+        settings = sorted(item for item in os.environ.items() if item[0] in _COMPILER_SETTINGS)
+        processor = codegen.magic_tuple()
+        return cache.SOURCE_DIGEST, versions, settings, numba.config.BOUNDSCHECK, processor, self._name, str(signature)
+
+    def load_overload(self, signature: Any, context: Any) -> Any:
+        if (content := cache.load("kernels", self._key(signature, context.codegen()))) is None:
+            return None
+        # Numba would first import all that compiling needs, which takes as long as the rest of start-up.
+        rtsys.initialize(context)
+        # Only what this very code wrote, with its checksum intact, gets this far.
+        return CompileResult._rebuild(context, *pickle.loads(content))
+
+    def save_overload(self, signature: Any, compiled: Any) -> None:
+        # The package may have been edited or upgraded under a running process.
+        if not compiled.library.has_dynamic_globals and cache.source_digest() == cache.SOURCE_DIGEST:
+            cache.store("kernels", self._key(signature, compiled.codegen), serialize.dumps(compiled._reduce()))
+
+
+def inline(function: Function) -> Function:
+    """A helper that only kernels call. It is compiled into them."""
+    options = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True, "forceinline": True}
+    return cast(Function, numba.njit(function, **_OPTIONS, **options))
+
+
+class _CompileNotice(event.Listener):
+    """Explains the pause of a first run."""
+
+    said = False
+
+    def on_start(self, started: Any) -> None:
+        # Numba reports the whole process's compiling, and others' functions may have no module.
+        module = getattr(getattr(started.data["dispatcher"], "py_func", None), "__module__", None)
+        if not self.said and str(module).startswith("maskloom."):
+            self.said = True
+            print("maskloom: compiling kernels for this machine; later runs load them from a cache.", file=sys.stderr)
+
+    def on_end(self, ended: Any) -> None:
+        pass
+
+
+event.register("numba:compile", _CompileNotice())
+
+
+@inline
+def fill(values: Any, value: float) -> None:
+    """As `values[:] = value`, which is far slower to compile."""
+    for index in range(len(values)):
+        values[index] = value
+
+
+@inline
+def address_of(array: Any) -> int:
+    return numba.int64(array.ctypes.data)
+
+
+@intrinsic
+def array_at(context: Any, address: Any, length: Any, dtype: Any) -> Any:
+    """The read-only array that lies at an address: one kernel call can then read any number of maps."""
+    kind = types.Array(dtype.dtype, 1, "C", readonly=True)
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        array, item = context.make_array(kind)(context, builder), context.get_data_type(kind.dtype)
+        size = context.get_constant(types.intp, context.get_abi_sizeof(item))
+        data = builder.inttoptr(arguments[0], array.data.type)
+        context.populate_array(array, data=data, shape=[arguments[1]], strides=[size], itemsize=size, meminfo=None)
+        return array._getvalue()
+
+    return kind(types.int64, types.intp, dtype), generate
+
+
+@intrinsic
+def prefetch(context: Any, address: Any) -> Any:
+    """Start loading the cache line at `address`. Never faults."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        int32 = ir.IntType(32)
+        kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, int32, int32, int32])
+        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        builder.call(function, [builder.inttoptr(arguments[0], cgutils.voidptr_t), int32(0), int32(2), int32(1)])
+        return context.get_dummy_value()
+
+    return types.void(types.int64), generate
+
+
+@inline
+def prefetch_line(addresses: tuple[int, ...], line: int) -> None:
+    """That cache line after each address. Called once a turn, it lets memory work while the processor does."""
+    for address in addresses:
+        prefetch(address + line * CACHE_LINE)

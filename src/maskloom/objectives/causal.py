@@ -1,0 +1,40 @@
+"""Next-token prediction."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from maskloom.examples import Examples, RowShape
+from maskloom.kernels.jit import kernel
+from maskloom.objectives.objective import Labeller, Objective, finish_framing
+from maskloom.rows.framing import Framing
+from maskloom.tokenizer import Tokenizer
+
+
+@dataclass(frozen=True)
+class Causal(Objective):
+    """Next-token prediction. Labels are the inputs, unshifted; a packed sequence's first token has none."""
+
+    def labeller(self, tokenizer: Tokenizer | None, shape: RowShape) -> Labeller:
+        return _CausalLabeller(shape)
+
+
+class _CausalLabeller(Labeller):
+    def __init__(self, shape: RowShape) -> None:
+        self.shape = replace(shape, max_predictions=shape.seq_len, causal=True)
+
+    def label(self, examples: Examples, framing: Framing | None, keys: np.ndarray, positions: np.ndarray) -> bool:
+        if not finish_framing(framing):
+            return False
+        _copy_labels(examples.inputs, examples.labels, examples.bounds, int(self.shape.packed))
+        return True
+
+
+@kernel
+def _copy_labels(inputs: np.ndarray, labels: np.ndarray, bounds: np.ndarray, skip: int) -> None:
+    for row in range(len(inputs)):
+        for sequence in range(bounds.shape[1] - 1):
+            start, end = bounds[row, sequence] + skip, bounds[row, sequence + 1]
+            source, target = inputs[row, start:end], labels[row, start:end]
+            for place in range(len(source)):
+                target[place] = source[place]

@@ -1,0 +1,1 @@
+"""Masked language modelling: by token, whole word, span or word weight."""

@@ -1,0 +1,184 @@
+"""`ml.MLM`: its options, and the kernel that masks rows by them."""
+
+import math
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from maskloom.errors import OptionError, check_choice, check_flag, check_int, check_number
+from maskloom.examples import Examples, RowShape
+from maskloom.kernels.jit import kernel
+from maskloom.kernels.words import OrdinaryIds
+from maskloom.objectives.masking.targets import (
+    MaskRows,
+    MaskRule,
+    Scratch,
+    corrupt,
+    count_candidates,
+    new_scratch,
+    sequence_of,
+    set_budgets,
+)
+from maskloom.objectives.masking.uniform import choose_spans, choose_tokens, choose_words
+from maskloom.objectives.masking.weight_table import measure_coverage, weight_table
+from maskloom.objectives.masking.weighted import WeightedSampler, choose_weighted, new_sampler
+from maskloom.objectives.objective import (
+    Labeller,
+    Objective,
+    Ramp,
+    check_rate,
+    needed_tokenizer,
+)
+from maskloom.rows.framing import Framing, frame_row
+from maskloom.tokenizer import Tokenizer
+
+
+@dataclass(frozen=True, kw_only=True)
+class MLM(Objective):
+    """Masked language modelling. Special tokens and padding are never targets or replacements."""
+
+    rate: float | Ramp = 0.15
+    """A sequence's budget is `max(1, round(rate × ordinary tokens))`."""
+    unit: str = "token"
+    """"token" meets the budget exactly; "word" and "span" stay within it unless nothing fits."""
+    mask_share: float = 0.8
+    random_share: float = 0.1
+    """Targets in neither share keep their token."""
+    max_predictions: int | None = None
+    """The most targets in a row. None leaves room for every budget."""
+    count: str = "exact"
+    """"bernoulli" flips a coin for each token to get the budget, which may then be 0."""
+    word_weights: Mapping[str, float] | str | os.PathLike[str] | None = field(default=None, repr=False, hash=False)
+    """Word → weight, or a JSON file of that. Whole words are drawn by weight^power; unlisted ones never are."""
+    power: float = 1.0
+    all_occurrences: bool = False
+    """Mask a drawn word wherever it occurs in the sequence, as far as the budget holds."""
+    span_p: float = 0.2
+    max_span: int = 10
+    """Span lengths, in words, are geometric with parameter `span_p`, up to `max_span`."""
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.rate, Ramp):
+            check_rate("rate", self.rate)
+        check_choice("unit", self.unit, ("token", "word", "span"))
+        check_choice("count", self.count, ("exact", "bernoulli"))
+        shares = check_number("mask_share", self.mask_share, 0, 1) + check_number(
+            "random_share", self.random_share, 0, 1
+        )
+        if shares > 1 + 1e-9:
+            raise OptionError(
+                f"mask_share={self.mask_share} and random_share={self.random_share} add up to more than 1. Lower one."
+            )
+        if self.max_predictions is not None:
+            check_int("max_predictions", self.max_predictions, 1, 1 << 24)
+        check_number("power", self.power, -1000, 1000)
+        check_flag("all_occurrences", self.all_occurrences)
+        check_number("span_p", self.span_p, 1e-6, 1)
+        check_int("max_span", self.max_span, 1, 1 << 16)
+        if self.word_weights is None:
+            if self.power != 1 or self.all_occurrences:
+                raise OptionError("power and all_occurrences apply to word_weights. Give word_weights too.")
+        elif not isinstance(self.word_weights, Mapping | str | os.PathLike):
+            raise OptionError("word_weights must be a mapping of words to weights, or the path of a JSON file of one.")
+        elif self.unit == "span":
+            raise OptionError('word_weights draws single words, so it can\'t go with unit="span". Use unit="word".')
+
+    @property
+    def highest_rate(self) -> float:
+        return max(self.rate.start, self.rate.end) if isinstance(self.rate, Ramp) else self.rate
+
+    def labeller(self, tokenizer: Tokenizer | None, shape: RowShape) -> Labeller:
+        return _MaskLabeller(self, needed_tokenizer(tokenizer), shape)
+
+
+class _MaskLabeller(Labeller):
+    def __init__(self, options: MLM, tokenizer: Tokenizer, shape: RowShape) -> None:
+        self._rate, self._all_occurrences = options.rate, options.all_occurrences
+        self.shape = replace(shape, max_predictions=_max_predictions(options, shape), causal=False)
+        if not len(tokenizer.replacement_ids):
+            raise OptionError("this tokenizer has only special tokens, so nothing can be masked.")
+        mask_id = tokenizer.require("mask", "masked language modelling") if options.mask_share else 0
+        self._rule = MaskRule(
+            ids=OrdinaryIds.of(tokenizer.token_flags),
+            stand_ins=np.concatenate([[0, mask_id], tokenizer.replacement_ids]).astype(np.int32),
+            mask_below=round(options.mask_share * 2**32),
+            random_below=round((options.mask_share + options.random_share) * 2**32),
+            max_predictions=self.shape.max_predictions,
+            bernoulli=options.count == "bernoulli",
+        )
+        self._words = True if options.unit == "word" else None
+        self._span_shares = _span_shares(options) if options.unit == "span" else None
+        weights = options.word_weights
+        self._weights = None if weights is None else weight_table(weights, options.power, tokenizer)
+
+    def word_coverage(self, sample: Callable[[], Examples]) -> float | None:
+        return None if self._weights is None else measure_coverage(self._weights, sample(), self._rule.ids.flags)
+
+    def label(self, examples: Examples, framing: Framing | None, keys: np.ndarray, positions: np.ndarray) -> bool:
+        rates = self._rate(positions) if isinstance(self._rate, Ramp) else np.full(len(keys), self._rate, np.float64)
+        token_mask = examples.labels if examples.token_mask is None else examples.token_mask
+        rows = MaskRows(examples.inputs, examples.labels, token_mask, examples.bounds, keys, rates)
+        scratch = new_scratch(self.shape.seq_len, self.shape.max_per_row)
+        sampler = (
+            None if self._weights is None else new_sampler(self._weights, self._all_occurrences, self.shape.seq_len)
+        )
+        return mask_rows(framing, rows, self._rule, scratch, self._words, self._span_shares, sampler) == len(keys)
+
+
+def _span_shares(options: MLM) -> np.ndarray:
+    lengths = np.arange(options.max_span)
+    chances = np.cumprod(np.where(lengths == 0, 1.0, 1 - options.span_p))
+    return np.cumsum(chances) / math.fsum(chances)
+
+
+def _max_predictions(options: MLM, shape: RowShape) -> int:
+    if options.max_predictions is not None:
+        return int(options.max_predictions)
+    if options.count == "bernoulli":
+        return shape.seq_len
+    # Rounded first, because 0.07 × 100 is 7.000000000000001.
+    unpacked = max(1, math.ceil(round(options.highest_rate * shape.seq_len, 9)))
+    return unpacked + (shape.max_per_row if shape.packed else 0)
+
+
+@kernel
+def mask_rows(
+    framing: Framing | None,
+    rows: MaskRows,
+    rule: MaskRule,
+    scratch: Scratch,
+    words: bool | None,
+    span_shares: np.ndarray | None,
+    sampler: WeightedSampler | None,
+) -> int:
+    """Returns how many rows were done before the first with an id outside the vocabulary.
+
+    Numba compiles only the branches that its arguments, being None or not, can reach.
+    """
+    for row in range(len(rows.inputs)):
+        if framing is not None:
+            if not frame_row(framing, row):
+                return row
+            candidates = framing.ordinary
+        else:
+            candidates = scratch.budgets
+            count_candidates(rows, row, rule, candidates)
+        count, spare = set_budgets(rows, row, rule, candidates, scratch.budgets)
+        for number in range(count):
+            sequence = sequence_of(rows, row, number, scratch.budgets)
+            if sampler is not None:
+                chosen = choose_weighted(sequence, spare, rule, scratch, sampler)
+            elif span_shares is not None:
+                chosen = choose_spans(sequence, spare, rule, scratch, span_shares)
+            elif words is not None:
+                chosen = choose_words(sequence, spare, rule, scratch)
+            else:
+                chosen = choose_tokens(sequence, rule, scratch)
+            if span_shares is not None:
+                corrupt(sequence, chosen, rule, scratch, scratch.leaders)
+            else:
+                corrupt(sequence, chosen, rule, scratch, None)
+            spare += sequence.budget - chosen
+    return len(rows.inputs)

@@ -1,0 +1,158 @@
+"""What every masking kernel shares: each sequence's budget, and corrupting its targets."""
+
+from typing import NamedTuple
+
+import numpy as np
+from numba import int64, uint32, uint64
+
+from maskloom.kernels.jit import address_of, inline
+from maskloom.kernels.randomness import below, draw
+from maskloom.kernels.words import OrdinaryIds, count_ordinary, is_ordinary
+
+KEEP, MASK = 0, 1
+VECTOR = 16
+
+
+class MaskRows(NamedTuple):
+    """Rows to mask in place, with a key and a rate for each."""
+
+    inputs: np.ndarray
+    labels: np.ndarray
+    token_mask: np.ndarray
+    """Only prefetched. Where the rows have none, `labels` again."""
+    bounds: np.ndarray
+    keys: np.ndarray
+    rates: np.ndarray
+
+
+class MaskRule(NamedTuple):
+    ids: OrdinaryIds
+    stand_ins: np.ndarray
+    """0 at KEEP, the mask at MASK, and then every random replacement."""
+    mask_below: int
+    random_below: int
+    """A target whose 32 random bits are below `mask_below` is masked; else, below `random_below`, replaced."""
+    max_predictions: int
+    bernoulli: bool
+
+
+class Scratch(NamedTuple):
+    """int32 work space for one row at a time."""
+
+    budgets: np.ndarray
+    edges: np.ndarray
+    order: np.ndarray
+    targets: np.ndarray
+    """The places chosen so far in a sequence."""
+    leaders: np.ndarray
+
+
+class RowSequence(NamedTuple):
+    """One sequence of a row."""
+
+    tokens: np.ndarray
+    labels: np.ndarray
+    key: int
+    budget: int
+    next_row: tuple[int, int, int]
+    """The addresses of the same place in the next row of each array."""
+
+
+def new_scratch(seq_len: int, max_per_row: int) -> Scratch:
+    return Scratch(*np.zeros((len(Scratch._fields), max(seq_len, max_per_row) + VECTOR), np.int32))
+
+
+@inline
+def whole_vectors(count: int) -> int:
+    """A loop that runs on to this count has no slow scalar remainder. Scratch arrays have room for it."""
+    return (count + VECTOR - 1) & -VECTOR
+
+
+@inline
+def can_be_target(ids: OrdinaryIds, token: int) -> bool:
+    """As `is_ordinary`, but mostly without the flags, which writing rows pushes out of the cache."""
+    return uint64(token - ids.first) < uint64(ids.length) or is_ordinary(ids.flags, token)
+
+
+@inline
+def count_candidates(rows: MaskRows, row: int, rule: MaskRule, out: np.ndarray) -> None:
+    """Each sequence's ordinary tokens."""
+    bounds = rows.bounds[row]
+    for number in range(len(bounds) - 1):
+        out[number] = count_ordinary(rule.ids.flags, rows.inputs[row, bounds[number] : bounds[number + 1]])
+
+
+@inline
+def _heads(key: int, coins: int, rate: float) -> int:
+    threshold, heads = int(rate * 2.0**32), 0
+    for coin in range(coins):
+        heads += draw(key, coin) & 0xFFFFFFFF < threshold
+    return heads
+
+
+@inline
+def set_budgets(rows: MaskRows, row: int, rule: MaskRule, counts: np.ndarray, budgets: np.ndarray) -> tuple[int, int]:
+    """From counts of ordinary tokens. Returns the number of sequences, and what their budgets leave of the cap."""
+    bounds, rate = rows.bounds[row], rows.rates[row]
+    count, total = 0, 0
+    while bounds[count] < bounds[-1]:
+        ordinary = int64(counts[count])
+        if rule.bernoulli:
+            budgets[count] = _heads(draw(rows.keys[row], 2 * count + 1), ordinary, rate)
+        else:
+            budgets[count] = min(ordinary, max(1, int(np.rint(rate * ordinary))))
+        count, total = count + 1, total + budgets[count]
+    if total <= rule.max_predictions:
+        return count, rule.max_predictions - total
+    wanted, given = 0, 0
+    for number in range(count):
+        wanted += budgets[number]
+        budgets[number] = wanted * rule.max_predictions // total - given
+        given += budgets[number]
+    return count, 0
+
+
+@inline
+def sequence_of(rows: MaskRows, row: int, number: int, budgets: np.ndarray) -> RowSequence:
+    start, end = rows.bounds[row, number], rows.bounds[row, number + 1]
+    key = draw(rows.keys[row], 2 * number)
+    offset = ((row + 1) * rows.inputs.shape[1] + start) * rows.inputs.itemsize
+    next_row = (
+        address_of(rows.inputs) + offset,
+        address_of(rows.labels) + offset,
+        address_of(rows.token_mask) + offset,
+    )
+    return RowSequence(rows.inputs[row, start:end], rows.labels[row, start:end], key, int64(budgets[number]), next_row)
+
+
+@inline
+def add_word(targets: np.ndarray, count: int, start: int, end: int) -> int:
+    """Append a word's places to `targets[:count]`; returns the new count."""
+    for step in range(4):  # whatever the length, which the processor would guess wrong
+        targets[uint64(count + step)] = start + step
+    for step in range(4, end - start):
+        targets[uint64(count + step)] = start + step
+    return count + end - start
+
+
+@inline
+def add_shortest(sequence: RowSequence, scratch: Scratch, word: int, spare: int) -> int:
+    """For a sequence in which no word fits: take its shortest, as far as the row's cap allows."""
+    start = scratch.edges[word]
+    return add_word(scratch.targets, 0, start, min(scratch.edges[word + 1], start + sequence.budget + spare))
+
+
+@inline
+def corrupt(sequence: RowSequence, count: int, rule: MaskRule, scratch: Scratch, leaders: np.ndarray | None) -> None:
+    """Make targets of `scratch.targets[:count]`. Each is masked, replaced or kept as its leader is, if it has one."""
+    key, targets, choices = draw(sequence.key, -1), scratch.targets, scratch.order
+    for index in range(whole_vectors(count)):
+        bits = draw(key, targets[index])
+        fate = uint32(bits if leaders is None else draw(key, leaders[index]))
+        choice = 2 + below(bits, len(rule.stand_ins) - 2) if fate < rule.random_below else KEEP
+        choices[index] = MASK if fate < rule.mask_below else choice
+    for index in range(count):
+        place, choice = uint32(targets[index]), uint32(choices[index])
+        token, stand_in = sequence.tokens[place], rule.stand_ins[choice]
+        sequence.labels[place] = token
+        sequence.tokens[place] = stand_in + token * (choice == KEEP)

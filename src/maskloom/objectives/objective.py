@@ -1,0 +1,92 @@
+"""What every objective is: frozen options, and a labeller that applies them to one tokenizer and shape of row."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import KW_ONLY, dataclass
+from typing import ClassVar
+
+import numpy as np
+
+from maskloom.errors import OptionError, check_int, check_number
+from maskloom.examples import Examples, RowShape
+from maskloom.kernels.jit import fill, kernel
+from maskloom.kernels.words import find_words, is_ordinary
+from maskloom.rows.framing import Framing, frame_rows
+from maskloom.tokenizer import Tokenizer
+
+
+class Labeller(ABC):
+    shape: RowShape
+    """Of the rows once they are labelled."""
+    is_slow: ClassVar[bool] = False
+    """It runs Python for each row, so batches are made one at a time."""
+
+    @abstractmethod
+    def label(self, examples: Examples, framing: Framing | None, keys: np.ndarray, positions: np.ndarray) -> bool:
+        """Finish the framing, if any, and give the rows their targets in place.
+
+        Returns False, with the work undone, where the framing meets an id outside the vocabulary.
+        """
+
+    def word_coverage(self, sample: Callable[[], Examples]) -> float | None:
+        """The share of the text that can be a target, where only listed words can."""
+        return None
+
+
+class Objective(ABC):
+    @abstractmethod
+    def labeller(self, tokenizer: Tokenizer | None, shape: RowShape) -> Labeller: ...
+
+
+def needed_tokenizer(tokenizer: Tokenizer | None) -> Tokenizer:
+    if tokenizer is None:
+        raise OptionError("masking records anew needs their tokenizer. Give it with ml.open(path, tokenizer=...).")
+    return tokenizer
+
+
+def finish_framing(framing: Framing | None) -> bool:
+    return framing is None or frame_rows(framing) == len(framing.rows.extents)
+
+
+def check_rate(name: str, rate: object) -> None:
+    if check_number(name, rate, 0, 1) == 0:
+        raise OptionError(f"{name}=0 would predict nothing. Give a share above 0, such as 0.15.")
+
+
+@dataclass(frozen=True)
+class Ramp:
+    """A rate that goes linearly from `start` at position 0 to `end` at position `over_rows`, and stays there."""
+
+    start: float
+    end: float
+    _: KW_ONLY
+    over_rows: int
+
+    def __post_init__(self) -> None:
+        check_rate("start", self.start)
+        check_rate("end", self.end)
+        check_int("over_rows", self.over_rows, 1, 2**62)
+
+    def __call__(self, positions: np.ndarray) -> np.ndarray:
+        return np.interp(positions, [0, self.over_rows], [self.start, self.end])
+
+
+def word_ids(examples: Examples, flags: np.ndarray) -> np.ndarray:
+    """int32 [B, L]: each token's word, counted from 0 in its row; -1 on special tokens and padding."""
+    ids = np.full(examples.inputs.shape, -1, np.int32)
+    _number_words(examples.tokens, examples.bounds, flags, np.empty(examples.shape.seq_len + 1, np.int32), ids)
+    return ids
+
+
+@kernel
+def _number_words(
+    tokens: np.ndarray, bounds: np.ndarray, flags: np.ndarray, edges: np.ndarray, ids: np.ndarray
+) -> None:
+    for row in range(len(tokens)):
+        number = 0
+        for sequence in range(bounds.shape[1] - 1):
+            start, end = bounds[row, sequence], bounds[row, sequence + 1]
+            for word in range(find_words(tokens[row, start:end], flags, edges)):
+                if is_ordinary(flags, tokens[row, start + edges[word]]):
+                    fill(ids[row, start + edges[word] : start + edges[word + 1]], number)
+                    number += 1

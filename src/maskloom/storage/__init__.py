@@ -1,0 +1,1 @@
+"""Files: maps, atomic writes, the lock, the cache, finding files, and reading them from anywhere."""

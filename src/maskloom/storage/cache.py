@@ -1,0 +1,91 @@
+"""The cache: bytes that are slow to make and can be made again. A full, damaged or missing cache costs only time.
+
+An entry is one file, `<kind>/<hash of the key>`. It appears whole or not at all, and ends in a checksum of its key and
+content, so one that is damaged or misplaced is never used.
+"""
+
+import os
+import stat
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from importlib import resources
+from pathlib import Path
+from typing import Any
+
+import platformdirs
+import xxhash
+
+from maskloom.storage.files import atomic_path, checksum
+
+SEAL_BYTES = 16
+
+
+def cache_folder(kind: str) -> Path | None:
+    """A writable folder for files that can be made again, or None where there is none."""
+    with suppress(OSError):
+        return _writable(Path(os.environ.get("MASKLOOM_CACHE") or platformdirs.user_cache_dir("maskloom"), kind))
+    with suppress(OSError, AttributeError):
+        # Compiled kernels are loaded from here, so nobody else may be able to write to it.
+        fallback = Path(tempfile.gettempdir(), f"maskloom-{os.getuid()}")
+        fallback.mkdir(mode=0o700, exist_ok=True)
+        status = fallback.lstat()
+        if status.st_uid == os.getuid() and stat.S_ISDIR(status.st_mode) and not status.st_mode & 0o022:
+            return _writable(fallback / kind)
+    return None
+
+
+def _writable(folder: Path) -> Path:
+    folder.mkdir(parents=True, exist_ok=True)
+    if not os.access(folder, os.W_OK):
+        raise PermissionError(folder)
+    return folder
+
+
+def entry_path(kind: str, key: object) -> Path | None:
+    """`key` is made of plain values, and names all that the content depends on."""
+    folder = cache_folder(kind)
+    return folder and folder / checksum(ascii(key).encode())
+
+
+def load(kind: str, key: object) -> bytes | None:
+    if (path := entry_path(kind, key)) is not None:
+        with suppress(OSError):
+            stored = path.read_bytes()
+            if stored[-SEAL_BYTES:] == seal(path, content := stored[:-SEAL_BYTES]):
+                return content
+    return None
+
+
+def store(kind: str, key: object, content: bytes) -> None:
+    if (path := entry_path(kind, key)) is not None:
+        with suppress(OSError), atomic_path(path) as temporary:
+            temporary.write_bytes(content + seal(path, content))
+
+
+def cached(kind: str, key: object, make: Callable[[], bytes]) -> bytes:
+    if (content := load(kind, key)) is None:
+        store(kind, key, content := make())
+    return content
+
+
+def seal(path: Path, content: bytes) -> bytes:
+    """What an entry ends in."""
+    return xxhash.xxh3_128_digest(content, xxhash.xxh3_64_intdigest(os.fsencode(path.name)))
+
+
+def source_digest() -> str:
+    """Of the whole package, for the keys of what its code makes: any file may bear on that."""
+    package = resources.files("maskloom")
+    return checksum(b"\0".join(_source_files(package)))
+
+
+def _source_files(folder: Any) -> Iterator[bytes]:
+    for entry in sorted(folder.iterdir(), key=lambda entry: entry.name):
+        if entry.name.endswith(".py"):
+            yield entry.read_bytes()
+        elif entry.name != "__pycache__" and entry.is_dir():
+            yield from _source_files(entry)
+
+
+SOURCE_DIGEST = source_digest()

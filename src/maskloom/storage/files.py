@@ -1,0 +1,122 @@
+"""Local files: memory maps, atomic writes, checksums, and the rules for a folder that is written to."""
+
+import ctypes
+import mmap
+import os
+import re
+import secrets
+import shutil
+import sys
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import xxhash
+
+from maskloom.errors import DataError, OptionError
+
+
+@contextmanager
+def atomic_path(path: Path) -> Iterator[Path]:
+    """A temporary name beside `path` that becomes `path` if the block ends well, and vanishes if not."""
+    temporary = path.with_name(f".{path.name}.{secrets.token_hex(6)}.tmp")
+    try:
+        yield temporary
+        os.replace(temporary, path)
+    finally:
+        temporary.unlink(missing_ok=True)
+
+
+def natural_key(path: object) -> list[Any]:
+    """Sorts `part-2` before `part-10`."""
+    parts = re.split(r"([0-9]+)", str(path))
+    return [(int(part), part) if index % 2 else part for index, part in enumerate(parts)]
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+@cache
+def _libc() -> ctypes.CDLL:
+    libc = ctypes.CDLL(None, use_errno=True)
+    libc.mmap.restype = ctypes.c_void_p
+    libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_int64]
+    libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
+    libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
+    return libc
+
+
+class _Mapping:
+    """Unmaps its pages when the last array that views them is gone."""
+
+    def __init__(self, descriptor: int, size: int) -> None:
+        address = _libc().mmap(None, size, mmap.PROT_READ, mmap.MAP_SHARED, descriptor, 0)
+        if address == ctypes.c_void_p(-1).value:
+            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+        self.__array_interface__ = {"shape": (size,), "typestr": "|u1", "data": (address, True), "version": 3}
+        # Not at exit: a prefetch thread may still be reading.
+        weakref.finalize(self, _libc().munmap, address, size).atexit = False
+
+
+def map_file(path: Path) -> np.ndarray:
+    """A file's bytes as a read-only uint8 array. Unlike `np.memmap`, it keeps no descriptor open."""
+    try:
+        with open(path, "rb") as file:
+            size = os.fstat(file.fileno()).st_size
+            if size == 0:
+                return np.frombuffer(b"", np.uint8)
+            if sys.platform == "win32":
+                return np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), np.uint8)
+            return np.asarray(_Mapping(file.fileno(), size))
+    except OSError as error:
+        raise DataError(f"{path}: can't be read ({error.strerror}). Check the path and its permissions.") from error
+
+
+def output_path(output: Any) -> Path:
+    if not isinstance(output, str | os.PathLike) or not os.fspath(output) or "://" in os.fspath(output):
+        raise OptionError(f"output={output!r} must be the path of a folder on a mounted file system.")
+    return Path(os.path.abspath(os.path.expanduser(output)))
+
+
+def names_in(folder: Path) -> set[str]:
+    """Without what the system itself leaves in an empty folder."""
+    return set(os.listdir(folder)) - {"lost+found", ".DS_Store"}
+
+
+def not_ours(folder: object, names: set[str], kind: str) -> DataError:
+    return DataError(
+        f"{folder}: holds files that are not {kind}, such as {min(names)!r}, and those are never overwritten. "
+        "Choose a new or empty folder."
+    )
+
+
+def checksum(data: Any) -> str:
+    return xxhash.xxh3_128_hexdigest(data)
+
+
+def file_checksum(path: Path) -> str:
+    state = xxhash.xxh3_128()
+    with open(path, "rb", buffering=0) as file:
+        while data := file.read(1 << 18):
+            state.update(data)
+    return state.hexdigest()
+
+
+def write_file(path: Path, data: bytes) -> None:
+    with atomic_path(path) as temporary, open(temporary, "wb") as file:
+        file.write(data)
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def remove(path: Path) -> None:
+    if not path.is_dir():
+        with suppress(OSError):
+            path.unlink()
+    for _ in range(3):  # a task of a killed build may still be adding its file
+        shutil.rmtree(path, ignore_errors=True)

@@ -1,0 +1,103 @@
+"""Parquet and Arrow."""
+
+import shutil
+import tempfile
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack
+from typing import IO, Any
+
+from maskloom.errors import InputError, import_extra
+from maskloom.storage.streams import Peeked
+from maskloom.text.excerpts import Excerpt, Packer
+from maskloom.text.fields import matching, missing_field, not_text, plain_id
+from maskloom.text.reading import BadRecord, Reading
+
+_ROWS_AT_ONCE = 256
+
+
+def column_excerpts(
+    stream: Peeked, seekable: IO[bytes] | None, file: str, kind: str, reading: Reading, size: int
+) -> Iterator[Excerpt]:
+    """`seekable` is the same bytes as `stream`, where they can be had that way."""
+    arrow = import_extra("pyarrow", "pyarrow")
+    with ExitStack() as stack:
+        if seekable is None:
+            # Both formats keep their index at the end.
+            seekable = stack.enter_context(tempfile.TemporaryFile())
+            shutil.copyfileobj(stream, seekable)
+        seekable.seek(0)
+        try:
+            if kind == "parquet":
+                table = import_extra("pyarrow.parquet", "pyarrow").ParquetFile(
+                    seekable, buffer_size=1 << 20, pre_buffer=False, page_checksum_verification=True
+                )
+                wanted = sorted({path[0] for path in _paths(table.schema_arrow, file, reading)})
+                batches = table.iter_batches(_ROWS_AT_ONCE, columns=wanted, use_threads=False)
+            elif stream.head.startswith(b"ARROW1"):
+                reader = arrow.ipc.open_file(seekable)
+                batches = map(reader.get_batch, range(reader.num_record_batches))
+            else:
+                batches = arrow.ipc.open_stream(seekable)
+            yield from _batch_excerpts(batches, file, reading, size)
+        except arrow.ArrowException as error:
+            raise InputError(f"{file}: is damaged, or not {kind} ({error}). Copy or write it again.") from error
+
+
+def _paths(schema: Any, file: str, reading: Reading) -> list[list[str]]:
+    """The way to the text's column, then to the id's if there is one."""
+    paths = []
+    for field, option in ((reading.text_field, "--text-field"), (reading.id_field, "--id-field")):
+        if field is None:
+            continue
+        if not (path := _path(list(schema), field)):
+            nested = [f"{outer.name}.{inner.name}" for outer in schema for inner in _children(outer)]
+            raise InputError(f"{file}: {missing_field(field, schema.names + nested, option, 'this table').message}")
+        paths.append(path)
+    return paths
+
+
+def _children(column: Any) -> list[Any]:
+    return list(column.type) if str(column.type).startswith("struct<") else []
+
+
+def _path(columns: list[Any], field: str) -> list[str]:
+    names = [column.name for column in columns]
+    if len(found := matching(names, field)) == 1:
+        return found
+    outer, dot, inner = field.partition(".")
+    found = matching(names, outer)
+    rest = _path(_children(columns[names.index(found[0])]), inner) if dot and len(found) == 1 else []
+    return found + rest if rest else []
+
+
+def _values(batch: Any, path: list[str]) -> Any:
+    column = batch.column(path[0])
+    for name in path[1:]:
+        column = column.flatten()[column.type.get_field_index(name)]  # unlike `field`, keeps the outer nulls
+    return column.dictionary_decode() if hasattr(column, "dictionary_decode") else column
+
+
+def _batch_excerpts(batches: Iterable[Any], file: str, reading: Reading, size: int) -> Iterator[Excerpt]:
+    packer, number = Packer(file, reading, size, numbered=True), 0
+    for batch in batches:
+        batch.validate()
+        columns = [_values(batch, path) for path in _paths(batch.schema, file, reading)]
+        for first in range(0, len(batch), _ROWS_AT_ONCE):
+            texts, *ids = (column.slice(first, _ROWS_AT_ONCE) for column in columns)
+            if str(texts.type) in ("string", "large_string", "string_view"):
+                texts = texts.cast("large_binary")
+            identities = ids[0].to_pylist() if ids else [None] * len(texts)
+            for text, identity in zip(texts.to_pylist(), identities, strict=True):
+                number += 1
+                try:
+                    if not isinstance(text, bytes):
+                        raise not_text(text, reading)
+                    text.decode()
+                    packer.add(number, text, plain_id(identity))
+                except BadRecord as bad:
+                    packer.reject(number, bad)
+                except UnicodeDecodeError:
+                    packer.reject(number, BadRecord("bad encoding", "this text is not valid UTF-8. Repair it."))
+                if packer.full:
+                    yield packer.take()
+    yield packer.take()

@@ -1,0 +1,163 @@
+"""Excerpts: stretches of an input that can be parsed on their own, in any process."""
+
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import IO, Any
+
+import msgspec
+import numpy as np
+
+from maskloom.text.fields import Id, text_and_id
+from maskloom.text.reading import (
+    BadRecord,
+    Reading,
+    Skip,
+    document_too_long,
+    line_too_long,
+    lone_surrogate,
+    skip_or_fail,
+)
+
+RECORD_BYTES = 32
+"""What a record counts for beside its text, so that an excerpt of empty texts ends too."""
+
+
+@dataclass
+class Excerpt:
+    file: str | None
+    layout: str
+    """How `data` is parsed: "jsonl", "wikiextractor", "file", "line", "paragraph", or "records" for `Packed`."""
+    first_line: int
+    data: bytes
+    skips: list[Skip] = field(default_factory=list)
+    """Bad records met while cutting."""
+    notes: list[str] = field(default_factory=list)
+    """What was assumed about the file, for the account."""
+    progress: int = 0
+    """The bytes of input, as stored, that this excerpt stands for."""
+
+
+Packed = tuple[list[int], list[bytes], list[Id]]
+"""Lines, texts in UTF-8 and ids."""
+
+
+class Packer:
+    """Gathers the records of formats that can't be cut without parsing them."""
+
+    def __init__(self, file: str | None, reading: Reading, size: int, *, numbered: bool = False) -> None:
+        self.file, self.reading, self.size, self.numbered = file, reading, size, numbered
+        self._start()
+
+    def _start(self) -> None:
+        self._packed: Packed = [], [], []
+        self._skips: list[Skip] = []
+        self._room = self.size
+
+    @property
+    def full(self) -> bool:
+        return self._room <= 0
+
+    def add(self, line: int, text: bytes, identity: Id) -> None:
+        if len(text) > self.reading.max_document_bytes:
+            raise document_too_long(self.reading)
+        lines, texts, ids = self._packed
+        lines.append(line)
+        texts.append(text)
+        ids.append(identity)
+        self._room -= len(text) + RECORD_BYTES
+
+    def reject(self, line: int, bad: BadRecord) -> None:
+        self._skips.append(skip_or_fail(bad, self.file, line, self.reading, self.numbered))
+        self._room -= len(bad.message)
+
+    def take(self) -> Excerpt:
+        excerpt = Excerpt(self.file, "records", 0, msgspec.msgpack.encode(self._packed), self._skips)
+        self._start()
+        return excerpt
+
+
+def record_excerpts(records: Iterable[Any], file: str | None, reading: Reading, size: int) -> Iterator[Excerpt]:
+    """Excerpts from strings and mappings."""
+    packer = Packer(file, reading, size, numbered=True)
+    for number, record in enumerate(records, 1):
+        try:
+            text, identity = text_and_id(record, reading)
+            packer.add(number, text.encode(), identity)
+        except BadRecord as bad:
+            packer.reject(number, bad)
+        except UnicodeEncodeError:
+            packer.reject(number, lone_surrogate())
+        if packer.full:
+            yield packer.take()
+    yield packer.take()
+
+
+_ANY_LINE = re.compile(rb"^.*\n", re.MULTILINE)
+_LAST_LINE = {
+    "jsonl": _ANY_LINE,
+    "line": _ANY_LINE,
+    "paragraph": re.compile(rb"^[ \t\r]*\n", re.MULTILINE),
+    "wikiextractor": re.compile(rb"^</doc>[ \t\r]*\n", re.MULTILINE),
+}
+"""The line that ends a document."""
+_MARKUP_BYTES = 1 << 12
+"""Allowed for what surrounds a document. The exact limit is applied when it is parsed."""
+
+
+def file_excerpts(stream: IO[bytes], file: str, reading: Reading) -> Iterator[Excerpt]:
+    data = _read(stream, reading.max_document_bytes + 1)
+    if len(data) > reading.max_document_bytes:
+        raise document_too_long(reading)
+    yield Excerpt(file, "file", 1, data)
+
+
+def _read(stream: IO[bytes], size: int) -> bytes:
+    """In steps, because `read` allocates all that it is asked for."""
+    parts = []
+    while size > 0 and (part := stream.read(min(size, 1 << 17))):
+        parts.append(part)
+        size -= len(part)
+    return b"".join(parts)
+
+
+def line_excerpts(stream: IO[bytes], file: str, layout: str, reading: Reading, size: int) -> Iterator[Excerpt]:
+    """Excerpts of a little over `size` bytes that end where a document does."""
+    last_line = _LAST_LINE[layout]
+    limit = (reading.max_line_bytes if layout == "jsonl" else reading.max_document_bytes) + _MARKUP_BYTES
+    line = 1
+    while data := stream.read(size):
+        parts, current, room = [data], data[data.rfind(b"\n") + 1 :], limit
+        while room > 0 and (more := stream.readline(room)):
+            parts.append(more)
+            room -= len(more)
+            if more.endswith(b"\n") and (last_line is _ANY_LINE or last_line.match(current + more)):
+                room = limit
+                break
+            current = b""
+        if room > 0:
+            data = b"".join(parts)
+            del parts, more, current
+            yield Excerpt(file, layout, line, data)
+            line += _count_lines(data)
+            continue
+        whole = data[: max((found.end() for found in last_line.finditer(data)), default=0)]
+        bad = line_too_long(reading) if layout == "jsonl" else document_too_long(reading)
+        yield Excerpt(file, layout, line, whole, [skip_or_fail(bad, file, line + _count_lines(whole), reading)])
+        line += sum(map(_count_lines, parts)) + _discard(stream, last_line, parts[-1].endswith(b"\n"))
+
+
+def _count_lines(data: bytes) -> int:
+    return int(np.count_nonzero(np.frombuffer(data, np.uint8) == ord("\n")))  # several times as fast as bytes.count
+
+
+def _discard(stream: IO[bytes], last_line: re.Pattern[bytes], at_line_start: bool) -> int:
+    """Read to the end of the current document, and return how many lines ended."""
+    count = 0
+    while more := stream.readline(1 << 20):
+        ended = more.endswith(b"\n")
+        count += ended
+        if ended and (last_line is _ANY_LINE or (at_line_start and last_line.match(more))):
+            break
+        at_line_start = ended
+    return count

@@ -1,0 +1,101 @@
+"""Finding a tokenizer's definition: on the hub, in a folder, in a file or in a live object."""
+
+import codecs
+import json
+import os
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from maskloom.errors import InputError, OptionError
+from maskloom.tokenizer.vocab_file import wordpiece_definition
+
+Find = Callable[[str], Path | None]
+
+CONFIGS = ("tokenizer_config.json", "special_tokens_map.json", "config.json")
+_ACCEPTED = "a hub name, a folder, a tokenizer.json, a vocab.txt or a fast tokenizer object"
+
+
+class TokenizerFiles(NamedTuple):
+    name: str
+    json: str
+    configs: list[dict[str, Any]]
+    """What came with it that may name special tokens, the most trusted first."""
+    bare: bool = False
+    """It is only a vocabulary, so it says nothing of framing."""
+
+
+def read_tokenizer(source: Any) -> TokenizerFiles:
+    if not isinstance(source, str | os.PathLike):
+        return _read_live(source)
+    name = os.fsdecode(source)
+    path = Path(os.path.expanduser(name))
+    if name and os.path.isdir(path):
+        return _read_folder(name, _finder(path))
+    if name and os.path.exists(path):
+        return _read_file(name, path, _finder(path.parent))
+    is_hub_name = isinstance(source, str) and re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", name)
+    if not is_hub_name or name.endswith((".json", ".txt", ".model")):
+        raise InputError(f"tokenizer {name!r}: no such file or folder. Give {_ACCEPTED}.")
+    from maskloom.tokenizer.hub import HubRepository
+
+    return _read_folder(name, HubRepository(name).find)
+
+
+def _finder(folder: Path) -> Find:
+    return lambda file: folder / file if (folder / file).is_file() else None
+
+
+def _read_folder(name: str, find: Find) -> TokenizerFiles:
+    path = find("tokenizer.json") or find("vocab.txt")
+    if path is None:
+        raise InputError(
+            f"tokenizer {name!r}: found neither tokenizer.json nor vocab.txt there. Check the name, or load it with "
+            "transformers.AutoTokenizer and pass that object."
+        )
+    return _read_file(name, path, find)
+
+
+def _read_config(find: Find, file: str) -> dict[str, Any]:
+    path = find(file)
+    try:
+        config = json.loads(_read_text(path)) if path else {}
+    except (ValueError, RecursionError) as error:
+        # Any program may keep a config.json in a folder.
+        if file == "config.json":
+            return {}
+        raise InputError(f"{path}: not valid JSON ({error}). It describes the tokenizer: fix or remove it.") from None
+    return config if isinstance(config, dict) else {}
+
+
+def _read_text(path: Path) -> str:
+    try:
+        data = path.read_bytes()
+        return data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
+    except OSError as error:
+        raise InputError(f"{path}: can't be read ({error.strerror}). Check the path and its permissions.") from None
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise InputError(f"{path}:{line}: not UTF-8 text. A tokenizer is {_ACCEPTED}.") from None
+
+
+def _read_file(name: str, path: Path, find: Find) -> TokenizerFiles:
+    text = _read_text(path)
+    configs = [_read_config(find, file) for file in CONFIGS]
+    if path.suffix.lower() == ".json" or re.match(r'\s*\{\s*"\w+"\s*:', text):
+        return TokenizerFiles(name, text, configs)
+    definition = wordpiece_definition(path, text, configs, _read_config(find, "added_tokens.json"))
+    return TokenizerFiles(name, json.dumps(definition), configs, bare=True)
+
+
+def _read_live(source: Any) -> TokenizerFiles:
+    backend = getattr(source, "backend_tokenizer", source)
+    if not callable(getattr(backend, "to_str", None)):
+        raise OptionError(f"tokenizer: can't use an object of type {type(source).__name__}. Give {_ACCEPTED}.")
+    name = getattr(source, "name_or_path", "") or type(source).__name__
+    try:
+        text = backend.to_str()
+    except Exception as error:
+        raise InputError(f"tokenizer {name!r} can't be saved ({error}). Remove its parts written in Python.") from None
+    return TokenizerFiles(name, text, [dict(getattr(source, "special_tokens_map", {}))])

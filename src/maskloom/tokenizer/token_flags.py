@@ -1,0 +1,80 @@
+"""Word boundaries from ids alone.
+
+Each id has one byte of flags. Bits 0-2 are the classes that the token can continue, bits 4-6 the classes that can
+continue it: token b continues the word of token a exactly when `(flags[a] >> 4) & flags[b] & 7` is not zero.
+"""
+
+import re
+import unicodedata
+from collections.abc import Callable
+from functools import lru_cache
+
+import numpy as np
+
+from maskloom.kernels import ORDINARY
+from maskloom.storage import cache
+from maskloom.tokenizer.vocabulary import Vocabulary
+
+LETTER, DIGIT, SYMBOL = 1, 2, 4
+ANY = LETTER | DIGIT | SYMBOL
+
+_SYMBOL_BLOCKS = (b"\xc2", b"\xe2", b"\xe3\x80", b"\xef\xbc", b"\xf0\x9f")
+_RESERVED = re.compile(r"\[unused\d+\]|<unused\d+>|madeupword\d+|<\|reserved_\w+\|>|<extra_id_\d+>")
+
+_WORTH_CACHING = 10_000
+"""Tokens. A large vocabulary takes a second to go through."""
+
+
+def token_tables(
+    digest: str, vocab_size: int, special_ids: frozenset[int], read: Callable[[], Vocabulary]
+) -> tuple[np.ndarray, np.ndarray]:
+    """The flags and the replacement ids."""
+
+    def make() -> bytes:
+        return token_flags(read(), special_ids).tobytes() + replaceable(read(), special_ids).tobytes()
+
+    key = cache.SOURCE_DIGEST, digest, vocab_size, sorted(special_ids)
+    tables = cache.cached("tokens", key, make) if vocab_size >= _WORTH_CACHING else make()
+    flags, usable = np.frombuffer(tables, np.uint8).reshape(2, -1)
+    return flags.copy(), np.flatnonzero(usable).astype(np.int32)
+
+
+def token_flags(vocabulary: Vocabulary, special_ids: frozenset[int]) -> np.ndarray:
+    """uint8 [vocab_size]."""
+    if vocabulary.suffix:
+        pairs = [(ANY, 0 if surface.endswith(b" ") else ANY) for surface in vocabulary.surfaces]
+    elif vocabulary.byte_level and not vocabulary.prefix:
+        pairs = list(map(_byte_classes, vocabulary.surfaces))
+    else:
+        pairs = [(ANY * (not text[:1].isspace()), ANY * (text[-1:] != b"\n")) for text in vocabulary.surfaces]
+    flags = np.array([ORDINARY | head | tail << 4 for head, tail in pairs], np.uint8)
+    flags[list(vocabulary.added)] = ORDINARY
+    flags[list(special_ids)] = 0
+    return flags
+
+
+def _byte_classes(surface: bytes) -> tuple[int, int]:
+    """A token may hold part of a character. Such an end fits anything, which keeps a character's bytes together."""
+    text = surface.decode(errors="surrogateescape")
+    if not text:
+        return 0, 0
+    head = _class(text[0])
+    if head == ANY and surface[0] >= 0xC0:
+        head = SYMBOL if surface.startswith(_SYMBOL_BLOCKS) else LETTER
+    # A space that no token has together with the next letter still belongs to that letter's word.
+    return head, ANY if text == " " else _class(text[-1])
+
+
+@lru_cache(None)
+def _class(character: str) -> int:
+    category = unicodedata.category(character)
+    if category == "Cs":
+        return ANY
+    return 0 if character.isspace() else LETTER if category[0] in "LM" else DIGIT if category[0] == "N" else SYMBOL
+
+
+def replaceable(vocabulary: Vocabulary, special_ids: frozenset[int]) -> np.ndarray:
+    """bool [vocab_size]: the ids that a model meets in text, and so can't tell for a random replacement at sight."""
+    usable = np.array([piece != "" and not _RESERVED.fullmatch(piece) for piece in vocabulary.pieces])
+    usable[list(special_ids)] = False
+    return usable
