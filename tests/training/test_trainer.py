@@ -1,11 +1,18 @@
 import json
 import math
+import runpy
+import sys
+import warnings
+from types import SimpleNamespace
 
 import pytest
 import torch
 import transformers
+from accelerate.utils.deepspeed import HfDeepSpeedConfig
+from transformers.integrations import deepspeed
 
 import maskloom as ml
+from maskloom.hf.trainer import _OVERRIDDEN
 from tests import toy
 from tests.training import runs
 from tests.training.runs import STEPS, StopAt, corpus, in_steps, make_loader, make_model, make_trainer, weights
@@ -214,3 +221,262 @@ def test_a_mix_is_refused_for_validation_and_a_collator_is_reported(tmp_path):
         make_trainer(tmp_path, make_model(), None).evaluate(make_loader(4, mix()))
     with pytest.warns(ml.DataWarning, match="data_collator is not applied"):
         train(tmp_path, make_loader(4), max_steps=1, extras={"data_collator": list})
+
+
+# nn.DataParallel
+
+
+class CpuDataParallel(torch.nn.DataParallel):
+    """Torch's own forward, scatter and gather. Only the copies between devices are replaced."""
+
+    replicas = 4
+
+    def __init__(self, module):
+        torch.nn.Module.__init__(self)
+        self.module, self.dim, self.device_ids = module, 0, list(range(self.replicas))
+        self.output_device = self.src_device_obj = torch.device("cpu")
+
+    def replicate(self, module, device_ids):
+        return [module] * len(device_ids)
+
+    def parallel_apply(self, replicas, inputs, kwargs):
+        return [replica(*own, **named) for replica, own, named in zip(replicas, inputs, kwargs, strict=True)]
+
+
+@pytest.fixture
+def four_gpus(monkeypatch):
+    scatter = SimpleNamespace(apply=lambda devices, _, dim, array: array.chunk(len(devices), dim))
+    gather = SimpleNamespace(apply=lambda _, dim, *arrays: torch.cat(torch.atleast_1d(arrays), dim))
+    monkeypatch.setattr("torch.nn.parallel.scatter_gather.Scatter", scatter)
+    monkeypatch.setattr("torch.nn.parallel.scatter_gather.Gather", gather)
+    monkeypatch.setattr(torch.nn, "DataParallel", CpuDataParallel)
+    monkeypatch.setattr(transformers.TrainingArguments, "n_gpu", CpuDataParallel.replicas)
+
+
+def bert_pairs():
+    return make_model(kind=transformers.BertForPreTraining), {"rows": ml.Pairs()}
+
+
+def albert_pairs():
+    config = transformers.AlbertConfig(vocab_size=256, embedding_size=8, classifier_dropout_prob=0.0, **runs.SIZES)
+    return transformers.AlbertForPreTraining(config), {"rows": ml.Pairs(), "layout": ml.layouts.HuggingFace(config)}
+
+
+def packed_bert():
+    model = make_model()
+    return model, {"rows": ml.Sentences(pack=True), "layout": ml.layouts.HuggingFace(model.config)}
+
+
+def check_against_one_device(folder, make, filler, **options):
+    """One batch of all the rows, and `filler` more."""
+
+    def fresh():
+        torch.manual_seed(0)
+        return make()
+
+    model, recipe = fresh()
+    data = toy.sample(3) if "pairs" in make.__name__ else corpus(9)
+    rows = make_loader(1, data, **recipe).num_rows
+    loss = model(**make_loader(rows, data, **{**recipe, "framework": "torch"}).batch_at(0)).loss
+    loss.backward()
+    torch.optim.SGD(model.parameters(), lr=1.0).step()
+    loader, ours = make_loader(rows + filler, data, last="pad", **recipe), fresh()[0]
+    plain = {"optim": "sgd", "learning_rate": 1.0, "max_grad_norm": 0, "gradient_accumulation_steps": 1}
+    trainer = make_trainer(folder, ours, loader, max_steps=1, **plain, **options)
+    assert trainer.evaluate(loader)["eval_loss"] == pytest.approx(loss.item(), rel=1e-5)
+    assert trainer.train().training_loss == pytest.approx(loss.item(), rel=1e-5)
+    assert isinstance(trainer.model_wrapped, torch.nn.DataParallel)
+    assert weights(ours) == pytest.approx(weights(model), abs=1e-4)
+
+
+REPLICATED = [bert, bert_pairs, albert_pairs, packed_bert, packed_modernbert, packed_gpt2, plain_gpt2]
+
+
+@pytest.mark.parametrize("filler", [0, 13])
+@pytest.mark.parametrize("make", REPLICATED)
+def test_replicas_give_the_loss_and_gradients_of_one_device(tmp_path, four_gpus, make, filler):
+    check_against_one_device(tmp_path, make, filler)
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+@pytest.mark.parametrize("make", REPLICATED)
+def test_replicas_on_gpus_give_the_loss_and_gradients_of_one_device(tmp_path, make):
+    check_against_one_device(tmp_path, make, 13, use_cpu=False)
+
+
+@pytest.mark.parametrize("batch_size", [2, 5, 12])
+def test_replicas_evaluate_every_row_when_there_are_fewer_rows_than_replicas(tmp_path, four_gpus, batch_size):
+    whole = make_loader(13, corpus(13)).batch_at(0)
+    expected = {"loss": make_model()(**whole).loss.item(), "rows": 13, "targets": (whole["labels"] >= 0).sum().item()}
+    assert runs.validate(tmp_path, batch_size)[0] == pytest.approx(expected)
+
+
+def test_replicas_weigh_accumulated_batches_and_a_users_own_loss(tmp_path, request):
+    def function(outputs, labels, num_items_in_batch):
+        logits = outputs.logits.flatten(0, 1)
+        return torch.nn.functional.cross_entropy(logits, labels.flatten(), reduction="sum") / num_items_in_batch
+
+    class Own(ml.hf.Trainer):
+        def compute_loss(self, model, inputs, **_):
+            return model(**inputs, return_dict=False)[0]
+
+    def step(**options):
+        torch.manual_seed(0)
+        model = transformers.BertForMaskedLM(make_model().config)
+        return runs.one_sgd_step(tmp_path, make_loader(6), model, **options)
+
+    plain, smoothed = step(), step(label_smoothing_factor=0.1)
+    request.getfixturevalue("four_gpus")
+    for options in ({}, {"kind": Own}, {"extras": {"compute_loss_func": function}}):
+        assert step(**options) == pytest.approx(plain, abs=1e-5)
+    assert step(label_smoothing_factor=0.1) == pytest.approx(smoothed, abs=1e-5)
+
+
+def test_replicas_share_the_loaders_batch_in_logs_and_metrics(tmp_path, four_gpus):
+    extras = {"compute_metrics": lambda prediction: {"losses": len(prediction.losses)}}
+    _, trainer = train(tmp_path, make_loader(8), max_steps=1, extras=extras, include_for_metrics=["loss"])
+    args = trainer.args
+    assert (args.per_device_train_batch_size, args.train_batch_size, trainer.state.train_batch_size) == (2, 8, 8)
+    assert trainer.get_total_train_batch_size(args) == 16
+    with pytest.raises(ml.OptionError, match="multiple of the 4 GPUs"):
+        trainer.evaluate(make_loader(5, corpus(13)))
+    metrics = trainer.evaluate(make_loader(4, corpus(13)))
+    assert (metrics["eval_losses"], args.eval_batch_size) == (13, 4)
+    assert metrics["eval_samples_per_second"] / metrics["eval_steps_per_second"] == pytest.approx(13 / 4, rel=0.02)
+
+
+def test_batches_that_replicas_cannot_split_are_refused_with_how_to_launch(tmp_path, four_gpus):
+    flash = SimpleNamespace(model_type="bert", _attn_implementation="flash_attention_2")
+    for layout in ("varlen", ml.layouts.HuggingFace(flash)):
+        loader = make_loader(4, rows=ml.Sentences(pack=True), layout=layout)
+        trainer = make_trainer(tmp_path, make_model(), loader, validation=loader)
+        for run in (trainer.train, trainer.evaluate):
+            with pytest.raises(ml.OptionError, match=r"cu_seq_lens_q.*torchrun.*CUDA_VISIBLE_DEVICES"):
+                run()
+
+
+def test_losses_that_replicas_cannot_weigh_are_refused(tmp_path, four_gpus):
+    class Tuples(ml.hf.Trainer):
+        def compute_loss(self, model, inputs, **_):
+            return model(**inputs, return_dict=False)[0]
+
+    class Scaled(ml.hf.Trainer):
+        loss_is_scaled_for_ga = True
+
+    model, recipe = bert_pairs()
+    with pytest.raises(ml.OptionError, match=r"seq_relationship_logits.*torchrun"):
+        make_trainer(tmp_path, model, make_loader(4, toy.sample(8), **recipe), kind=Tuples).train()
+    with pytest.raises(ml.OptionError, match=r"num_items_in_batch.*torchrun"):
+        train(tmp_path, make_loader(4), kind=Scaled)
+
+
+# Versions of transformers
+
+
+def test_transformers_4_is_refused_by_its_version(monkeypatch):
+    monkeypatch.setattr("transformers.__version__", "4.57.1")
+    monkeypatch.setitem(sys.modules, "maskloom.hf.trainer", None)  # importing it would fail in another way
+    with pytest.raises(ml.Error, match=r"needs transformers 5, and 4\.57\.1 is installed"):
+        runpy.run_path(ml.hf.__file__)
+
+
+def test_an_overridden_method_that_has_gone_is_an_error(tmp_path, monkeypatch):
+    base = ml.hf.Trainer.__base__
+    overridden = {name for name in vars(ml.hf.Trainer) if name in vars(base) and not name.startswith("__")}
+    assert overridden == set(_OVERRIDDEN)
+    for name in overridden:
+        with monkeypatch.context() as patch:
+            patch.delattr(base, name)
+            with pytest.raises(ml.Error, match=f"has no {name},"):
+                ml.hf.Trainer()
+
+
+# DeepSpeed
+
+
+@pytest.fixture
+def deepspeed_config(monkeypatch):
+    class Config(deepspeed.HfTrainerDeepSpeedConfig, HfDeepSpeedConfig):
+        """Transformers gives its class this base only where DeepSpeed is installed."""
+
+    monkeypatch.setattr(deepspeed, "dep_version_check", lambda _: None)
+    yield Config
+    deepspeed.unset_hf_deepspeed_config()
+
+
+@pytest.mark.parametrize(("micro", "step"), [("auto", "auto"), (3, "auto"), (3, 6), (8, "auto")])
+def test_deepspeeds_sizes_are_the_loaders(tmp_path, deepspeed_config, micro, step):
+    args = transformers.TrainingArguments(tmp_path, gradient_accumulation_steps=2, use_cpu=True, report_to="none")
+    # What TrainingArguments does with deepspeed=, short of the plugin that needs DeepSpeed itself.
+    args.deepspeed = {"train_micro_batch_size_per_gpu": micro, "train_batch_size": step}
+    args.hf_deepspeed_config = config = deepspeed_config(args.deepspeed)
+    config.trainer_config_process(args)
+    model = ml.hf.Trainer(make_model(), args, train_dataset=make_loader(3)).model
+    if micro == 8:
+        with pytest.raises(ValueError, match=r"per_gpu=8 vs .*loader's batch_size\)=3"):
+            config.trainer_config_finalize(args, model, 1)
+    else:
+        config.trainer_config_finalize(args, model, 1)
+        assert (config.config["train_micro_batch_size_per_gpu"], config.config["train_batch_size"]) == (3, 6)
+
+
+def test_a_launchers_deepspeed_config_is_resolved_with_the_loaders_size(tmp_path, deepspeed_config, monkeypatch):
+    config = deepspeed_config({"train_micro_batch_size_per_gpu": "auto", "train_batch_size": "auto"})
+    create = transformers.Trainer.create_accelerator_and_postprocess
+
+    def create_and_resolve(trainer):
+        create(trainer)
+        config.trainer_config_process(trainer.args)
+
+    monkeypatch.setattr(transformers.Trainer, "create_accelerator_and_postprocess", create_and_resolve)
+    make_trainer(tmp_path, make_model(), make_loader(3))
+    assert (config.config["train_micro_batch_size_per_gpu"], config.config["train_batch_size"]) == (3, 6)
+
+
+# The saved tokenizer
+
+
+def test_checkpoints_and_saved_models_fill_masks_in_a_pipeline(tmp_path):
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", ml.DataWarning)
+        model, trainer = train(tmp_path, make_loader(4), max_steps=1, **EVERY_STEP)
+    trainer.save_model()
+    assert trainer.data_collator is transformers.default_data_collator
+    ids = torch.tensor([[toy.CLS, 7, 205, toy.MASK, toy.SEP]])
+    model = transformers.BertForMaskedLM.from_pretrained(tmp_path)
+    best = model(ids).logits[0, 3].topk(5).indices.tolist()
+    for folder in (tmp_path, tmp_path / "checkpoint-1"):
+        answers = transformers.pipeline("fill-mask", str(folder), device="cpu")("w7p205 [MASK]")
+        assert [(answer["token"], answer["token_str"]) for answer in answers] == [
+            (id, toy.VOCABULARY[id]) for id in best
+        ]
+        assert ml.Tokenizer(folder) == toy.tokenizer()
+
+
+def roberta():
+    config = transformers.RobertaConfig(vocab_size=256, max_position_embeddings=34, pad_token_id=1, **runs.SIZES)
+    return transformers.RobertaForMaskedLM(config), {}
+
+
+@pytest.mark.parametrize(("make", "longest"), [(bert, 32), (roberta, 32), (plain_gpt2, 1024)])
+def test_the_saved_tokenizer_cuts_text_to_what_the_model_takes(tmp_path, make, longest):
+    model, recipe = make()
+    make_trainer(tmp_path, model, make_loader(4, **recipe)).save_model()
+    inputs = transformers.AutoTokenizer.from_pretrained(tmp_path)("w9 " * 2000, truncation=True, return_tensors="pt")
+    assert model.eval()(**inputs).logits.shape[1] == longest
+    assert ("token_type_ids" in inputs) == (make is not plain_gpt2)
+
+
+def test_a_users_tokenizer_is_kept_and_one_of_another_vocabulary_is_replaced(tmp_path):
+    def save(folder, **extras):
+        make_trainer(tmp_path, make_model(), make_loader(4), extras=extras).save_model(tmp_path / folder)
+        return transformers.AutoTokenizer.from_pretrained(tmp_path / folder)
+
+    own = save("first")
+    own.model_max_length = 7
+    assert save("given", processing_class=own).model_max_length == 7
+    own.save_pretrained(tmp_path / "there")
+    assert save("there").model_max_length == 7
+    path = tmp_path / "there" / "tokenizer.json"
+    path.write_text(path.read_text().replace('"w9"', '"other"'))
+    assert save("there").tokenize("w9") == ["w9"]

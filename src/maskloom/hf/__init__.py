@@ -1,9 +1,15 @@
 """Hugging Face's Trainer, for maskloom's loaders."""
 
-from maskloom.errors import import_extra
+from maskloom.errors import MissingExtraError, import_extra
 
-for _module in ("torch", "accelerate", "transformers"):
+for _module in ("torch", "accelerate"):
     import_extra(_module, "hf")
+
+_version = import_extra("transformers", "hf").__version__
+if int(_version.split(".")[0]) < 5:
+    raise MissingExtraError(
+        f'ml.hf needs transformers 5, and {_version} is installed. In a checkout of maskloom, run: pip install ".[hf]"'
+    )
 
 from maskloom.hf.trainer import Trainer  # noqa: E402
 

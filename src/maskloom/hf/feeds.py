@@ -16,9 +16,15 @@ from maskloom.loader import Loader
 from maskloom.loader.steps import batches_left, plan_steps
 
 
+def count_targets(labels: torch.Tensor, causal: bool) -> torch.Tensor:
+    """A causal model predicts nothing for a row's first place."""
+    return ((labels[:, 1:] if causal else labels) != IGNORE).sum()
+
+
 class CountedBatch(dict[str, Any]):
     targets: torch.Tensor
     """How many tokens the loss is a mean over."""
+    causal: bool
     share: torch.Tensor
     """Its weight in its optimizer step."""
 
@@ -35,8 +41,8 @@ class Feed:
                 batch = CountedBatch(from_numpy(arrays) if self.loader.framework == "numpy" else arrays)
                 if "labels" not in batch:
                     raise OptionError(f'Trainer needs `labels`, and these batches have {list(batch)}. Use layout="hf".')
-                # A causal model predicts nothing for a row's first place.
-                batch.targets = (batch["labels"][:, int(self.loader.shape.causal) :] != IGNORE).sum()
+                batch.causal = self.loader.shape.causal
+                batch.targets = count_targets(batch["labels"], batch.causal)
                 yield batch
 
 

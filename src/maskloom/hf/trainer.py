@@ -3,20 +3,41 @@
 import math
 import warnings
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
+from accelerate.utils.deepspeed import HfDeepSpeedConfig
 from transformers.trainer import TRAINER_STATE_NAME
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
-from maskloom.errors import DataWarning, OptionError
+from maskloom.errors import DataWarning, MissingExtraError, OptionError
 from maskloom.hf import checkpoints
 from maskloom.hf.feeds import CountedBatch, EvaluationFeed, Feed, TrainingFeed
+from maskloom.hf.replicas import PAIR_LOGITS, whole_batch_loss
+from maskloom.hf.saved_tokenizer import save_tokenizer
 from maskloom.loader import Loader
 
-_PAIR_LABELS = {"next_sentence_label", "sentence_order_label"}
+_PAIR_LABELS = set(PAIR_LOGITS)
+# If the base class lost one of these, ours would never be called, and a run would go on wrongly without a word.
+_OVERRIDDEN = (
+    "_get_dataloader",
+    "_get_num_items_in_batch",
+    "_init_training_state",
+    "_inner_training_loop",
+    "_save_checkpoint",
+    "create_accelerator_and_postprocess",
+    "evaluation_loop",
+    "get_batch_samples",
+    "get_resumed_dataloader",
+    "num_examples",
+    "prediction_step",
+    "save_model",
+    "set_initial_training_values",
+    "training_step",
+)
 
 
 class Trainer(transformers.Trainer):
@@ -31,7 +52,46 @@ class Trainer(transformers.Trainer):
     _step_begun: tuple[int, dict[str, Any]] | None = None
     _loss_sums: Any = 0
 
+    def __init__(
+        self,
+        model: Any = None,
+        args: Any = None,
+        data_collator: Any = None,
+        train_dataset: Any = None,
+        *arguments: Any,
+        **options: Any,
+    ) -> None:
+        if missing := [name for name in _OVERRIDDEN if not hasattr(transformers.Trainer, name)]:
+            raise MissingExtraError(
+                f"the Trainer of transformers {transformers.__version__} has no {', '.join(missing)}, which "
+                'ml.hf.Trainer relies on. Install a version that it knows: pip install "transformers==5.27.*"'
+            )
+        self.train_dataset = train_dataset  # the base class sets it only after it has made the accelerator
+        super().__init__(model, args, data_collator, train_dataset, *arguments, **options)
+
     # Taking loaders
+
+    def create_accelerator_and_postprocess(self) -> None:
+        # Under `accelerate launch`, this is where DeepSpeed's "auto" sizes are resolved.
+        if isinstance(self.train_dataset, Loader):
+            self._take_batch_size(self.train_dataset)
+        super().create_accelerator_and_postprocess()
+
+    def _rows_per_device(self, loader: Loader) -> int:
+        return math.ceil(loader.batch_size / max(self.args.n_gpu, 1))
+
+    def _take_batch_size(self, loader: Loader) -> None:
+        args: Any = self.args
+        self._train_batch_size = loader.batch_size
+        args.per_device_train_batch_size = rows = self._rows_per_device(loader)
+        if args.deepspeed:  # TrainingArguments has already filled in and checked these, with its own batch size
+            written, resolved = HfDeepSpeedConfig(args.deepspeed).config, args.hf_deepspeed_config
+            resolved.mismatches = [line for line in resolved.mismatches if "batch_size" not in line]
+            step_rows = rows * args.world_size * args.gradient_accumulation_steps
+            for key, size in {"train_micro_batch_size_per_gpu": rows, "train_batch_size": step_rows}.items():
+                if key in written:
+                    resolved.config[key] = written[key]
+                    resolved.fill_match(key, size, "(from the loader's batch_size)")
 
     def _get_dataloader(self, dataset: Any, description: str, *arguments: Any, **options: Any) -> Any:
         if not isinstance(dataset, Loader):
@@ -40,7 +100,12 @@ class Trainer(transformers.Trainer):
         if options.get("is_training"):
             accumulation = self.args.gradient_accumulation_steps
             return TrainingFeed(dataset, accumulation, 0) if self._feed is None else self._feed
-        self.args.per_device_eval_batch_size = dataset.batch_size
+        self.args.per_device_eval_batch_size = self._rows_per_device(dataset)
+        if "loss" in self.args.include_for_metrics and self.args.eval_batch_size != dataset.batch_size:
+            raise OptionError(
+                f"include_for_metrics would give {self.args.eval_batch_size} losses for a batch of "
+                f"{dataset.batch_size} rows. Make the loader's batch_size a multiple of the {self.args.n_gpu} GPUs."
+            )
         return EvaluationFeed(dataset)
 
     def _check_loader(self, loader: Loader) -> None:
@@ -74,7 +139,7 @@ class Trainer(transformers.Trainer):
         if self.args.auto_find_batch_size:
             raise OptionError("auto_find_batch_size can't change a loader's batch_size. Leave it out.")
         self._check_loader(loader)
-        self._train_batch_size = self.args.per_device_train_batch_size = loader.batch_size
+        self._take_batch_size(loader)
         if options.get("trial") is not None:  # trials are compared, so each gets the same rows
             self._state_before_trials = self._state_before_trials or loader.state_dict()
             loader.load_state_dict(self._state_before_trials)
@@ -120,6 +185,15 @@ class Trainer(transformers.Trainer):
             checkpoints.write_state(Path(self._get_output_dir(trial), f"{PREFIX_CHECKPOINT_DIR}-{step}"), state)
         super()._save_checkpoint(model, trial)
 
+    def save_model(self, output_dir: str | None = None, *arguments: Any, **options: Any) -> None:
+        # Not as `processing_class`, which would choose the collator and rewrite the model's special token ids.
+        given = self.processing_class is not None or getattr(self.data_collator, "tokenizer", None) is not None
+        loader = self.train_dataset if self.train_dataset is not None else self.eval_dataset
+        if isinstance(loader, Loader) and loader.tokenizer is not None and not given and self.args.should_save:
+            folder: Any = self.args.output_dir if output_dir is None else output_dir
+            save_tokenizer(Path(folder), loader.tokenizer, self.model, loader.seq_len)
+        super().save_model(output_dir, *arguments, **options)  # last, since it may push the folder to the Hub
+
     # Weighing losses. Many models, BERT among them, accept num_items_in_batch and ignore it. So we ask each model
     # for its plain mean, and weigh that.
 
@@ -130,7 +204,23 @@ class Trainer(transformers.Trainer):
     def _get_num_items_in_batch(self, batch_samples: list[Any], device: Any) -> Any:
         if batch_samples and self._weighs(batch_samples[0]):
             return None
+        if batch_samples and isinstance(batch_samples[0], CountedBatch) and self.args.n_gpu > 1:
+            # The base class gives a count for each replica, but the loss is of the whole batch.
+            return torch.stack([batch.targets for batch in batch_samples]).sum().to(device)
         return super()._get_num_items_in_batch(batch_samples, device)
+
+    @contextmanager
+    def _as_on_one_device(self, model: Any, batch: Any) -> Iterator[None]:
+        if not (isinstance(batch, CountedBatch) and isinstance(model, torch.nn.DataParallel) and model.device_ids[1:]):
+            yield
+            return
+        # With this on, the base class multiplies a compute_loss_func's result by the number of replicas.
+        averages, self.args.average_tokens_across_devices = self.args.average_tokens_across_devices, False
+        try:
+            with whole_batch_loss(model, batch.causal, self.label_names):
+                yield
+        finally:
+            self.args.average_tokens_across_devices = averages
 
     def get_batch_samples(self, epoch_iterator: Iterator[Any], num_batches: int, device: Any) -> tuple[list[Any], Any]:
         if self._feed is not None:
@@ -151,10 +241,12 @@ class Trainer(transformers.Trainer):
             for name in {"labels", *_PAIR_LABELS} & inputs.keys():
                 last = inputs[name].view(-1)[-1:]
                 last.masked_fill_(inputs.targets == 0, 0)
-        return super().training_step(model, inputs, num_items_in_batch)
+        with self._as_on_one_device(model, inputs):
+            return super().training_step(model, inputs, num_items_in_batch)
 
     def prediction_step(self, model: Any, inputs: Any, *arguments: Any, **options: Any) -> Any:
-        loss, logits, labels = super().prediction_step(model, inputs, *arguments, **options)
+        with self._as_on_one_device(model, inputs):
+            loss, logits, labels = super().prediction_step(model, inputs, *arguments, **options)
         if isinstance(inputs, CountedBatch) and loss is not None:
             targets = inputs.targets.to(loss.device).float()
             if not self._weighs(inputs):  # then the loss is a share of all the ranks' mean

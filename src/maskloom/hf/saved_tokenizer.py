@@ -1,0 +1,34 @@
+"""Writes a loader's tokenizer beside a model, for `AutoTokenizer` and `pipeline`."""
+
+import json
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from maskloom.errors import Error
+from maskloom.tokenizer.tokenizer import Tokenizer, same_vocabulary
+
+
+def save_tokenizer(folder: Path, tokenizer: Tokenizer, model: Any, seq_len: int) -> None:
+    """A tokenizer of the same vocabulary that is already there stays: it may have the user's own additions."""
+    if (folder / "tokenizer_config.json").exists():
+        with suppress(Error):
+            if same_vocabulary(tokenizer, Tokenizer(folder), may_add=True):
+                return
+    config = getattr(model, "config", None)
+    config = config.get_text_config() if config is not None and hasattr(config, "get_text_config") else config
+    settings = {**tokenizer.config(), "model_max_length": _longest_input(model, config) or seq_len}
+    if not getattr(config, "type_vocab_size", 0):  # GPT-2 would take token types for words, and add their embeddings
+        settings["model_input_names"] = ["input_ids", "attention_mask"]
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "tokenizer.json").write_text(tokenizer.json, encoding="utf-8")
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings, indent=2) + "\n", encoding="utf-8")
+
+
+def _longest_input(model: Any, config: Any) -> int:
+    """0 if the model states no limit."""
+    places = max(getattr(config, "max_position_embeddings", None) or 0, 0)
+    for name, module in model.named_modules():
+        if places and name.endswith("position_embeddings") and getattr(module, "padding_idx", None) is not None:
+            return int(places - module.padding_idx - 1)  # RoBERTa and its kin number positions from after the pad id
+    return places
