@@ -3,6 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from maskloom.__about__ import __version__ as __version__
 from maskloom.errors import DataError, DataWarning, Error, InputError, MissingExtraError, OptionError, StateError
 
 if TYPE_CHECKING:
@@ -18,8 +19,6 @@ if TYPE_CHECKING:
     from maskloom.objectives import MLM, Causal, Custom, Ramp
     from maskloom.rows import Chunks, Pairs, Sentences
     from maskloom.tokenizer import Tokenizer
-
-__version__ = "0.1.0"
 
 # Loaded on first use, so that importing the package costs neither NumPy nor Numba.
 _HOMES = {

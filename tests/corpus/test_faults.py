@@ -1,8 +1,10 @@
 """Builds that are killed, starved of disk or raced all end in the bytes of an unbroken one."""
 
+import multiprocessing
 import os
 import resource
 import shutil
+import signal
 import subprocess
 import sys
 import time
@@ -13,7 +15,6 @@ import psutil
 import pytest
 
 import maskloom as ml
-from maskloom.building import pool
 from maskloom.building.fragments import BuildFolder
 from maskloom.building.shard_writer import ShardWriter
 from maskloom.corpus.stored import open_corpus, verify_corpus
@@ -39,13 +40,13 @@ def unbroken(tmp_path):
     return contents(tmp_path / "unbroken")
 
 
-def start_script(tmp_path, inputs, workers):
+def start_script(tmp_path, inputs, workers, **options):
     """A user's script, with no `__main__` guard."""
     script = tmp_path / "script.py"
     if not script.exists():
         script.write_text(SCRIPT)
     command = [sys.executable, script, inputs, tmp_path / "out", tmp_path / "unbroken", str(workers)]
-    return subprocess.Popen(command, stdout=subprocess.PIPE, text=True)
+    return subprocess.Popen(command, stdout=subprocess.PIPE, text=True, **options)
 
 
 def wait_for(condition):
@@ -148,42 +149,64 @@ def test_a_failing_write_is_an_error_and_a_rerun_finishes(tmp_path, room, failin
     assert contents(run(tmp_path / "out").path) == contents(run(tmp_path / "unbroken").path)
 
 
-def test_a_killed_worker_is_replaced(tmp_path, monkeypatch):
-    started, process = [], pool.Pool._process
-    monkeypatch.setattr(pool.Pool, "_process", lambda self: started.append(found := process(self)) or found)
+def workers_of(pid):
+    return [child for child in psutil.Process(pid).children() if not has_ended(child) and is_worker(child)]
+
+
+def is_worker(process):
+    return "--process-name" in process.cmdline()
+
+
+def test_a_killed_worker_is_replaced(tmp_path):
+    seen = []
 
     def texts():
         yield from TEXTS[:200]
-        started[-1].kill()
+        seen.extend(workers_of(os.getpid()))
+        assert [worker.environ()["RAYON_NUM_THREADS"] for worker in seen] == ["1", "1"]
+        seen[0].kill()
         yield from TEXTS[200:]
+        assert len(set(workers_of(os.getpid())) - set(seen)) == 2
 
     build(texts(), tmp_path / "out", workers=2)
     build(TEXTS, tmp_path / "unbroken")
     assert contents(tmp_path / "out") == contents(tmp_path / "unbroken")
-    assert len(set(started)) == 3
-    assert all(worker.poll() is not None for worker in started)
+    assert workers_of(os.getpid()) == []
 
 
-def test_a_task_that_kills_every_worker_is_an_error():
-    workers = pool.Pool(1)
-    with pytest.raises(ml.Error, match="a worker died"):
-        workers.submit(partial(os._exit, 9)).result()
-    workers.close()
+def test_a_task_that_kills_every_worker_is_an_error(tmp_path, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(BuildFolder, "tokenize", staticmethod(lambda batch: os._exit(9)))
+        with pytest.raises(ml.Error, match="a worker died 3 times"):
+            build(TEXTS, tmp_path / "out", workers=2)
+    assert len(build(TEXTS, tmp_path / "out", workers=1)) == len(TEXTS)
 
 
-@pytest.mark.parametrize("signal", [9, 2], ids=["kill", "interrupt"])
-def test_a_script_needs_no_guard_and_its_workers_end_with_it(tmp_path, unbroken, signal):
-    with start_script(tmp_path, "endless", 2) as script:
+def test_a_daemon_process_can_build(tmp_path, monkeypatch):
+    monkeypatch.setattr(multiprocessing.current_process(), "daemon", True)
+    assert len(build(TEXTS, tmp_path / "out", workers=2)) == len(TEXTS)
+
+
+@pytest.mark.parametrize("how", ["kill", "interrupt", "interrupt while they start"])
+def test_a_script_needs_no_guard_and_its_workers_end_quietly_with_it(tmp_path, unbroken, how):
+    with start_script(tmp_path, "endless", 2, stderr=subprocess.PIPE, start_new_session=True) as script:
         try:
-            wait_for(lambda: any((tmp_path / "out").rglob("*.fragment")))
-            workers = psutil.Process(script.pid).children()
-            script.send_signal(signal)
-            script.wait(60)
+            wait_for(lambda: len(workers_of(script.pid)) == 2)
+            wait_for(lambda: "start" in how or any((tmp_path / "out").rglob("*.fragment")))
+            children = psutil.Process(script.pid).children()
+            if how == "kill":
+                script.kill()
+            else:
+                os.killpg(script.pid, signal.SIGINT)  # as a terminal does
+            output, errors = script.communicate(timeout=60)
         finally:
             script.kill()
-        assert script.stdout.read() == "started\n"
-    assert len(workers) == 2
-    wait_for(lambda: all(map(has_ended, workers)))
+    assert output == "started\n"
+    if how == "kill":
+        assert errors == ""
+    else:
+        assert errors.count("Traceback") == 1 and errors.endswith("KeyboardInterrupt\n"), errors
+    wait_for(lambda: all(map(has_ended, children)))
 
 
 def has_ended(process):

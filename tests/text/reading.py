@@ -7,8 +7,8 @@ from maskloom.text.reading import Reading
 
 def read(inputs, size=1 << 20, **options):
     reading, whole = Reading(**options), Documents()
-    for source in find_inputs(inputs):
-        for excerpt in source.excerpts(reading, size):
+    for each in find_inputs(inputs):
+        for excerpt in each.excerpts(reading, size):
             found = parse(excerpt, reading)
             for name in ("texts", "lines", "ids", "skips"):
                 getattr(whole, name).extend(getattr(found, name))

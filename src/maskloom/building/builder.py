@@ -12,12 +12,12 @@ from maskloom.building.folder import commit, existing_manifest, holding, sweep_a
 from maskloom.building.fragments import BuildFolder, lend_tokenizer
 from maskloom.building.input_plan import InputPlan
 from maskloom.building.join import Join
-from maskloom.building.progress import show_progress
 from maskloom.building.shard_writer import library_versions, make_manifest, tokenizer_files
 from maskloom.building.tasks import TaskRunner
 from maskloom.corpus.manifest import WORK
 from maskloom.corpus.stored import open_corpus, verify_corpus
 from maskloom.errors import DataError, InputError, OptionError
+from maskloom.progress import progress_bar
 from maskloom.storage.files import checksum, remove, write_file
 from maskloom.text.reading import Reading
 from maskloom.tokenizer import Tokenizer
@@ -131,8 +131,8 @@ class Builder:
     def _tokenize(self, tokenizer: Tokenizer, work: BuildFolder, part: tuple[int, int]) -> TaskRunner:
         lend_tokenizer(tokenizer)
         try:
-            with show_progress(self.plan.size, self.progress) as advance:
-                runner = TaskRunner(self.plan, work, advance)
+            with progress_bar("tokenizing", unit="bytes", say=log.info, enabled=self.progress) as progress:
+                runner = TaskRunner(self.plan, work, progress)
                 runner.run(self.workers, self.executor, part)
         finally:
             lend_tokenizer(None)

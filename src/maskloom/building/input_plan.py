@@ -8,8 +8,8 @@ from typing import NamedTuple
 from maskloom.errors import InputError
 from maskloom.storage import cache
 from maskloom.storage.files import checksum
+from maskloom.storage.walking import local_file
 from maskloom.text.excerpts import Excerpt
-from maskloom.text.find_inputs import local_input
 from maskloom.text.inputs import Input
 from maskloom.text.reading import Reading
 
@@ -42,13 +42,13 @@ def _batch(excerpts: list[Excerpt]) -> TextBatch:
 
 
 class InputGroup:
-    """One large input, or a run of small ones."""
+    """One large input, or several small ones."""
 
     def __init__(self, inputs: list[Input], reading: Reading, batch_bytes: int) -> None:
         self.inputs, self.reading, self.batch_bytes = inputs, reading, batch_bytes
-        self.size = sum(input.size or 0 for input in inputs)
-        facts = [(input.name, input.location, input.stamp) for input in inputs]
-        stamped = all(input.stamp for input in inputs)
+        self.size = sum(each.size or 0 for each in inputs)
+        facts = [(each.name, each.location, each.stamp) for each in inputs]
+        stamped = all(each.stamp for each in inputs)
         self.stamp = checksum(ascii((facts, batch_bytes)).encode()) if stamped else None
         """Without one, only this process can read the group, and perhaps only once."""
         self._begun: Iterator[TextBatch] | None = None
@@ -70,8 +70,8 @@ class InputGroup:
     def _cut(self) -> Iterator[TextBatch]:
         held: list[Excerpt] = []
         size = 0
-        for input in self.inputs:
-            for excerpt in input.excerpts(self.reading, self.batch_bytes):
+        for each in self.inputs:
+            for excerpt in each.excerpts(self.reading, self.batch_bytes):
                 held.append(excerpt)
                 size += len(excerpt.data) + _FILE_COST + 200 * len(excerpt.skips)
                 if size >= self.batch_bytes // 2 and (len(self.inputs) == 1 or size >= self.batch_bytes):
@@ -84,13 +84,13 @@ class InputGroup:
 class InputPlan:
     def __init__(self, inputs: list[Input], reading: Reading) -> None:
         self.inputs, self.reading = inputs, reading
-        sizes = [input.size for input in inputs if input.size is not None]
+        sizes = [each.size for each in inputs if each.size is not None]
         self.size = sum(sizes) if len(sizes) == len(inputs) else None
         self.batch_bytes = BATCH_BYTES * (4 if sum(sizes) > _LARGE_INPUT else 1)
-        self.groups = [InputGroup(run, reading, self.batch_bytes) for run in _runs(inputs, self.batch_bytes)]
+        self.groups = [InputGroup(group, reading, self.batch_bytes) for group in _grouped(inputs, self.batch_bytes)]
         stamps = [group.stamp for group in self.groups]
         self.stamp = checksum(ascii((stamps, reading)).encode()) if all(stamps) else None
-        self.repeatable = all(input.size is not None or isinstance(input.records, list | tuple) for input in inputs)
+        self.repeatable = all(each.size is not None or isinstance(each.records, list | tuple) for each in inputs)
         """Whether the inputs can be read twice."""
 
     @cached_property
@@ -109,20 +109,20 @@ class InputPlan:
         return digest
 
     def _check_unchanged(self) -> None:
-        for input in self.inputs:
-            is_local = input.stamp and "://" not in str(input.location)
-            if is_local and local_input(str(input.location)).stamp != input.stamp:
-                raise InputError(f"{input.name}: changed while it was being read. Rerun the build once it is whole.")
+        for each in self.inputs:
+            is_local = each.stamp and "://" not in str(each.location)
+            if is_local and local_file(str(each.location)).stamp != each.stamp:
+                raise InputError(f"{each.name}: changed while it was being read. Rerun the build once it is whole.")
 
 
-def _runs(inputs: list[Input], batch_bytes: int) -> Iterator[list[Input]]:
-    run: list[Input] = []
+def _grouped(inputs: list[Input], batch_bytes: int) -> Iterator[list[Input]]:
+    group: list[Input] = []
     total = 0
-    for input in inputs:
-        size = batch_bytes if input.size is None else input.size + _FILE_COST
-        if run and total + size > batch_bytes:
-            yield run
-            run, total = [], 0
-        run.append(input)
+    for each in inputs:
+        size = batch_bytes if each.size is None else each.size + _FILE_COST
+        if group and total + size > batch_bytes:
+            yield group
+            group, total = [], 0
+        group.append(each)
         total += size
-    yield run
+    yield group

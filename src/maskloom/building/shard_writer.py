@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import msgspec
 import numpy as np
 
-import maskloom
+from maskloom.__about__ import __version__
 from maskloom.corpus.corpus import Corpus
 from maskloom.corpus.manifest import FORMAT, MANIFEST, SHARDS, VERSION, seal
 from maskloom.corpus.shard import hash_documents, token_dtype
@@ -61,7 +61,7 @@ class DocumentRun(NamedTuple):
 def make_origins(
     files: Sequence[tuple[str | None, int]], lines: Sequence[int], ids: Sequence[str | int | None]
 ) -> tuple[np.ndarray, list[bytes]]:
-    """A run's `origins` and `labels`, from runs of (file, number of documents). `ids` may be empty."""
+    """A run's `origins` and `labels`, from pairs of (file, number of documents). `ids` may be empty."""
     origins = np.full((len(lines), 4), -1, np.int64)
     labels = [msgspec.json.encode(name) for name, _ in files]
     numbers = [-1 if name is None else number for number, (name, _) in enumerate(files)]
@@ -172,7 +172,7 @@ def tokenizer_files(tokenizer: Tokenizer) -> dict[str, bytes]:
 
 @cache
 def library_versions() -> dict[str, str]:
-    return {"maskloom": maskloom.__version__, "tokenizers": metadata.version("tokenizers")}
+    return {"maskloom": __version__, "tokenizers": metadata.version("tokenizers")}
 
 
 def make_manifest(

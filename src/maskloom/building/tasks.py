@@ -2,23 +2,35 @@
 
 import heapq
 import logging
+import multiprocessing.resource_tracker
+import os
+import signal
+import sys
+import threading
+import time
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, wait
-from contextlib import closing
+from contextlib import contextmanager
 from functools import partial
-from itertools import chain
+from itertools import chain, islice
 from typing import Any, NamedTuple
 
 from maskloom.building.fragments import BuildFolder
 from maskloom.building.input_plan import InputGroup, InputPlan
-from maskloom.building.pool import Pool
 from maskloom.errors import Error
+from maskloom.progress import Progress
 from maskloom.storage.files import usable_cores
 
 log = logging.getLogger("maskloom")
 
 _FEW_BATCHES = 4
 """So little is done sooner than a process starts."""
+_ATTEMPTS = 3
+_WORKER_ENVIRONMENT = {
+    **dict.fromkeys(("RAYON_NUM_THREADS", "OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1"),
+    "LOKY_MAX_MEMORY_LEAK_SIZE": "1e18",  # or loky takes one large document for a leak, and warns
+}
 
 
 class Task(NamedTuple):
@@ -30,10 +42,13 @@ class Task(NamedTuple):
 class TaskRunner:
     """Makes the fragments that are missing. Who makes a fragment has no bearing on its bytes."""
 
-    def __init__(self, plan: InputPlan, work: BuildFolder, advance: Callable[[int], None]) -> None:
-        self.plan, self.work, self.advance = plan, work, advance
+    def __init__(self, plan: InputPlan, work: BuildFolder, progress: Progress) -> None:
+        self.plan, self.work, self.progress = plan, work, progress
         self._cut_here: dict[InputGroup, list[str]] = {}
-        self._reused = 0
+        self._running: dict[Future[None], Task] = {}
+        self._attempts: Counter[Task] = Counter()
+        """Of the tasks that were handed out and have not finished."""
+        self._reused = self._bytes_done = 0
 
     def run(self, workers: int | None, executor: Any, part: tuple[int, int]) -> None:
         if hasattr(executor, "get_executor"):  # a Dask client
@@ -43,17 +58,23 @@ class TaskRunner:
         tasks = self._tasks(workers if executor is not None or workers > 1 else 0, *part)
         first = _take(tasks, _FEW_BATCHES * self.plan.batch_bytes)
         is_small = sum(task.size for task in first) < _FEW_BATCHES * self.plan.batch_bytes
+        if executor is None and not is_small:
+            first += islice(tasks, max(0, workers - len(first)))
+            workers = min(workers, len(first))  # loky starts all of them at once
         tasks = chain(iter(first), tasks)
         del first
         if executor is not None:
-            self._spread(tasks, executor, workers)
-        elif workers == 1 or is_small:
+            try:
+                self._spread(tasks, executor.submit, workers)
+            finally:
+                for future in self._running:
+                    future.cancel()
+        elif workers == 1 or is_small or multiprocessing.current_process().daemon:  # a daemon may have no children
             for task in tasks:
                 task.run()
-                self.advance(task.progress)
+                self._advance(task.progress)
         else:
-            with closing(Pool(workers)) as pool:
-                self._spread(tasks, pool, workers)
+            self._spread_locally(tasks, workers)
         if self._reused:
             log.info("resumed: %s fragments were already done", f"{self._reused:,}")
 
@@ -75,9 +96,9 @@ class TaskRunner:
         for number, (group, owner) in enumerate(zip(self.plan.groups, owners, strict=True)):
             if group.stamp and (done := self.work.finished_fragments(group)) is not None:
                 self._reused += len(done) * (owner in (part, None))
-                self.advance(group.size)
+                self._advance(group.size)
             elif owner not in (part, None):
-                self.advance(group.size)
+                self._advance(group.size)
             elif group.stamp and owner == part and group.size <= whole:
                 yield Task(partial(self.work.tokenize_group, group), group.size, group.size)
             else:
@@ -91,28 +112,85 @@ class TaskRunner:
                 yield Task(partial(self.work.tokenize, batch), batch.size, batch.progress)
             else:
                 self._reused += number % every == turn
-                self.advance(batch.progress)
+                self._advance(batch.progress)
         if group.stamp:
             self.work.list_fragments(group, names)
 
-    def _spread(self, tasks: Iterable[Task], executor: Any, workers: int) -> None:
-        pending: dict[Future[None], int] = {}
+    def _advance(self, size: int) -> None:
+        self._bytes_done += size
+        self.progress(self._bytes_done, self.plan.size)
+
+    def _spread(self, tasks: Iterable[Task], submit: Callable[..., Future[None]], workers: int) -> None:
+        running = self._running = {}
 
         def wait_until(most: int) -> None:
-            while len(pending) > most:
-                done = wait(pending, return_when=FIRST_COMPLETED).done
-                for future in [future for future in pending if future in done]:
+            while len(running) > most:
+                done = wait(running, return_when=FIRST_COMPLETED).done
+                for future in [future for future in running if future in done]:
                     _check(future)
-                    self.advance(pending.pop(future))
+                    del self._attempts[running[future]]
+                    self._advance(running.pop(future).progress)
 
+        for task in tasks:
+            self._attempts[task] += 1
+            running[submit(task.run)] = task
+            wait_until(2 * workers)
+        wait_until(0)
+
+    def _spread_locally(self, tasks: Iterator[Task], workers: int) -> None:
+        """One dead worker ends loky's whole pool, so a new pool takes over the unfinished tasks."""
+        from loky.process_executor import TerminatedWorkerError
+
+        while True:
+            try:
+                with _local_pool(workers) as submit:
+                    return self._spread(chain(list(self._attempts), tasks), submit, workers)
+            except TerminatedWorkerError as error:
+                if max(self._attempts.values()) >= _ATTEMPTS:
+                    raise Error(
+                        f"a worker died {_ATTEMPTS} times on the same task, most likely for lack of memory. "
+                        "Rerun with fewer --workers: finished work is kept."
+                    ) from error
+
+
+@contextmanager
+def _local_pool(workers: int) -> Iterator[Callable[..., Future[None]]]:
+    """Gives `submit`. Unlike those of `multiprocessing`, loky's workers never import the user's main module."""
+    import loky.backend.resource_tracker
+
+    # loky 3.7's tracker frees the semaphores of a killed build, and would warn of it. It takes our -W options.
+    sys.warnoptions.append(quiet := "ignore:resource_tracker")
+    try:
+        loky.backend.resource_tracker.ensure_running()
+    finally:
+        sys.warnoptions.remove(quiet)
+    multiprocessing.resource_tracker.ensure_running()  # left to `submit`, this would unblock SIGINT there
+    pool = loky.ProcessPoolExecutor(
+        workers, initializer=_start_worker, initargs=(os.getpid(),), env=_WORKER_ENVIRONMENT
+    )
+
+    def submit(task: Callable[[], None]) -> Future[None]:
+        # Workers start here and inherit the mask, so Ctrl-C reaches only this process.
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
         try:
-            for task in tasks:
-                pending[executor.submit(task.run)] = task.progress
-                wait_until(2 * workers)
-            wait_until(0)
+            return pool.submit(task)
         finally:
-            for future in pending:
-                future.cancel()
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+    try:
+        yield submit
+    finally:
+        pool.shutdown(kill_workers=True)
+
+
+def _start_worker(parent: int) -> None:
+    def end_with_parent() -> None:
+        while os.getppid() == parent:
+            time.sleep(0.1)
+        os._exit(1)
+
+    os.dup2(2, 1)  # what a library prints must stay out of the command's output
+    threading.Thread(target=end_with_parent, daemon=True).start()
 
 
 def _check(future: Future[None]) -> None:

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Argument, Option
 
 from maskloom.cli.arguments import Json
-from maskloom.cli.progress import progress_bar
 from maskloom.errors import DataError, InputError, OptionError, check_choice, import_extra
+from maskloom.progress import progress_bar
 from maskloom.text.reading import FORMATS
 
 if TYPE_CHECKING:
@@ -125,7 +125,7 @@ def _score(network: Any, loader: "LastTokenLoader", quiet: bool) -> "Evaluation"
         done += count
         report(done, loader.num_rows)
 
-    with progress_bar("passages", counted=True) as report:
+    with progress_bar("evaluating", unit="passages", say=lambda line: print(line, file=sys.stderr)) as report:
         return evaluation.evaluate(network, loader, progress=advance)
 
 

@@ -16,9 +16,9 @@ from maskloom.cli.arguments import (
     open_loader,
     read_recipe,
 )
-from maskloom.cli.progress import progress_bar
 from maskloom.errors import OptionError
 from maskloom.markup import printable
+from maskloom.progress import progress_bar
 
 
 def _option(name: str, metavar: str, help: str) -> Any:

@@ -12,8 +12,10 @@ import numpy as np
 from maskloom.corpus import Corpus
 from maskloom.corpus.stored import is_corpus
 from maskloom.errors import DataWarning, InputError, OptionError, check_choice
+from maskloom.storage.walking import expand_home
 from maskloom.text.documents import parse
 from maskloom.text.find_inputs import find_inputs
+from maskloom.text.inputs import Input
 from maskloom.text.reading import Reading
 from maskloom.tokenizer.tokenizer import Tokenizer, same_vocabulary
 
@@ -42,7 +44,7 @@ def opened(data: Any, tokenizer: Any) -> tuple[Any, Tokenizer]:
 
 
 def _names_corpus(path: str) -> bool:
-    return os.path.isdir(folder := path if os.path.lexists(path) else os.path.expanduser(path)) and is_corpus(folder)
+    return os.path.isdir(folder := expand_home(path)) and is_corpus(folder)
 
 
 def reading_of(options: dict[str, Any]) -> Reading:
@@ -56,16 +58,16 @@ def documents(data: Any, tokenizer: Tokenizer, reading: Reading) -> Iterator[Doc
     if isinstance(data, Corpus):
         yield from data
         return
-    for input in find_inputs(data):
-        if input.records is not None:
-            rest = iter(input.records)
+    for each in find_inputs(data):
+        if each.records is not None:
+            rest = iter(each.records)
             first = list(islice(rest, 1))
             records = chain(first, rest)
             if first and _holds_ids(first[0], reading.text_field):
                 yield from (_ids(record, number, tokenizer) for number, record in enumerate(records, 1))
                 continue
-            input = type(input)(None, records=records)
-        for excerpt in input.excerpts(reading, EXCERPT_BYTES):
+            each = Input(None, records=records)
+        for excerpt in each.excerpts(reading, EXCERPT_BYTES):
             found = parse(excerpt, reading)
             if found.skips:
                 skip = found.skips[0]

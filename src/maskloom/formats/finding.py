@@ -1,6 +1,5 @@
 """From what the user gave to files of one format, told by their content."""
 
-import glob
 import os
 import re
 import warnings
@@ -13,8 +12,10 @@ from maskloom.errors import DataError, DataWarning, OptionError
 from maskloom.formats.compression import decoded_head
 from maskloom.formats.exported import EXPORT_MANIFEST, EXPORT_WORK, read_export
 from maskloom.storage.files import map_file, natural_key
+from maskloom.storage.walking import LITTER, expand_home, glob_paths, list_folder, walk
 
-_LITTER = re.compile(r"\..*|_SUCCESS|__MACOSX|__pycache__|Thumbs\.db|lost\+found|.*\.index|.*_metrics\.json")
+_COMPANION = re.compile(r".*\.index|.*_metrics\.json")
+"""Written beside record files, and read with them if at all."""
 _NAMED_LIKE_DATA = re.compile(r"tf_?record|\.(hdf5|h5|npy)$|^epoch_[0-9]+\.json", re.IGNORECASE)
 _EPOCH_ROW = re.compile(rb'(.*\n){0,2}[\s[]*\{\s*[^{\n]*"(tokens_original|tokens_masked|masked_lm_labels)"\s*:')
 _TEXT, _EMPTY, _UNKNOWN = "text", "empty", "unknown"
@@ -50,48 +51,52 @@ def _expand(name: str, format: str | None) -> Iterator[tuple[Path, str]]:
         raise OptionError(
             f"{name!r}: data is read in any order, so it must be on a mounted file system. Give its path."
         )
-    path = Path(name if os.path.lexists(name) else os.path.expanduser(name)).absolute()
+    path = Path(expand_home(name)).absolute()
     if os.path.isdir(path):
-        yield from _in_folder(path, format, set())
+        yield from _in_folder(path, format)
     elif os.path.lexists(path):
         yield _named_file(path, format)
     elif os.path.lexists(f"{path}.idx") or os.path.lexists(f"{path}.bin"):
         yield Path(f"{path}.idx"), "megatron"
-    elif matches := glob.glob(os.path.expanduser(name), recursive=True):
-        paths = {Path(match).absolute() for match in matches}
-        yield from _among([path for path in paths if paths.isdisjoint(path.parents)], format, set())
+    elif matches := {Path(match).absolute() for match in glob_paths(expand_home(name))}:
+        outermost = [path for path in matches if matches.isdisjoint(path.parents) and not LITTER.fullmatch(path.name)]
+        yield from _among(sorted(outermost, key=natural_key), format)
     else:
         raise DataError(f"{name[:200]}: no such file or folder. Check the path.")
 
 
-def _in_folder(folder: Path, format: str | None, above: set[Path]) -> Iterator[tuple[Path, str]]:
+def _in_folder(folder: Path, format: str | None) -> Iterator[tuple[Path, str]]:
     if is_corpus(folder):
         yield folder, "corpus"
-        return
-    try:
-        paths = list(folder.iterdir())
-    except OSError as error:
-        raise DataError(f"{folder}: can't be listed ({error.strerror}). Check its permissions.") from error
-    if manifest := read_export(folder):
+    elif manifest := read_export(folder):
         suffix, listed = Path(manifest["data"][0]).suffix, {*manifest["files"], EXPORT_MANIFEST}
-        others = [path for path in paths if path.suffix == suffix and path.name not in listed]
-        if strays := [path for path in others if path.is_file() and _sniff(path) == manifest["format"]]:
+        others = [Path(entry) for entry in list_folder(folder, DataError) if entry.name not in listed]
+        alike = [path for path in others if path.suffix == suffix and path.is_file()]
+        if strays := [path for path in alike if _sniff(path) == manifest["format"]]:
             message = f"{min(strays)}: is not part of this export, and is left out. A glob would include it."
             warnings.warn(message, DataWarning, stacklevel=2)
         yield from ((folder / name, manifest["format"]) for name in manifest["data"])
-    elif folder / EXPORT_WORK in paths:
+    elif os.path.lexists(folder / EXPORT_WORK):
         raise DataError(f"{folder}: its export has not finished. Run the export again.")
-    elif (real := folder.resolve()) not in above:
-        yield from _among(paths, format, above | {real})
+    else:
+        yield from _among(map(Path, walk(str(folder), _ends_walk, DataError)), format)
 
 
-def _among(paths: list[Path], format: str | None, above: set[Path]) -> Iterator[tuple[Path, str]]:
+def _ends_walk(folder: str) -> bool:
+    """A corpus or an export lists its own files, and a companion has none."""
+    path = Path(folder)
+    return bool(
+        _COMPANION.fullmatch(path.name) or is_corpus(path) or os.path.lexists(path / EXPORT_WORK) or read_export(path)
+    )
+
+
+def _among(paths: Iterable[Path], format: str | None) -> Iterator[tuple[Path, str]]:
     """Notes, indexes and vocabularies lie beside data. Anything else might be damaged data, and is never skipped."""
-    for path in sorted(paths, key=natural_key):
-        if _LITTER.fullmatch(path.name):
+    for path in paths:
+        if _COMPANION.fullmatch(path.name):
             continue
         if path.is_dir():
-            yield from _in_folder(path, format, above)
+            yield from _in_folder(path, format)
             continue
         kind = _sniff(path)
         if kind in (_TEXT, _EMPTY) and not _NAMED_LIKE_DATA.search(path.name):

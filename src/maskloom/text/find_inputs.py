@@ -1,61 +1,46 @@
 """From what the user gave (paths, globs, folders, URLs or texts) to a list of inputs, in order."""
 
-import glob
 import io
 import logging
 import os
 import re
-import stat
 import sys
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from collections.abc import Set as AbstractSet
 from itertools import chain, islice
 from typing import Any
 
 from maskloom.errors import DataWarning, InputError, OptionError
 from maskloom.storage.files import natural_key
+from maskloom.storage.walking import FolderTest, FoundFile, find_files
 from maskloom.text.inputs import Input
 from maskloom.text.sniff import RECORD_SUFFIXES, suffix_of
-
-Exclude = Callable[[str], bool]
-"""Says which folders are left out of a search."""
-
-
-_URL = re.compile(r"[a-zA-Z][\w+.:-]*://")
-
-
-_WILDCARD = re.compile(r"[*?[]")
-
 
 _SIDECAR = re.compile(
     r"(readme|licen[cs]e|notice)(\.(md|txt|rst))?|dataset_(infos?|dict)\.json|state\.json", re.IGNORECASE
 )
-
-
-_LITTER = re.compile(r"\..*|_SUCCESS|_(common_)?metadata|__MACOSX|__pycache__|Thumbs\.db|lost\+found")
-
 
 log = logging.getLogger("maskloom")
 
 _SAY_WHICH = "Give files as pathlib.Path objects, or texts as {'text': ...} records."
 
 
-def find_inputs(inputs: Any, exclude: Exclude = lambda folder: False) -> list[Input]:
+def find_inputs(given: Any, exclude: FolderTest = lambda folder: False) -> list[Input]:
     """Paths, globs, folders, URLs and "-"; or a binary file object; or an iterable of texts or records."""
-    if isinstance(inputs, str | os.PathLike):
-        return path_inputs([inputs], exclude)
-    if isinstance(inputs, io.RawIOBase | io.BufferedIOBase):
-        return [Input("<stream>", stream=inputs)]  # type: ignore[arg-type]
-    _refuse_mistakes(inputs)
-    if (rows := _table_rows(inputs)) is not None:
+    if isinstance(given, str | os.PathLike):
+        return _path_inputs([given], exclude)
+    if isinstance(given, io.RawIOBase | io.BufferedIOBase):
+        return [Input("<stream>", stream=given)]  # type: ignore[arg-type]
+    _refuse_mistakes(given)
+    if (rows := _table_rows(given)) is not None:
         return [Input(None, records=rows)]
-    if isinstance(inputs, list | tuple):
-        return path_inputs(inputs, exclude) if _are_paths(inputs) else [Input(None, records=inputs)]
-    items = iter(inputs)
+    if isinstance(given, list | tuple):
+        return _path_inputs(given, exclude) if _are_paths(given) else [Input(None, records=given)]
+    items = iter(given)
     first = list(islice(items, 1))
     if first and isinstance(first[0], os.PathLike):
-        return path_inputs(sorted([*first, *items], key=natural_key), exclude)  # as from Path.glob, in no order
+        return _path_inputs(sorted([*first, *items], key=natural_key), exclude)  # as from Path.glob, in no order
     if first and isinstance(first[0], str) and _names_files(first[0]):
         raise OptionError(
             f"the first of these texts, {first[0]!r}, names a file. Give file names in a list. {_SAY_WHICH}"
@@ -63,15 +48,15 @@ def find_inputs(inputs: Any, exclude: Exclude = lambda folder: False) -> list[In
     return [Input(None, records=chain(first, items))]
 
 
-def _refuse_mistakes(inputs: Any) -> None:
-    if isinstance(inputs, Mapping):
-        problem = f"a mapping with the keys {list(inputs)[:10]}. Give one split or column of it, or a list of records"
-    elif isinstance(inputs, AbstractSet):
+def _refuse_mistakes(given: Any) -> None:
+    if isinstance(given, Mapping):
+        problem = f"a mapping with the keys {list(given)[:10]}. Give one split or column of it, or a list of records"
+    elif isinstance(given, AbstractSet):
         problem = "a set, whose order changes from run to run. Give sorted(inputs)"
-    elif isinstance(inputs, io.TextIOBase):
+    elif isinstance(given, io.TextIOBase):
         problem = "an open text file. Give its path, or open it with 'rb'"
-    elif isinstance(inputs, bytes) or not (isinstance(inputs, Iterable) or hasattr(inputs, "__getitem__")):
-        problem = f"of type {type(inputs).__name__}. Give paths, or an iterable of texts or records"
+    elif isinstance(given, bytes) or not (isinstance(given, Iterable) or hasattr(given, "__getitem__")):
+        problem = f"of type {type(given).__name__}. Give paths, or an iterable of texts or records"
     else:
         return
     raise OptionError(f"the input is {problem}.")
@@ -117,104 +102,53 @@ def _are_paths(items: list[Any] | tuple[Any, ...]) -> bool:
 
 
 def _like_path(text: str) -> bool:
-    return spelled_like_path(text) or (len(text) <= 4096 and os.path.lexists(text))
+    return _spelled_like_path(text) or (len(text) <= 4096 and os.path.lexists(text))
 
 
 def _names_files(text: str) -> bool:
     if len(text) > 4096 or "\0" in text:
         return False
-    return os.path.isfile(text) or (spelled_like_path(text) and os.path.exists(text))
+    return os.path.isfile(text) or (_spelled_like_path(text) and os.path.exists(text))
 
 
-def spelled_like_path(text: str) -> bool:
+def _spelled_like_path(text: str) -> bool:
     if len(text) > 4096 or "\n" in text or "\0" in text:
         return False
     return suffix_of(text) in (*RECORD_SUFFIXES, ".txt") or (os.sep in text and " " not in text and len(text) > 1)
 
 
-def path_inputs(paths: Iterable[Any], exclude: Exclude) -> list[Input]:
-    inputs: dict[str | None, Input] = {}
+def _path_inputs(paths: Iterable[Any], exclude: FolderTest) -> list[Input]:
+    by_location: dict[str | None, Input] = {}
     repeated = []
     for path in paths:
         if not isinstance(path, str | os.PathLike):
             raise OptionError(f"the inputs mix paths with {type(path).__name__} values. Give one kind.")
-        found = _expand(os.fspath(path), exclude)
-        if not found:
+        inputs = _inputs_at(os.fspath(path), exclude)
+        if not inputs:
             raise InputError(f"{os.fspath(path)}: holds no files to read. Check the path.")
-        repeated += [input.name for input in found if inputs.setdefault(input.location, input) is not input]
+        repeated += [each.name for each in inputs if by_location.setdefault(each.location, each) is not each]
     if repeated:
         more = f" and {len(repeated) - 1:,} more" * (len(repeated) > 1)
         warnings.warn(f"{repeated[0]}{more}: named more than once, and read once.", DataWarning, stacklevel=4)
-    return list(inputs.values())
+    return list(by_location.values())
 
 
-def _expand(path: str, exclude: Exclude) -> list[Input]:
+def _inputs_at(path: str, exclude: FolderTest) -> list[Input]:
     if path == "-":
         return [Input("<stdin>", stream=sys.stdin.buffer)]
-    if _URL.match(path) and not path.startswith("file://"):
-        from maskloom.text.remote import url_inputs
-
-        inputs, folder = url_inputs(path)
-        if folder is None:
-            return inputs
-        inner = {input: str(input.name).removeprefix(folder).split("/") for input in inputs}
-        return _without_sidecars([input for input in inputs if not any(map(_LITTER.fullmatch, inner[input]))])
-    path = path.removeprefix("file://")
-    if "\0" not in path and not os.path.lexists(path):
-        path = os.path.expanduser(path)
-    if os.path.isdir(path):
-        return _without_sidecars([local_input(name) for name in sorted(_walk(path, exclude, set()), key=natural_key)])
-    if os.path.lexists(path):
-        return [local_input(path)]
-    could_be_glob = _WILDCARD.search(path) and len(path) <= 4096 and "\0" not in path
-    if not (could_be_glob and (matches := sorted(glob.glob(path, recursive=True), key=natural_key))):
-        hint = "Check the path." if spelled_like_path(path) or " " not in path else "To give a text, put it in a list."
+    if (matches := find_files(path, exclude)) is None:
+        hint = "Check the path." if _spelled_like_path(path) or " " not in path else "To give a text, put it in a list."
         raise InputError(f"{path[:200]}: no such file or folder. {hint}")
-    matches = [match for match in matches if not _inside_excluded(match, exclude)]
-    return list({input.location: input for match in matches for input in _expand(match, exclude)}.values())
+    files = chain.from_iterable(_without_sidecars(match.files) if match.is_folder else match.files for match in matches)
+    # `**` matches a folder and also the files in it.
+    return list({file.location: Input(*file) for file in files}.values())
 
 
-def _inside_excluded(path: str, exclude: Exclude) -> bool:
-    while path and path != os.path.dirname(path):
-        if exclude(path):
-            return True
-        path = os.path.dirname(path)
-    return False
-
-
-def _walk(folder: str, exclude: Exclude, above: set[str]) -> Iterator[str]:
-    real = os.path.realpath(folder)
-    if real in above or exclude(folder):
-        return
-    try:
-        with os.scandir(folder) as listing:
-            entries = [entry for entry in listing if not _LITTER.fullmatch(entry.name)]
-    except OSError as error:
-        raise InputError(f"{folder}: can't be listed ({error.strerror}). Check its permissions.") from error
-    for entry in entries:
-        if entry.is_dir():
-            yield from _walk(entry.path, exclude, above | {real})
-        elif entry.is_file() or entry.is_symlink():
-            yield entry.path
-
-
-def _without_sidecars(inputs: list[Input]) -> list[Input]:
+def _without_sidecars(files: list[FoundFile]) -> list[FoundFile]:
     """Beside record files, a README describes the data. Among texts it is one of them."""
-    data = [input for input in inputs if not _SIDECAR.fullmatch(os.path.basename(str(input.name)))]
-    if len(data) == len(inputs) or not any(suffix_of(str(input.name)) in RECORD_SUFFIXES for input in data):
-        return inputs
-    left_out = sorted({str(input.name) for input in inputs} - {input.name for input in data})
+    data = [file for file in files if not _SIDECAR.fullmatch(os.path.basename(file.name))]
+    if len(data) == len(files) or not any(suffix_of(file.name) in RECORD_SUFFIXES for file in data):
+        return files
+    left_out = sorted({file.name for file in files} - {file.name for file in data})
     log.info("left out, as they describe the data: %s", ", ".join(left_out[:10]) + " and more" * (len(left_out) > 10))
     return data
-
-
-def local_input(path: str) -> Input:
-    try:
-        status = os.stat(path)
-    except OSError as error:
-        raise InputError(f"{path}: can't be read ({error.strerror}). Check the path and its permissions.") from error
-    name = os.fsencode(os.path.normpath(path)).decode(errors="backslashreplace")
-    if not stat.S_ISREG(status.st_mode):
-        return Input(name, os.path.abspath(path))  # a pipe, as from <(command)
-    stamp = f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
-    return Input(name, os.path.abspath(path), status.st_size, stamp)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import IO, Any
 
 from maskloom.errors import Error, InputError
+from maskloom.storage.remote import open_url
 from maskloom.storage.streams import Peeked, as_utf8, decompressed
 from maskloom.text import sniff
 from maskloom.text.arrow_tables import column_excerpts
@@ -27,15 +28,12 @@ _NOTES = {
 
 @dataclass(frozen=True)
 class Input:
-    """A file, a stream of bytes, or records in memory."""
+    """A file, a stream of bytes, or records in memory. The first four fields are those of a `FoundFile`."""
 
     name: str | None
-    """As origins and errors give it."""
     location: str | None = None
-    """An absolute path or a URL."""
     size: int | None = None
     stamp: str | None = None
-    """Changes whenever the content may have. Only a file that any process can open has one."""
     stream: IO[bytes] | None = None
     records: Iterable[Any] | None = None
 
@@ -68,11 +66,7 @@ class Input:
     def _open(self) -> AbstractContextManager[IO[bytes]]:
         if self.location is None:
             return nullcontext(self.stream)  # type: ignore[arg-type]
-        if "://" not in self.location:
-            return open(self.location, "rb")
-        from maskloom.text.remote import open_url
-
-        return open_url(self.location, self.name or "")
+        return open_url(self.location) if "://" in self.location else open(self.location, "rb")
 
 
 def _cut(stored: Peeked, seekable: IO[bytes] | None, name: str, reading: Reading, size: int) -> Iterator[Excerpt]:

@@ -1,0 +1,49 @@
+"""How far a job has come: a bar in a terminal or a notebook, and elsewhere a line now and then."""
+
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+Progress = Callable[[int, int | None], None]
+"""Takes how much is done, and the total if it is known."""
+
+_SECONDS_BETWEEN_LINES = 30
+
+
+@contextmanager
+def progress_bar(
+    title: str, *, unit: str | None = None, say: Callable[[str], None] | None = None, enabled: bool = True
+) -> Iterator[Progress]:
+    """A `unit`, such as "passages" or "bytes", shows the counts. Where no bar can be drawn, lines go to `say`."""
+    if not (enabled and ((sys.stderr and sys.stderr.isatty()) or "ipykernel" in sys.modules)):
+        yield _lines(title, unit, say) if enabled and say else lambda done, total: None
+        return
+    from rich import console, progress
+
+    columns = list(progress.Progress.get_default_columns())
+    if unit == "bytes":
+        columns += progress.DownloadColumn(), progress.TransferSpeedColumn()
+    elif unit:
+        columns += progress.MofNCompleteColumn(), progress.TextColumn(unit)
+    with progress.Progress(
+        *columns, console=console.Console(stderr=True), transient=True, refresh_per_second=4, redirect_stdout=False
+    ) as bar:
+        task = bar.add_task(title, total=None)
+        yield lambda done, total: bar.update(task, completed=done, total=total)
+
+
+def _lines(title: str, unit: str | None, say: Callable[[str], None]) -> Progress:
+    """Counted things get a first and a last line. Bytes don't, so that a short build says nothing."""
+    in_bytes = unit == "bytes"
+    scale, unit = (1e6, "MB") if in_bytes else (1, unit)
+    due = time.monotonic() + _SECONDS_BETWEEN_LINES * in_bytes
+
+    def report(done: int, total: int | None) -> None:
+        nonlocal due
+        if time.monotonic() >= due or (done == total and not in_bytes):
+            due = time.monotonic() + _SECONDS_BETWEEN_LINES
+            of_total = f" of {total / scale:,.0f}" if total else ""
+            say(f"{title}: {done / scale:,.0f}{of_total} {unit}")
+
+    return report

@@ -1,0 +1,140 @@
+"""Finding the files that a path, a glob or a URL names, in an order that is the same everywhere.
+
+URLs are listed by fsspec. Local folders are not: its walk doesn't follow links, and its globs match hidden files.
+"""
+
+import glob
+import os
+import re
+import stat
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+from maskloom.errors import Error, InputError
+from maskloom.storage.files import natural_key
+from maskloom.storage.remote import file_system, is_web, public_name
+
+FolderTest = Callable[[str], bool]
+
+LITTER = re.compile(r"\..*|_SUCCESS|_(common_)?metadata|__MACOSX|__pycache__|Thumbs\.db|lost\+found")
+"""What systems and tools leave in folders of data."""
+
+_URL = re.compile(r"[a-zA-Z][\w+.:-]*://")
+_WILDCARD = re.compile(r"[*?[]")
+_VERSION_KEYS = ("etag", "generation", "blob_id", "digest", "content-md5", "lastmodified", "last_modified", "mtime")
+
+
+class FoundFile(NamedTuple):
+    name: str
+    """As a corpus stores it and errors give it."""
+    location: str
+    """An absolute path or a URL."""
+    size: int | None = None
+    stamp: str | None = None
+    """Changes whenever the content may have. Only a file that any process can open has one."""
+
+
+class Match(NamedTuple):
+    """Files that were asked for by name or pattern, or all files under one folder."""
+
+    files: list[FoundFile]
+    is_folder: bool = False
+
+
+def find_files(name: str, exclude: FolderTest) -> list[Match] | None:
+    """What a path, glob or URL names, or None if there is no such path. `exclude` leaves local folders out."""
+    if _URL.match(name) and not name.startswith("file://"):
+        return [_url_match(name)]
+    name = expand_home(name.removeprefix("file://"))
+    if os.path.lexists(name):
+        return [_local_match(name, exclude)]
+    if paths := glob_paths(name):
+        return [_local_match(path, exclude) for path in paths if not _is_inside(path, exclude)]
+    return None
+
+
+def expand_home(path: str) -> str:
+    """A file that is really named `~x` comes first."""
+    return path if "\0" in path or os.path.lexists(path) else os.path.expanduser(path)
+
+
+def glob_paths(pattern: str) -> list[str]:
+    could_match = _WILDCARD.search(pattern) and len(pattern) <= 4096 and "\0" not in pattern
+    return sorted(glob.glob(pattern, recursive=True), key=natural_key) if could_match else []
+
+
+def list_folder(folder: str | os.PathLike[str], error_type: type[Error]) -> list[os.DirEntry[str]]:
+    """In natural order, without litter."""
+    try:
+        with os.scandir(folder) as listing:
+            entries = [entry for entry in listing if not LITTER.fullmatch(entry.name)]
+    except OSError as error:
+        raise error_type(f"{folder}: can't be listed ({error.strerror}). Check its permissions.") from error
+    return sorted(entries, key=lambda entry: natural_key(entry.name))
+
+
+def walk(
+    folder: str, stop: FolderTest, error_type: type[Error], above: frozenset[str] = frozenset()
+) -> Iterator[os.DirEntry[str]]:
+    """All under a folder, depth first. A folder that passes `stop` is given, not entered. Links are followed."""
+    if (real := os.path.realpath(folder)) in above:
+        return
+    for entry in list_folder(folder, error_type):
+        if os.path.isdir(entry) if entry.is_symlink() else entry.is_dir():
+            yield from [entry] if stop(entry.path) else walk(entry.path, stop, error_type, above | {real})
+        else:
+            yield entry
+
+
+def local_file(path: str) -> FoundFile:
+    try:
+        status = os.stat(path)
+    except OSError as error:
+        raise InputError(f"{path}: can't be read ({error.strerror}). Check the path and its permissions.") from error
+    name = os.fsencode(os.path.normpath(path)).decode(errors="backslashreplace")
+    if not stat.S_ISREG(status.st_mode):
+        return FoundFile(name, os.path.abspath(path))  # a pipe, as from <(command)
+    stamp = f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
+    return FoundFile(name, os.path.abspath(path), status.st_size, stamp)
+
+
+def _local_match(path: str, exclude: FolderTest) -> Match:
+    if not os.path.isdir(path):
+        return Match([local_file(path)])
+    entries = () if exclude(path) else walk(path, exclude, InputError)
+    # A broken link stays in, to be reported.
+    paths = [entry.path for entry in entries if (not os.path.isdir(entry) if entry.is_symlink() else entry.is_file())]
+    return Match([local_file(path) for path in sorted(paths, key=natural_key)], is_folder=True)
+
+
+def _is_inside(path: str, test: FolderTest) -> bool:
+    while path and path != os.path.dirname(path):
+        if test(path):
+            return True
+        path = os.path.dirname(path)
+    return False
+
+
+def _url_match(url: str) -> Match:
+    with file_system(url) as (system, path):
+        is_glob = not is_web(url) and _WILDCARD.search(path)
+        if not is_glob and (details := system.info(path))["type"] != "directory":
+            return Match([_url_file(url, details)])
+        found = system.glob(path, detail=True) if is_glob else system.find(path, detail=True)
+
+    def url_of(inner: str) -> str:
+        # Keeps the host, and any outer layers of a chained URL.
+        return url.replace(path, inner, 1) if path and path in url else str(system.unstrip_protocol(inner))
+
+    def is_litter(file: FoundFile) -> bool:
+        return any(map(LITTER.fullmatch, file.name.removeprefix(public_name(url)).split("/")))
+
+    names = sorted((name for name, details in found.items() if details["type"] == "file"), key=natural_key)
+    files = [_url_file(url_of(name), found[name]) for name in names]
+    return Match(files) if is_glob else Match([file for file in files if not is_litter(file)], is_folder=True)
+
+
+def _url_file(url: str, details: dict[str, Any]) -> FoundFile:
+    versions = [f"{value}" for key, value in sorted(details.items()) if key.lower() in _VERSION_KEYS and value]
+    shared = versions and details.get("size") is not None and "memory://" not in url and not is_web(url)
+    return FoundFile(public_name(url), url, details.get("size"), f"{details['size']} {versions}" if shared else None)
