@@ -17,6 +17,7 @@ lint: .venv/test
 interop: .venv/test .venv-interop/tensorflow
 	$(BIN)/python -m pytest -m interop -q
 	sh tests/evaluation/with_neural_compressor.sh
+	$(BIN)/python tests/with_lowest_versions.py
 
 bench: .venv/bench .venv-interop/tensorflow
 	$(BIN)/python -m benchmarks $(ARGS)
