@@ -15,9 +15,10 @@ if TYPE_CHECKING:
     from maskloom.building.merge import merge
     from maskloom.corpus import Corpus
     from maskloom.formats import Records, open
-    from maskloom.loader import Loader, Mix, export, plan_steps
+    from maskloom.loader import Loader, export, plan_steps
     from maskloom.objectives import MLM, Causal, Custom, Ramp
     from maskloom.rows import Chunks, Pairs, Sentences
+    from maskloom.stream.mix import Mix
     from maskloom.tokenizer import Tokenizer
 
 # Loaded on first use, so that importing the package costs neither NumPy nor Numba.
@@ -36,7 +37,7 @@ _HOMES = {
     "Records": "formats",
     "open": "formats",
     "Loader": "loader",
-    "Mix": "loader",
+    "Mix": "stream.mix",
     "export": "loader",
     "plan_steps": "loader",
 }

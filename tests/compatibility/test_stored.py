@@ -72,6 +72,10 @@ def test_a_saved_state_resumes_on_the_golden_rows(case):
     saved, loader = json.loads((V1 / "streams.json").read_text()), loader_for(case)
     state = saved["states"][case.rsplit("/", 1)[0]]
     loader.load_state_dict(state)
+    if "parts" in state:  # saved as lists now, whose keys don't depend on the names
+        state["parts"] = [
+            [name, *map(part.get, ("position", "data", "tokenizer"))] for name, part in state["parts"].items()
+        ]
     assert loader.state_dict() == state
     assert digest(loader) == saved["digests"][case]
 

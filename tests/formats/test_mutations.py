@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 import maskloom as ml
 from maskloom.examples import IGNORE
 from maskloom.formats.tfrecord.example import parse_example
-from maskloom.loader.checks import find_fault
+from maskloom.stream.row_maker import find_fault
 from tests import toy
 from tests.formats import naive
 from tests.formats.support import as_rows, documents_of, read_all

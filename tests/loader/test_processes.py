@@ -48,7 +48,7 @@ def test_threads_end_on_break_on_close_and_with_the_last_batch(new_threads):
 
 
 def test_an_error_on_a_prefetch_thread_is_raised_by_next_and_skips_nothing(new_threads, monkeypatch):
-    monkeypatch.setattr("maskloom.loader.pipeline.JOB_TOKENS", 1)
+    monkeypatch.setattr("maskloom.loader.batching.JOB_TOKENS", 1)
 
     def fragile(tokens, *_):
         return tokens, tokens + 0 // int(tokens[1] - 8)

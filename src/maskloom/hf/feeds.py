@@ -1,6 +1,5 @@
 """What a Trainer iterates over in place of a DataLoader."""
 
-import copy
 from collections.abc import Iterator
 from contextlib import closing
 from typing import Any
@@ -13,7 +12,7 @@ from maskloom.errors import OptionError
 from maskloom.examples import IGNORE
 from maskloom.frameworks import from_numpy
 from maskloom.loader import Loader
-from maskloom.loader.steps import batches_left, plan_steps
+from maskloom.loader.steps import plan_steps
 
 
 def count_targets(labels: torch.Tensor, causal: bool) -> torch.Tensor:
@@ -51,7 +50,7 @@ class TrainingFeed(Feed):
 
     def __init__(self, loader: Loader, grad_accum_steps: int, epochs_done: int) -> None:
         super().__init__(loader)
-        if loader._fixed_epoch is not None:
+        if loader.recipe.epoch is not None:
             raise OptionError("a loader with epoch= keeps no position, so training could not resume. Leave it out.")
         self._accumulation = grad_accum_steps
         self.steps_per_epoch = plan_steps(loader, num_steps=0, grad_accum_steps=grad_accum_steps).steps_per_epoch
@@ -63,7 +62,7 @@ class TrainingFeed(Feed):
     @property
     def steps_left(self) -> int:
         """In this epoch."""
-        return batches_left(self.loader) // self._accumulation
+        return (self.loader.rest_of_epoch().steps or 0) // self._accumulation
 
     def __len__(self) -> int:
         return len(self.loader) // self._accumulation * self._accumulation
@@ -92,8 +91,7 @@ class EvaluationFeed(Feed, DataLoaderStateMixin):
     def __init__(self, loader: Loader) -> None:
         if loader.num_rows is None:
             raise OptionError("a Mix never ends. To evaluate on each part, pass a dict of loaders as eval_dataset.")
-        super().__init__(copy.copy(loader))
-        self.loader._fixed_epoch, self.loader.last = loader.epoch, "pad"
+        super().__init__(loader.replaying(loader.epoch, "pad"))
         self.gradient_state = GradientState()
 
     def __len__(self) -> int:

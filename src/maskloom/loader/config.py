@@ -11,28 +11,22 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 from yaml import YAMLError
 
-from maskloom import formats, layouts
+from maskloom import formats
 from maskloom.corpus.corpus import Corpus
 from maskloom.errors import OptionError, check_choice, suggest
-from maskloom.loader.mix import Mix
-from maskloom.objectives import MLM, Causal, Ramp
-from maskloom.rows import Chunks, Pairs, Sentences
-
-# The first kind of each is the default.
-_KINDS: dict[str, dict[str, Any]] = {
-    "rows": {"sentences": Sentences, "chunks": Chunks, "pairs": Pairs},
-    "objective": {"mlm": MLM, "causal": Causal},
-    "layout": layouts.BY_NAME,
-}
+from maskloom.objectives import Ramp
+from maskloom.recipe import KINDS, Recipe
+from maskloom.stream.mix import Mix
 
 Config = str | os.PathLike[str] | Mapping[str, Any] | None
 
 
 def loader_arguments(loader: type, values: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
     """The arguments of `loader` for a recipe's plain values. Those `given` win."""
-    _check_keys(values, inspect.signature(loader).parameters, "")
+    own = inspect.signature(loader).parameters  # a subclass may take more
+    _check_keys(values, dict.fromkeys(["data", *_field_names(Recipe), *own]), "")
     values = {name: value for name, value in values.items() if name not in given}
-    for name in _KINDS.keys() & values.keys():
+    for name in KINDS.keys() & values.keys():
         values[name] = _option(name, values[name])
     if "data" not in given:
         if values.get("data") is None:
@@ -107,7 +101,7 @@ def _load(config: Config) -> Any:
 def _spelled_out(config: Any) -> Any:
     """`rows: pairs` as `rows: {kind: pairs}`, and a path likewise, so that an override adds to it."""
     values: Any = OmegaConf.to_container(config)
-    for name, key in (*((name, "kind") for name in _KINDS), ("data", "path")):
+    for name, key in (*((name, "kind") for name in KINDS), ("data", "path")):
         if isinstance(values.get(name), str | list):
             values[name] = {key: values[name]}
     return OmegaConf.create(values)
@@ -117,13 +111,13 @@ def _option(name: str, value: Any) -> Any:
     if value is None:
         return None
     options = dict(value) if isinstance(value, Mapping) else {"kind": value}
-    kind = options.pop("kind", next(iter(_KINDS[name])))
-    check_choice(f"{name}.kind", kind, _KINDS[name])
-    _check_keys(options, ["kind", *_field_names(_KINDS[name][kind])], f"{name}.")
+    kind = options.pop("kind", next(iter(KINDS[name])))
+    check_choice(f"{name}.kind", kind, KINDS[name])
+    _check_keys(options, ["kind", *_field_names(KINDS[name][kind])], f"{name}.")
     if isinstance(options.get("rate"), Mapping):
         _check_keys(options["rate"], _field_names(Ramp), f"{name}.rate.")
         options["rate"] = Ramp(**{field: options["rate"].get(field) for field in _field_names(Ramp)})
-    return _KINDS[name][kind](**options)
+    return KINDS[name][kind](**options)
 
 
 def _field_names(kind: Any) -> list[str]:
@@ -141,7 +135,7 @@ def _check_keys(values: Mapping[Any, Any], known: Iterable[str], prefix: str) ->
 
 def _misplaced(key: object, prefix: str) -> str | None:
     """A hint for a key that exists, but under another name or kind."""
-    for name, kinds in _KINDS.items():
+    for name, kinds in KINDS.items():
         for kind, options in kinds.items():
             if key in _field_names(options) and prefix in ("", f"{name}."):
                 return f"It needs {name}.kind={kind}." if prefix else f"Did you mean '{name}.{key}'?"

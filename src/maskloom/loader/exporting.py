@@ -16,12 +16,12 @@ from maskloom.errors import DataError, OptionError, check_choice, check_flag, ch
 from maskloom.examples import IGNORE
 from maskloom.formats.exported import TOKENIZER, commit_export, staging
 from maskloom.formats.records import RowFault, Writer
+from maskloom.loader.batching import Prefetcher
 from maskloom.loader.loader import Loader
-from maskloom.loader.mix import Mix
-from maskloom.loader.pipeline import RowMaker
-from maskloom.loader.prefetch import Prefetcher
-from maskloom.loader.stream import Selection
 from maskloom.storage.files import output_path, usable_cores
+from maskloom.stream.mix import Mix
+from maskloom.stream.row_maker import RowMaker
+from maskloom.stream.stream import Selection
 
 _WRITERS = {
     "tfrecord": ("tfrecord.writer", "TFRecordWriter"),
@@ -116,7 +116,7 @@ def _plan_files(
     if (loader.num_rows is None) == (num_rows is None):
         raise OptionError("a Mix never ends, so it needs num_rows, the rows to write. Other data takes none.")
     per_epoch = loader.num_rows or check_int("num_rows", num_rows, 1)
-    first, total = (loader._fixed_epoch or 0) * per_epoch, epochs * per_epoch
+    first, total = (loader.recipe.epoch or 0) * per_epoch, epochs * per_epoch
     if writer.format == "jsonl":
         step = per_epoch
     elif rows_per_file is None:  # of equal size, so that the last raw shard needs little filling

@@ -1,40 +1,55 @@
-"""The Loader: its options, what it says of its data, and its state."""
+"""The Loader: a position in a stream of rows, and the loops that move it."""
 
+import copy
 import os
+import threading
 import weakref
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Generator, Iterator, Mapping, Sequence
+from contextlib import closing
+from dataclasses import fields, replace
+from typing import Any, TypeVar, cast
 
 import numpy as np
 
-from maskloom.corpus.corpus import Corpus
+from maskloom import integrations
+from maskloom.corpus import Corpus
 from maskloom.display import legend_html, row_html
-from maskloom.errors import OptionError, check_choice, check_flag, check_int
-from maskloom.examples import RowShape
+from maskloom.errors import OptionError, StateError, check_int
+from maskloom.examples import Batch, RowShape
 from maskloom.formats.records import Records
 from maskloom.frameworks.delivery import delivery_for
-from maskloom.layouts import Batch, Layout, as_layout
-from maskloom.loader import state as saved_state
-from maskloom.loader.checks import check_can_check
-from maskloom.loader.cursor import check_short
-from maskloom.loader.mix import Mix
-from maskloom.loader.pipeline import BatchMaker, RowMaker, stream_for
-from maskloom.loader.schedule import LAST
-from maskloom.loader.stream import Selection, Settings, Source
-from maskloom.loader.worker_cursor import WorkerCursor
+from maskloom.frameworks.ranks import find_ranks, warn_if_ranks_were_missed
+from maskloom.layouts import Layout
+from maskloom.loader.batching import BatchMaker, Prefetcher
 from maskloom.markup import table
-from maskloom.objectives import MLM, Objective
-from maskloom.rows import Chunks, Pairs, Rows, Sentences
+from maskloom.objectives import Objective
+from maskloom.recipe import Recipe
+from maskloom.rows import Rows
 from maskloom.rows.windows import TokenAccount
-from maskloom.storage.files import usable_cores
+from maskloom.stream import state as saved_state
+from maskloom.stream.mix import Mix
+from maskloom.stream.order import Schedule
+from maskloom.stream.row_maker import RowMaker
+from maskloom.stream.stream import MAX_POSITION, Selection, Source
 from maskloom.tokenizer import Tokenizer
 
+Self = TypeVar("Self", bound="Loader")
 
-class Loader(WorkerCursor):
+
+class EndlessError(OptionError, TypeError):
+    """A TypeError too, which is how frameworks learn that an iterable has no length."""
+
+
+class FrozenError(OptionError, AttributeError):
+    """An assignment to one of a loader's options."""
+
+
+class Loader:
     """Batches of rows. A row is a pure function of the data, the recipe, the seed and its position.
 
     A loop yields the rest of the current epoch; the next loop is the next epoch. `batch_size` is per rank.
     On a corpus, `seq_len`, `rows` and `objective` default to 512, `Sentences()` and `MLM()`; on records, to as stored.
+    The options can't be changed afterwards.
     """
 
     def __init__(
@@ -59,44 +74,30 @@ class Loader(WorkerCursor):
         prefetch: int = 2,
         check: bool = False,
     ) -> None:
-        if rows is not None and not isinstance(rows, Chunks | Sentences | Pairs):
-            raise OptionError(f"rows={rows!r} must be ml.Chunks(...), ml.Sentences(...) or ml.Pairs(...).")
-        if isinstance(next(iter(data.parts.values()))[0] if isinstance(data, Mix) else data, Corpus):
-            rows, objective = Sentences() if rows is None else rows, MLM() if objective is None else objective
-            seq_len = 512 if seq_len is None else seq_len
-        check_flag("shuffle", shuffle)
-        check_flag("check", check)
-        check_choice("last", last, LAST)
-        self.data, self.rows, self.objective, self.layout = data, rows, objective, as_layout(layout)
-        self.framework, self.last = framework, "wrap" if isinstance(data, Mix) else last
-        self.batch_size = check_int("batch_size", batch_size, 1)
-        self._fixed_epoch = None if epoch is None else check_int("epoch", epoch, 0, 2**31)
-        if epoch is not None and self.last == "wrap":
-            raise OptionError('epoch= replays one epoch, but a Mix, or last="wrap", never ends. Leave one out.')
-        self._given_rank = _given_rank(rank, world_size, self.last)
-        # One thread outruns any model; more help where the data must first come from a disk.
-        self._threads = (
-            min(4, max(1, usable_cores() // 8)) if threads is None else check_int("threads", threads, 0, 1024)
-        )
-        self._prefetch = check_int("prefetch", prefetch)
-        self._settings = Settings(
-            seq_len=None if seq_len is None else check_int("seq_len", seq_len, 1, 1 << 24),
-            rows=rows,
-            seed=check_int("seed", seed),
-            shuffle=shuffle,
-            shuffle_window=check_int("shuffle_window", shuffle_window, 1),
-        )
-        self._delivery = delivery = delivery_for(framework, device)
-        if delivery.ranks() and self._given_rank not in (None, delivery.ranks()):
-            raise OptionError(f"the sharding makes this rank and world_size {delivery.ranks()}. Leave both out.")
-        self._stream = stream_for(data, self._settings, unmask=objective is not None)
-        if check:
-            check_can_check(self._stream)
-        self.row_maker = RowMaker(self._stream, objective, check)
-        self.layout.check(self.shape, self.batch_size, framework)
-        self._batch_maker = BatchMaker(self.row_maker, self.layout, delivery, self.batch_size)
-        self._position = (self._fixed_epoch or 0) * (self._stream.num_rows or 0)
-        self._prefetchers = weakref.WeakSet()
+        given = dict(locals())
+        recipe = Recipe(**{field.name: given[field.name] for field in fields(Recipe)})
+        if isinstance(data, Mix):
+            recipe = replace(recipe, last="wrap")
+        if isinstance(data, Corpus) or (isinstance(data, Mix) and data.of_documents):
+            recipe = recipe.for_documents()
+        self.delivery = delivery_for(framework, device)
+        sharded = self.delivery.ranks()
+        if sharded and recipe.world_size and sharded != (recipe.rank, recipe.world_size):
+            raise OptionError(f"the sharding makes this rank and world_size {sharded}. Leave both out.")
+        self._data, self._recipe = data, recipe
+        self.row_maker = RowMaker(data, recipe)
+        recipe.check_batch(self.shape, self.num_rows)
+        self._position = (recipe.epoch or 0) * (self.num_rows or 0)
+        self.link = integrations.Link()
+        self._start_afresh()
+
+    def _start_afresh(self) -> None:
+        """Set what a copy must not share."""
+        self._lock = threading.Lock()
+        self._prefetchers: weakref.WeakSet[Prefetcher[Any]] = weakref.WeakSet()
+        self.batches_taken = 0
+        self.taken_by: int | None = None
+        """The thread whose loop made the latest move, if a loop did."""
 
     @classmethod
     def from_config(
@@ -106,6 +107,40 @@ class Loader(WorkerCursor):
         from maskloom.loader.config import loader_arguments, read_config
 
         return cls(**loader_arguments(cls, read_config(config, overrides), arguments))
+
+    # What it makes
+
+    @property
+    def data(self) -> Corpus | Records | Mix:
+        return self._data
+
+    @property
+    def recipe(self) -> Recipe:
+        return self._recipe
+
+    @property
+    def batch_size(self) -> int:
+        return self._recipe.batch_size
+
+    @property
+    def rows(self) -> Rows | None:
+        return self._recipe.rows
+
+    @property
+    def objective(self) -> Objective | None:
+        return self._recipe.objective
+
+    @property
+    def layout(self) -> Layout:
+        return cast(Layout, self._recipe.layout)
+
+    @property
+    def framework(self) -> str:
+        return self._recipe.framework
+
+    @property
+    def last(self) -> str:
+        return self._recipe.last
 
     @property
     def shape(self) -> RowShape:
@@ -118,17 +153,51 @@ class Loader(WorkerCursor):
 
     @property
     def tokenizer(self) -> Tokenizer | None:
-        return self._stream.tokenizer
+        return self.row_maker.stream.tokenizer
+
+    @property
+    def num_rows(self) -> int | None:
+        """Rows in an epoch, over all ranks. None for a Mix."""
+        return self.row_maker.stream.num_rows
 
     @property
     def account(self) -> TokenAccount | None:
         """Exactly where an epoch's tokens go, dropped ones included. None for Records and a Mix."""
-        return self._stream.account
+        return self.row_maker.stream.account
 
     @property
     def word_coverage(self) -> float | None:
         """The share of the text, in a sample, that `word_weights` gives a weight."""
         return self.row_maker.word_coverage
+
+    @property
+    def rank(self) -> int:
+        return self._schedule(0).rank
+
+    @property
+    def world_size(self) -> int:
+        return self._schedule(0).world_size
+
+    def __setattr__(self, name: str, value: object) -> None:
+        if name in _FROZEN:
+            # A subclass may well store the arguments that it passed on.
+            if "_recipe" in self.__dict__ and value != getattr(self, name, getattr(self._recipe, name, None)):
+                raise FrozenError(
+                    f"a loader's {name} can't be changed. Make a new Loader, and load this one's state_dict() into it."
+                )
+            if hasattr(Loader, name):
+                return
+        object.__setattr__(self, name, value)
+
+    def __len__(self) -> int:
+        """Batches in a whole epoch, on each rank."""
+        steps = self._schedule(0).steps
+        if steps is None:
+            raise EndlessError('this loader never ends (a Mix, or last="wrap"), so it has no length. Count steps.')
+        return steps
+
+    def __bool__(self) -> bool:
+        return True
 
     def __repr__(self) -> str:
         rows = f"{self.num_rows:,} rows" if self.num_rows else "endless"
@@ -142,34 +211,180 @@ class Loader(WorkerCursor):
         recipe = table([("loader", repr(self)), ("rows", self.rows), ("objective", self.objective)])
         return recipe + legend_html() + "".join(row_html(examples, row, self.tokenizer) for row in range(2))
 
+    # Any batch, without moving
+
     def batch_at(self, position: int) -> Batch:
         """This rank's share of the global batch that starts at `position`. Costs the same anywhere in the run."""
-        return self._batch_maker.receiver()(self._batch_maker.stage(self._select(position))[0])
+        self._warn_of_lost_ranks()
+        maker = BatchMaker(self.row_maker, self._recipe, self.delivery)
+        return maker.receive(maker.stage(self._select(position))[0])
 
     def sources(self, position: int) -> list[list[Source]]:
         """For each row of `batch_at(position)`, the runs of documents' tokens that it holds, in order."""
-        return self._stream.sources(self._select(position))
+        return self.row_maker.stream.sources(self._select(position))
+
+    def _select(self, position: int) -> Selection:
+        schedule = self._schedule(check_int("position", position, 0, MAX_POSITION))
+        return self.row_maker.stream.select(schedule.positions(range(1)))
+
+    def _schedule(self, start: int) -> Schedule:
+        recipe = self._recipe
+        given = (recipe.rank or 0, recipe.world_size) if recipe.world_size else self.delivery.ranks()
+        rank, world_size = given or find_ranks(self.link.parents_ranks())
+        recipe.check_ranks(world_size)
+        num_rows = None if recipe.last == "wrap" else self.num_rows
+        return Schedule(start, num_rows, recipe.batch_size, rank, world_size, recipe.last)
+
+    def _warn_of_lost_ranks(self) -> None:
+        if self._recipe.world_size is None and self.world_size == 1:
+            warn_if_ranks_were_missed()
+
+    # Where it is
+
+    @property
+    def position(self) -> int:
+        """Of the next global batch: epoch × `num_rows` + its place in that epoch."""
+        return self._position
+
+    @property
+    def epoch(self) -> int:
+        """Of the next batch. Always 0 for a Mix."""
+        if self._recipe.epoch is not None:
+            return self._recipe.epoch
+        return self.position // self.num_rows if self.num_rows else 0
+
+    def seek(self, position: int) -> None:
+        if self._recipe.epoch is not None:
+            raise OptionError(f"this loader replays epoch {self.epoch} on every loop. Use batch_at, or drop epoch=.")
+        self._position, self.taken_by = check_int("position", position, 0, MAX_POSITION), None
+
+    def set_epoch(self, epoch: int) -> None:
+        """Go to the start of an epoch, unless the loader is in that one already, replays one, or has none."""
+        if check_int("epoch", epoch) != self.epoch and self._recipe.epoch is None and self.num_rows:
+            self.seek(int(epoch) * self.num_rows)
 
     def state_dict(self) -> dict[str, Any]:
         """Small, JSON-safe and the same on every rank. It loads under any batch size, ranks, objective or layout."""
-        return saved_state.save(self._stream, self._settings, self.position)
+        return self.link.saving(saved_state.save(self.row_maker.stream, self._recipe, self._position))
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        position = saved_state.restore(self._stream, self._settings, state)
+        stream, position = saved_state.restore(self.row_maker.stream, self._recipe, state)
+        self.link.loading(state)
         self.close()
-        if self._fixed_epoch is None:
-            self._position = position
+        self.row_maker = self.row_maker.on(stream)
+        if self._recipe.epoch is None:
+            self.seek(position)
 
-    def _select(self, position: int) -> Selection:
-        schedule = self._schedule(check_int("position", position, 0, saved_state.MAX_POSITION))
-        return self._stream.select(schedule.positions(range(1)))
+    def replaying(self: Self, epoch: int, last: str) -> Self:
+        """A copy that yields this one epoch on every loop."""
+        other = copy.copy(self)
+        other._recipe = replace(self._recipe, epoch=epoch, last=last)
+        return other
+
+    # Looping
+
+    def __iter__(self) -> Iterator[Batch]:
+        return self.link.iterate(self)
+
+    def rest_of_epoch(self) -> Schedule:
+        """The batches that a loop would yield now."""
+        epoch = self._recipe.epoch
+        return self._schedule(self._position if epoch is None else epoch * (self.num_rows or 0))
+
+    def begin_loop(self) -> Schedule:
+        """`rest_of_epoch`, checked. If too few rows are left for a batch, the loader moves on to the next epoch."""
+        schedule = self.rest_of_epoch()
+        if schedule.num_rows is not None and self.last == "drop" and schedule.num_rows < schedule.stride:
+            raise OptionError(
+                f"an epoch has {schedule.num_rows:,} rows, fewer than one global batch of {schedule.batch_size} × "
+                f'{schedule.world_size} ranks, so last="drop" would drop them all. Lower batch_size, or use last="pad".'
+            )
+        self._warn_of_lost_ranks()
+        self.move(schedule.start, schedule.position_after(0), 0)
+        return schedule
+
+    def loop(self) -> Generator[Batch, None, None]:
+        """The rest of the epoch. Between two batches the loader may be moved, closed or forked."""
+        while True:
+            schedule = self.begin_loop()
+            position, stride, left = schedule.start, schedule.stride, schedule.countdown
+            if left == 0:
+                return
+            with closing(self.batches(schedule, range(left))) as batches:
+                for batch in batches:
+                    left -= 1
+                    before, position = position, position + stride if left else schedule.end or 0
+                    if not self.move(before, position):
+                        break
+                    if not left:
+                        batches.close()  # some loops never ask for the batch after the last
+                    yield batch
+                    if not left:
+                        return
+                    if self._position != position and self._recipe.epoch is None:
+                        break
+            if self.taken_by not in (None, threading.get_ident()):
+                raise StateError(
+                    "two threads are looping over one loader at once, and each would skip the other's batches. "
+                    "Loop on one thread, or give each its own Loader with rank= and world_size=."
+                )
+
+    def batches(self, schedule: Schedule, steps: range) -> Generator[Batch, None, None]:
+        """The batches of these steps, made ahead on the loader's threads. The loader does not move."""
+        maker, done = BatchMaker(self.row_maker, self._recipe, self.delivery), 0
+        receive = maker.receive
+        while done < len(steps):  # again after a close or a fork
+            prefetcher = maker.prefetcher(schedule, steps[done:])
+            self._prefetchers.add(prefetcher)
+            with closing(prefetcher):
+                while done < len(steps) and prefetcher.usable:
+                    for staged in prefetcher.next():
+                        done += 1
+                        yield receive(staged)
+
+    def move(self, start: int, end: int, batches: int = 1) -> bool:
+        """Take the batches from `start` to `end`. False if the loader is no longer at `start`."""
+        with self._lock:
+            if self._position != start and self._recipe.epoch is None:
+                return False
+            # As a dict, since this runs for every batch and `__setattr__` is slow.
+            own = self.__dict__
+            own["_position"], own["taken_by"] = end, threading.get_ident()
+            own["batches_taken"] += batches
+            return True
+
+    def close(self) -> None:
+        """End the prefetch threads. The loader can still be used."""
+        for prefetcher in list(self._prefetchers):
+            prefetcher.close()
+
+    def __enter__(self: Self) -> Self:
+        return self
+
+    def __exit__(self, *details: object) -> None:
+        self.close()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**self.__dict__, "_lock": None, "_prefetchers": None, "link": self.link.for_copy()}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state)
+        self._start_afresh()
+
+    # What training frameworks look for. `integrations` explains each.
+
+    batch_sampler = None
+
+    @property
+    def sampler(self) -> integrations.Sampler:
+        """For loops that call `loader.sampler.set_epoch(n)`."""
+        return integrations.Sampler(self)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        if "_prefetchers" in self.__dict__:
+            integrations.on_isinstance(self)
+        return type(self)
 
 
-def _given_rank(rank: int | None, world_size: int | None, last: str) -> tuple[int, int] | None:
-    if rank is None and world_size is None:
-        return None
-    if world_size is None or (rank is None and world_size != 1):
-        raise OptionError(f"rank={rank} and world_size={world_size}: give both, or neither to have them found.")
-    world_size = check_int("world_size", world_size, 1)
-    check_short(last, world_size)
-    return check_int("rank", rank or 0, 0, world_size - 1), world_size
+_FROZEN = frozenset(field.name for field in fields(Recipe)) | {"data"}

@@ -82,11 +82,6 @@ def plan_steps(
     )
 
 
-def batches_left(loader: Loader) -> int:
-    """How many batches the next loop over a loader with a length yields."""
-    return loader._schedule(loader._loop_start).steps or 0
-
-
 def _length(loader: Any) -> int | None:
     if isinstance(loader, numbers.Number):
         return check_int("loader_or_length", loader, 1)
@@ -110,8 +105,9 @@ def _our_loader(loader: Any) -> Loader | None:
 def _epochs_and_rows(loader: Loader, steps: int, grad_accum_steps: int) -> tuple[int, int]:
     """From where the loader stands."""
     num_rows, step_rows = loader.num_rows or 0, grad_accum_steps * loader.batch_size * loader.world_size
-    per_epoch, first = len(loader) // grad_accum_steps, min(steps, batches_left(loader) // grad_accum_steps)
+    rest = loader.rest_of_epoch()
+    per_epoch, first = len(loader) // grad_accum_steps, min(steps, (rest.steps or 0) // grad_accum_steps)
     whole, last = divmod(steps - first, per_epoch)
-    rows = min(first * step_rows, num_rows - loader._loop_start % num_rows)
+    rows = min(first * step_rows, num_rows - rest.start % num_rows)
     rows += whole * min(per_epoch * step_rows, num_rows) + last * step_rows
     return (steps > 0) + whole + (last > 0), rows

@@ -10,11 +10,12 @@ from maskloom.corpus.shard import bad_token
 from maskloom.examples import IGNORE, Examples
 from maskloom.kernels import ORDINARY
 from maskloom.kernels.randomness import draws
-from maskloom.loader import Loader, Mix
+from maskloom.loader import Loader
 from maskloom.objectives import MLM, Ramp
 from maskloom.objectives.objective import word_ids
 from maskloom.rows import Chunks, Pairs, Rows, Sentences
 from maskloom.rows.packing import pack
+from maskloom.stream.mix import Mix
 from maskloom.tokenizer import Tokenizer
 
 SAMPLE_TOKENS = 1 << 21

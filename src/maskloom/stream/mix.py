@@ -1,5 +1,6 @@
-"""Several sources in fixed shares."""
+"""A Mix: several corpora, or sets of records, in fixed shares."""
 
+import copy
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from fractions import Fraction
@@ -12,17 +13,20 @@ from maskloom.errors import OptionError, StateError, check_number
 from maskloom.examples import Examples
 from maskloom.formats.records import Records
 from maskloom.kernels.randomness import permute, root_key
-from maskloom.loader.corpus_stream import CorpusStream, finish_reading
-from maskloom.loader.state import saved_position
-from maskloom.loader.stream import Selection, Settings, Source, Stream
+from maskloom.recipe import Recipe
 from maskloom.rows.framing import Framing
 from maskloom.rows.spans import SPAN, RowSpans, join_spans
+from maskloom.stream.state import checked_position
+from maskloom.stream.stream import CorpusStream, Selection, Source, Stream, finish_reading
 
 PERIOD = 65_536
 
+_PART_FIELDS = ("position", "data", "tokenizer")
+"""A saved state has a list for each part: its name, and then these."""
+
 
 class Mix:
-    """`Mix({"wiki": (a, 0.7), "code": (b, 0.3)})`: an endless source, in which each part runs its own epochs.
+    """`Mix({"wiki": (a, 0.7), "code": (b, 0.3)})`: endless data, in which each part runs its own epochs.
 
     Weights are shares of rows, met exactly in each period of 65,536 positions. A state holds each name's position, so
     weights may change, and parts may come and go, on resume.
@@ -41,7 +45,8 @@ class Mix:
         }
         self.quotas = _quotas({name: weight for name, (_, weight) in self.parts.items()})
         """Each name's rows in a period."""
-        if len({isinstance(data, Corpus) for data, _ in self.parts.values()}) > 1:
+        self.of_documents = all(isinstance(data, Corpus) for data, _ in self.parts.values())
+        if not self.of_documents and any(isinstance(data, Corpus) for data, _ in self.parts.values()):
             raise OptionError("a Mix takes corpora or records, not both. Export the corpora as records first.")
         tokenizers = {data.tokenizer.digest: name for name, (data, _) in self.parts.items() if data.tokenizer}
         if len(tokenizers) > 1:
@@ -70,7 +75,7 @@ def _quotas(weights: dict[str, float]) -> dict[str, int]:
 class MixStream(Stream):
     num_rows = None
 
-    def __init__(self, mix: Mix, streams: dict[str, Stream], settings: Settings) -> None:
+    def __init__(self, mix: Mix, streams: dict[str, Stream], recipe: Recipe) -> None:
         self._names, self._streams = list(streams), list(streams.values())
         self.shape = self._streams[0].shape
         self.tokenizer = next((stream.tokenizer for stream in self._streams if stream.tokenizer), None)
@@ -81,13 +86,14 @@ class MixStream(Stream):
                     f"they are {self.shape} and {stream.shape}."
                 )
         self._quotas = np.array([mix.quotas[name] for name in streams])
-        self._pattern = _pattern(self._quotas, settings)
+        self._pattern = _pattern(self._quotas, recipe)
         self._turns = np.empty(PERIOD, np.int64)
         for part, quota in enumerate(self._quotas):
             self._turns[self._pattern == part] = np.arange(quota)
         self._offsets = np.zeros(len(streams), np.int64)
         self._known_from = 0
-        self._absent: dict[str, Any] = {}
+        self._absent: dict[str, Mapping[str, Any]] = {}
+        """The states of parts that were dropped, for when they come back."""
 
     def select(self, positions: np.ndarray) -> Selection:
         self._check_known(int(positions[0]))
@@ -100,10 +106,10 @@ class MixStream(Stream):
             keys[rows] = selection.keys
         if isinstance(self._streams[0], CorpusStream):
             spans = join_spans([(rows, RowSpans(part.rows, part.spans)) for rows, part in found], len(positions))
-            return Selection(positions, keys, parts, *spans)
+            return Selection(positions, keys, parts, *spans, [part.memory for _, part in found])
         for rows, selection in found:
             numbers[rows] = selection.rows
-        return Selection(positions, keys, parts, numbers, np.empty(0, SPAN))
+        return Selection(positions, keys, parts, numbers, np.empty(0, SPAN), [])
 
     def start_reading(self, selection: Selection, wide: bool) -> tuple[Examples, Framing | None]:
         if isinstance(self._streams[0], CorpusStream):
@@ -134,27 +140,28 @@ class MixStream(Stream):
     def identity(self, position: int) -> dict[str, Any]:
         self._check_known(position)
         positions = (self._offsets + self._drawn(position)).tolist()
-        parts = zip(self._names, self._streams, positions, strict=True)
-        return {
-            "parts": self._absent | {name: {**stream.identity(own), "position": own} for name, stream, own in parts}
-        }
+        present = zip(self._names, self._streams, positions, strict=True)
+        parts = self._absent | {name: {**stream.identity(own), "position": own} for name, stream, own in present}
+        return {"parts": [[name, *map(part.get, _PART_FIELDS)] for name, part in parts.items()]}
 
-    def restore(self, state: dict[str, Any]) -> None:
-        saved = state.get("parts")
-        if not isinstance(saved, dict) or not saved.keys() & set(self._names):
-            had = f"the parts {sorted(saved)}" if isinstance(saved, dict) else "data that is not a Mix"
+    def resumed(self, state: dict[str, Any]) -> Stream:
+        saved = _saved_parts(state.get("parts"))
+        if not saved.keys() & set(self._names):
+            had = f"the parts {sorted(saved)}" if saved else "data that is not a Mix"
             raise StateError(f"this state is for {had}, but this Mix has {self._names}. Keep the names of its parts.")
         positions = np.zeros(len(self._names), np.int64)
         for part, name in enumerate(self._names):
             if name in saved:
                 try:
-                    positions[part] = saved_position(saved[name])
-                    self._streams[part].restore(saved[name])
+                    positions[part] = checked_position(saved[name].get("position"))
+                    self._streams[part].resumed(saved[name])
                 except StateError as error:
                     raise StateError(f"the Mix part {name!r}: {error}") from None
-        self._offsets = positions - self._drawn(state["position"])
-        self._known_from = state["position"] if self._offsets.any() else 0
-        self._absent = {name: part for name, part in saved.items() if name not in self._names}
+        stream = copy.copy(self)
+        stream._offsets = positions - self._drawn(state["position"])
+        stream._known_from = state["position"] if stream._offsets.any() else 0
+        stream._absent = {name: part for name, part in saved.items() if name not in self._names}
+        return stream
 
     def _check_known(self, position: int) -> None:
         if position < self._known_from:
@@ -169,11 +176,20 @@ class MixStream(Stream):
         return periods * self._quotas + np.bincount(self._pattern[:place], minlength=len(self._names))
 
 
-def _pattern(quotas: np.ndarray, settings: Settings) -> np.ndarray:
+def _saved_parts(parts: Any) -> dict[str, dict[str, Any]]:
+    try:
+        if isinstance(parts, Mapping):  # as release 1 saved them
+            return {str(name): dict(part) for name, part in parts.items()}
+        return {str(name): dict(zip(_PART_FIELDS, values, strict=True)) for name, *values in parts or ()}
+    except (TypeError, ValueError):
+        raise StateError("the state's list of Mix parts is damaged. Load an earlier state.") from None
+
+
+def _pattern(quotas: np.ndarray, recipe: Recipe) -> np.ndarray:
     """The part at each place of a period. Shuffled, because a regular pattern could give one rank one part."""
     parts = np.repeat(np.arange(len(quotas)), quotas)
-    if settings.shuffle:
-        return parts[permute(root_key(settings.seed, "mix"), np.arange(PERIOD), PERIOD)]
+    if recipe.shuffle:
+        return parts[permute(root_key(recipe.seed, "mix"), np.arange(PERIOD), PERIOD)]
     due = np.concatenate([(np.arange(quota) + 0.5) / max(quota, 1) for quota in quotas])
     return parts[np.argsort(due, kind="stable")]
 

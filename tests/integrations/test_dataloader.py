@@ -1,3 +1,4 @@
+import copy
 import json
 import multiprocessing
 import pickle
@@ -7,11 +8,12 @@ from itertools import islice
 import pytest
 import torch
 from torch.utils.data import DataLoader, IterableDataset
+from torchdata.stateful_dataloader import StatefulDataLoader
 
 import maskloom as ml
 from tests import toy
 
-pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create", "ignore:os.fork")
+pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create", "ignore:os.fork", "ignore:.set_vital")
 WAYS = [(0, False), (1, False), (2, False), (3, False), (1, True), (3, True)]
 each_way = pytest.mark.parametrize(("workers", "persistent"), WAYS)
 
@@ -55,8 +57,8 @@ def test_so_it_is_with_a_last_batch_and_with_more_workers_than_batches(options):
 
 def test_spawned_workers_follow_too_and_learn_the_rank_of_the_process_group(monkeypatch):
     # Stands in for the group alone: the tests under training/ use real ones, with forked workers.
-    for module in ("cursor", "worker_cursor"):
-        monkeypatch.setattr(f"maskloom.loader.{module}.framework_rank", lambda: (1, 2))
+    for module in ("frameworks.ranks", "integrations.link"):
+        monkeypatch.setattr(f"maskloom.{module}.framework_ranks", lambda: (1, 2))
     alone, inside = make(batch_size=2, rank=1, world_size=2), make(batch_size=2)
     assert journey(inside, around(inside, 2, True, multiprocessing_context="spawn")) == journey(alone, alone)
 
@@ -176,3 +178,113 @@ def test_paddles_launcher_names_the_rank_unless_torchs_does(monkeypatch):
     monkeypatch.setenv("RANK", "1")
     monkeypatch.setenv("WORLD_SIZE", "2")
     assert (make().rank, make().world_size) == (1, 2)
+
+
+def stateful(loader, workers, persistent=False, **options):
+    return StatefulDataLoader(loader, batch_size=None, num_workers=workers, persistent_workers=persistent, **options)
+
+
+def take_across_epochs(source, count):
+    seen = []
+    while len(seen) < count:
+        seen += take(source, count - len(seen))
+    return seen
+
+
+@pytest.mark.parametrize(
+    ("workers", "persistent", "every"), [(0, False, 1), (1, False, 1), (2, True, 1), (3, False, 1), (2, False, 3)]
+)
+def test_a_stateful_dataloader_resumes_at_every_step_of_two_epochs(workers, persistent, every):
+    def source(loader):
+        return stateful(loader, workers, persistent, snapshot_every_n_steps=every)
+
+    length, unbroken, states = len(make(batch_size=8)), source(make(batch_size=8)), []
+    expected = take_across_epochs(make(batch_size=8), 4 * length)
+    states.append((0, copy.deepcopy(unbroken.state_dict())))
+    for epoch in range(2):
+        for step, batch in enumerate(unbroken, epoch * length + 1):
+            assert take([batch]) == expected[step - 1 : step]
+            states.append((step, copy.deepcopy(unbroken.state_dict())))
+        states.append((step, copy.deepcopy(unbroken.state_dict())))
+    for step, state in states:
+        loader, alone = make(batch_size=8), make(batch_size=8)
+        (resumed := source(loader)).load_state_dict(state)
+        assert take_across_epochs(resumed, length + 1) == expected[step:][: length + 1], step
+        take_across_epochs(alone, step + length + 1)
+        assert loader.state_dict() == alone.state_dict()
+
+
+def test_a_stateful_dataloader_resumes_again_and_again_with_other_batch_sizes_and_weights():
+    state, own_state = {}, None
+    for weight, batch_size, steps in ((1, 4, 4), (5, 2, 0), (5, 3, 1), (2, 4, 5)):
+        mix = ml.Mix({"a": (toy.sample(12), weight), "b": (toy.sample(9, seed=1), 1)})
+        source, alone = stateful(make(mix, batch_size), 3), make(mix, batch_size)
+        source.load_state_dict(state)
+        alone.load_state_dict(own_state or alone.state_dict())
+        assert take(source, steps) == take(alone, steps)
+        state, own_state = copy.deepcopy(source.state_dict()), alone.state_dict()
+
+
+def test_a_stateful_dataloaders_state_that_holds_no_position_is_refused():
+    in_main = stateful(make(), 0)
+    take(in_main, 2)
+    (source := stateful(make(), 2)).load_state_dict(in_main.state_dict())
+    with pytest.raises(ml.StateError, match="loader's own state_dict"):
+        take(source, 1)
+
+
+class StatefulWrapper(Wrapper):
+    def state_dict(self):
+        return self.loader.state_dict()
+
+    def load_state_dict(self, state):
+        self.loader.load_state_dict(state)
+
+
+@pytest.mark.filterwarnings("ignore::maskloom.DataWarning")
+def test_workers_that_are_resumed_behind_the_loaders_back_refuse():
+    first, second = (stateful(StatefulWrapper(make()), 1, True) for _ in range(2))
+    take(first, 3)
+    second.load_state_dict(first.state_dict())
+    with pytest.raises(ml.StateError, match="the loader itself"):
+        take(second, 1)
+    second._iterator._shutdown_workers()
+
+
+class PassingOn(DataLoader):
+    def __iter__(self):
+        yield from super().__iter__()
+
+
+class HoldingBack(DataLoader):
+    def __iter__(self):
+        batches = super().__iter__()
+        held = next(batches)
+        for batch in batches:
+            yield held
+            held = batch
+        yield held
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_subclass_is_followed_or_refused(workers):
+    alone, inside = make(), make()
+    assert journey(inside, PassingOn(inside, None, num_workers=workers)) == journey(alone, alone)
+    with pytest.raises(ml.OptionError, match=r"HoldingBack.*one for one"):
+        take(HoldingBack(make(), None, num_workers=workers), 1)
+    assert list(HoldingBack(range(3), None)) == [0, 1, 2]
+
+
+def test_workers_refuse_a_loop_that_the_loader_did_not_hear_of(monkeypatch):
+    def refused(batches):
+        with pytest.raises(ml.StateError, match="can't follow"):
+            next(batches)
+        batches._shutdown_workers()
+
+    loader = make()
+    take(source := around(loader, 1, True))
+    monkeypatch.delattr(type(source._iterator), "_reset")  # as if torch had renamed it
+    refused(iter(source))
+    monkeypatch.setattr("maskloom.integrations.dataloader.frames_in", lambda *packages: [])
+    refused(iter(around(loader, 1)))
+    refused(iter(around(make(), 1)))

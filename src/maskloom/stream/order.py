@@ -1,11 +1,16 @@
-"""Which row comes at which position."""
+"""Which row comes at which position, and which positions make which rank's batches."""
 
+import sys
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
 from maskloom.kernels.randomness import draws, permute, root_key
+
+FILLER = -1
+"""The position of a row of padding."""
 
 
 class WindowRows(NamedTuple):
@@ -82,3 +87,52 @@ class Order:
             first_places = np.concatenate([[0], np.cumsum(self._rows[blocks])])[self._edges]
             epoch = self._latest = _Epoch(number, blocks, first_places)
         return epoch
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """One rank's batches from `start` to the end of that epoch."""
+
+    start: int
+    num_rows: int | None
+    """In an epoch; None for a loader that never ends."""
+    batch_size: int
+    rank: int
+    world_size: int
+    last: str
+
+    @property
+    def stride(self) -> int:
+        """Positions in a global batch."""
+        return self.batch_size * self.world_size
+
+    @property
+    def end(self) -> int | None:
+        """Where the next epoch starts."""
+        return None if self.num_rows is None else (self.start // self.num_rows + 1) * self.num_rows
+
+    @property
+    def steps(self) -> int | None:
+        if self.end is None:
+            return None
+        whole, rest = divmod(self.end - self.start, self.stride)
+        return whole + (rest > 0 and self.last != "drop")
+
+    @property
+    def countdown(self) -> int:
+        """`steps`, or more than any run takes."""
+        return sys.maxsize if self.steps is None else self.steps
+
+    def position_after(self, steps: int) -> int:
+        """After the last step, that is the next epoch's start."""
+        return self.start + steps * self.stride if steps < self.countdown else self.end or 0
+
+    def positions(self, steps: range) -> np.ndarray:
+        """This rank's positions in these steps, back to back."""
+        firsts = self.start + self.rank * self.batch_size + np.arange(steps.start, steps.stop, steps.step) * self.stride
+        positions = (firsts[:, None] + np.arange(self.batch_size)).reshape(-1)
+        if self.end is None or self.last == "drop":
+            return positions
+        if self.last == "short":
+            return positions[positions < self.end]
+        return np.where(positions < self.end, positions, FILLER)

@@ -1,4 +1,7 @@
 import pytest
+from lightning.pytorch.loops import fetchers
+from torch.utils.data import DataLoader
+from torchdata.stateful_dataloader import StatefulDataLoader
 
 import maskloom as ml
 from tests.training import runs
@@ -94,3 +97,81 @@ def test_with_another_global_batch_no_row_is_skipped_or_repeated(tmp_path, batch
     every = make_loader(42, finite(), last="wrap").batch_at(0)
     seen = [row for batch in first.model.seen + second.model.seen for row in batch]
     assert seen == runs.row_names(every["input_ids"], every["labels"])
+
+
+class Reloading(Module):
+    def __init__(self, make):
+        super().__init__()
+        self.make = make
+
+    def train_dataloader(self):
+        return self.make(self.current_epoch)
+
+
+def in_dataloader(kind, workers):
+    return lambda epoch: kind(make_loader(4, finite()), batch_size=None, num_workers=workers)
+
+
+@pytest.mark.parametrize(
+    ("make", "data", "options"),
+    [
+        (lambda epoch: make_loader(4, finite()), finite, {}),
+        (lambda epoch: make_loader(4, finite()), finite, {"reload_dataloaders_every_n_epochs": 2}),
+        (lambda epoch: make_loader(4, mix()), mix, {"limit_train_batches": 4}),
+        (in_dataloader(StatefulDataLoader, 0), finite, {}),
+        (in_dataloader(StatefulDataLoader, 2), finite, {}),
+        (in_dataloader(StatefulDataLoader, 2), finite, {"reload_dataloaders_every_n_epochs": 0}),
+    ],
+)
+@pytest.mark.parametrize("saving", [STEPS, EPOCHS])
+def test_reloaded_and_stateful_loaders_go_on_and_resume(tmp_path, make, data, options, saving):
+    def fit(saving, checkpoint=None):
+        module, limits = Reloading(make), {"max_epochs": 3, "reload_dataloaders_every_n_epochs": 1, **options}
+        make_lightning(tmp_path, saving, **limits).fit(module, ckpt_path=checkpoint)
+        return module.model.seen
+
+    whole = fit(saving)
+    assert in_steps(whole) == runs.reference_steps(6, data=data())
+    for step in (2, 3) if saving is STEPS else (2,):
+        assert fit(None, tmp_path / f"step={step}.ckpt") == whole[2 * step :], step
+
+
+def test_a_reloaded_loader_of_other_rows_starts_at_the_trainers_epoch(tmp_path):
+    def fit(saving, checkpoint=None):
+        module = Reloading(lambda epoch: make_loader(4, finite(), seed=epoch % 2))
+        trainer = make_lightning(tmp_path, saving, max_epochs=3, reload_dataloaders_every_n_epochs=1)
+        trainer.fit(module, ckpt_path=checkpoint)
+        return in_steps(module.model.seen)
+
+    even, odd = (runs.reference_steps(6, data=finite(), seed=seed) for seed in (0, 1))
+    assert fit(EPOCHS) == even[:2] + odd[2:4] + even[4:]
+    assert fit(None, tmp_path / "step=2.ckpt") == odd[2:4] + even[4:]
+
+
+def test_a_plain_dataloader_moves_on_when_reloaded_and_reports_that_it_was_not_saved(tmp_path):
+    module = Reloading(in_dataloader(DataLoader, 1))
+    make_lightning(tmp_path, EPOCHS, max_epochs=2, reload_dataloaders_every_n_epochs=1).fit(module)
+    assert in_steps(module.model.seen) == runs.reference_steps(4, data=finite())
+    trainer = make_lightning(tmp_path, max_epochs=2)
+    with pytest.warns(ml.DataWarning, match="Give Lightning the loader itself"):
+        trainer.fit(Reloading(in_dataloader(DataLoader, 0)), ckpt_path=tmp_path / "step=2.ckpt")
+
+
+def test_a_batch_in_reserve_is_not_counted_through_workers_either(tmp_path):
+    loader = make_loader(4, mix())
+    make_lightning(tmp_path, max_steps=2).fit(Module(), DataLoader(loader, None, num_workers=2))
+    assert loader.position == 16
+    with pytest.raises(ml.OptionError, match="in reserve"):
+        make_lightning(tmp_path, max_steps=2).fit(Module(), StatefulDataLoader(loader, None, num_workers=1))
+
+
+def test_a_lightning_that_works_otherwise_inside_is_an_error(tmp_path, monkeypatch):
+    make_lightning(tmp_path, EPOCHS, max_epochs=1).fit(Module(), make_loader(4, finite()))
+    trainer = make_lightning(tmp_path, max_epochs=2)
+    del trainer.fit_loop._combined_loader_states_to_load
+    monkeypatch.setattr(trainer.fit_loop, "on_load_checkpoint", lambda state: None)
+    with pytest.raises(ml.StateError, match="version of Lightning"):
+        trainer.fit(Module(), make_loader(4, finite()), ckpt_path=tmp_path / "step=2.ckpt")
+    monkeypatch.setattr(fetchers._PrefetchDataFetcher.__init__, "__defaults__", (2,))
+    with pytest.raises(ml.StateError, match="fetching ahead"):
+        make_lightning(tmp_path, max_steps=2).fit(Module(), make_loader(4, mix()))

@@ -66,7 +66,7 @@ def test_weights_and_parts_may_change_on_resume_and_no_part_repeats_or_skips():
         state = json.dumps(loader.state_dict())
     for name, rows in by_part(batches).items():
         assert rows == by_part([mixed({name: 1}, len(rows)).batch_at(0)])[name]
-        assert json.loads(state)["parts"][name]["position"] == len(rows)
+        assert [name, len(rows)] in [part[:2] for part in json.loads(state)["parts"]]
 
 
 @pytest.mark.parametrize("rows", [ml.Pairs(pack=True), ml.Chunks(across_documents=True)], ids=repr)

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import maskloom as ml
-from maskloom.loader.order import Order
+from maskloom.stream.order import Order
 from tests import toy
 from tests.toy import fingerprints
 
@@ -37,7 +37,7 @@ def stream(count, **options):
 @given(st.lists(st.integers(1, 30), min_size=1, max_size=20), st.integers(1, 25), st.integers(0, 9))
 def test_an_epoch_visits_every_row_once_a_window_at_a_time(sizes, window, epoch):
     order, rows, firsts = Order(np.array(sizes), 0, "", True, window), [], np.cumsum([0, *sizes])
-    for visit in order.visits(epoch * sum(sizes) + np.arange(sum(sizes))):
+    for visit in order.by_window(epoch * sum(sizes) + np.arange(sum(sizes))):
         assert len(visit.blocks) <= window
         own = np.concatenate([np.arange(firsts[block], firsts[block + 1]) for block in visit.blocks])
         assert sorted(visit.rows) == list(range(len(own)))
@@ -57,8 +57,8 @@ def test_epochs_and_seeds_have_orders_and_windows_of_their_own():
 @pytest.mark.parametrize("rows", [ml.Sentences(short_prob=0.2), ml.Pairs()], ids=repr)
 @pytest.mark.parametrize(("batch_size", "ranks", "threads"), [(1, 1, 0), (3, 1, 1), (7, 2, 2), (2, 5, 3), (50, 3, 1)])
 def test_the_stream_is_the_same_for_any_batch_size_ranks_and_threads(rows, batch_size, ranks, threads, monkeypatch):
-    monkeypatch.setattr("maskloom.loader.pipeline.JOB_TOKENS", 200)
-    monkeypatch.setattr("maskloom.loader.pipeline.SELECTION_ROWS", 20)
+    monkeypatch.setattr("maskloom.loader.batching.JOB_TOKENS", 200)
+    monkeypatch.setattr("maskloom.loader.batching.SELECTION_ROWS", 20)
     options = {"rows": rows, "last": "wrap", "world_size": ranks, "threads": threads}
     loaders = [make(batch_size, rank=rank, **options) for rank in range(ranks)]
     assert fingerprints(in_step(loaders, 300))[:300] == stream(300, rows=rows)

@@ -1,0 +1,12 @@
+"""All that knows torch's DataLoader and distributed checkpoints, torchdata, Lightning or Accelerate.
+
+These hosts iterate over a loader, copy it or save it for the user. We use their public hooks where they have them:
+`state_dict`, `load_state_dict`, `sampler.set_epoch` and `get_worker_info`. None has a hook that tells an iterable who
+is iterating over it, so we find the host's objects on the call stack. Where that fails, the result is an error and
+never a wrong position. Nothing here imports a host.
+"""
+
+from maskloom.integrations.lightning import Sampler
+from maskloom.integrations.link import Link, on_isinstance
+
+__all__ = ["Link", "Sampler", "on_isinstance"]

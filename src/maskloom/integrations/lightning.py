@@ -1,0 +1,171 @@
+"""A loader under Lightning's Trainer.
+
+Lightning saves a loader's state through `state_dict`, but leaves four gaps (as of 2.6), which are closed here. It
+does not load a state that was saved at an epoch's end. It holds one batch of an endless loader in reserve. It starts a
+reloaded loader afresh. And its sanity check leaves a validation loader partway through.
+"""
+
+import sys
+import warnings
+import weakref
+from collections.abc import Iterator, Mapping
+from contextlib import closing
+from typing import Any
+
+from maskloom.errors import DataWarning, StateError
+from maskloom.examples import Batch
+from maskloom.integrations.callers import frames_in, latest_state_in
+
+_PACKAGES = ("lightning.pytorch", "pytorch_lightning")
+
+
+class _Slot:
+    """One of a Trainer's training loaders, which a reload may replace."""
+
+    loader: Any = None
+    restored_from: Any = None
+
+
+_slots: "weakref.WeakKeyDictionary[Any, dict[int, _Slot]]" = weakref.WeakKeyDictionary()
+
+
+class Sampler:
+    """`loader.sampler`. Loops written for a DataLoader call its `set_epoch`, and so does Lightning."""
+
+    def __init__(self, loader: Any) -> None:
+        self._loader = loader
+
+    def set_epoch(self, epoch: int) -> None:
+        loader, trainer = self._loader, _running_trainer()
+        trains = trainer is not None and _place_of(loader, trainer) is not None
+        if trains:
+            if _catch_up(loader, trainer):
+                iter(_private(trainer.fit_loop, "_data_fetcher"))  # it may hold a batch from the old position
+            _end_finished_epoch(trainer)
+        if loader.last == "wrap":  # the caller's epochs are not the loader's
+            return
+        if trainer is not None and (trainer.evaluating or trainer.sanity_checking) and loader.recipe.epoch is None:
+            loader.seek(loader.epoch * loader.num_rows)
+        # Lightning also counts an epoch that was stopped partway, so the position is the better guide, unless
+        # limit_train_batches cuts every epoch short.
+        if not trains or trainer.num_training_batches < len(loader):
+            loader.set_epoch(epoch)
+
+
+def prepare(loader: Any) -> bool:
+    """Before a loop: put a training loader where the run is. Returns whether Lightning trains on this loader."""
+    trainer = _running_trainer()
+    if trainer is None or _place_of(loader, trainer) is None:
+        return False
+    _catch_up(loader, trainer)
+    return True
+
+
+def batches(loader: Any) -> Iterator[Batch]:
+    """A training loader's loop. A batch that is held in reserve counts as used only when the next one is taken."""
+    with closing(loader.loop()) as loop:
+        if not is_filling_its_reserve(loader):
+            yield from loop
+            return
+        before = loader.position
+        for batch in loop:
+            loader.move(after := loader.position, before, 0)
+            yield batch
+            loader.move(before, after, 0)
+            before = loader.position
+
+
+def is_filling_its_reserve(loader: Any) -> bool:
+    """At a loop's first batch: whether Lightning takes it while making an iterator, and so before it can use it."""
+    if not prepare(loader):  # a checkpoint may have been read since the loop was made
+        return False
+    fetcher = _private(_running_trainer().fit_loop, "_data_fetcher")
+    calls = (frame for frame in frames_in(*_PACKAGES) if frame.f_code.co_name == "__iter__")
+    filling = any(frame.f_locals.get("self") is fetcher for frame in calls)
+    unsized = _private(fetcher, "length") is None
+    if getattr(fetcher, "prefetch_batches", 0) * unsized != filling and (filling or not _private(fetcher, "fetched")):
+        raise _changed("its way of fetching ahead")
+    return filling
+
+
+def _running_trainer() -> Any:
+    kinds = tuple(kind for package in _PACKAGES if (kind := getattr(sys.modules.get(package), "Trainer", None)))
+    owners = (frame.f_locals.get("self") for frame in frames_in(*_PACKAGES))
+    return next((owner for owner in owners if issubclass(type(owner), kinds)), None)
+
+
+def _flattened(dataloaders: Any) -> list[Any]:
+    if issubclass(type(dataloaders), Mapping):
+        dataloaders = list(dataloaders.values())
+    if issubclass(type(dataloaders), list | tuple):
+        return [dataloader for inner in dataloaders for dataloader in _flattened(inner)]
+    return [dataloaders]
+
+
+def _place_of(loader: Any, trainer: Any) -> int | None:
+    """Which of the training loaders this is, by itself or in a DataLoader."""
+    if trainer.training:
+        for place, given in enumerate(_flattened(trainer.train_dataloader)):
+            if given is loader or getattr(given, "dataset", None) is loader:
+                return place
+    return None
+
+
+def _catch_up(loader: Any, trainer: Any) -> bool:
+    """Move a training loader to where the run is, if Lightning has not. Returns whether a checkpoint was needed."""
+    place, given = _place_of(loader, trainer) or 0, _flattened(trainer.train_dataloader)
+    slot, reloads = _slots.setdefault(trainer, {}).setdefault(place, _Slot()), trainer.reload_dataloaders_every_n_epochs
+    earlier, slot.loader = slot.loader, loader
+    if reloads and earlier is not None and earlier is not loader and loader.position == 0:
+        _carry_on(loader, earlier.state_dict(), trainer)
+    if trainer.ckpt_path is None or not trainer.global_step:
+        return False
+    unloaded = _private(trainer.fit_loop, "_combined_loader_states_to_load")
+    if not hasattr(given[place], "state_dict"):
+        if earlier is None and loader.position == 0 and loader.recipe.epoch is None:
+            warnings.warn(
+                "Lightning saves no position for a loader inside a plain DataLoader, so this run starts on the first "
+                "rows again. Give Lightning the loader itself.",
+                DataWarning,
+                stacklevel=2,
+            )
+        return False
+    if not unloaded or unloaded is slot.restored_from:
+        return False
+    slot.restored_from = unloaded
+    state = latest_state_in(unloaded[sum(hasattr(other, "state_dict") for other in given[:place])])
+    if reloads and state is not None:
+        _carry_on(loader, state, trainer)
+    else:
+        loader.load_state_dict(state)
+    return True
+
+
+def _carry_on(loader: Any, state: Mapping[str, Any], trainer: Any) -> None:
+    """From where the loader that it replaces stopped. One with other rows starts at the Trainer's epoch."""
+    try:
+        loader.load_state_dict(state)
+    except StateError:
+        loader.set_epoch(trainer.current_epoch)
+
+
+def _end_finished_epoch(trainer: Any) -> None:
+    """Resumed at an epoch's end under `max_steps`, Lightning would add a step of one batch to that epoch."""
+    loop = trainer.fit_loop
+    if loop.restarting and loop.epoch_loop.batch_progress.current.completed >= trainer.num_training_batches:
+        fetcher = _private(loop, "_data_fetcher")
+        _private(fetcher, "done")
+        fetcher.done = True
+
+
+def _private(owner: Any, name: str) -> Any:
+    if not hasattr(owner, name):
+        raise _changed(f"{type(owner).__name__}.{name}")
+    return getattr(owner, name)
+
+
+def _changed(what: str) -> StateError:
+    return StateError(
+        f"this version of Lightning has changed {what}, which maskloom needs to keep the loader's position. "
+        "Upgrade maskloom, or install Lightning 2.6."
+    )

@@ -1,0 +1,84 @@
+"""The four moments at which a loader meets its hosts: iterating, saving, loading, and being inspected."""
+
+import sys
+from collections.abc import Iterator, Mapping
+from multiprocessing import context
+from typing import Any
+
+from maskloom.errors import OptionError, StateError
+from maskloom.examples import Batch
+from maskloom.frameworks.ranks import framework_ranks
+from maskloom.integrations import dataloader, lightning
+from maskloom.integrations.callers import failing, frames_in
+
+_OLD_PART_KEYS = ("data", "tokenizer", "position")
+
+
+class Link:
+    """What one loader remembers of its hosts."""
+
+    def __init__(self) -> None:
+        self.workers = dataloader.WorkerNotes()
+        self._parents_ranks: tuple[int, int] | None = None
+
+    def for_copy(self) -> "Link":
+        """A copy of a loader has no hosts, unless it goes to a process that is being spawned."""
+        link = Link()
+        if context.get_spawning_popen() is not None:
+            link.workers, link._parents_ranks = self.workers, framework_ranks()
+        return link
+
+    def parents_ranks(self) -> tuple[int, int] | None:
+        """A DataLoader's spawned worker is in no process group."""
+        return self._parents_ranks if self._parents_ranks and dataloader.current_worker() else None
+
+    def iterate(self, loader: Any) -> Iterator[Batch]:
+        if "torch" not in sys.modules:
+            return loader.loop()
+        if (worker := dataloader.current_worker()) is not None:
+            return dataloader.worker_batches(loader, worker)
+        try:
+            return lightning.batches(loader) if lightning.prepare(loader) else loader.loop()
+        except StateError as error:
+            return failing(str(error))
+
+    def saving(self, state: dict[str, Any]) -> dict[str, Any]:
+        return self.workers.saving(_in_checkpoints_form(state) if "parts" in state else state)
+
+    def loading(self, state: Mapping[str, Any]) -> None:
+        self.workers.loading(state)
+
+
+def on_isinstance(loader: Any) -> None:
+    """Called whenever `isinstance(loader, ...)` reads `loader.__class__`.
+
+    A DataLoader asks when it is made and when it starts a loop. Answering then spares us importing torch, which the
+    user may do before or after making the loader.
+    """
+    if "torch.utils.data" not in sys.modules:
+        return
+    accelerate = (frame.f_code.co_name == "prepare_data_loader" for frame in frames_in("accelerate"))
+    trainer = (frame.f_code.co_name == "_get_dataloader" for frame in frames_in("transformers.trainer"))
+    if any(accelerate) or any(trainer):
+        raise OptionError(
+            "Accelerate would divide this loader's batches between ranks a second time, and lose its position. "
+            "With transformers, use ml.hf.Trainer. In your own loop, iterate over the loader itself, not a prepared "
+            "DataLoader, and call accelerator.register_for_checkpointing(loader)."
+        )
+    dataloader.meet(loader)
+
+
+def _in_checkpoints_form(state: dict[str, Any]) -> dict[str, Any]:
+    """A distributed checkpoint loads into the keys that `state_dict` gives, and release 1 had keys for each part."""
+    calls = (frame for frame in frames_in("torch.distributed.checkpoint") if frame.f_code.co_name == "load")
+    if (reader := next((frame.f_locals.get("storage_reader") for frame in calls), None)) is None:
+        return state
+    mixes: dict[str, dict[str, dict[str, None]]] = {}
+    for key in reader.read_metadata().state_dict_metadata:
+        owner, found, rest = key.partition(".parts.")
+        name, _, field = rest.rpartition(".")
+        if found and field in _OLD_PART_KEYS:
+            mixes.setdefault(owner, {}).setdefault(name, {})[field] = None
+    names = {part[0] for part in state["parts"]}
+    parts = max(mixes.values(), key=lambda parts: len(names & parts.keys()), default={})
+    return {**state, "parts": parts} if names & parts.keys() else state

@@ -1,0 +1,136 @@
+"""Making batches ahead of their use: cutting a loop into jobs, and running those on our own threads."""
+
+import os
+import threading
+import time
+import weakref
+from collections.abc import Callable, Iterator
+from functools import cache, partial
+from queue import SimpleQueue
+from typing import Any, Generic, TypeVar
+
+from maskloom.examples import Batch
+from maskloom.frameworks.delivery import Delivery
+from maskloom.recipe import Recipe
+from maskloom.storage.files import usable_cores
+from maskloom.stream.order import Schedule
+from maskloom.stream.row_maker import RowMaker
+from maskloom.stream.stream import Selection
+
+Result = TypeVar("Result")
+
+JOB_TOKENS = 1 << 18
+"""Small batches are made several to a job, to hide the costs of Python and of handing over between threads."""
+SELECTION_ROWS = 1 << 13
+SELECTION_POSITIONS = 1 << 18
+"""Rows are selected many jobs at a time, but on many ranks not so far ahead that later windows get cut."""
+CLOSE_SECONDS = 0.5
+"""How long closing waits for running jobs. A slower one ends by itself, and its result is dropped."""
+
+
+class BatchMaker:
+    """One loop's batches. Make it on the loop's thread. `stage` runs on any thread, and `receive` on the loop's."""
+
+    def __init__(self, rows: RowMaker, recipe: Recipe, delivery: Delivery) -> None:
+        self._rows, self._recipe, self._layout, self._delivery = rows, recipe, recipe.layout, delivery
+        delivery.begin()
+        self.receive: Callable[[Any], Batch] = self._finish if self._layout.finishes(rows.shape) else delivery.receive
+
+    def prefetcher(self, schedule: Schedule, steps: range) -> "Prefetcher[list[Any]]":
+        """Gives the staged batches of `steps`, some at a time."""
+        recipe = self._recipe
+        # One thread outruns any model; more help where the data must first come from a disk.
+        threads = min(4, max(1, usable_cores() // 8)) if recipe.threads is None else recipe.threads
+        per_job = 1 if self._rows.is_slow else max(1, JOB_TOKENS // (recipe.batch_size * self._rows.shape.seq_len))
+        ahead = max(threads if recipe.prefetch else 0, -(-recipe.prefetch // per_job))
+        return Prefetcher(self._jobs(schedule, steps, per_job), threads, ahead)
+
+    def _jobs(self, schedule: Schedule, steps: range, per_job: int) -> Iterator[Callable[[], list[Any]]]:
+        most = min(SELECTION_ROWS // schedule.batch_size, SELECTION_POSITIONS // (schedule.stride * steps.step))
+        per_job = max(1, min(per_job, most))
+        per_selection, job_rows = per_job * max(1, most // per_job), per_job * schedule.batch_size
+        selecting = threading.Lock()
+
+        # Selecting can take as long as a training step, so it too is done off the loop: by the first job to need it.
+        def job(select: Callable[[], Selection], start: int) -> list[Any]:
+            with selecting:
+                selection = select()
+            return self.stage(selection.take(slice(start, start + job_rows)))
+
+        for first in range(0, len(steps), per_selection):
+            positions = schedule.positions(steps[first : first + per_selection])
+            select = cache(partial(self._rows.stream.select, positions))
+            for start in range(0, len(positions), job_rows):
+                yield partial(job, select, start)
+
+    def stage(self, selection: Selection) -> list[Any]:
+        layout, batch_size = self._layout, self._recipe.batch_size
+        examples = self._rows.make(selection, layout.wants_user_ids, layout.wants_wide_rows)
+        if short := len(examples) % batch_size:
+            whole = layout.batches(examples[:-short], batch_size) if len(examples) > short else []
+            return self._delivery.stage(whole + layout.batches(examples[-short:], short))
+        return self._delivery.stage(layout.batches(examples, batch_size))
+
+    def _finish(self, staged: Any) -> Batch:
+        return self._layout.finish(self._delivery.receive(staged), self._rows.shape)
+
+
+class Prefetcher(Generic[Result]):
+    """The results of `jobs`, in order. A job's exception is raised where its result would have been.
+
+    Threads end after the last job, on `close`, when this object is dropped, and at exit.
+    """
+
+    def __init__(self, jobs: Iterator[Callable[[], Result]], threads: int, ahead: int) -> None:
+        self._jobs, self._ahead, self._pid = jobs, ahead, os.getpid()
+        self._queues: list[tuple[SimpleQueue[Any], SimpleQueue[Any]]] = [
+            (SimpleQueue(), SimpleQueue()) for _ in range(threads)
+        ]
+        self._sent = self._received = 0
+        self._stopping = threading.Event()
+        workers = [
+            threading.Thread(target=_work, args=(*queues, self._stopping), name="maskloom-prefetch", daemon=True)
+            for queues in self._queues
+        ]
+        for worker in workers:
+            worker.start()
+        self.close = weakref.finalize(self, _stop, workers, self._queues, self._stopping, self._pid)
+
+    @property
+    def usable(self) -> bool:
+        """False once closed, and in a forked child, which has none of the threads."""
+        return self.close.alive and self._pid == os.getpid()
+
+    def next(self) -> Result:
+        """There must be a job left."""
+        if not self._queues:
+            return next(self._jobs)()
+        while self._sent <= self._received + self._ahead and (job := next(self._jobs, None)) is not None:
+            self._queues[self._sent % len(self._queues)][0].put(job)
+            self._sent += 1
+        result, error = self._queues[self._received % len(self._queues)][1].get()
+        self._received += 1
+        if error is not None:
+            raise error
+        return result
+
+
+def _work(jobs: SimpleQueue[Any], results: SimpleQueue[Any], stopping: threading.Event) -> None:
+    while (job := jobs.get()) is not None and not stopping.is_set():
+        try:
+            results.put((job(), None))
+        except BaseException as error:
+            results.put((None, error))
+    results.put((None, RuntimeError("the loader was closed by another thread while this one waited for a batch")))
+
+
+def _stop(workers: list[threading.Thread], queues: list[Any], stopping: threading.Event, pid: int) -> None:
+    if pid != os.getpid():
+        return
+    stopping.set()
+    for jobs, _ in queues:
+        jobs.put(None)
+    if threading.current_thread() not in workers:  # the garbage collector may run here, under a lock that others await
+        deadline = time.monotonic() + CLOSE_SECONDS
+        for worker in workers:
+            worker.join(max(0, deadline - time.monotonic()))

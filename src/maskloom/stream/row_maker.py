@@ -1,0 +1,100 @@
+"""From positions to labelled rows: select them, read them, label them and, with `check=True`, test them."""
+
+import copy
+
+import numpy as np
+
+from maskloom.corpus.corpus import Corpus
+from maskloom.errors import DataError, OptionError
+from maskloom.examples import IGNORE, Examples
+from maskloom.formats.records import Records
+from maskloom.recipe import Recipe
+from maskloom.stream.mix import Mix, MixStream
+from maskloom.stream.stream import CorpusStream, RecordStream, Selection, Source, Stream
+
+COVERAGE_TOKENS = 1 << 18
+
+
+class RowMaker:
+    """Labelled rows at any positions. Safe on any thread."""
+
+    def __init__(self, data: Corpus | Records | Mix, recipe: Recipe) -> None:
+        self.stream = stream = _stream_for(data, recipe)
+        if recipe.check and stream.tokenizer is None:
+            raise OptionError("check=True tests ids against the vocabulary. Give it with ml.open(path, tokenizer=...).")
+        self._check, self.shape, self.is_slow = recipe.check, stream.shape, False
+        self.word_coverage: float | None = None
+        self._labeller = None if recipe.objective is None else recipe.objective.labeller(stream.tokenizer, stream.shape)
+        if self._labeller is not None:
+            self.shape, self.is_slow = self._labeller.shape, self._labeller.is_slow
+            sample = np.arange(max(1, COVERAGE_TOKENS // self.shape.seq_len))
+            self.word_coverage = self._labeller.word_coverage(lambda: stream.read(stream.select(sample)))
+
+    def on(self, stream: Stream) -> "RowMaker":
+        """The same, on a resumed stream."""
+        other = copy.copy(self)
+        other.stream = stream
+        return other
+
+    def at(self, positions: np.ndarray) -> Examples:
+        """`positions` ascend."""
+        return self.make(self.stream.select(positions))
+
+    def sources(self, positions: np.ndarray) -> list[list[Source]]:
+        return self.stream.sources(self.stream.select(positions))
+
+    def make(self, selection: Selection, user_ids: bool = False, wide: bool = False) -> Examples:
+        if self._labeller is None:
+            examples = self.stream.read(selection)
+        else:
+            examples, framing = self.stream.start_reading(selection, wide)
+            examples.shape = self.shape
+            if not self._labeller.label(examples, framing, selection.keys, selection.positions):
+                self.stream.read(selection)  # raises, naming the row
+        if self._check:
+            _check_examples(examples, selection, self.stream)
+        if user_ids:
+            self.stream.use_user_ids(examples, selection)
+        return examples
+
+
+def _stream_for(data: Corpus | Records | Mix, recipe: Recipe, name: str = "") -> Stream:
+    if isinstance(data, Mix):
+        streams = {name: _stream_for(part, recipe, name) for name, (part, _) in data.parts.items()}
+        return MixStream(data, streams, recipe)
+    if isinstance(data, Corpus):
+        return CorpusStream(data, recipe, name)
+    if isinstance(data, Records):
+        return RecordStream(data, recipe, name)
+    raise OptionError(f"a Loader takes what ml.build or ml.open returns, or an ml.Mix; not a {type(data).__name__}.")
+
+
+def find_fault(examples: Examples, vocab_size: int | None) -> tuple[int, str] | None:
+    """A row that a model would fail on, far from the cause, and what is wrong with it."""
+    shape, rows = examples.shape, len(examples)
+    if examples.inputs.shape != (rows, shape.seq_len) or examples.labels.shape != (rows, shape.seq_len):
+        return 0, f"rows are {examples.inputs.shape[1]} wide, not {shape.seq_len}"
+    targets, limit = examples.labels != IGNORE, vocab_size or 2**31 - 1
+    vocabulary = f"outside the vocabulary of {vocab_size:,}" if vocab_size else "out of range"
+    for kind, ids, counted in (("token", examples.inputs, True), ("target", examples.labels, targets)):
+        if (wrong := counted & ((ids < 0) | (ids >= limit))).any():
+            row, place = np.argwhere(wrong)[0]
+            return int(row), f"the {kind} id {ids[row, place]} at place {place} is {vocabulary}"
+    faults = {
+        "its sequences don't lie within it": (np.diff(examples.bounds) < 0) | (examples.bounds[:, 1:] > shape.seq_len),
+        "it has a target on padding": targets & (np.arange(shape.seq_len) >= examples.lengths[:, None]),
+        f"it has more than {shape.max_predictions} targets": targets.sum(axis=1, keepdims=True) > shape.max_predictions,
+        "its pair label is neither 0 nor 1": ~np.isin(examples.pair_labels, (0, 1, IGNORE)),
+    }
+    return next(((int(np.argwhere(wrong)[0, 0]), fault) for fault, wrong in faults.items() if wrong.any()), None)
+
+
+def _check_examples(examples: Examples, selection: Selection, stream: Stream) -> None:
+    if found := find_fault(examples, stream.tokenizer.vocab_size if stream.tokenizer else None):
+        row, fault = found
+        sources = stream.sources(selection.take(slice(row, row + 1)))[0]
+        where = f" ({sources[0].file}:{sources[0].line})" if sources and sources[0].file else ""
+        raise DataError(
+            f"the row at position {selection.positions[row]}{where}: {fault}. "
+            "Check that the tokenizer is the data's own, and run `maskloom verify` on the data."
+        )
