@@ -7,7 +7,7 @@ import torch
 
 import maskloom as ml
 from benchmarks.harness import Figure, Result, cpu_seconds
-from maskloom.frameworks.delivery import delivery_for
+from maskloom.frameworks import delivery_for
 
 STEP_SECONDS, STEPS = 0.02, 100
 RECIPES = {

@@ -22,8 +22,8 @@ TEST_TOOLS = ("pytest", "hypothesis", "aiohttp")
 TESTS = (
     "tests/cli",
     "tests/compatibility/test_stored.py",
-    "tests/corpus/test_build.py",
-    "tests/corpus/test_faults.py",
+    "tests/building/test_build.py",
+    "tests/building/test_faults.py",
     "tests/formats/test_commands.py",
     "tests/formats/test_hdf5.py",
     "tests/text/test_inputs.py",

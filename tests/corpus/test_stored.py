@@ -14,8 +14,8 @@ from maskloom.building.shard_writer import write_corpus
 from maskloom.corpus.manifest import read_manifest, seal
 from maskloom.corpus.stored import is_corpus, npy_header, open_corpus, verify_corpus
 from maskloom.tokenizer.training import train_tokenizer
-from tests.corpus.building import RECORDS, TEXTS, build, ids, quietly, tokenizer, write_jsonl
-from tests.corpus.building import small_batches as small_batches
+from tests.building.support import RECORDS, TEXTS, build, ids, quietly, tokenizer, write_jsonl
+from tests.building.support import small_batches as small_batches
 
 
 @pytest.fixture

@@ -16,7 +16,6 @@ from maskloom.cli.arguments import (
     open_loader,
     read_recipe,
 )
-from maskloom.errors import OptionError
 from maskloom.markup import printable
 from maskloom.progress import progress_bar
 
@@ -72,18 +71,12 @@ def verify(
     json: Json = False,
 ) -> None:
     """Read all of the data, and check its checksums and value ranges."""
-    import inspect
-
-    from maskloom import formats
     from maskloom.formats.verify import verify as verify_data
+    from maskloom.loader.config import data_parts
 
-    source = read_recipe(data, config, overrides, tokenizer, input_format)["data"]
-    known = inspect.signature(formats.open).parameters
-    for part in source["mix"].values() if isinstance(source.get("mix"), dict) else [source]:
-        if not isinstance(part, dict) or "path" not in part or part.keys() - {*known, "split", "weight"}:
-            raise OptionError(f"the data is given as {part!r}, but it takes these keys: {', '.join(known)}.")
+    for part in data_parts(read_recipe(data, config, overrides, tokenizer, input_format)["data"]).values():
         with progress_bar("verifying") as progress:
-            facts = verify_data(**{name: part[name] for name in known if name in part}, progress=progress)
+            facts = verify_data(**part.arguments, progress=progress)
         print_counts("no faults", facts, json)
 
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from maskloom.errors import check_int
 from maskloom.examples import Batch
-from maskloom.frameworks.delivery import delivery_for
+from maskloom.frameworks import delivery_for
 from maskloom.tokenizer import Tokenizer
 
 

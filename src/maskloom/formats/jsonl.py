@@ -27,7 +27,7 @@ _START, _END, _NUMBER = range(3)
 _JSON_ERRORS = (msgspec.DecodeError, UnicodeError, RecursionError)
 
 
-class _Row(msgspec.Struct, omit_defaults=True):
+class _EpochRow(msgspec.Struct, omit_defaults=True):
     tokens_original: list[str]
     tokens_masked: list[str]
     segment_ids: list[_Small]
@@ -41,7 +41,7 @@ class _Metrics(msgspec.Struct):
     max_seq_len: Annotated[int, msgspec.Meta(ge=1, le=1 << 20)]
 
 
-_decode_row = msgspec.json.Decoder(_Row).decode
+_decode_row = msgspec.json.Decoder(_EpochRow).decode
 
 
 def metrics_of(path: Path) -> Path:
@@ -112,7 +112,7 @@ def _content(path: Path) -> np.ndarray:
     return data if data[:4099].tobytes().removeprefix(codecs.BOM_UTF8).startswith(head) else decoded(path, text=True)
 
 
-def _check_lengths(row: _Row) -> None:
+def _check_lengths(row: _EpochRow) -> None:
     tokens = len(row.tokens_original), len(row.tokens_masked), len(row.segment_ids)
     if len(set(tokens)) > 1:
         raise ValueError("it has {} original tokens, {} masked tokens and {} segment ids".format(*tokens))
@@ -177,7 +177,7 @@ class JsonlWriter(Writer):
             places = np.flatnonzero(examples.labels[row] != IGNORE)
             original, masked = self._pieces[tokens[row, :length]], self._pieces[examples.inputs[row, :length]]
             lists = (values.tolist() for values in (original, masked, types[row, :length], places, original[places]))
-            rows.append(_Row(*lists, None if label == IGNORE else bool(label)))  # type: ignore[call-arg, arg-type]
+            rows.append(_EpochRow(*lists, None if label == IGNORE else bool(label)))  # type: ignore[call-arg, arg-type]
         return msgspec.json.Encoder().encode_lines(rows)
 
     def write(self, path: Path, rows: int, batches: Iterator[Any]) -> None:

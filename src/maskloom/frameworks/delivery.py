@@ -4,9 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from maskloom.errors import OptionError, check_choice, import_extra
+from maskloom.errors import OptionError, import_extra
 from maskloom.examples import Batch
-from maskloom.frameworks.convert import FRAMEWORKS, to_paddle
+from maskloom.frameworks.convert import to_paddle
 
 
 class Delivery:
@@ -31,7 +31,7 @@ class Delivery:
         return staged
 
 
-class _PaddleDelivery(Delivery):
+class PaddleDelivery(Delivery):
     """Paddle's mode and current device belong to the loop's thread, so nothing is staged."""
 
     on_host = False
@@ -51,21 +51,3 @@ class _PaddleDelivery(Delivery):
             name: to_paddle(value, self._place) if isinstance(value, np.ndarray) else value
             for name, value in staged.items()
         }
-
-
-def delivery_for(framework: str, device: Any) -> Delivery:
-    check_choice("framework", framework, FRAMEWORKS)
-    if framework == "numpy":
-        if device is not None:
-            raise OptionError(f'device={device!r} needs a framework. Add framework="torch", "jax" or "paddle".')
-        return Delivery()
-    import_extra(framework, framework)
-    if framework == "torch":
-        from maskloom.frameworks.torch_delivery import torch_delivery
-
-        return torch_delivery(device)
-    if framework == "jax":
-        from maskloom.frameworks.jax_delivery import jax_delivery
-
-        return jax_delivery(device)
-    return _PaddleDelivery(device)

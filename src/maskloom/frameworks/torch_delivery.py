@@ -20,7 +20,7 @@ class _CpuDelivery(Delivery):
         return staged
 
 
-class _DeviceDelivery(Delivery):
+class _OtherDeviceDelivery(Delivery):
     on_host = False
 
     def __init__(self, device: torch.device) -> None:
@@ -82,7 +82,7 @@ def torch_delivery(device: Any) -> Delivery:
     except (RuntimeError, TypeError) as error:
         raise OptionError(f'device={device!r} is not a torch device here, as "cpu" is: {error}') from error
     if device.type != "cuda":
-        return _CpuDelivery() if device.type == "cpu" else _DeviceDelivery(device)
+        return _CpuDelivery() if device.type == "cpu" else _OtherDeviceDelivery(device)
     count = torch.cuda.device_count()  # unlike is_available(), this leaves the process free to fork
     if (device.index or 0) >= count:
         raise OptionError(f'device="{device}", but torch sees {count} CUDA devices. Choose another, or leave it out.')

@@ -77,7 +77,7 @@ class _Follower:
         if saved is not None:
             if WORKER not in saved:
                 raise StateError(
-                    "this StatefulDataLoader's state was saved with another num_workers, or by maskloom 0.1, whose "
+                    "this StatefulDataLoader's state was saved with another num_workers, or by release 1, whose "
                     "workers kept no position. Load the loader's own state_dict() instead, or seek to the position."
                 )
             loader.load_state_dict(saved)

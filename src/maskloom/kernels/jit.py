@@ -61,6 +61,8 @@ class _KernelCache(NullCache):
         return CompileResult._rebuild(context, *pickle.loads(content))
 
     def save_overload(self, signature: Any, compiled: Any) -> None:
+        if not hasattr(CompileResult, "_rebuild") or not hasattr(compiled, "_reduce"):
+            return  # under a Numba that lacks these private methods, every process compiles
         # The package may have been edited or upgraded under a running process.
         if not compiled.library.has_dynamic_globals and cache.source_digest() == cache.SOURCE_DIGEST:
             cache.store("kernels", self._key(signature, compiled.codegen), serialize.dumps(compiled._reduce()))

@@ -5,8 +5,9 @@ import inspect
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
+import msgspec
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 from yaml import YAMLError
@@ -58,34 +59,60 @@ def read_config(config: Config, overrides: Sequence[str]) -> dict[str, Any]:
         raise OptionError(f"{where} can't be read as a recipe: {error}") from error
 
 
-def open_data(spec: Any, key: str = "data") -> Any:
+def open_data(spec: Any) -> Any:
     """`spec` is a path, a list of them, a mapping of `ml.open`'s arguments, or `{mix: {name: {path, weight}}}`."""
-    if not isinstance(spec, Mapping):
-        return formats.open(spec)
-    if "mix" in spec and key == "data":
-        _check_keys(spec, ["mix"], "data.")
-        parts = spec["mix"]
-        if not isinstance(parts, Mapping) or not all(
-            isinstance(part, Mapping) and "weight" in part for part in parts.values()
-        ):
-            raise OptionError("data.mix maps each name to its `path` and `weight`.")
-        specs = {
-            name: {field: value for field, value in part.items() if field != "weight"} for name, part in parts.items()
-        }
-        return Mix({name: (open_data(specs[name], f"data.mix.{name}"), parts[name]["weight"]) for name in parts})
-    _check_keys(spec, [*inspect.signature(formats.open).parameters, "split", "mix"], f"{key}.")
-    if "path" not in spec or "mix" in spec:
+    opened = {name: _open_part(part) for name, part in data_parts(spec).items()}
+    return opened[None][0] if None in opened else Mix({str(name): part for name, part in opened.items()})
+
+
+class DataPart(NamedTuple):
+    key: str
+    """Where it stands in the recipe."""
+    arguments: dict[str, Any]
+    """For `ml.open`."""
+    split: Any
+    weight: Any
+
+
+def data_parts(spec: Any) -> dict[str | None, DataPart]:
+    """A Mix's parts by name, with their keys checked. Other data is one part, whose name is None."""
+    spec = spec if isinstance(spec, Mapping) else {"path": spec}
+    if "mix" not in spec:
+        return {None: _data_part("data", spec, None)}
+    _check_keys(spec, ["mix"], "data.")
+    try:
+        parts = msgspec.convert(spec["mix"], dict[str, dict[str, Any]])
+        weights = {name: part.pop("weight") for name, part in parts.items()}
+    except (msgspec.ValidationError, KeyError):
+        raise OptionError("data.mix maps each name to its `path` and `weight`.") from None
+    return {name: _data_part(f"data.mix.{name}", part, weights[name]) for name, part in parts.items()}
+
+
+def _data_part(key: str, spec: Mapping[str, Any], weight: Any) -> DataPart:
+    _check_keys(spec, [*inspect.signature(formats.open).parameters, "split"], f"{key}.")
+    if "path" not in spec:
         raise OptionError(f"{key} needs a `path`.")
-    data = formats.open(**{name: value for name, value in spec.items() if name != "split"})
-    return data if spec.get("split") is None else _side(data, spec["split"], f"{key}.split")
+    return DataPart(key, {name: value for name, value in spec.items() if name != "split"}, spec.get("split"), weight)
 
 
-def _side(data: Any, split: Any, key: str) -> Corpus:
-    if not isinstance(split, Mapping) or not isinstance(data, Corpus):
-        raise OptionError(f"{key} applies to a corpus, and takes `fraction`, `seed` and `side` (train or held_out).")
-    _check_keys(split, ("fraction", "seed", "side"), f"{key}.")
-    check_choice(f"{key}.side", split.get("side", "train"), ("train", "held_out"))
-    return data.split(split.get("fraction"), split.get("seed", 0))[split.get("side") == "held_out"]  # type: ignore[arg-type]
+class _SplitKeys(msgspec.Struct, forbid_unknown_fields=True):
+    fraction: float
+    seed: int = 0
+    side: Literal["train", "held_out"] = "train"
+
+
+def _open_part(part: DataPart) -> tuple[Any, Any]:
+    data = formats.open(**part.arguments)
+    if part.split is None:
+        return data, part.weight
+    usage = f"{part.key}.split applies to a corpus, and takes `fraction`, `seed` and `side` (train or held_out)."
+    try:
+        split = msgspec.convert(part.split, _SplitKeys)
+    except msgspec.ValidationError as error:
+        raise OptionError(f"{usage} {error}.") from None
+    if not isinstance(data, Corpus):
+        raise OptionError(usage)
+    return data.split(split.fraction, split.seed)[split.side == "held_out"], part.weight
 
 
 def _load(config: Config) -> Any:

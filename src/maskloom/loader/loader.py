@@ -7,7 +7,7 @@ import weakref
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import fields, replace
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -17,7 +17,7 @@ from maskloom.display import legend_html, row_html
 from maskloom.errors import OptionError, StateError, check_int
 from maskloom.examples import Batch, RowShape
 from maskloom.formats.records import Records
-from maskloom.frameworks.delivery import delivery_for
+from maskloom.frameworks import delivery_for
 from maskloom.frameworks.ranks import find_ranks, warn_if_ranks_were_missed
 from maskloom.layouts import Layout
 from maskloom.loader.batching import BatchMaker, Prefetcher
@@ -52,6 +52,15 @@ class Loader:
     The options can't be changed afterwards.
     """
 
+    data: Corpus | Records | Mix
+    recipe: Recipe
+    batch_size: int
+    rows: Rows | None
+    objective: Objective | None
+    layout: Layout
+    framework: str
+    last: str
+
     def __init__(
         self,
         data: Corpus | Records | Mix,
@@ -84,12 +93,16 @@ class Loader:
         sharded = self.delivery.ranks()
         if sharded and recipe.world_size and sharded != (recipe.rank, recipe.world_size):
             raise OptionError(f"the sharding makes this rank and world_size {sharded}. Leave both out.")
-        self._data, self._recipe = data, recipe
+        self._adopt(data, recipe)
         self.row_maker = RowMaker(data, recipe)
         recipe.check_batch(self.shape, self.num_rows)
         self._position = (recipe.epoch or 0) * (self.num_rows or 0)
         self.link = integrations.Link()
         self._start_afresh()
+
+    def _adopt(self, data: Corpus | Records | Mix, recipe: Recipe) -> None:
+        shown = ("batch_size", "rows", "objective", "layout", "framework", "last")
+        self.__dict__.update({name: getattr(recipe, name) for name in shown}, data=data, recipe=recipe)
 
     def _start_afresh(self) -> None:
         """Set what a copy must not share."""
@@ -109,38 +122,6 @@ class Loader:
         return cls(**loader_arguments(cls, read_config(config, overrides), arguments))
 
     # What it makes
-
-    @property
-    def data(self) -> Corpus | Records | Mix:
-        return self._data
-
-    @property
-    def recipe(self) -> Recipe:
-        return self._recipe
-
-    @property
-    def batch_size(self) -> int:
-        return self._recipe.batch_size
-
-    @property
-    def rows(self) -> Rows | None:
-        return self._recipe.rows
-
-    @property
-    def objective(self) -> Objective | None:
-        return self._recipe.objective
-
-    @property
-    def layout(self) -> Layout:
-        return cast(Layout, self._recipe.layout)
-
-    @property
-    def framework(self) -> str:
-        return self._recipe.framework
-
-    @property
-    def last(self) -> str:
-        return self._recipe.last
 
     @property
     def shape(self) -> RowShape:
@@ -179,13 +160,13 @@ class Loader:
         return self._schedule(0).world_size
 
     def __setattr__(self, name: str, value: object) -> None:
-        if name in _FROZEN:
+        if name in _FROZEN and "recipe" in self.__dict__:
             # A subclass may well store the arguments that it passed on.
-            if "_recipe" in self.__dict__ and value != getattr(self, name, getattr(self._recipe, name, None)):
+            if value != getattr(self, name, getattr(self.recipe, name, None)):
                 raise FrozenError(
                     f"a loader's {name} can't be changed. Make a new Loader, and load this one's state_dict() into it."
                 )
-            if hasattr(Loader, name):
+            if hasattr(self, name):
                 return
         object.__setattr__(self, name, value)
 
@@ -216,7 +197,7 @@ class Loader:
     def batch_at(self, position: int) -> Batch:
         """This rank's share of the global batch that starts at `position`. Costs the same anywhere in the run."""
         self._warn_of_lost_ranks()
-        maker = BatchMaker(self.row_maker, self._recipe, self.delivery)
+        maker = BatchMaker(self.row_maker, self.recipe, self.delivery)
         return maker.receive(maker.stage(self._select(position))[0])
 
     def sources(self, position: int) -> list[list[Source]]:
@@ -228,7 +209,7 @@ class Loader:
         return self.row_maker.stream.select(schedule.positions(range(1)))
 
     def _schedule(self, start: int) -> Schedule:
-        recipe = self._recipe
+        recipe = self.recipe
         given = (recipe.rank or 0, recipe.world_size) if recipe.world_size else self.delivery.ranks()
         rank, world_size = given or find_ranks(self.link.parents_ranks())
         recipe.check_ranks(world_size)
@@ -236,7 +217,7 @@ class Loader:
         return Schedule(start, num_rows, recipe.batch_size, rank, world_size, recipe.last)
 
     def _warn_of_lost_ranks(self) -> None:
-        if self._recipe.world_size is None and self.world_size == 1:
+        if self.recipe.world_size is None and self.world_size == 1:
             warn_if_ranks_were_missed()
 
     # Where it is
@@ -249,36 +230,36 @@ class Loader:
     @property
     def epoch(self) -> int:
         """Of the next batch. Always 0 for a Mix."""
-        if self._recipe.epoch is not None:
-            return self._recipe.epoch
+        if self.recipe.epoch is not None:
+            return self.recipe.epoch
         return self.position // self.num_rows if self.num_rows else 0
 
     def seek(self, position: int) -> None:
-        if self._recipe.epoch is not None:
+        if self.recipe.epoch is not None:
             raise OptionError(f"this loader replays epoch {self.epoch} on every loop. Use batch_at, or drop epoch=.")
         self._position, self.taken_by = check_int("position", position, 0, MAX_POSITION), None
 
     def set_epoch(self, epoch: int) -> None:
         """Go to the start of an epoch, unless the loader is in that one already, replays one, or has none."""
-        if check_int("epoch", epoch) != self.epoch and self._recipe.epoch is None and self.num_rows:
+        if check_int("epoch", epoch) != self.epoch and self.recipe.epoch is None and self.num_rows:
             self.seek(int(epoch) * self.num_rows)
 
     def state_dict(self) -> dict[str, Any]:
         """Small, JSON-safe and the same on every rank. It loads under any batch size, ranks, objective or layout."""
-        return self.link.saving(saved_state.save(self.row_maker.stream, self._recipe, self._position))
+        return self.link.saving(saved_state.save(self.row_maker.stream, self.recipe, self._position))
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        stream, position = saved_state.restore(self.row_maker.stream, self._recipe, state)
+        stream, position = saved_state.restore(self.row_maker.stream, self.recipe, state)
         self.link.loading(state)
         self.close()
         self.row_maker = self.row_maker.on(stream)
-        if self._recipe.epoch is None:
+        if self.recipe.epoch is None:
             self.seek(position)
 
     def replaying(self: Self, epoch: int, last: str) -> Self:
         """A copy that yields this one epoch on every loop."""
         other = copy.copy(self)
-        other._recipe = replace(self._recipe, epoch=epoch, last=last)
+        other._adopt(self.data, replace(self.recipe, epoch=epoch, last=last))
         return other
 
     # Looping
@@ -288,7 +269,7 @@ class Loader:
 
     def rest_of_epoch(self) -> Schedule:
         """The batches that a loop would yield now."""
-        epoch = self._recipe.epoch
+        epoch = self.recipe.epoch
         return self._schedule(self._position if epoch is None else epoch * (self.num_rows or 0))
 
     def begin_loop(self) -> Schedule:
@@ -321,7 +302,7 @@ class Loader:
                     yield batch
                     if not left:
                         return
-                    if self._position != position and self._recipe.epoch is None:
+                    if self._position != position and self.recipe.epoch is None:
                         break
             if self.taken_by not in (None, threading.get_ident()):
                 raise StateError(
@@ -331,7 +312,7 @@ class Loader:
 
     def batches(self, schedule: Schedule, steps: range) -> Generator[Batch, None, None]:
         """The batches of these steps, made ahead on the loader's threads. The loader does not move."""
-        maker, done = BatchMaker(self.row_maker, self._recipe, self.delivery), 0
+        maker, done = BatchMaker(self.row_maker, self.recipe, self.delivery), 0
         receive = maker.receive
         while done < len(steps):  # again after a close or a fork
             prefetcher = maker.prefetcher(schedule, steps[done:])
@@ -345,7 +326,7 @@ class Loader:
     def move(self, start: int, end: int, batches: int = 1) -> bool:
         """Take the batches from `start` to `end`. False if the loader is no longer at `start`."""
         with self._lock:
-            if self._position != start and self._recipe.epoch is None:
+            if self._position != start and self.recipe.epoch is None:
                 return False
             # As a dict, since this runs for every batch and `__setattr__` is slow.
             own = self.__dict__
@@ -387,4 +368,4 @@ class Loader:
         return type(self)
 
 
-_FROZEN = frozenset(field.name for field in fields(Recipe)) | {"data"}
+_FROZEN = frozenset(field.name for field in fields(Recipe)) | {"data", "recipe"}

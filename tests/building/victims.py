@@ -11,7 +11,7 @@ from pathlib import Path
 
 from maskloom.building import input_plan
 from maskloom.storage import cache
-from tests.corpus import building
+from tests.building import support as building
 
 CHANGES = ("os.rename", "os.remove", "os.mkdir", "os.rmdir")
 

@@ -18,8 +18,8 @@ import maskloom as ml
 from maskloom.building.fragments import BuildFolder
 from maskloom.building.shard_writer import ShardWriter
 from maskloom.corpus.stored import open_corpus, verify_corpus
-from tests.corpus.building import RECORDS, TEXTS, build, contents, write_inputs, write_jsonl
-from tests.corpus.building import small_batches as small_batches
+from tests.building.support import RECORDS, TEXTS, build, contents, write_inputs, write_jsonl
+from tests.building.support import small_batches as small_batches
 from tests.support import ROOT, maskloom
 
 SCRIPT = """
@@ -66,7 +66,9 @@ def digest_if_any(folder):
 
 
 def kill_builds(how, root, *flags):
-    subprocess.run([sys.executable, "-m", "tests.corpus.victims", how, root, *flags], cwd=ROOT, check=True, timeout=280)
+    subprocess.run(
+        [sys.executable, "-m", "tests.building.victims", how, root, *flags], cwd=ROOT, check=True, timeout=280
+    )
     return list(root.glob("killed-*"))
 
 

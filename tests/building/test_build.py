@@ -15,7 +15,7 @@ from maskloom.building import input_plan, tokenizer_sample
 from maskloom.building.fragments import BuildFolder
 from maskloom.corpus import Origin
 from maskloom.corpus.stored import open_corpus, verify_corpus
-from tests.corpus.building import (
+from tests.building.support import (
     RECORDS,
     TEXTS,
     build,
@@ -27,7 +27,7 @@ from tests.corpus.building import (
     write_inputs,
     write_jsonl,
 )
-from tests.corpus.building import small_batches as small_batches
+from tests.building.support import small_batches as small_batches
 from tests.support import BERT, maskloom
 from tests.text.formats import WRITERS
 
