@@ -5,12 +5,11 @@ from contextlib import closing
 from typing import Any
 
 import torch
-from accelerate.data_loader import DataLoaderStateMixin
-from accelerate.state import GradientState
 
 from maskloom.errors import OptionError
 from maskloom.examples import IGNORE
 from maskloom.frameworks import from_numpy
+from maskloom.integrations.accelerate_state import announce_end
 from maskloom.loader import Loader
 from maskloom.loader.steps import plan_steps
 
@@ -85,27 +84,18 @@ class TrainingFeed(Feed):
             yield batch
 
 
-class EvaluationFeed(Feed, DataLoaderStateMixin):
+class EvaluationFeed(Feed):
     """Every row of the loader's epoch, whatever its `last`. The loader does not move, so results can be compared."""
 
     def __init__(self, loader: Loader) -> None:
         if loader.num_rows is None:
             raise OptionError("a Mix never ends. To evaluate on each part, pass a dict of loaders as eval_dataset.")
         super().__init__(loader.replaying(loader.epoch, "pad"))
-        self.gradient_state = GradientState()
 
     def __len__(self) -> int:
         return len(self.loader)
 
     def __iter__(self) -> Iterator[CountedBatch]:
-        loader, count = self.loader, len(self)
-        self.begin()
-        try:
-            for number, batch in enumerate(self._counted(), 1):
-                # Accelerate cuts the last gathered batch to `remainder` rows, which leaves out the filler.
-                self.end_of_dataloader = number == count
-                if len(batch["labels"]) == loader.batch_size:
-                    self.remainder = (loader.num_rows or 0) % (loader.batch_size * loader.world_size)
-                yield batch
-        finally:
-            self.end()
+        loader = self.loader
+        last_rows = (loader.num_rows or 0) % (loader.batch_size * loader.world_size)
+        return announce_end(self._counted(), len(self), loader.batch_size, last_rows)

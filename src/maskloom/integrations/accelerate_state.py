@@ -1,0 +1,30 @@
+"""Tells Accelerate where an evaluation ends. This file imports Accelerate, so only `hf` may import it.
+
+`gather_for_metrics` and Trainer's `batch_eval_metrics` ask Accelerate's GradientState about the running DataLoader.
+Its only public way in is `prepare`, which would divide the loader's batches between the ranks a second time.
+"""
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from accelerate.data_loader import DataLoaderStateMixin
+from accelerate.state import GradientState
+
+
+class _RunningLoop(DataLoaderStateMixin):
+    def __init__(self) -> None:
+        self.gradient_state = GradientState()
+
+
+def announce_end(batches: Iterable[Any], count: int, batch_size: int, last_rows: int) -> Iterator[Any]:
+    """Yields the `count` batches. Accelerate keeps `last_rows` of the last (all, if 0), which drops the filler."""
+    loop = _RunningLoop()
+    loop.begin()
+    try:
+        for number, batch in enumerate(batches, 1):
+            loop.end_of_dataloader = number == count
+            if len(batch["labels"]) == batch_size:  # rows laid end to end can't be cut
+                loop.remainder = last_rows
+            yield batch
+    finally:
+        loop.end()
