@@ -196,8 +196,29 @@ def giants(bench):
             yield Result(name=f"peak memory, {name}, {kind}", unit="MB", ours=peak, at_most=2000)
 
 
+def unused_fields(bench):
+    """A 40 MB line that is nearly all in a field that isn't read, against the same bytes as short lines."""
+    for name, item in {"numbers": "0.5", "empty lists": "[]"}.items():
+        runs = {}
+        for lines in (1, 4000):
+            unused = ",".join([item] * (40_000_000 // lines // (len(item) + 1)))
+            path = bench.scratch / f"unused-{lines}.jsonl"
+            path.write_text(f'{{"text": "A short text.", "unused": [{unused}]}}\n' * lines)
+            runs[lines] = path, BERT, 1
+        _, peaks = commands(bench, runs, 1)
+        yield Result(
+            name=f"peak memory, a 40 MB line of unused {name}",
+            unit="MB",
+            ours=peaks[1],
+            baseline_name="the same in 4,000 lines",
+            baseline=peaks[4000],
+            at_most=2,
+        )
+
+
 def run(bench):
     yield from speeds(bench, "WordPiece", BERT, "tokie", bare_tokie)
     yield from speeds(bench, "BPE", ROBERTA, "gigatoken", bare_gigatoken)
     yield from scaling(bench)
     yield from giants(bench)
+    yield from unused_fields(bench)

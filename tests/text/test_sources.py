@@ -205,7 +205,7 @@ def test_a_field_that_plain_text_cannot_have_is_refused(tmp_path):
         read(saved(tmp_path, "export", "id,content\n1,one\n"), text_field="body")
 
 
-@pytest.mark.parametrize("content", [b"PK\x03\x04zip", b"%PDF-1.7", random.Random(0).randbytes(5000)], ids=len)
+@pytest.mark.parametrize("content", [b"%PDF-1.7", random.Random(0).randbytes(5000)], ids=len)
 def test_a_binary_file_is_refused_or_counted(tmp_path, content):
     with pytest.raises(ml.InputError, match="file:1: this"):
         read(saved(tmp_path, "file", content))

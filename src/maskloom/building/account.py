@@ -12,6 +12,7 @@ from maskloom.text.inputs import DEFAULT_TEXT
 
 EMPTY, DUPLICATE = "no tokens", "duplicate"
 _MANY_UNKNOWN = 0.01
+_DOUBTS_SHOWN = 5
 
 
 class BuildAccount(msgspec.Struct):
@@ -24,10 +25,13 @@ class BuildAccount(msgspec.Struct):
     long_titles: int = 0
     files: dict[str, int] = {}
     """How files were read → how many were."""
+    doubts: list[str] = []
+    """Warnings about the first few files that could be read another way."""
 
     def add(self, other: "BuildAccount") -> None:
         for name in ("read", "kept", "tokens", "unknown_tokens", "long_titles"):
             setattr(self, name, getattr(self, name) + getattr(other, name))
+        self.doubts = [*self.doubts, *other.doubts][: _DOUBTS_SHOWN + 1]
         for name in ("skipped", "files"):
             setattr(self, name, dict(sorted((Counter(getattr(self, name)) + Counter(getattr(other, name))).items())))
 
@@ -46,6 +50,9 @@ class BuildAccount(msgspec.Struct):
         return [*(f"{counted(count, 'file')} read {how}" for how, count in self.files.items()), self.balance()]
 
     def warnings(self, skipped_list: str) -> Iterable[str]:
+        yield from self.doubts[:_DOUBTS_SHOWN]
+        if len(self.doubts) > _DOUBTS_SHOWN:
+            yield "more files could be read another way. Name their --format."
         if self.bad_records:
             yield f"{counted(self.bad_records, 'bad record')} left out; {skipped_list} says where and why."
         if self.unknown_tokens > _MANY_UNKNOWN * self.tokens:

@@ -103,6 +103,7 @@ class BuildFolder:
             unknown_tokens=0 if tokenizer.unk_id is None else int(np.count_nonzero(tokens == tokenizer.unk_id)),
             long_titles=sum(found.long_titles for found in parsed),
             files=dict(Counter(note for excerpt in batch.excerpts for note in excerpt.notes)),
+            doubts=[doubt for excerpt in batch.excerpts for doubt in excerpt.doubts],
         )
         arrays = tokens, sentences, documents, hash_documents(tokens, sentences[documents]), origins.ravel()
         return Fragment([array.view(np.uint8).data for array in arrays], labels, account, skips)

@@ -37,8 +37,13 @@ class TextBatch(NamedTuple):
 
 def _batch(excerpts: list[Excerpt]) -> TextBatch:
     content = [(excerpt.layout, checksum(excerpt.data), [skip.line for skip in excerpt.skips]) for excerpt in excerpts]
-    places = [(excerpt.file, excerpt.first_line, excerpt.notes) for excerpt in excerpts]
+    places = [(excerpt.file, excerpt.first_line, excerpt.notes, *excerpt.doubts) for excerpt in excerpts]
     return TextBatch(f"{checksum(ascii(content).encode())}-{checksum(ascii(places).encode())[:16]}", excerpts)
+
+
+def _selection(each: Input) -> tuple[str, ...]:
+    """Which of an archive's members are read. Empty for a whole file."""
+    return (each.members, *each.read_before) if each.members or each.read_before else ()
 
 
 class InputGroup:
@@ -47,7 +52,7 @@ class InputGroup:
     def __init__(self, inputs: list[Input], reading: Reading, batch_bytes: int) -> None:
         self.inputs, self.reading, self.batch_bytes = inputs, reading, batch_bytes
         self.size = sum(each.size or 0 for each in inputs)
-        facts = [(each.name, each.location, each.stamp) for each in inputs]
+        facts = [(each.name, each.location, each.stamp, *_selection(each)) for each in inputs]
         stamped = all(each.stamp for each in inputs)
         self.stamp = checksum(ascii((facts, batch_bytes)).encode()) if stamped else None
         """Without one, only this process can read the group, and perhaps only once."""

@@ -69,6 +69,8 @@ def documents(data: Any, tokenizer: Tokenizer, reading: Reading) -> Iterator[Doc
             each = Input(None, records=records)
         for excerpt in each.excerpts(reading, EXCERPT_BYTES):
             found = parse(excerpt, reading)
+            for doubt in excerpt.doubts:
+                warnings.warn(doubt, DataWarning, stacklevel=2)
             if found.skips:
                 skip = found.skips[0]
                 warnings.warn(

@@ -2,21 +2,19 @@
 
 import codecs
 import io
+import json
 import re
-import sys
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import IO, Any
 
 HEAD_BYTES = 1 << 16
 
-_BZIP2 = re.compile(rb"BZh[1-9](1AY&SY|\x17rE8P\x90)")
-_ZSTD = re.compile(rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18")  # a frame, or a skippable one as pzstd writes
-_MARKS = {
-    codecs.BOM_UTF8: "utf-8",
-    codecs.BOM_UTF32_LE: "utf-32-le",
-    codecs.BOM_UTF32_BE: "utf-32-be",
-    codecs.BOM_UTF16_LE: "utf-16-le",
-    codecs.BOM_UTF16_BE: "utf-16-be",
-}
+# xopen 2.1 takes all that starts with "BZh" for bzip2, and doesn't know the skippable frame that pzstd starts with.
+_NOT_BZIP2 = re.compile(rb"BZh(?![1-9](1AY&SY|\x17rE8P\x90))")
+_SKIPPABLE_ZSTD = re.compile(rb"[\x50-\x5f]\x2a\x4d\x18")
 
 # What can't be decoded becomes a byte that UTF-8 never has, so that the fault is found later, at its line.
 codecs.register_error("maskloom.spoil", lambda error: ("\udcff", error.end))
@@ -37,10 +35,15 @@ class Peeked(io.RawIOBase):
     def readable(self) -> bool:
         return True
 
+    def peek(self, size: int) -> bytes:
+        return self.head[self.position : self.position + size]
+
     def read(self, size: int = -1) -> bytes:
         if size < 0:
             return self.readall()
-        data = self.head[self.position : self.position + size] or (b"" if self.whole else self._stream.read(size))
+        data = self.peek(size)
+        if len(data) < size and not self.whole:
+            data += self._stream.read(size - len(data))
         self.position += len(data)
         return data
 
@@ -63,58 +66,48 @@ class _Transcoded(io.RawIOBase):
 
 
 def decompressed(stream: Peeked) -> Peeked:
+    """`stream` itself, if it is not compressed."""
+    from xopen import xopen
+
     # Two layers, because a download of a compressed file is sometimes compressed again.
     for _ in range(2):
-        if (opened := _decompressor(stream)) is None:
+        if _NOT_BZIP2.match(stream.head):
+            break
+        file: Any = stream
+        opened = xopen(file, "rb", threads=0, format="zst" if _SKIPPABLE_ZSTD.match(stream.head) else None)
+        if opened is file:
             break
         stream = Peeked(opened)
     return stream
 
 
-def _decompressor(stream: Any) -> IO[bytes] | io.IOBase | None:
-    if stream.head.startswith(b"\x1f\x8b\x08"):
-        try:
-            from isal.igzip import GzipFile  # three times as fast
-        except ImportError:
-            from gzip import GzipFile  # type: ignore[assignment]
-        return GzipFile(fileobj=io.BufferedReader(stream), mode="rb")
-    if stream.head.startswith(b"\xfd7zXZ\x00"):
-        import lzma
-
-        return lzma.LZMAFile(stream)
-    if _BZIP2.match(stream.head):
-        import bz2
-
-        return bz2.BZ2File(stream)
-    if _ZSTD.match(stream.head):
-        if sys.version_info >= (3, 14):
-            from compression import zstd
-        else:
-            from backports import zstd
-        # Some public dumps are written with --long=31.
-        return zstd.ZstdFile(stream, options={zstd.DecompressionParameter.window_log_max: 31})
-    return None
-
-
 def as_utf8(stream: Peeked, encoding: str | None) -> Peeked:
     """Without a byte-order mark, which overrules `encoding`."""
-    mark = next((mark for mark in _MARKS if stream.head.startswith(mark)), b"")
-    if mark:
-        encoding = _MARKS[mark]
-        stream.read(len(mark))
-    elif encoding in (None, "utf-16"):
-        encoding = _unmarked_utf16(stream.head) or (encoding and "utf-16-le")
-    carriage_returns_only = b"\r" in stream.head[:-1] and b"\n" not in stream.head
-    if encoding in (None, "utf-8") and not carriage_returns_only:
-        return Peeked(stream) if mark else stream
-    return Peeked(_Transcoded(stream, encoding or "utf-8"))
+    head, told = stream.head, json.detect_encoding(stream.head)
+    if told in ("utf-8-sig", "utf-16", "utf-32"):
+        encoding = told
+    elif encoding in (None, "utf-16") and head.count(0) > len(head) / 4:  # with fewer, it may be any binary file
+        first_latin = head.index(0) & ~1
+        encoding = json.detect_encoding(head[first_latin : first_latin + 2])
+    elif encoding == "utf-16":
+        encoding = "utf-16-le"
+    carriage_returns_only = b"\r" in head[:-1] and b"\n" not in head
+    if carriage_returns_only or (encoding not in (None, "utf-8") and told != "utf-8-sig"):
+        return Peeked(_Transcoded(stream, encoding or "utf-8"))
+    if told != "utf-8-sig":
+        return stream
+    stream.read(len(codecs.BOM_UTF8))
+    return Peeked(stream)
 
 
-def _unmarked_utf16(head: bytes) -> str | None:
-    """Mostly Latin text has a zero in every other byte."""
-    if b"\0" not in head:
-        return None
-    even, odd = head[0::2].count(0), head[1::2].count(0)
-    if max(even, odd) > len(head) / 4 and min(even, odd) < len(head) / 100:
-        return "utf-16-le" if odd > even else "utf-16-be"
-    return None
+@contextmanager
+def random_access(stream: Peeked, seekable: IO[bytes] | None) -> Iterator[IO[bytes]]:
+    """`seekable` is the same bytes as `stream`, where they can be had that way. Otherwise a temporary file is."""
+    if seekable is not None:
+        seekable.seek(0)
+        yield seekable
+        return
+    with tempfile.TemporaryFile() as copy:
+        shutil.copyfileobj(stream, copy)
+        copy.seek(0)
+        yield copy

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from maskloom.errors import Error, InputError
+from maskloom.storage.archives import INTO_ARCHIVE
 from maskloom.storage.files import natural_key
 from maskloom.storage.remote import file_system, is_web, public_name
 
@@ -32,6 +33,8 @@ class FoundFile(NamedTuple):
     size: int | None = None
     stamp: str | None = None
     """Changes whenever the content may have. Only a file that any process can open has one."""
+    members: str = ""
+    """Where the file is an archive, a path or glob inside it. Empty for all of it."""
 
 
 class Match(NamedTuple):
@@ -42,7 +45,10 @@ class Match(NamedTuple):
 
 
 def find_files(name: str, exclude: FolderTest) -> list[Match] | None:
-    """What a path, glob or URL names, or None if there is no such path. `exclude` leaves local folders out."""
+    """What a path, glob or URL names, or None if there is no such path. `exclude` leaves local folders out.
+
+    A local path may lead into an archive, as `all.zip/train/*.txt` does.
+    """
     if _URL.match(name) and not name.startswith("file://"):
         return [_url_match(name)]
     name = expand_home(name.removeprefix("file://"))
@@ -50,6 +56,13 @@ def find_files(name: str, exclude: FolderTest) -> list[Match] | None:
         return [_local_match(name, exclude)]
     if paths := glob_paths(name):
         return [_local_match(path, exclude) for path in paths if not _is_inside(path, exclude)]
+    for found in INTO_ARCHIVE.finditer(name):
+        archive, members = name[: found.end() - 1], name[found.end() :]
+        paths = [
+            path for path in ([archive] if os.path.lexists(archive) else glob_paths(archive)) if os.path.isfile(path)
+        ]
+        if paths:
+            return [Match([local_file(path)._replace(members=members)]) for path in paths]
     return None
 
 

@@ -1,13 +1,10 @@
 """Parquet and Arrow."""
 
-import shutil
-import tempfile
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack
 from typing import IO, Any
 
 from maskloom.errors import InputError, import_extra
-from maskloom.storage.streams import Peeked
+from maskloom.storage.streams import Peeked, random_access
 from maskloom.text.excerpts import Excerpt, Packer
 from maskloom.text.fields import matching, missing_field, not_text, plain_id
 from maskloom.text.reading import BadRecord, Reading
@@ -20,12 +17,7 @@ def column_excerpts(
 ) -> Iterator[Excerpt]:
     """`seekable` is the same bytes as `stream`, where they can be had that way."""
     arrow = import_extra("pyarrow", "pyarrow")
-    with ExitStack() as stack:
-        if seekable is None:
-            # Both formats keep their index at the end.
-            seekable = stack.enter_context(tempfile.TemporaryFile())
-            shutil.copyfileobj(stream, seekable)
-        seekable.seek(0)
+    with random_access(stream, seekable) as seekable:  # both formats keep their index at the end
         try:
             if kind == "parquet":
                 table = import_extra("pyarrow.parquet", "pyarrow").ParquetFile(

@@ -14,6 +14,7 @@ from maskloom.text.reading import BadRecord, Reading, document_too_long, line_to
 
 _DELIMITERS = ",\t;|"
 _ROWS_SEARCHED = 20
+_COLUMN_NAME = re.compile(r"(\w[\w .-]{0,40})?")
 _EXCEL_HINT = re.compile(r'"?sep=.?"?\W*\n')
 
 
@@ -30,9 +31,24 @@ def looks_like_table(head: str, reading: Reading) -> bool:
     if reading.text_field.casefold() not in head[:4096].casefold():
         return False
     header = _find_header(head, "csv", reading)
+    if header and reading.named_field and not reading.document_per:
+        return True
     if header is None or header.lines_above or header.delimiter == "|":  # Markdown has tables in it
         return False
     return header.regular and len(header.names) > 1
+
+
+def other_columns(head: str) -> list[str]:
+    """The header of what could be a table that lacks the text field: short names over rows that are all as wide."""
+    first, _, rest = head.partition("\n")
+    for delimiter in ",\t;":
+        names = [name.strip('"\r') for name in first.split(delimiter)] if delimiter in first else []
+        if names and all(map(_COLUMN_NAME.fullmatch, names)):
+            lines = io.StringIO(rest.replace("\0", ""), newline=None)  # Python 3.10's csv refuses NUL
+            rows = list(islice(filter(None, csv.reader(lines, delimiter=delimiter)), 12))
+            if {len(row) for row in rows[:-1]} == {len(names)}:  # the head may end inside a row
+                return names
+    return []
 
 
 def _find_header(head: str, kind: str, reading: Reading) -> Header | None:
@@ -71,13 +87,48 @@ def _column(names: list[str], field: str, option: str, where: str) -> int:
     return names.index(found[0])
 
 
-def _bounded_lines(stream: IO[bytes], file: str, reading: Reading) -> Iterator[str]:
+def _bounded_lines(stream: IO[bytes], file: str, reading: Reading, given: list[str]) -> Iterator[str]:
+    """Each line is also added to `given`."""
     text, number = io.TextIOWrapper(stream, "utf-8", "surrogateescape", newline=None), 0
     while line := text.readline(reading.max_line_bytes + 1):
         number += 1
         if len(line) > reading.max_line_bytes and not line.endswith("\n"):
             raise InputError(f"{file}:{number}: {line_too_long(reading).message}")
+        given.append(line)
         yield line
+
+
+class _TabQuotes:
+    """Looks for signs that a tab-separated file's quotes are text, and so were wrongly taken off."""
+
+    def __init__(self, width: int) -> None:
+        self.width = width
+        self.swallowing = self.quoted = self.bare = 0
+        """The first line with each sign."""
+
+    def see(self, line: int, lines: list[str], row: list[str]) -> None:
+        if len(lines) > 1:
+            if all(each.count("\t") == self.width - 1 for each in lines if each.strip()):
+                self.swallowing = self.swallowing or line
+        elif '"' in lines[0]:
+            # A program that quotes cells leaves no quote bare.
+            cells = lines[0].rstrip("\n").split("\t")
+            if len(cells) == len(row):
+                for cell, read in zip(cells, row, strict=True):
+                    if cell.lstrip() != read.lstrip():
+                        self.quoted = self.quoted or line
+                    elif '"' in cell:
+                        self.bare = self.bare or line
+
+    def doubts(self, file: str) -> list[str]:
+        remedy = "If quotes in this file are just text, use --format tsv-unquoted; if not, --format tsv."
+        if self.swallowing:
+            return [
+                f"{file}:{self.swallowing}: quotes joined lines into one cell, though each is a whole row. {remedy}"
+            ]
+        if self.quoted and self.bare:
+            return [f"{file}:{self.quoted}: a cell lost its quotes, though line {self.bare} has bare ones. {remedy}"]
+        return []
 
 
 def table_excerpts(
@@ -93,15 +144,21 @@ def table_excerpts(
     id_column = None if reading.id_field is None else _column(header.names, reading.id_field, "--id-field", where)
     width = max(place for place, name in enumerate(header.names, 1) if name.strip())
 
-    lines = _bounded_lines(stream, file, reading)
+    row_lines: list[str] = []
+    lines = _bounded_lines(stream, file, reading, row_lines)
+    quotes = _TabQuotes(len(header.names))
+    in_doubt = header.delimiter == "\t" and reading.format is None
     *titles, header_line = islice(lines, header.lines_above + 1)
     rows = csv.reader(lines, strict=True, **_dialect(header.delimiter, header_line, kind))
     packer = Packer(file, reading, size)
     notes = {"with lines above the header, which were left out"} if "".join(titles).strip() else set()
     while True:
         line = header.lines_above + rows.line_num + 2
+        row_lines.clear()
         try:
             row = next(rows)
+            if in_doubt:
+                quotes.see(line, row_lines, row)
             if not any(map(str.strip, row)):
                 continue
             if [row[0].removeprefix("\ufeff"), *row[1:]] == header.names and width > 1:
@@ -126,6 +183,7 @@ def table_excerpts(
             yield packer.take()
     excerpt = packer.take()
     excerpt.notes += sorted(notes)
+    excerpt.doubts += quotes.doubts(file)
     yield excerpt
 
 

@@ -1,35 +1,41 @@
 """Parsing an excerpt into documents."""
 
+import html
 import io
-import json
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import Any
 
 import msgspec
 
 from maskloom.text.excerpts import Excerpt, Packed
-from maskloom.text.fields import Id, check_depth, text_and_id
+from maskloom.text.fields import Id, records_in, refuse_container, text_and_id
+from maskloom.text.json_lines import decode_line, decode_whole
 from maskloom.text.reading import (
+    CONTAINER,
     BadRecord,
     Reading,
     Skip,
     document_too_long,
-    line_too_long,
     lone_surrogate,
     skip_or_fail,
-    too_deep,
     undecodable,
 )
 
 _LONG_TITLE = 300
 _BLANK_LINE = re.compile(r"\n[^\S\n]*\n\s*")
 _DOC_TAG = re.compile(r'<doc id="(?P<id>[^"]*)"(?: url="(?P<url>[^"]*)")?(?: title="(?P<title>.*)")?.*>')
-_decode_json = msgspec.json.Decoder().decode
+_ARRAY_OF_RECORDS = re.compile(rb'\[\s*\{\s*"')
+_ENTITY = re.compile(r"&(amp|lt|gt|quot|#[0-9]{1,7});")
+_WIKI_JSON_FIELDS = {"id", "revid", "url", "title", "text"}
+"""As WikiExtractor 3 writes them, which escapes the text of its JSON too."""
 
 Unit = tuple[int, bytes]
 """A document's first line, and its bytes."""
+Held = tuple[Iterable[Any], bool]
+"""The records in a unit, and whether their text is sure to be valid Unicode."""
 
 
 @dataclass
@@ -53,24 +59,48 @@ def parse(excerpt: Excerpt, reading: Reading) -> Documents:
         cut, read = _LAYOUTS[excerpt.layout]
         for line, data in cut(excerpt):
             try:
-                text, identity = read(data, reading)
-                if len(data) > reading.max_document_bytes and len(text.encode()) > reading.max_document_bytes:
-                    raise document_too_long(reading)
-            except BadRecord as bad:
-                found.skips.append(skip_or_fail(bad, excerpt.file, line, reading))
-            except UnicodeDecodeError as error:
-                line += data.count(b"\n", 0, error.start)
-                found.skips.append(skip_or_fail(undecodable(reading), excerpt.file, line, reading))
-            else:
-                found.texts.append(text)
-                found.lines.append(line)
-                found.ids.append(identity)
+                records, strict = read(data, reading)
+            except (BadRecord, UnicodeDecodeError) as error:
+                fault = error if isinstance(error, BadRecord) else undecodable(reading)
+                if isinstance(error, UnicodeDecodeError):
+                    line += data.count(b"\n", 0, error.start)
+                if _is_one_value(excerpt) and (fault.reason == "too long" or _ARRAY_OF_RECORDS.search(data)):
+                    fault = BadRecord(CONTAINER, fault.message)
+                found.skips.append(skip_or_fail(fault, excerpt.file, line, reading))
+                continue
+            for record in records:
+                try:
+                    text, identity = text_and_id(record, reading) if excerpt.layout in _WITH_FIELDS else (record, None)
+                    if len(data) > reading.max_document_bytes or not strict:
+                        _check_text(text, reading)
+                except BadRecord as bad:
+                    if not found.texts and not found.skips and _is_one_value(excerpt):
+                        bad = refuse_container(decode_whole(data, reading)[0], bad, reading)
+                    found.skips.append(skip_or_fail(bad, excerpt.file, line, reading))
+                else:
+                    found.texts.append(text)
+                    found.lines.append(line)
+                    found.ids.append(identity)
         found.skips.sort(key=lambda skip: skip.line)
     if reading.skip_title:
         bodies = [_without_title(text) for text in found.texts]
         found.long_titles = sum(len(a) - len(b) > _LONG_TITLE for a, b in zip(found.texts, bodies, strict=True))
         found.texts = bodies
     return found
+
+
+def _check_text(text: str, reading: Reading) -> None:
+    try:
+        size = len(text.encode())
+    except UnicodeEncodeError:
+        raise lone_surrogate() from None
+    if size > reading.max_document_bytes:
+        raise document_too_long(reading)
+
+
+def _is_one_value(excerpt: Excerpt) -> bool:
+    """Whether the file is a single line of JSON, which may hold all its records."""
+    return excerpt.layout == "jsonl" and excerpt.whole_file and len(list(islice(_lines(excerpt), 2))) == 1
 
 
 def _without_title(text: str) -> str:
@@ -115,54 +145,39 @@ def _wiki_pages(excerpt: Excerpt) -> Iterator[Unit]:
         yield first, b"".join(held)
 
 
-def _read_file(data: bytes, reading: Reading) -> tuple[str, Id]:
-    return data.decode().replace("\r\n", "\n"), None
+def _read_file(data: bytes, reading: Reading) -> Held:
+    return [data.decode().replace("\r\n", "\n")], True
 
 
-def _read_lines(data: bytes, reading: Reading) -> tuple[str, Id]:
-    return data.decode().replace("\r\n", "\n").removesuffix("\n"), None
+def _read_lines(data: bytes, reading: Reading) -> Held:
+    return [data.decode().replace("\r\n", "\n").removesuffix("\n")], True
 
 
-def _read_wiki_page(data: bytes, reading: Reading) -> tuple[str, Id]:
+def _read_wiki_page(data: bytes, reading: Reading) -> Held:
     opening, _, rest = data.decode().replace("\r\n", "\n").rstrip().partition("\n")
     tag = _DOC_TAG.match(opening)
     if not tag or not f"\n{rest}".endswith("\n</doc>"):
         raise BadRecord("bad markup", "this is not a whole <doc …> … </doc> page. Was the file cut short?")
-    return text_and_id({**tag.groupdict(), "text": rest.removesuffix("</doc>").strip("\n")}, reading)
+    return [_unescaped({**tag.groupdict(), "text": rest.removesuffix("</doc>").strip("\n")})], True
 
 
-def _read_json(data: bytes, reading: Reading) -> tuple[str, Id]:
-    if len(data) > reading.max_line_bytes and len(data.rstrip(b"\r\n")) > reading.max_line_bytes:
-        raise line_too_long(reading)
-    try:
-        record, strict = _decode_json(data), True
-    except (ValueError, RecursionError, msgspec.DecodeError):
-        record, strict = _decode_leniently(data, reading), False
-    check_depth(record, reading)
-    text, identity = text_and_id(record, reading)
-    if not strict:
-        try:
-            text.encode()
-        except UnicodeEncodeError:
-            raise lone_surrogate() from None
-    return text, identity
+def _unescaped(page: dict[str, Any]) -> dict[str, Any]:
+    """Only whole entities: older versions escape nothing, and `html.unescape` would change "?a=1&copy=2"."""
+    return {
+        name: _ENTITY.sub(lambda entity: html.unescape(entity[0]), value) if isinstance(value, str) else value
+        for name, value in page.items()
+    }
 
 
-def _decode_leniently(data: bytes, reading: Reading) -> Any:
-    """Takes what Python writes and JSON forbids (NaN, a lone surrogate), and the marks left by joining files."""
-    text = data.decode()
-    try:
-        return json.loads(text.removeprefix("\ufeff").rstrip("\r\n"), strict=False)
-    except RecursionError:
-        raise too_deep(reading) from None
-    except ValueError as error:
-        cause = f"{error.msg}: column {error.colno}" if isinstance(error, json.JSONDecodeError) else error
-        raise BadRecord(
-            "bad JSON", f"this line is not JSON ({cause}). Repair it, or name the file's real --format."
-        ) from None
+def _read_json(data: bytes, reading: Reading) -> Held:
+    value, strict = decode_line(data, reading)
+    if type(value) is dict and "revid" in value and value.keys() == _WIKI_JSON_FIELDS:
+        value = _unescaped(value)
+    return records_in(value, reading.text_field), strict
 
 
-_LAYOUTS: dict[str, tuple[Callable[[Excerpt], Iterator[Unit]], Callable[[bytes, Reading], tuple[str, Id]]]] = {
+_WITH_FIELDS = ("jsonl", "wikiextractor")
+_LAYOUTS: dict[str, tuple[Callable[[Excerpt], Iterator[Unit]], Callable[[bytes, Reading], Held]]] = {
     "jsonl": (_lines, _read_json),
     "line": (_lines, _read_lines),
     "paragraph": (_paragraphs, _read_lines),

@@ -1,5 +1,6 @@
 """Excerpts: stretches of an input that can be parsed on their own, in any process."""
 
+import io
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
@@ -8,8 +9,9 @@ from typing import IO, Any
 import msgspec
 import numpy as np
 
-from maskloom.text.fields import Id, text_and_id
+from maskloom.text.fields import Id, records_in, text_and_id
 from maskloom.text.reading import (
+    CONTAINER,
     BadRecord,
     Reading,
     Skip,
@@ -36,6 +38,9 @@ class Excerpt:
     """What was assumed about the file, for the account."""
     progress: int = 0
     """The bytes of input, as stored, that this excerpt stands for."""
+    doubts: list[str] = field(default_factory=list)
+    """Warnings that the file could be read another way."""
+    whole_file: bool = False
 
 
 Packed = tuple[list[int], list[bytes], list[Id]]
@@ -80,16 +85,17 @@ class Packer:
 def record_excerpts(records: Iterable[Any], file: str | None, reading: Reading, size: int) -> Iterator[Excerpt]:
     """Excerpts from strings and mappings."""
     packer = Packer(file, reading, size, numbered=True)
-    for number, record in enumerate(records, 1):
-        try:
-            text, identity = text_and_id(record, reading)
-            packer.add(number, text.encode(), identity)
-        except BadRecord as bad:
-            packer.reject(number, bad)
-        except UnicodeEncodeError:
-            packer.reject(number, lone_surrogate())
-        if packer.full:
-            yield packer.take()
+    for number, value in enumerate(records, 1):
+        for record in records_in(value, reading.text_field):
+            try:
+                text, identity = text_and_id(record, reading)
+                packer.add(number, text.encode(), identity)
+            except BadRecord as bad:
+                packer.reject(number, bad)
+            except UnicodeEncodeError:
+                packer.reject(number, lone_surrogate())
+            if packer.full:
+                yield packer.take()
     yield packer.take()
 
 
@@ -108,7 +114,9 @@ _MARKUP_BYTES = 1 << 12
 def file_excerpts(stream: IO[bytes], file: str, reading: Reading) -> Iterator[Excerpt]:
     data = _read(stream, reading.max_document_bytes + 1)
     if len(data) > reading.max_document_bytes:
-        raise document_too_long(reading)
+        bad = document_too_long(reading)
+        # Only the user can say that so large a file is one document.
+        raise bad if reading.document_per else BadRecord(CONTAINER, bad.message)
     yield Excerpt(file, "file", 1, data)
 
 
@@ -121,7 +129,7 @@ def _read(stream: IO[bytes], size: int) -> bytes:
     return b"".join(parts)
 
 
-def line_excerpts(stream: IO[bytes], file: str, layout: str, reading: Reading, size: int) -> Iterator[Excerpt]:
+def line_excerpts(stream: io.BufferedReader, file: str, layout: str, reading: Reading, size: int) -> Iterator[Excerpt]:
     """Excerpts of a little over `size` bytes that end where a document does."""
     last_line = _LAST_LINE[layout]
     limit = (reading.max_line_bytes if layout == "jsonl" else reading.max_document_bytes) + _MARKUP_BYTES
@@ -138,13 +146,17 @@ def line_excerpts(stream: IO[bytes], file: str, layout: str, reading: Reading, s
         if room > 0:
             data = b"".join(parts)
             del parts, more, current
-            yield Excerpt(file, layout, line, data)
+            yield Excerpt(file, layout, line, data, whole_file=line == 1 and not stream.peek(1))
             line += _count_lines(data)
             continue
         whole = data[: max((found.end() for found in last_line.finditer(data)), default=0)]
         bad = line_too_long(reading) if layout == "jsonl" else document_too_long(reading)
-        yield Excerpt(file, layout, line, whole, [skip_or_fail(bad, file, line + _count_lines(whole), reading)])
-        line += sum(map(_count_lines, parts)) + _discard(stream, last_line, parts[-1].endswith(b"\n"))
+        skip = skip_or_fail(bad, file, line + _count_lines(whole), reading)
+        ended = sum(map(_count_lines, parts)) + _discard(stream, last_line, parts[-1].endswith(b"\n"))
+        if skip.line == 1 and not stream.peek(1):  # all of the file, so most likely many records
+            raise BadRecord(CONTAINER, bad.message)
+        yield Excerpt(file, layout, line, whole, [skip])
+        line += ended
 
 
 def _count_lines(data: bytes) -> int:

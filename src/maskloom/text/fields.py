@@ -1,10 +1,11 @@
-"""Finding a record's text and id."""
+"""Finding a record's text and id, and the records that lie under a key."""
 
 import numbers
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import islice
 from typing import Any
 
-from maskloom.text.reading import BadRecord, Reading, too_deep
+from maskloom.text.reading import CONTAINER, BadRecord, Reading, too_deep
 
 Id = str | int | None
 _CONTAINERS = frozenset((dict, list))
@@ -40,9 +41,65 @@ def look_up(record: Mapping[Any, Any], field: str, option: str) -> Any:
     raise missing_field(field, _paths(record), option)
 
 
-def _paths(record: Mapping[Any, Any]) -> list[Any]:
-    nested = [f"{key}.{inner}" for key, value in record.items() if isinstance(value, Mapping) for inner in value]
-    return [*record, *nested]
+def _paths(record: Mapping[Any, Any], levels: int = 3) -> list[Any]:
+    """Outer fields first. A list shows the fields of its first record."""
+    paths = list(record)
+    for key, value in islice(record.items(), 100 if levels else 0):
+        inner = value[0] if isinstance(value, list) and value else value
+        if isinstance(inner, Mapping):
+            paths += [f"{key}.{path}" for path in _paths(inner, levels - 1)]
+    return paths
+
+
+def records_in(value: Any, field: str) -> Iterable[Any]:
+    """`value`, or one copy of it for each item of the lists on the way to `field`, with the item in its list's place.
+
+    So an id is looked up in the same item as its text. A `*` in `field` is each item of a list or of an object.
+    """
+    if ("." not in field and field != "*") or (isinstance(value, Mapping) and field in value):
+        return (value,)
+    outer, dot, inner = field.partition(".")
+    if outer == "*" and isinstance(value, Mapping | list):
+        items = value.values() if isinstance(value, Mapping) else value
+        return ({"*": record} for item in items for record in records_in(item, inner))
+    if not (dot and isinstance(value, Mapping) and len(keys := matching(value, outer)) == 1) or matching(value, field):
+        return (value,)
+    held = value[keys[0]]
+    items = held if isinstance(held, list) and inner.partition(".")[0] != "*" else [held]
+    return ({**value, keys[0]: record} for item in items for record in records_in(item, inner))
+
+
+def refuse_container(value: Any, bad: BadRecord, reading: Reading) -> BadRecord:
+    """For a file's only JSON value, which has no text: is it one bad record, or do the records lie inside it?"""
+    if bad.reason not in ("missing field", "not text") or not isinstance(value, Mapping):
+        return bad
+    leaf = reading.text_field.rpartition(".")[2]
+    if (field := next(_ways_to_records(value, leaf), reading.text_field)) != reading.text_field:
+        return BadRecord(CONTAINER, f"this object holds many records. Read them with --text-field {field!r}.")
+    half = len(str(value)) / 2
+    for key, held in value.items():
+        if isinstance(held, list | Mapping) and len(held) > 1 and len(str(held)) > half:
+            item = held[0] if isinstance(held, list) else next(iter(held.values()))
+            if isinstance(item, str) and isinstance(held, list):
+                return BadRecord(CONTAINER, f"this object holds many texts. Read them with --text-field '{key}.*'.")
+            if isinstance(item, Mapping | list):
+                message = missing_field(reading.text_field, _paths(value), "--text-field", "this object").message
+                return BadRecord(CONTAINER, f"many records lie under {key!r}, with {message}")
+    return bad
+
+
+def _ways_to_records(value: Mapping[str, Any], leaf: str, in_list: bool = False) -> Iterator[str]:
+    if sum(isinstance(item, Mapping) and bool(matching(item, leaf)) for item in value.values()) > 1:
+        yield f"*.{leaf}"
+    for key, held in value.items():
+        items = held if isinstance(held, list) else list(held.values()) if isinstance(held, Mapping) else []
+        if matching([key], leaf) and isinstance(held, str) and in_list:
+            yield key
+        elif matching([key], leaf) and len(items) > 1 and all(isinstance(item, str | None) for item in items):
+            yield f"{key}.*"
+        for item in held[:100] if isinstance(held, list) else [held]:
+            if isinstance(item, Mapping):
+                yield from (f"{key}.{way}" for way in _ways_to_records(item, leaf, in_list or item is not held))
 
 
 def text_and_id(record: Any, reading: Reading) -> tuple[str, Id]:
@@ -52,6 +109,9 @@ def text_and_id(record: Any, reading: Reading) -> tuple[str, Id]:
             raise BadRecord("missing field", f"this is a bare text, with no field {reading.id_field!r}.")
         return record, None
     if type(record) is not dict and not isinstance(record, Mapping):
+        if isinstance(record, list | tuple) and any(isinstance(item, Mapping) for item in record):
+            remedy = f"Read them with --text-field '*.{reading.text_field}'."
+            raise BadRecord(CONTAINER, f"this is a list of records, where one record belongs. {remedy}")
         raise BadRecord("not text", f"this is {_describe(record)}, where a text or a record with fields belongs.")
     text = look_up(record, reading.text_field, "--text-field")
     if not isinstance(text, str):

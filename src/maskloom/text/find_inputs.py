@@ -1,27 +1,22 @@
 """From what the user gave (paths, globs, folders, URLs or texts) to a list of inputs, in order."""
 
 import io
-import logging
 import os
-import re
 import sys
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from collections.abc import Set as AbstractSet
+from dataclasses import replace
 from itertools import chain, islice
 from typing import Any
 
 from maskloom.errors import DataWarning, InputError, OptionError
 from maskloom.storage.files import natural_key
+from maskloom.storage.remote import open_url
 from maskloom.storage.walking import FolderTest, FoundFile, find_files
+from maskloom.text.data_files import data_files
 from maskloom.text.inputs import Input
-from maskloom.text.sniff import RECORD_SUFFIXES, suffix_of
-
-_SIDECAR = re.compile(
-    r"(readme|licen[cs]e|notice)(\.(md|txt|rst))?|dataset_(infos?|dict)\.json|state\.json", re.IGNORECASE
-)
-
-log = logging.getLogger("maskloom")
+from maskloom.text.sniff import DATA_SUFFIXES, suffix_of
 
 _SAY_WHICH = "Give files as pathlib.Path objects, or texts as {'text': ...} records."
 
@@ -114,23 +109,29 @@ def _names_files(text: str) -> bool:
 def _spelled_like_path(text: str) -> bool:
     if len(text) > 4096 or "\n" in text or "\0" in text:
         return False
-    return suffix_of(text) in (*RECORD_SUFFIXES, ".txt") or (os.sep in text and " " not in text and len(text) > 1)
+    return suffix_of(text) in (*DATA_SUFFIXES, ".txt") or (os.sep in text and " " not in text and len(text) > 1)
 
 
 def _path_inputs(paths: Iterable[Any], exclude: FolderTest) -> list[Input]:
-    by_location: dict[str | None, Input] = {}
-    repeated = []
+    found, repeated = [], []
+    asked: dict[str | None, tuple[str, ...]] = {}
     for path in paths:
         if not isinstance(path, str | os.PathLike):
             raise OptionError(f"the inputs mix paths with {type(path).__name__} values. Give one kind.")
         inputs = _inputs_at(os.fspath(path), exclude)
         if not inputs:
             raise InputError(f"{os.fspath(path)}: holds no files to read. Check the path.")
-        repeated += [each.name for each in inputs if by_location.setdefault(each.location, each) is not each]
+        for each in inputs:
+            earlier = asked.get(each.location, ())
+            if "" in earlier or each.members in earlier:
+                repeated.append(each.name)
+            else:
+                found.append(replace(each, read_before=earlier) if earlier else each)
+                asked[each.location] = (*earlier, each.members)
     if repeated:
         more = f" and {len(repeated) - 1:,} more" * (len(repeated) > 1)
         warnings.warn(f"{repeated[0]}{more}: named more than once, and read once.", DataWarning, stacklevel=4)
-    return list(by_location.values())
+    return found
 
 
 def _inputs_at(path: str, exclude: FolderTest) -> list[Input]:
@@ -139,16 +140,23 @@ def _inputs_at(path: str, exclude: FolderTest) -> list[Input]:
     if (matches := find_files(path, exclude)) is None:
         hint = "Check the path." if _spelled_like_path(path) or " " not in path else "To give a text, put it in a list."
         raise InputError(f"{path[:200]}: no such file or folder. {hint}")
-    files = chain.from_iterable(_without_sidecars(match.files) if match.is_folder else match.files for match in matches)
     # `**` matches a folder and also the files in it.
-    return list({file.location: Input(*file) for file in files}.values())
+    files = {file.name: file for match in matches for file in match.files}
+    folders = [[file.name for file in match.files] for match in matches if match.is_folder]
+    by_name = [file.name for match in matches if not match.is_folder for file in match.files]
+    if folders or len(files) > 1:
+        kept = data_files(folders, by_name, lambda name: _read_index(files.get(name), name))
+        files = {name: file for name, file in files.items() if name in kept}
+    return list({file.location: Input(*file) for file in files.values()}.values())
 
 
-def _without_sidecars(files: list[FoundFile]) -> list[FoundFile]:
-    """Beside record files, a README describes the data. Among texts it is one of them."""
-    data = [file for file in files if not _SIDECAR.fullmatch(os.path.basename(file.name))]
-    if len(data) == len(files) or not any(suffix_of(file.name) in RECORD_SUFFIXES for file in data):
-        return files
-    left_out = sorted({file.name for file in files} - {file.name for file in data})
-    log.info("left out, as they describe the data: %s", ", ".join(left_out[:10]) + " and more" * (len(left_out) > 10))
-    return data
+def _read_index(file: FoundFile | None, name: str) -> bytes | None:
+    """A glob such as `*.arrow` does not match the index beside its files."""
+    location = file.location if file else name
+    if file is None and ("://" in name or not os.path.isfile(name)):
+        return None
+    try:
+        with open_url(location) if "://" in location else open(location, "rb") as opened:
+            return opened.read()
+    except OSError as error:
+        raise InputError(f"{name}: can't be read ({error.strerror}). Check its permissions.") from error

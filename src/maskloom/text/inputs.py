@@ -1,20 +1,24 @@
 """One input, and the excerpts that it is cut into."""
 
+import errno
 import io
+import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import IO, Any
 
 from maskloom.errors import Error, InputError
+from maskloom.storage.archives import Opener, archive_kind, open_archive
 from maskloom.storage.remote import open_url
-from maskloom.storage.streams import Peeked, as_utf8, decompressed
+from maskloom.storage.streams import Peeked, as_utf8, decompressed, random_access
 from maskloom.text import sniff
 from maskloom.text.arrow_tables import column_excerpts
 from maskloom.text.csv_tables import table_excerpts
+from maskloom.text.data_files import data_members
 from maskloom.text.excerpts import Excerpt, file_excerpts, line_excerpts, record_excerpts
 from maskloom.text.json_values import json_excerpts
-from maskloom.text.reading import BadRecord, Reading, skip_or_fail
+from maskloom.text.reading import CONTAINER, BadRecord, Reading, skip_or_fail
 
 DEFAULT_TEXT = "as plain text, a document per file (the default; --document-per line or paragraph cuts it up)"
 _NOTES = {
@@ -24,16 +28,20 @@ _NOTES = {
     "arrow": "as Arrow",
     "wikiextractor": "as WikiExtractor pages",
 }
+_DEEPEST_ARCHIVE = 4
 
 
 @dataclass(frozen=True)
 class Input:
-    """A file, a stream of bytes, or records in memory. The first four fields are those of a `FoundFile`."""
+    """A file, an archive, a stream of bytes, or records in memory. The first five fields are those of a `FoundFile`."""
 
     name: str | None
     location: str | None = None
     size: int | None = None
     stamp: str | None = None
+    members: str = ""
+    read_before: tuple[str, ...] = ()
+    """The `members` that earlier inputs took from the same archive."""
     stream: IO[bytes] | None = None
     records: Iterable[Any] | None = None
 
@@ -43,13 +51,34 @@ class Input:
             for excerpt in record_excerpts(self.records, None, reading, size):
                 excerpt.progress = len(excerpt.data)
                 yield excerpt
-            return
+        else:
+            yield from self._file_excerpts(self._open, self.stamp is not None, reading, size, 0)
+
+    def _open(self) -> AbstractContextManager[IO[bytes]]:
+        if self.location is None:
+            return nullcontext(self.stream)  # type: ignore[arg-type]
+        return open_url(self.location) if "://" in self.location else open(self.location, "rb")
+
+    def _file_excerpts(
+        self, opener: Opener, can_seek: bool, reading: Reading, size: int, depth: int
+    ) -> Iterator[Excerpt]:
+        """`depth` is how many archives the file is inside."""
         name, done = str(self.name), 0
         try:
-            with self._open() as file:
+            with opener() as file:
                 stored = Peeked(file)
-                for excerpt in _cut(stored, file if self.stamp else None, name, reading, size):
-                    position = file.tell() if self.stamp else stored.position
+                stream = decompressed(stored)
+                seekable = file if can_seek and stream is stored else None
+                sniff.refuse_stand_ins(stream.head, name)
+                if kind := archive_kind(stream.head, sniff.suffix_of(name)):
+                    with random_access(stream, seekable) as archive:
+                        stored_size = self.size or stored.position
+                        yield from self._archive_excerpts(archive, kind, stored_size, reading, size, depth)
+                    return
+                if self.members:
+                    raise InputError(f"{name}: is not a tar or ZIP archive, so it has no {self.members!r} in it.")
+                for excerpt in _cut(stream, seekable, name, reading, size):
+                    position = max(len(stored.head), file.tell() if can_seek else stored.position)
                     excerpt.progress = max(0, position - done)
                     done += excerpt.progress
                     yield excerpt
@@ -58,26 +87,42 @@ class Input:
         except (Error, MemoryError):
             raise
         except Exception as error:  # each decompressor and each file system has error types of its own
+            if getattr(error, "errno", None) == errno.ENOSPC:
+                raise InputError(
+                    f"{name}: there is no room for its content in {tempfile.gettempdir()}. "
+                    "Set TMPDIR to a folder on a larger disk."
+                ) from error
             raise InputError(
                 f"{name}: can't be read to its end ({type(error).__name__}: {error}). "
                 "Check that it is there, readable and whole."
             ) from error
 
-    def _open(self) -> AbstractContextManager[IO[bytes]]:
-        if self.location is None:
-            return nullcontext(self.stream)  # type: ignore[arg-type]
-        return open_url(self.location) if "://" in self.location else open(self.location, "rb")
+    def _archive_excerpts(
+        self, file: IO[bytes], kind: str, stored_size: int, reading: Reading, size: int, depth: int
+    ) -> Iterator[Excerpt]:
+        if depth == _DEEPEST_ARCHIVE:
+            raise BadRecord(CONTAINER, f"this archive is inside {depth} others. Unpack the outer ones.")
+        with open_archive(file, kind) as members:
+            if kind == "zip":
+                sniff.refuse_other_zips(members, str(self.name))
+            chosen = data_members(str(self.name), members, self.members, self.read_before)
+            share = stored_size / max(1, sum(members[path].size for path in chosen))
+            for path in chosen:
+                member = Input(f"{self.name}/{path}", size=members[path].size)
+                for excerpt in member._file_excerpts(members[path].open, kind == "tar", reading, size, depth + 1):
+                    excerpt.progress = int(excerpt.progress * share)
+                    yield excerpt
 
 
-def _cut(stored: Peeked, seekable: IO[bytes] | None, name: str, reading: Reading, size: int) -> Iterator[Excerpt]:
-    stream = decompressed(stored)
-    kind = reading.format or sniff.binary_format(stream.head)
+def _cut(stream: Peeked, seekable: IO[bytes] | None, name: str, reading: Reading, size: int) -> Iterator[Excerpt]:
+    kind, doubt = reading.format or sniff.binary_format(stream.head), None
     if kind not in ("parquet", "arrow"):
-        stream = as_utf8(stream, reading.encoding)
-        kind = kind or sniff.text_format(stream, name, reading)
+        stream, seekable = as_utf8(stream, reading.encoding), None
+        if kind is None:
+            kind, doubt = sniff.text_format(stream, name, reading)
     note = _NOTES.get(kind, "as a table")
     if kind in ("parquet", "arrow"):
-        excerpts = column_excerpts(stream, seekable if stream is stored else None, name, kind, reading, size)
+        excerpts = column_excerpts(stream, seekable, name, kind, reading, size)
     elif kind == "text":
         excerpts = _text_excerpts(io.BufferedReader(stream), name, reading, size)
         note = f"as plain text, a document per {reading.document_per}" if reading.document_per else DEFAULT_TEXT
@@ -89,13 +134,14 @@ def _cut(stored: Peeked, seekable: IO[bytes] | None, name: str, reading: Reading
         head = stream.head.decode(errors="replace")
         excerpts = table_excerpts(io.BufferedReader(stream), head, name, kind, reading, size)
     for number, excerpt in enumerate(excerpts):
-        excerpt.notes += [note] * (number == 0)
+        if number == 0:
+            excerpt.notes.append(note)
+            excerpt.doubts += [f"{name}: {doubt}"] if doubt else []
         yield excerpt
 
 
-def _text_excerpts(stream: IO[bytes], name: str, reading: Reading, size: int) -> Iterator[Excerpt]:
-    field = reading.id_field or (reading.text_field if reading.text_field != "text" else None)
-    if field and not (reading.format or reading.document_per):
+def _text_excerpts(stream: io.BufferedReader, name: str, reading: Reading, size: int) -> Iterator[Excerpt]:
+    if (field := reading.named_field) and not (reading.format or reading.document_per):
         raise BadRecord(
             "missing field",
             f"this looks like plain text, which has no field {field!r}. Name its real --format, "

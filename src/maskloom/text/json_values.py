@@ -1,4 +1,8 @@
-"""A JSON array, or objects that span lines, read one record at a time."""
+"""A JSON array, objects that span lines, or an array under a key, read one record at a time.
+
+The standard library decodes each record. ijson would do the walking too, but it refuses the NaN that Python writes, and
+turns half a surrogate pair into "?".
+"""
 
 import io
 import json
@@ -8,7 +12,7 @@ from typing import IO, Any
 
 from maskloom.errors import InputError
 from maskloom.text.excerpts import Excerpt, Packer
-from maskloom.text.fields import check_depth, text_and_id
+from maskloom.text.fields import check_depth, matching, records_in, refuse_container, text_and_id
 from maskloom.text.reading import BadRecord, Reading, line_too_long, lone_surrogate, too_deep, undecodable
 
 _BETWEEN = re.compile(r"[ \t\r\n,]*")
@@ -69,28 +73,79 @@ class _Scanner:
 
 
 def json_excerpts(stream: IO[bytes], file: str, reading: Reading, size: int, one_line: bool) -> Iterator[Excerpt]:
-    """Where the file is `one_line`, records are numbered instead."""
+    """Records are numbered where lines don't tell them apart: in a file of `one_line`, and under a key."""
     scanner, packer = _Scanner(stream, file, reading), Packer(file, reading, size, numbered=one_line)
-    in_array = scanner.next_character() == "["
-    scanner.advance(in_array)
     number = 0
-    while scanner.next_character() not in ("", "]"):
-        number += 1
-        line = number if one_line else scanner.line
+    for line, value, alone in _values(scanner, reading):
         try:
-            check_depth(record := scanner.value(), reading)
-            text, identity = text_and_id(record, reading)
-            packer.add(line, text.encode(), identity)
+            check_depth(value, reading)
         except BadRecord as bad:
-            packer.reject(line, bad)
-        except UnicodeEncodeError as error:
-            stray_byte = "\udc80" <= error.object[error.start] <= "\udcff"
-            packer.reject(line, undecodable(reading) if stray_byte else lone_surrogate())
-        if packer.full:
-            yield packer.take()
-    if in_array and not scanner.next_character():
-        raise scanner.refusal("the array is never closed, so the file was cut short. Copy or write it again.")
-    scanner.advance(in_array)
+            number += 1
+            packer.reject(number if packer.numbered else line, bad)
+            if packer.full:
+                yield packer.take()
+            continue
+        for record in records_in(value, reading.text_field):
+            number += 1
+            packer.numbered |= record is not value and record != value
+            place = number if packer.numbered else line
+            try:
+                text, identity = text_and_id(record, reading)
+                packer.add(place, text.encode(), identity)
+            except BadRecord as bad:
+                packer.reject(place, refuse_container(value, bad, reading) if alone and number == 1 else bad)
+            except UnicodeEncodeError as error:
+                stray_byte = "\udc80" <= error.object[error.start] <= "\udcff"
+                packer.reject(place, undecodable(reading) if stray_byte else lone_surrogate())
+            if packer.full:
+                yield packer.take()
+    yield packer.take()
+
+
+def _values(scanner: _Scanner, reading: Reading) -> Iterator[tuple[int, Any, bool]]:
+    """Each value with its line, and whether it is the file's only one."""
+    if scanner.next_character() == "[":
+        yield from ((line, value, False) for line, value in _items(scanner))
+    else:
+        key, dot, _ = reading.text_field.partition(".")
+        # An id from outside the array may come after it.
+        by_item = dot and key != "*" and (reading.id_field or reading.text_field).startswith(f"{key}.")
+        first = True
+        while (start := scanner.next_character()) not in ("", "]"):
+            line = scanner.line
+            if start == "{" and by_item and first:
+                yield from ((line, value, alone) for value, alone in _object_by_item(scanner, key, reading))
+            else:
+                yield line, scanner.value(), first and not scanner.next_character()
+            first = False
     if scanner.next_character():
         raise scanner.refusal("more follows the last record. A file holds one array, or one object a line.")
-    yield packer.take()
+
+
+def _items(scanner: _Scanner) -> Iterator[tuple[int, Any]]:
+    scanner.advance(1)
+    while (start := scanner.next_character()) != "]":
+        if not start:
+            raise scanner.refusal("the array is never closed, so the file was cut short. Copy or write it again.")
+        yield scanner.line, scanner.value()
+    scanner.advance(1)
+
+
+def _object_by_item(scanner: _Scanner, key: str, reading: Reading) -> Iterator[tuple[Any, bool]]:
+    """An object, or where it has an array under `key`, an object for each item: the array may be of any size."""
+    scanner.advance(1)
+    others: dict[str, Any] = {}
+    has_array = False
+    while (start := scanner.next_character()) != "}":
+        name = scanner.value() if start == '"' else None
+        if name is None or scanner.next_character() != ":":
+            raise scanner.refusal("this is not JSON (the object is broken or cut short). Repair it.")
+        scanner.advance(1)
+        if scanner.next_character() == "[" and matching([name], key) and reading.text_field not in others:
+            has_array = True
+            yield from (({name: [item]}, False) for _, item in _items(scanner))
+        else:
+            others[name] = scanner.value()
+    scanner.advance(1)
+    if not has_array:
+        yield others, not scanner.next_character()

@@ -13,6 +13,8 @@ MAX_LINE_BYTES = 1 << 28
 MAX_JSON_DEPTH = 100
 DEEPEST_JSON = 700
 """The parsers recurse, and Python allows them about a thousand levels."""
+CONTAINER = "container"
+"""The reason of a bad record that stands for an unknown number of records, and so is never skipped."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,6 +58,11 @@ class Reading:
                 ) from None
             object.__setattr__(self, "encoding", codecs.lookup(self.encoding).name)
 
+    @property
+    def named_field(self) -> str | None:
+        """A field that the user asked for, which implies records."""
+        return self.id_field or (self.text_field if self.text_field != "text" else None)
+
 
 class BadRecord(Exception):
     """Raised where the place is not known. `reason` is one of a few phrases, by which skips are counted."""
@@ -81,6 +88,8 @@ def place(file: str | None, line: int, numbered: bool = False) -> str:
 
 
 def skip_or_fail(bad: BadRecord, file: str | None, line: int, reading: Reading, numbered: bool = False) -> Skip:
+    if bad.reason == CONTAINER:
+        raise InputError(f"{place(file, line, numbered)}: {bad.message}") from None
     if reading.on_error == "fail":
         where = place(file, line, numbered)
         raise InputError(f"{where}: {bad.message} To leave out such records, use --on-error skip.") from None

@@ -1,0 +1,117 @@
+"""Tar and ZIP archives as files by path. Members are read in place: nothing is written under a member's name."""
+
+import os
+import posixpath
+import re
+import stat
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from functools import partial
+from typing import IO, Any, NamedTuple
+
+ARCHIVE_SUFFIXES = (".tar", ".tgz", ".tbz2", ".txz", ".tzst", ".zip")
+INTO_ARCHIVE = re.compile(r"\.(tar(\.\w+)?|tgz|tbz2|txz|tzst|zip)/", re.IGNORECASE)
+"""Where a path leaves the file system and goes on inside an archive."""
+
+_TAR_BLOCK = 512
+_MOST_LINKS = 40
+
+Opener = Callable[[], AbstractContextManager[IO[bytes]]]
+
+
+class Member(NamedTuple):
+    size: int
+    open: Opener
+
+
+Entries = dict[str, Member | str]
+"""A link is the path that it points to. Of two entries with one path the later counts, as when they are unpacked."""
+
+
+def archive_kind(head: bytes, suffix: str) -> str | None:
+    """ "tar" or "zip", from decompressed first bytes. The oldest tar format has no mark, so its name must tell."""
+    if head.startswith((b"PK\x03\x04", b"PK\x05\x06")):
+        return "zip"
+    is_tar = head[257:263] in (b"ustar\0", b"ustar ") or (suffix in ARCHIVE_SUFFIXES and suffix != ".zip")
+    return "tar" if is_tar and b"\0" in head[:_TAR_BLOCK] else None
+
+
+@contextmanager
+def open_archive(file: IO[bytes], kind: str) -> Iterator[dict[str, Member]]:
+    """The files in it, by path. `file` is seekable and decompressed, so they can be read in any order at no cost."""
+    import tarfile
+    import zipfile
+
+    if kind == "zip":
+        with zipfile.ZipFile(file) as zipped:
+            yield _followed(_zip_entries(zipped))
+    else:
+        with tarfile.open(fileobj=file, mode="r:", encoding="utf-8") as tar:
+            entries = _tar_entries(tar)
+            _check_end(file, tar.offset)
+            yield _followed(entries)
+
+
+def _zip_entries(archive: Any) -> Entries:
+    entries: Entries = {}
+    for entry in archive.infolist():
+        path = _plain(entry.filename.replace("\\", "/"))  # as some Windows programs write it
+        if stat.S_ISLNK(entry.external_attr >> 16):
+            with archive.open(entry) as link:
+                entries[path] = _target(path, os.fsdecode(link.read(4096)))
+        elif not entry.filename.endswith(("/", "\\")):
+            entries[path] = Member(entry.file_size, partial(archive.open, entry))
+    return entries
+
+
+def _tar_entries(archive: Any) -> Entries:
+    entries: Entries = {}
+    for entry in archive:
+        path = _plain(entry.name)
+        if entry.issym():
+            entries[path] = _target(path, entry.linkname)
+        elif entry.islnk():  # tarfile would search all members for each link
+            entries[path] = entries.get(_plain(entry.linkname), _plain(entry.linkname))
+        elif entry.isfile():
+            entries[path] = Member(entry.size, partial(archive.extractfile, entry))
+    return entries
+
+
+def _check_end(file: IO[bytes], offset: int) -> None:
+    """tarfile takes a damaged or missing header for the end of the archive."""
+    file.seek(offset)
+    if len(rest := file.read(1 << 20)) < _TAR_BLOCK:
+        raise EOFError("the archive is cut short")
+    while rest:
+        if rest.count(0) < len(rest):
+            raise ValueError(f"the archive is damaged after byte {offset:,}, or another was joined to it")
+        rest = file.read(1 << 20)
+
+
+def _plain(path: str) -> str:
+    """Without a leading `/`, `./` or `../`, and printable."""
+    return posixpath.normpath(f"/{path}").lstrip("/").encode(errors="surrogateescape").decode(errors="backslashreplace")
+
+
+def _target(path: str, link: str) -> str:
+    return posixpath.normpath(posixpath.join(posixpath.dirname(path), link))
+
+
+def _followed(entries: Entries) -> dict[str, Member]:
+    """A link to a folder is left out, since its files are there under their own paths. A broken one fails when read."""
+    folders = {"."} | {path[: slash.start()] for path in entries for slash in re.finditer("/", path)}
+    members = {}
+    for path, entry in entries.items():
+        for _ in range(_MOST_LINKS):
+            if isinstance(entry, Member) or entry not in entries:
+                break
+            entry = entries[entry]
+        if isinstance(entry, Member):
+            members[path] = entry
+        elif entry not in folders:
+            members[path] = Member(0, partial(_broken_link, entry))
+    return members
+
+
+def _broken_link(target: str) -> IO[bytes]:
+    raise FileNotFoundError(f"it is a link to {target!r}, which is no file in the archive")

@@ -1,0 +1,143 @@
+"""Which files of a folder or an archive are data: not litter, not a README, not what a saved dataset's index omits."""
+
+import logging
+import posixpath
+import re
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+
+import msgspec
+
+from maskloom.errors import DataWarning, InputError
+from maskloom.storage.archives import Member
+from maskloom.storage.files import natural_key
+from maskloom.storage.walking import LITTER
+from maskloom.text.sniff import DATA_SUFFIXES, suffix_of
+
+log = logging.getLogger("maskloom")
+
+_SIDECAR = re.compile(
+    r"(readme|licen[cs]e|notice)(\.(md|txt|rst))?|dataset_(infos?|dict)\.json|state\.json", re.IGNORECASE
+)
+_MAP_CACHE = re.compile(r"cache-[0-9a-f]{16}(_\d+_of_\d+)?\.arrow")
+"""What `Dataset.map` leaves beside the data."""
+
+ReadFile = Callable[[str], bytes | None]
+"""A file's content, or None if there is no such file."""
+
+
+class _DataFile(msgspec.Struct):
+    filename: str
+
+
+class _DatasetIndex(msgspec.Struct):
+    files: list[_DataFile] = msgspec.field(name="_data_files")
+
+
+class _SplitIndex(msgspec.Struct):
+    splits: list[str]
+
+
+def data_files(folders: list[list[str]], matched: list[str], read: ReadFile) -> set[str]:
+    """Of all the files under some `folders`, and those `matched` by a glob, the ones to read."""
+    in_folders = {name for folder in folders for name in folder}
+    names = in_folders.union(matched)
+    kept = {name for folder in folders for name in _without_sidecars(folder)}.union(matched)
+    kept -= _unlisted(names, in_folders, read)
+    if left_out := sorted(names - kept):
+        log.info(
+            "left out, as they are not the data: %s", ", ".join(left_out[:10]) + " and more" * (len(left_out) > 10)
+        )
+    return kept
+
+
+def data_members(archive: str, members: Mapping[str, Member], pattern: str, read_before: tuple[str, ...]) -> list[str]:
+    """The paths to read, in order, as if the archive were a folder and `pattern` a path or glob in it."""
+
+    def read(name: str) -> bytes | None:
+        if (member := members.get(name.removeprefix(f"{archive}/"))) is None:
+            return None
+        with member.open() as file:
+            return file.read()
+
+    def chosen(glob: str) -> set[str]:
+        from fsspec.utils import glob_translate
+
+        glob = posixpath.normpath(f"/{glob}").lstrip("/")
+        if glob in members:
+            return {glob}
+        fits = re.compile(glob_translate(glob)).match
+        paths = [path for path in members if not any(map(LITTER.fullmatch, path.split("/")))]
+        under = [path for path in paths if not glob or any(above == glob or fits(above) for above in _parents(path))]
+        matched = [f"{archive}/{path}" for path in paths if glob and fits(path)]
+        kept = data_files([[f"{archive}/{path}" for path in under]], matched, read)
+        return {name.removeprefix(f"{archive}/") for name in kept}
+
+    paths = chosen(pattern)
+    if pattern and not paths:
+        some = sorted(members, key=natural_key)[:5]
+        raise InputError(f"{archive}: has no member {pattern!r}; its first are {some}. Check the path.")
+    return sorted(paths.difference(*map(chosen, read_before)), key=natural_key)
+
+
+def _parents(name: str) -> Iterator[str]:
+    """From the nearest outwards."""
+    while name := name.rpartition("/")[0]:
+        yield name
+
+
+def _without_sidecars(names: list[str]) -> list[str]:
+    """Beside record files and archives, a README describes the data. Among texts it is one of them."""
+    data = [name for name in names if not _SIDECAR.fullmatch(posixpath.basename(name))]
+    return data if len(data) < len(names) and any(suffix_of(name) in DATA_SUFFIXES for name in data) else names
+
+
+def _unlisted(names: set[str], in_folders: set[str], read: ReadFile) -> set[str]:
+    """What lies in saved Hugging Face datasets but is not in their indexes."""
+    listed: dict[str, set[str]] = {}
+    """A dataset's folder → its files; the folder of several splits → theirs."""
+    unlisted = set()
+    for folder in sorted({posixpath.dirname(name) for name in names if name.endswith((".arrow", "state.json"))}):
+        index_name = posixpath.join(folder, "state.json")
+        if (files := _dataset_files(index_name, read)) is None:
+            continue
+        if index_name in in_folders and (missing := files - names):
+            raise InputError(f"{min(missing)}: is listed in {index_name} but is not there. Copy the dataset again.")
+        if files & names or index_name in in_folders:  # otherwise a glob asked for other files on purpose
+            listed[folder] = files
+    for name in sorted(name for name in names if posixpath.basename(name) == "dataset_dict.json"):
+        if splits := _splits(name, read):
+            folders = [posixpath.join(posixpath.dirname(name), split) for split in splits]
+            if lost := [folder for folder in folders if folder not in listed]:
+                if name not in in_folders:
+                    continue
+                raise InputError(f"{lost[0]}: is listed in {name} but is no saved dataset. Copy the dataset again.")
+            listed[posixpath.dirname(name)] = {file for folder in folders for file in listed[folder]}
+            if len(splits) > 1:
+                message = f"{name}: all of the splits {splits} are read. For one alone, give its folder: {folders[0]}."
+                warnings.warn(message, DataWarning, stacklevel=2)
+    for name in names:
+        folder, file = posixpath.split(name)
+        if listed and any(name not in listed[above] for above in (*_parents(name), "") if above in listed):
+            unlisted.add(name)
+        elif _MAP_CACHE.fullmatch(file) and posixpath.join(folder, "dataset_info.json") in names:
+            unlisted.add(name)  # the library's own cache folder has no index of files
+    return unlisted
+
+
+def _dataset_files(name: str, read: ReadFile) -> set[str] | None:
+    content = read(name) or b""
+    if b'"_data_files"' not in content:
+        return None  # another program's state.json
+    try:
+        files = msgspec.json.decode(content, type=_DatasetIndex).files
+    except msgspec.DecodeError as error:
+        raise InputError(f"{name}: this dataset's index is damaged ({error}). Save the dataset again.") from None
+    return {posixpath.join(posixpath.dirname(name), file.filename) for file in files}
+
+
+def _splits(name: str, read: ReadFile) -> list[str]:
+    try:
+        return msgspec.json.decode(read(name) or b"", type=_SplitIndex).splits
+    except msgspec.DecodeError:
+        return []
