@@ -2,12 +2,14 @@
 
 import time
 from itertools import islice
+from unittest import mock
 
 import torch
 
 import maskloom as ml
 from benchmarks.harness import Figure, Result, cpu_seconds
 from maskloom.frameworks import delivery_for
+from maskloom.loader import batching
 
 STEP_SECONDS, STEPS = 0.02, 100
 RECIPES = {
@@ -83,3 +85,16 @@ def run(bench):
         for kind, step in (("an idle", sleep), ("an eager torch", dispatch), ("a pure Python", spin)):
             shares = Figure([waiting(loader, step) for _ in range(bench.rounds)])
             yield Result(name=f"waiting for data with {kind} 20 ms step, {name}", unit="%", ours=shares, at_most=1)
+    with_policy, without = [], []
+    for _ in range(bench.rounds):
+        with_policy.append(waiting(loader, dispatch))
+        with mock.patch.object(batching, "_yield_to_waker"):
+            without.append(waiting(loader, dispatch))
+    yield Result(
+        name=f"waiting for data with an eager torch 20 ms step, {name}",
+        unit="%",
+        ours=Figure(with_policy),
+        baseline_name="without SCHED_BATCH",
+        baseline=Figure(without),
+        at_most=1,
+    )

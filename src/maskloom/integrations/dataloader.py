@@ -101,7 +101,7 @@ class _Follower:
                 )
             self._held = 1
         start, end = (self._schedule.position_after(max(0, self._handed_out - self._held + more)) for more in (0, 1))
-        if not self._loader.move(start, end):
+        if not self._loader.bookmark.move(start, end):
             raise StateError("the loader was moved, but its DataLoader's workers can't follow. Start a new loop.")
         self._handed_out += 1
 
@@ -138,7 +138,7 @@ def _watch_subclass(kind: Any) -> None:
         loader = dataloader.dataset
         if _notes_of(loader) is None:
             return iterate(dataloader)
-        return _one_for_one(loader, loader.batches_taken, iterate(dataloader), kind.__name__)
+        return _one_for_one(loader, loader.bookmark.batches_taken, iterate(dataloader), kind.__name__)
 
     kind.__iter__ = watched
 
@@ -146,7 +146,10 @@ def _watch_subclass(kind: Any) -> None:
 def _one_for_one(loader: Any, taken: int, batches: Iterator[Any], name: str) -> Iterator[Any]:
     for batch in batches:
         taken += 1
-        if (loader.batches_taken, loader.taken_by) != (taken, threading.get_ident()) and loader.recipe.epoch is None:
+        if (loader.bookmark.batches_taken, loader.bookmark.taken_by) != (
+            taken,
+            threading.get_ident(),
+        ) and loader.recipe.epoch is None:
             raise OptionError(
                 f"{name} does not hand out the loader's batches one for one, as it takes them, so no position "
                 f"describes the batches used. {_USE_DIRECTLY}"
@@ -245,9 +248,9 @@ def _share(loader: Any, worker: Any, first_worker: int, followed: bool) -> Itera
     schedule = loader.begin_loop()
     steps = range((worker.id - first_worker) % worker.num_workers, schedule.countdown, worker.num_workers)
     if not followed:  # where a persistent worker's next loop starts
-        loader.move(loader.position, schedule.end or schedule.start)
+        loader.bookmark.move(loader.position, schedule.end or schedule.start)
     for step, batch in zip(steps, loader.batches(schedule, steps), strict=True):
         if followed:
-            loader.move(loader.position, schedule.position_after(step + 1))
+            loader.bookmark.move(loader.position, schedule.position_after(step + 1))
             loader.link.workers.progress = [step + 1, (worker.id + 1) % worker.num_workers]
         yield batch

@@ -69,9 +69,9 @@ def batches(loader: Any) -> Iterator[Batch]:
             return
         before = loader.position
         for batch in loop:
-            loader.move(after := loader.position, before, 0)
+            loader.bookmark.move(after := loader.position, before, 0)
             yield batch
-            loader.move(before, after, 0)
+            loader.bookmark.move(before, after, 0)
             before = loader.position
 
 

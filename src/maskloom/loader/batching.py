@@ -1,10 +1,12 @@
 """Making batches ahead of their use: cutting a loop into jobs, and running those on our own threads."""
 
 import os
+import sys
 import threading
 import time
 import weakref
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from functools import cache, partial
 from queue import SimpleQueue
 from typing import Any, Generic, TypeVar
@@ -116,12 +118,24 @@ class Prefetcher(Generic[Result]):
 
 
 def _work(jobs: SimpleQueue[Any], results: SimpleQueue[Any], stopping: threading.Event) -> None:
+    _yield_to_waker()
     while (job := jobs.get()) is not None and not stopping.is_set():
         try:
             results.put((job(), None))
         except BaseException as error:
             results.put((None, error))
     results.put((None, RuntimeError("the loader was closed by another thread while this one waited for a batch")))
+
+
+def _yield_to_waker() -> None:
+    """Linux often lets a woken thread take the core of the loop that woke it. This policy changes only that.
+
+    The training suite of `make bench` measures what it saves.
+    """
+    if sys.platform == "linux":
+        with suppress(OSError):
+            if os.sched_getscheduler(0) == os.SCHED_OTHER:
+                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
 def _stop(workers: list[threading.Thread], queues: list[Any], stopping: threading.Event, pid: int) -> None:

@@ -44,6 +44,27 @@ class FrozenError(OptionError, AttributeError):
     """An assignment to one of a loader's options."""
 
 
+class Bookmark:
+    """A position that loops move. Each move is checked, so no two loops can take the same batch."""
+
+    __slots__ = ("_lock", "_replays", "batches_taken", "position", "taken_by")
+
+    def __init__(self, position: int, replays: bool) -> None:
+        self.position, self._replays, self._lock = position, replays, threading.Lock()
+        self.batches_taken = 0
+        self.taken_by: int | None = None
+        """The thread whose loop made the latest move, if a loop did."""
+
+    def move(self, start: int, end: int, batches: int = 1) -> bool:
+        """False if the position is no longer `start`. Loops that replay an epoch pay no heed to each other."""
+        with self._lock:
+            if self.position != start and not self._replays:
+                return False
+            self.position, self.taken_by = end, threading.get_ident()
+            self.batches_taken += batches
+            return True
+
+
 class Loader:
     """Batches of rows. A row is a pure function of the data, the recipe, the seed and its position.
 
@@ -96,21 +117,17 @@ class Loader:
         self._adopt(data, recipe)
         self.row_maker = RowMaker(data, recipe)
         recipe.check_batch(self.shape, self.num_rows)
-        self._position = (recipe.epoch or 0) * (self.num_rows or 0)
         self.link = integrations.Link()
-        self._start_afresh()
+        self._start_at((recipe.epoch or 0) * (self.num_rows or 0))
 
     def _adopt(self, data: Corpus | Records | Mix, recipe: Recipe) -> None:
         shown = ("batch_size", "rows", "objective", "layout", "framework", "last")
         self.__dict__.update({name: getattr(recipe, name) for name in shown}, data=data, recipe=recipe)
 
-    def _start_afresh(self) -> None:
+    def _start_at(self, position: int) -> None:
         """Set what a copy must not share."""
-        self._lock = threading.Lock()
+        self.bookmark = Bookmark(position, replays=self.recipe.epoch is not None)
         self._prefetchers: weakref.WeakSet[Prefetcher[Any]] = weakref.WeakSet()
-        self.batches_taken = 0
-        self.taken_by: int | None = None
-        """The thread whose loop made the latest move, if a loop did."""
 
     @classmethod
     def from_config(
@@ -225,7 +242,7 @@ class Loader:
     @property
     def position(self) -> int:
         """Of the next global batch: epoch × `num_rows` + its place in that epoch."""
-        return self._position
+        return self.bookmark.position
 
     @property
     def epoch(self) -> int:
@@ -237,7 +254,7 @@ class Loader:
     def seek(self, position: int) -> None:
         if self.recipe.epoch is not None:
             raise OptionError(f"this loader replays epoch {self.epoch} on every loop. Use batch_at, or drop epoch=.")
-        self._position, self.taken_by = check_int("position", position, 0, MAX_POSITION), None
+        self.bookmark.position, self.bookmark.taken_by = check_int("position", position, 0, MAX_POSITION), None
 
     def set_epoch(self, epoch: int) -> None:
         """Go to the start of an epoch, unless the loader is in that one already, replays one, or has none."""
@@ -246,7 +263,7 @@ class Loader:
 
     def state_dict(self) -> dict[str, Any]:
         """Small, JSON-safe and the same on every rank. It loads under any batch size, ranks, objective or layout."""
-        return self.link.saving(saved_state.save(self.row_maker.stream, self.recipe, self._position))
+        return self.link.saving(saved_state.save(self.row_maker.stream, self.recipe, self.position))
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         stream, position = saved_state.restore(self.row_maker.stream, self.recipe, state)
@@ -260,6 +277,7 @@ class Loader:
         """A copy that yields this one epoch on every loop."""
         other = copy.copy(self)
         other._adopt(self.data, replace(self.recipe, epoch=epoch, last=last))
+        other._start_at(self.position)
         return other
 
     # Looping
@@ -270,7 +288,7 @@ class Loader:
     def rest_of_epoch(self) -> Schedule:
         """The batches that a loop would yield now."""
         epoch = self.recipe.epoch
-        return self._schedule(self._position if epoch is None else epoch * (self.num_rows or 0))
+        return self._schedule(self.position if epoch is None else epoch * (self.num_rows or 0))
 
     def begin_loop(self) -> Schedule:
         """`rest_of_epoch`, checked. If too few rows are left for a batch, the loader moves on to the next epoch."""
@@ -281,11 +299,12 @@ class Loader:
                 f'{schedule.world_size} ranks, so last="drop" would drop them all. Lower batch_size, or use last="pad".'
             )
         self._warn_of_lost_ranks()
-        self.move(schedule.start, schedule.position_after(0), 0)
+        self.bookmark.move(schedule.start, schedule.position_after(0), 0)
         return schedule
 
     def loop(self) -> Generator[Batch, None, None]:
         """The rest of the epoch. Between two batches the loader may be moved, closed or forked."""
+        bookmark = self.bookmark
         while True:
             schedule = self.begin_loop()
             position, stride, left = schedule.start, schedule.stride, schedule.countdown
@@ -295,16 +314,16 @@ class Loader:
                 for batch in batches:
                     left -= 1
                     before, position = position, position + stride if left else schedule.end or 0
-                    if not self.move(before, position):
+                    if not bookmark.move(before, position):
                         break
                     if not left:
                         batches.close()  # some loops never ask for the batch after the last
-                    yield batch
-                    if not left:
+                        yield batch
                         return
-                    if self._position != position and self.recipe.epoch is None:
+                    yield batch
+                    if bookmark.position != position and self.recipe.epoch is None:
                         break
-            if self.taken_by not in (None, threading.get_ident()):
+            if bookmark.taken_by not in (None, threading.get_ident()):
                 raise StateError(
                     "two threads are looping over one loader at once, and each would skip the other's batches. "
                     "Loop on one thread, or give each its own Loader with rank= and world_size=."
@@ -323,17 +342,6 @@ class Loader:
                         done += 1
                         yield receive(staged)
 
-    def move(self, start: int, end: int, batches: int = 1) -> bool:
-        """Take the batches from `start` to `end`. False if the loader is no longer at `start`."""
-        with self._lock:
-            if self._position != start and self.recipe.epoch is None:
-                return False
-            # As a dict, since this runs for every batch and `__setattr__` is slow.
-            own = self.__dict__
-            own["_position"], own["taken_by"] = end, threading.get_ident()
-            own["batches_taken"] += batches
-            return True
-
     def close(self) -> None:
         """End the prefetch threads. The loader can still be used."""
         for prefetcher in list(self._prefetchers):
@@ -346,11 +354,11 @@ class Loader:
         self.close()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "_lock": None, "_prefetchers": None, "link": self.link.for_copy()}
+        return {**self.__dict__, "bookmark": self.position, "_prefetchers": None, "link": self.link.for_copy()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state)
-        self._start_afresh()
+        self._start_at(state["bookmark"])
 
     # What training frameworks look for. `integrations` explains each.
 
