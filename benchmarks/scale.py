@@ -5,12 +5,15 @@ import os
 import subprocess
 import sys
 import time
+from collections import deque
+from functools import partial
 
 import numpy as np
 
 import maskloom as ml
-from benchmarks.harness import Figure, Result
-from maskloom.building.shard_writer import write_manifest
+from benchmarks.harness import Figure, Result, race
+from benchmarks.loader import FULL, UNIT
+from maskloom.building.shard_writer import with_tables, write_corpus, write_manifest
 from maskloom.corpus.stored import HEADER_BYTES, array_types, npy_header
 
 SHARDS, TOKENS = 20, 5 * 10**9
@@ -63,8 +66,48 @@ def write_sparse_corpus(folder, source):
                 file.write(offsets.get(name, b""))
                 file.truncate(HEADER_BYTES + dtype.itemsize * int(np.prod(shape)))
         entries.append({"name": str(number), **counts, "files": {f"{name}.npy": folder.parent.name for name in types}})
-    write_manifest(folder, source.tokenizer, entries)
+    tables = with_tables(folder / "shards" / "0", entries[0], shard.tokens.dtype.str)["files"]
+    for entry in entries[1:]:  # all shards hold the same
+        for name in tables.keys() - entry["files"]:
+            os.link(folder / "shards" / "0" / name, folder / "shards" / entry["name"] / name)
+    write_manifest(folder, source.tokenizer, [{**entry, "files": tables} for entry in entries])
     os.sync()
+
+
+def without_checksums(folder, source):
+    """The same files, under a manifest that lists no tables."""
+    folder.mkdir()
+    (folder / "shards").symlink_to(source.path / "shards")
+    entries = [
+        {**shard.entry, "files": {name: shard.entry["files"][name] for name in shard.data_files}}
+        for shard in source.shards
+    ]
+    write_manifest(folder, source.tokenizer, entries)
+    return folder
+
+
+def first_reads(bench):
+    """One of 8 ranks, for an epoch: the costliest case, where nearly every range that a row touches is new."""
+    (shard,) = bench.corpus.shards
+    copies = [(shard.tokens, shard.sentences, shard.documents)] * 20  # more than the processor's caches hold
+    checked = write_corpus(bench.scratch / "copies.corpus", bench.corpus.tokenizer, copies)
+    corpora = {"checked": checked, "unchecked": ml.open(without_checksums(bench.scratch / "unchecked", checked))}
+
+    def epoch(corpus, **recipe):
+        loader = ml.Loader(corpus, 512, 64, rank=0, world_size=8, threads=1, **recipe)
+        deque(loader, maxlen=0)
+        return loader.account.used / 8e6
+
+    for name, recipe in {"full rows": {"rows": FULL}, "the default recipe": {}}.items():
+        rates = race({kind: partial(epoch, corpus, **recipe) for kind, corpus in corpora.items()}, 3 * bench.rounds)
+        yield Result(
+            name=f"checking each range as it is first read, {name}",
+            unit=UNIT,
+            ours=rates["checked"],
+            baseline_name="no checksums",
+            baseline=rates["unchecked"],
+            at_least=0.9,
+        )
 
 
 def start_at(folder, position):
@@ -80,9 +123,10 @@ def run(bench):
     start = time.perf_counter()
     ml.Loader(ml.open(folder), 512, 64)
     yield Result(name="5B tokens: counting rows, once", unit="s", ours=Figure([time.perf_counter() - start]))
-    runs = [(start_at(folder, 0), start_at(folder, 10**9)) for _ in range(1 + bench.rounds)][1:]
-    fresh, resumed = (Figure([pair[side]["first"] for pair in runs]) for side in (0, 1))
-    window, memory = (Figure([run[name] for pair in runs for run in pair]) for name in ("window", "memory"))
+    starts = (folder, 0), (folder, 10**9), (without_checksums(bench.scratch / "sparse-unchecked", ml.open(folder)), 0)
+    runs = [[start_at(*start) for start in starts] for _ in range(1 + bench.rounds)][1:]
+    fresh, resumed, unchecked = (Figure([run[side]["first"] for run in runs]) for side in range(3))
+    window, memory = (Figure([run[name] for pair in runs for run in pair[:2]]) for name in ("window", "memory"))
     yield Result(name="5B tokens: first batch, from process start", unit="s", ours=fresh, at_most=3)
     yield Result(
         name="5B tokens: resuming at position 10⁹",
@@ -92,5 +136,14 @@ def run(bench):
         baseline=fresh,
         at_most=1.15,
     )
+    yield Result(
+        name="5B tokens: first batch, with checksums",
+        unit="s",
+        ours=fresh,
+        baseline_name="none",
+        baseline=unchecked,
+        at_most=1.1,
+    )
     yield Result(name="5B tokens: cutting another window", unit="s", ours=window)
     yield Result(name="5B tokens: peak private memory", unit="MB", ours=memory, at_most=500)
+    yield from first_reads(bench)

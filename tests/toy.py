@@ -10,6 +10,7 @@ import numpy as np
 
 import maskloom as ml
 from maskloom.building.shard_writer import write_corpus
+from maskloom.corpus.manifest import read_manifest, seal
 
 PAD, UNK, CLS, SEP, MASK = range(5)
 WORDS = range(5, 205)
@@ -93,3 +94,14 @@ def fingerprints(batches):
         for inputs, labels, mask in zip(batch["input_ids"], batch["labels"], batch["attention_mask"], strict=True)
         if mask.any()
     ]
+
+
+def drop_checksums(folder):
+    """As release 1 wrote corpora."""
+    manifest = read_manifest(folder)
+    for entry in manifest["shards"]:
+        for name in ("checksums.npy", "token_sums.npy"):
+            del entry["files"][name]
+            (folder / "shards" / entry["name"] / name).unlink()
+    (folder / "manifest.json").write_bytes(seal(manifest))
+    return folder

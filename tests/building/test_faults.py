@@ -3,7 +3,6 @@
 import multiprocessing
 import os
 import resource
-import shutil
 import signal
 import subprocess
 import sys
@@ -17,11 +16,13 @@ import pytest
 import maskloom as ml
 from maskloom.building.fragments import BuildFolder
 from maskloom.building.shard_writer import ShardWriter
-from maskloom.corpus.stored import open_corpus, verify_corpus
+from maskloom.corpus.stored import open_corpus
 from tests.building.support import RECORDS, TEXTS, build, contents, write_inputs, write_jsonl
 from tests.building.support import small_batches as small_batches
+from tests.building.victims import digest_if_any
 from tests.support import ROOT, maskloom
 
+SLOW = pytest.mark.interop
 SCRIPT = """
 import itertools, json, signal, sys
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts with it ignored
@@ -56,46 +57,37 @@ def wait_for(condition):
         time.sleep(0.005)
 
 
-def digest_if_any(folder):
-    try:
-        digest = open_corpus(folder).digest
-    except ml.DataError:
-        return None
-    verify_corpus(folder)
-    return digest
+def kills(*arguments):
+    """How many kills each case came through."""
+    command = [sys.executable, "-m", "tests.building.victims", *map(str, arguments)]
+    return {
+        name: int(count)
+        for name, count in map(str.split, subprocess.check_output(command, cwd=ROOT, text=True).splitlines())
+    }
 
 
-def kill_builds(how, root, *flags):
-    subprocess.run(
-        [sys.executable, "-m", "tests.building.victims", how, root, *flags], cwd=ROOT, check=True, timeout=280
-    )
-    return list(root.glob("killed-*"))
+def test_killed_at_20_random_moments_and_rerun(tmp_path):
+    assert kills("at_random", tmp_path, 20, "many_files") == {"many_files": 20}
 
 
-def test_killed_at_20_random_moments_and_rerun(tmp_path, unbroken):
-    kill_builds("at_random_moments", tmp_path)
-    outputs = [tmp_path / f"killed-{number}" for number in range(20)]
-    assert {digest_if_any(output) for output in outputs} - {digest_if_any(tmp_path / "unbroken")} == {None}
-    assert any(any(output.rglob("*.fragment")) for output in outputs)
-    for output in outputs:
-        build(tmp_path / "in", output)
-        assert contents(output) == unbroken
-        shutil.rmtree(output)
+@pytest.mark.parametrize(
+    ("signal", "cases"),
+    [
+        (9, ["build", "another_tokenizer", "append"]),
+        (2, ["merge", "export_over"]),
+        pytest.param(9, ["overwrite", "merge", "merge_over", "add_checksums", "export", "export_over"], marks=SLOW),
+        pytest.param(2, ["build", "another_tokenizer", "append", "merge_over", "add_checksums", "export"], marks=SLOW),
+    ],
+)
+def test_killed_before_each_change_to_the_disk_and_rerun(tmp_path, signal, cases):
+    counts = kills("every_step", tmp_path, signal, *cases)
+    assert list(counts) == cases
+    assert min(counts.values()) > 10
 
 
-@pytest.mark.parametrize("flags", [[], ["overwrite"], ["append", "dedupe"]], ids=str)
-def test_killed_before_each_change_to_the_disk_and_rerun(tmp_path, flags):
-    options = dict.fromkeys(flags, True)
-    write_jsonl(tmp_path / "in/a.jsonl", RECORDS[:25])
-    if flags:
-        shutil.copytree(build(TEXTS[20:30], tmp_path / "before").path, tmp_path / "unbroken")
-    before, after = digest_if_any(tmp_path / "before"), build(tmp_path / "in", tmp_path / "unbroken", **options).digest
-    outputs = kill_builds("at_every_step", tmp_path, *flags)
-    assert {digest_if_any(output) for output in outputs} == {before, after}
-    for output in outputs:
-        build(tmp_path / "in", output, **options)
-        assert contents(output) == contents(tmp_path / "unbroken")
-        shutil.rmtree(output)
+@SLOW
+def test_killed_at_1000_random_moments_with_and_without_workers(tmp_path):
+    assert sum(kills("at_random", tmp_path, 1000).values()) == 1000
 
 
 def test_a_rerun_repeats_no_finished_fragment_or_shard(tmp_path, unbroken, monkeypatch):

@@ -70,7 +70,7 @@ def test_an_empty_side_is_refused_by_the_loader():
     ],
 )
 def test_damage_is_an_error_and_never_a_stray_read(name, index, value, message):
-    path = toy.corpus(toy.documents(10)).path
+    path = toy.drop_checksums(toy.corpus(toy.documents(10)).path)
     array = np.load(next(path.rglob(f"{name}.npy")), mmap_mode="r+")
     array[index] = value
     array.flush()

@@ -16,6 +16,7 @@ from maskloom.corpus.stored import is_corpus, npy_header, open_corpus, verify_co
 from maskloom.tokenizer.training import train_tokenizer
 from tests.building.support import RECORDS, TEXTS, build, ids, quietly, tokenizer, write_jsonl
 from tests.building.support import small_batches as small_batches
+from tests.toy import drop_checksums
 
 
 @pytest.fixture
@@ -30,6 +31,7 @@ def rewrite_manifest(folder, **changes):
 
 def read_everything(folder):
     corpus = open_corpus(folder)
+    ml.Loader(corpus, 16).batch_at(0)
     return ids(corpus), [corpus.origin(number) for number in range(len(corpus))], len(corpus.split(0.5)[0])
 
 
@@ -73,7 +75,7 @@ def test_a_damaged_or_missing_array_is_an_error_when_read(folder, damage):
 @pytest.mark.parametrize("name", ["sentences", "documents"])
 @pytest.mark.parametrize("value", [-1, 2**40])
 def test_a_bad_offset_is_an_error_when_read(folder, name, value):
-    array = np.load(next(folder.rglob(f"{name}.npy")), mmap_mode="r+")
+    array = np.load(next(drop_checksums(folder).rglob(f"{name}.npy")), mmap_mode="r+")
     array[2] = value
     array.flush()
     with pytest.raises(ml.DataError, match="offsets"):
@@ -148,7 +150,8 @@ def test_id_70_000_is_read_back_whole(tmp_path):
 
 def test_offsets_past_2_to_the_31_are_read_back_whole(tmp_path):
     total = 2**32 + 2
-    (entry,) = write_corpus(tmp_path / "out", tokenizer(), [([1, 2, 3], [0, 1, 3], [0, 1, 2])]).manifest["shards"]
+    write_corpus(tmp_path / "out", tokenizer(), [([1, 2, 3], [0, 1, 3], [0, 1, 2])])
+    (entry,) = read_manifest(drop_checksums(tmp_path / "out"))["shards"]
     shard = tmp_path / "out/shards" / entry["name"]
     with open(shard / "tokens.npy", "wb") as sparse:
         sparse.write(npy_header(np.dtype("<u2"), (total,)))

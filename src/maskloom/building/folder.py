@@ -9,7 +9,7 @@ from typing import Any
 
 from maskloom.corpus.manifest import MANIFEST, SHARDS, WORK, has_manifest, read_manifest, seal
 from maskloom.errors import DataError
-from maskloom.storage.files import checksum, names_in, not_ours, output_path, remove, write_file
+from maskloom.storage.files import checksum, file_checksum, names_in, not_ours, output_path, remove, write_file
 from maskloom.storage.locks import locked
 
 _LOCK, _COMMITTING = "lock", "committing"
@@ -53,40 +53,56 @@ def existing_manifest(folder: Path, overwrite: bool) -> dict[str, Any] | None:
 
 @contextmanager
 def holding(folder: Path, *, wait: bool = True) -> Iterator[None]:
-    """Be the folder's only writer. Folders that were made only for the lock go with it."""
+    """Be the folder's only writer, once any commit that was cut short is finished."""
     is_new = not folder.exists()
     try:
         with ExitStack() as stack:
             with writing(folder):
                 stack.enter_context(locked(folder / WORK / _LOCK, wait=wait))
+                _finish_commit(folder)
             yield
     finally:
         with suppress(OSError):
-            (folder / WORK).rmdir()
+            # Beside shards that have no manifest yet, the work folder stays: it tells a rerun that they are ours.
+            if (folder / MANIFEST).exists() or names_in(folder) == {WORK}:
+                (folder / WORK).rmdir()
             if is_new:
                 folder.rmdir()
 
 
 def commit(folder: Path, manifest: dict[str, Any], files: dict[str, bytes]) -> None:
-    """Turn the folder into the corpus of `manifest`, whose shards are in place. Needs the lock."""
+    """Turn the folder into the corpus of `manifest`, whose shards are in place. Needs the lock.
+
+    Moving the manifest is the one step that does it. Files that the old corpus needs, such as its tokenizer, are
+    replaced only afterwards, and until then readers find the new ones in the work folder.
+    """
     text = seal(manifest)
     with writing(folder):
         # All are written before any is moved, so that a full disk leaves the old corpus as it was.
-        staged = {**files, MANIFEST: text}
-        for name, data in staged.items():
+        for name, data in {**files, MANIFEST: text, _COMMITTING: checksum(text).encode()}.items():
             write_file(folder / WORK / name, data)
-        write_file(folder / WORK / _COMMITTING, checksum(text).encode())
-        for name in staged:
+        for name in [*(name for name in files if not (folder / name).exists()), MANIFEST]:
             os.replace(folder / WORK / name, folder / name)
-    _sweep(folder, manifest)
+        _finish_commit(folder)
 
 
 def sweep_after_crash(folder: Path) -> None:
     """Finish the tidying of a build that was killed just after it committed. Unfinished work stays."""
     if (folder / WORK).exists():
         with suppress(OSError, DataError), holding(folder, wait=False):
-            if (folder / WORK / _COMMITTING).read_text() == checksum((folder / MANIFEST).read_bytes()):
-                _sweep(folder, read_manifest(folder))
+            pass
+
+
+def _finish_commit(folder: Path) -> None:
+    work = folder / WORK
+    if not ((work / _COMMITTING).exists() and (folder / MANIFEST).exists()):
+        return
+    if (work / _COMMITTING).read_bytes() == checksum((folder / MANIFEST).read_bytes()).encode():
+        manifest = read_manifest(folder)
+        for name, expected in manifest["files"].items():
+            if (work / name).exists() and file_checksum(work / name) == expected:
+                os.replace(work / name, folder / name)
+        _sweep(folder, manifest)
 
 
 def _sweep(folder: Path, manifest: dict[str, Any]) -> None:

@@ -69,7 +69,7 @@ class Join:
         hashes, lengths = [], []
         for shard in self.earlier:
             documents, sentences = shard.offsets(0, shard.num_documents)
-            hashes.append(shard.hashes)
+            hashes.append(shard.read("hashes", 0, shard.num_documents))
             lengths.append(np.diff(sentences[documents]).astype(np.uint32))
         for name in self.names:
             run, _ = self.work.read(name)

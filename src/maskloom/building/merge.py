@@ -1,19 +1,19 @@
-"""`ml.merge`."""
+"""Changing corpora without tokenizing: `ml.merge`, and adding range checksums to a corpus that has none."""
 
 import os
 import shutil
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from maskloom.building.builder import check_fit
-from maskloom.building.folder import commit, existing_manifest, holding, output_folder, sweep_after_crash, writing
-from maskloom.building.shard_writer import Entry, make_manifest, place_shard, shard_name
+from maskloom.building.folder import commit, existing_manifest, holding, output_folder, writing
+from maskloom.building.shard_writer import Entry, make_manifest, place_shard, shard_name, with_tables
 from maskloom.corpus.corpus import Corpus
 from maskloom.corpus.manifest import SHARDS, WORK
-from maskloom.corpus.stored import check_file, open_corpus
+from maskloom.corpus.stored import StoredShard, checked_file, open_corpus
 from maskloom.errors import DataError, OptionError, check_flag
-from maskloom.storage.files import remove
+from maskloom.storage.files import checksum, remove
 
 Given = Corpus | str | os.PathLike[str]
 
@@ -33,22 +33,19 @@ def merge(corpora: Iterable[Given], output: str | os.PathLike[str], *, overwrite
         if path.resolve() == folder.resolve():
             raise OptionError(f"{output}: is one of the corpora to merge. Choose a new folder.")
         check_fit(path, corpus.manifest, tokenizer.digest, builds[0]["settings"]["split"] if builds else None)
-    sources = [(path / SHARDS / entry["name"], entry) for path, corpus in opened for entry in corpus.manifest["shards"]]
-    shards = [{**entry, "name": shard_name(number, entry["files"])} for number, (_, entry) in enumerate(sources)]
-    files = {name: (path, sum_) for path, corpus in opened[::-1] for name, sum_ in corpus.manifest["files"].items()}
-    manifest = make_manifest(tokenizer, shards, {name: files[name][1] for name in sorted(files)}, builds)
+    shards = [cast(StoredShard, shard) for _, corpus in opened for shard in corpus.shards]
+    names = [shard_name(number, shard.entry["files"]) for number, shard in enumerate(shards)]
+    owners = {name: (path, corpus.manifest) for path, corpus in opened[::-1] for name in corpus.manifest["files"]}
 
-    sweep_after_crash(folder)
     with holding(folder), writing(folder):
         if not overwrite and (existing := existing_manifest(folder, False)):
-            if existing["shards"] != shards:
+            if [entry["name"] for entry in existing["shards"]] != names:
                 raise DataError(f"{output}: already holds another corpus. Use --overwrite, or choose another folder.")
             return open_corpus(folder)
-        for name, (path, expected) in files.items():
-            check_file(path / name, expected)
-        for (source, _), entry in zip(sources, shards, strict=True):
-            _adopt_shard(source, entry, folder)
-        commit(folder, manifest, {name: (path / name).read_bytes() for name, (path, _) in files.items()})
+        files = {name: checked_file(*owners[name], name).read_bytes() for name in sorted(owners)}
+        entries = [_adopt_shard(shard, name, folder) for shard, name in zip(shards, names, strict=True)]
+        checksums = {name: checksum(data) for name, data in files.items()}
+        commit(folder, make_manifest(tokenizer, entries, checksums, builds), files)
     return open_corpus(folder)
 
 
@@ -63,14 +60,51 @@ def _open(given: Any) -> tuple[Path, Corpus]:
     return path, open_corpus(path)
 
 
-def _adopt_shard(source: Path, entry: Entry, folder: Path) -> None:
-    temporary = folder / WORK / "shard"
-    remove(temporary)
-    temporary.mkdir()
-    for name, expected in entry["files"].items():
-        check_file(source / name, expected)
+def _adopt_shard(shard: StoredShard, name: str, folder: Path) -> Entry:
+    temporary = _empty_folder(folder / WORK / "shard")
+    shard.check_files(shard.entry["files"])
+    for file in shard.entry["files"]:
         try:
-            os.link(source / name, temporary / name)
+            os.link(Path(shard.name, file), temporary / file)
         except OSError:
-            shutil.copyfile(source / name, temporary / name)
-    place_shard(temporary, folder / SHARDS / entry["name"])
+            shutil.copyfile(Path(shard.name, file), temporary / file)
+    entry = shard.entry if shard.has_checksums else with_tables(temporary, shard.entry, shard.token_dtype)
+    place_shard(temporary, folder / SHARDS / name)
+    return {**entry, "name": name}
+
+
+def add_checksums(path: Path) -> int:
+    """Give range checksums to the shards that lack them or have damaged ones. Returns how many shards that was.
+
+    A shard is first checked whole, so damage is never sealed in. The digest stays, and so saved states still load.
+    """
+    open_corpus(path)  # before the lock makes a work folder in what may be no corpus
+    with holding(path), writing(path):
+        corpus, entries, added = open_corpus(path), [], 0
+        for shard in cast(list[StoredShard], corpus.shards):
+            entry = shard.entry
+            if not _has_sound_tables(shard):
+                shard.check_files(shard.data_files)
+                temporary = _empty_folder(path / WORK / "shard")
+                entry = with_tables(Path(shard.name), entry, shard.token_dtype, to=temporary)
+                place_shard(temporary, Path(shard.name))
+                added += 1
+            entries.append(entry)
+        if added:
+            commit(path, {**corpus.manifest, "shards": entries}, {})
+        remove(path / WORK / "shard")
+    return added
+
+
+def _has_sound_tables(shard: StoredShard) -> bool:
+    try:
+        shard.check_files(shard.entry["files"].keys() - shard.data_files)
+    except DataError:
+        return False
+    return shard.has_checksums
+
+
+def _empty_folder(path: Path) -> Path:
+    remove(path)
+    path.mkdir()
+    return path

@@ -15,10 +15,21 @@ import msgspec
 import numpy as np
 
 from maskloom.__about__ import __version__
+from maskloom.corpus.checksums import TABLES
 from maskloom.corpus.corpus import Corpus
 from maskloom.corpus.manifest import FORMAT, MANIFEST, SHARDS, VERSION, seal
 from maskloom.corpus.shard import hash_documents, token_dtype
-from maskloom.corpus.stored import FILE, HEADER_BYTES, LABEL, LINE, NUMBER, array_types, npy_header, open_corpus
+from maskloom.corpus.stored import (
+    FILE,
+    HEADER_BYTES,
+    LABEL,
+    LINE,
+    NUMBER,
+    StoredShard,
+    array_types,
+    npy_header,
+    open_corpus,
+)
 from maskloom.storage.files import checksum, file_checksum, write_file
 from maskloom.tokenizer import Tokenizer
 from maskloom.tokenizer.engines.engine import offsets_of
@@ -147,14 +158,24 @@ class ShardWriter(ExitStack):
                 os.fsync(file.fileno())
             file.close()
         files = {f"{name}.npy": file_checksum(self._temporary / f"{name}.npy") for name in self._files}
-        entry: Entry = {"name": shard_name(number, files), **self.counts, "files": files}
+        entry = with_tables(self._temporary, {**self.counts, "files": files}, self._dtype, sync=sync)
+        entry = {"name": shard_name(number, files), **entry}
         place_shard(self._temporary, self._folder / SHARDS / entry["name"])
         return entry
 
 
+def with_tables(folder: Path, entry: Entry, dtype: str, *, to: Path | None = None, sync: bool = True) -> Entry:
+    """Write the range checksums of the shard in `folder`, there or `to` another folder, and list them in its entry."""
+    tables = StoredShard(str(folder), entry, dtype).make_tables()
+    for name, table in tables.items():
+        (write_file if sync else Path.write_bytes)((to or folder) / name, table)
+    return {**entry, "files": entry["files"] | {name: checksum(table) for name, table in tables.items()}}
+
+
 def shard_name(number: int, files: dict[str, str]) -> str:
-    # Named by content, so that a new corpus can be written beside the one that it will replace.
-    return f"{number:05d}-{checksum(''.join(files.values()).encode())[:12]}"
+    """By content, so that a new corpus can be written beside the one that it will replace. Tables don't count."""
+    content = "".join(digest for name, digest in files.items() if name.removesuffix(".npy") not in TABLES)
+    return f"{number:05d}-{checksum(content.encode())[:12]}"
 
 
 def place_shard(temporary: Path, target: Path) -> None:

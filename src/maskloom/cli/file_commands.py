@@ -16,6 +16,7 @@ from maskloom.cli.arguments import (
     open_loader,
     read_recipe,
 )
+from maskloom.errors import OptionError
 from maskloom.markup import printable
 from maskloom.progress import progress_bar
 
@@ -69,15 +70,30 @@ def verify(
     tokenizer: TokenizerName = None,
     input_format: Format = None,
     json: Json = False,
+    add_checksums: Annotated[
+        bool, Option("--add-checksums", help="Give an older corpus the checksums that loaders test as they read.")
+    ] = False,
 ) -> None:
     """Read all of the data, and check its checksums and value ranges."""
     from maskloom.formats.verify import verify as verify_data
     from maskloom.loader.config import data_parts
 
     for part in data_parts(read_recipe(data, config, overrides, tokenizer, input_format)["data"]).values():
+        added = _add_checksums(part.arguments) if add_checksums else {}
         with progress_bar("verifying") as progress:
             facts = verify_data(**part.arguments, progress=progress)
-        print_counts("no faults", facts, json)
+        print_counts("no faults", facts | added, json)
+
+
+def _add_checksums(arguments: dict[str, Any]) -> dict[str, int]:
+    from maskloom.building.merge import add_checksums
+    from maskloom.formats.finding import find_data
+
+    found = find_data(arguments["path"], arguments.get("format"))
+    for path, kind in found.items():
+        if kind != "corpus":
+            raise OptionError(f"{path}: is {kind}, and only a corpus folder can take checksums. Drop --add-checksums.")
+    return {"shards_given_checksums": sum(map(add_checksums, found))}
 
 
 def print_counts(title: str, facts: dict[str, Any], as_json: bool) -> None:

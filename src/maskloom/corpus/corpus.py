@@ -47,7 +47,7 @@ class Corpus:
         """A document's ids, unframed: a read-only view."""
         shard, document = self.locate(index)
         _, sentences = shard.offsets(document, document + 1)
-        return shard.tokens[sentences[0] : sentences[-1]]
+        return shard.read("tokens", int(sentences[0]), int(sentences[-1]))
 
     def __iter__(self) -> Iterator[np.ndarray]:
         return (self[index] for index in range(len(self)))
@@ -128,7 +128,8 @@ class Corpus:
                 edges.update(np.minimum(starts, shard.num_documents).tolist())
             yield from (Block(number, first, end) for first, end in pairwise(sorted(edges)))
 
-    def read_block(self, block: Block) -> BlockText:
+    def read_block(self, block: Block, *, check_tokens: bool = True) -> BlockText:
+        """Without `check_tokens`, no token is touched here, and the caller checks those that it reads."""
         shard = self.shards[block.shard]
         documents, offsets = shard.offsets(block.first, block.end)
         if offsets[-1] - offsets[0] > MAX_BLOCK_TOKENS:
@@ -136,15 +137,17 @@ class Corpus:
                 f"{shard.name}: a document near number {block.first} has some 2^31 tokens or more. Split it."
             )
         kept = self.kept(shard, block.first, block.end) - block.first
-        tokens = shard.tokens[offsets[0] : offsets[-1]]
-        return BlockText(tokens, offsets, documents[kept] - documents[0], documents[kept + 1] - documents[0])
+        start, end = int(offsets[0]), int(offsets[-1])
+        tokens = shard.read("tokens", start, end) if check_tokens else shard.tokens[start:end]
+        firsts, ends = documents[kept] - documents[0], documents[kept + 1] - documents[0]
+        return BlockText(tokens, offsets, firsts, ends, 0 if check_tokens else shard.sums_address())
 
     def kept(self, shard: Shard, first: int, end: int) -> np.ndarray:
         """int64: which of a shard's documents `first` to `end` belong to this corpus."""
         documents = np.arange(first, end)
         for depth, (seed, fraction, held_out) in enumerate(self._splits):
             # Salted by depth, so that a side can be split again with the same seed.
-            draws = _uniform(shard.hashes[documents], f"{seed}/{depth}")
+            draws = _uniform(shard.read("hashes", first, end)[documents - first], f"{seed}/{depth}")
             documents = documents[(draws < fraction) == held_out]
         return documents
 

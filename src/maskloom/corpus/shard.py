@@ -27,7 +27,7 @@ class Origin:
 
 
 class Shard(ABC):
-    """Arrays are loaded on first use."""
+    """Arrays are loaded on first use. Take their values through `read`, which checks them."""
 
     def __init__(self, name: str, num_documents: int, num_tokens: int) -> None:
         self.name = name
@@ -51,6 +51,17 @@ class Shard(ABC):
             self._arrays.setdefault(name, self.load(name))  # the first thread's array wins
         return self._arrays[name]
 
+    def read(self, name: str, first: int, end: int) -> np.ndarray:
+        """`array(name)[first:end]`, checked against whatever checksums the shard has for parts of it."""
+        return self.array(name)[first:end]
+
+    def sums_address(self) -> int:
+        """For kernels: the sum of the range that holds the token at address a lies at this + 4 × (a >> SUM_SHIFT).
+
+        0 where the shard has no such sums.
+        """
+        return 0
+
     @property
     def tokens(self) -> np.ndarray:
         """uint16 or uint32 [T]: every document's ids, back to back."""
@@ -73,9 +84,9 @@ class Shard(ABC):
 
     def offsets(self, first: int, end: int) -> tuple[np.ndarray, np.ndarray]:
         """Checked views of `documents[first:end + 1]` and of the `sentences` that they span."""
-        documents = self.documents[first : end + 1]
+        documents = self.read("documents", first, end + 1)
         self._check("document", documents, len(self.sentences) - 1, first == 0, end == self.num_documents)
-        sentences = self.sentences[documents[0] : documents[-1] + 1]
+        sentences = self.read("sentences", int(documents[0]), int(documents[-1]) + 1)
         self._check("sentence", sentences, len(self.tokens), first == 0, end == self.num_documents)
         return documents, sentences
 
@@ -121,6 +132,8 @@ class BlockText(NamedTuple):
     firsts: np.ndarray
     ends: np.ndarray
     """int64: the block's d-th document of this split is sentences `firsts[d]` up to `ends[d]`."""
+    sums: int
+    """`Shard.sums_address` where the tokens are still to be checked by whoever reads them, and else 0."""
 
 
 def block_scale(seq_len: int) -> int:
@@ -132,4 +145,11 @@ def bad_token(where: str, token: int, vocab_size: int) -> DataError:
     return DataError(
         f"{where}: token id {token} is outside the vocabulary of {vocab_size:,}. Either the tokenizer is not the one "
         "that made this data, or a file is damaged: run `maskloom verify` on it."
+    )
+
+
+def damaged_sums(where: str) -> DataError:
+    return DataError(
+        f"{where}: the tokens do not match their sums. Run `maskloom verify --add-checksums` on the corpus: it names a "
+        "damaged file of data, and mends the sums if it is they that are damaged."
     )

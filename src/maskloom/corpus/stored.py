@@ -1,26 +1,31 @@
 """A corpus folder: opening it, which reads the manifest and no shard, and verifying it, which reads every byte."""
 
+import math
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from contextlib import suppress
 from functools import cached_property
+from itertools import accumulate, starmap
 from pathlib import Path
 from typing import Any, cast
 
 import msgspec
 import numpy as np
 
+from maskloom.corpus.checksums import RANGE_BYTES, SUM_BYTES, SUM_SHIFT, TABLES, range_checksum, token_sums
 from maskloom.corpus.corpus import Corpus
 from maskloom.corpus.manifest import REPAIR, SHARDS, WORK, has_manifest, read_manifest
 from maskloom.corpus.shard import Origin, Shard
 from maskloom.errors import DataError, OptionError
-from maskloom.storage.files import checksum, file_checksum, map_file
+from maskloom.storage.files import file_checksum, map_file
 from maskloom.tokenizer.tokenizer import Tokenizer, same_vocabulary
 
 HEADER_BYTES = 128
 FILE, LINE, NUMBER, LABEL = range(4)
 """The columns of `origins`. FILE and LABEL are offsets into `labels`; -1 means none."""
 
+_MAKE_TABLES = "Run `maskloom verify --add-checksums` on the corpus: it makes this file again."
 _LABEL = re.compile(rb"[^\n]*")
 
 
@@ -42,6 +47,10 @@ def array_types(entry: dict[str, Any], token_dtype: str) -> dict[str, tuple[np.d
     }
 
 
+def file_size(dtype: np.dtype, shape: tuple[int, ...]) -> int:
+    return HEADER_BYTES + dtype.itemsize * math.prod(shape)
+
+
 class StoredShard(Shard):
     """A folder of `.npy` files."""
 
@@ -49,39 +58,112 @@ class StoredShard(Shard):
         super().__init__(folder, entry["documents"], entry["tokens"])
         self.entry = entry
         self.token_dtype = token_dtype
+        self.has_checksums = all(f"{name}.npy" in entry["files"] for name in TABLES)
+        self._files: dict[str, np.ndarray] = {}
+        self._checked: dict[str, bytearray] = {}
+        """For each range of a file, whether it has been checked."""
+        self._sums_address = 0
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_files": {}, "_checked": {}, "_sums_address": 0}
 
     @cached_property
     def types(self) -> dict[str, tuple[np.dtype, tuple[int, ...]]]:
         return array_types(self.entry, self.token_dtype)
 
+    @cached_property
+    def _first_ranges(self) -> dict[str, int]:
+        """Where each file's checksums start in their table, and last the table's length."""
+        counts = (-(-file_size(*kind) // RANGE_BYTES) for kind in self.types.values())
+        return dict(zip([*self.types, "end"], accumulate(counts, initial=0), strict=True))
+
+    def _type_of(self, name: str) -> tuple[np.dtype, tuple[int, ...]]:
+        if name == "token_sums":
+            return np.dtype("<u4"), (-(-file_size(*self.types["tokens"]) // SUM_BYTES),)
+        return (np.dtype("<u8"), (self._first_ranges["end"],)) if name == "checksums" else self.types[name]
+
     def load(self, name: str) -> np.ndarray:
-        path = Path(f"{self.name}/{name}.npy")
-        dtype, shape = self.types[name]
+        path, remedy = Path(f"{self.name}/{name}.npy"), _MAKE_TABLES if name in TABLES else REPAIR
+        dtype, shape = self._type_of(name)
         try:
             data = map_file(path)
         except DataError as error:
             if isinstance(error.__cause__, FileNotFoundError):
-                raise DataError(f"{path}: is missing. If the corpus was replaced, open it again. {REPAIR}") from None
+                raise DataError(f"{path}: is missing. If the corpus was replaced, open it again. {remedy}") from None
             raise
-        size = HEADER_BYTES + dtype.itemsize * shape[0] * (shape[1] if len(shape) > 1 else 1)
+        size = file_size(dtype, shape)
         if len(data) != size:
-            raise DataError(f"{path}: has {len(data):,} bytes where the manifest says {size:,}. {REPAIR}")
+            raise DataError(f"{path}: has {len(data):,} bytes where the manifest says {size:,}. {remedy}")
         if data[:HEADER_BYTES].tobytes() != npy_header(dtype, shape):
-            raise DataError(f"{path}: its header does not match the manifest, so it is damaged. {REPAIR}")
-        return data[HEADER_BYTES:].view(dtype).reshape(shape)
+            raise DataError(f"{path}: its header does not match the manifest, so it is damaged. {remedy}")
+        return self._files.setdefault(name, data)[HEADER_BYTES:].view(dtype).reshape(shape)
+
+    def read(self, name: str, first: int, end: int) -> np.ndarray:
+        array = self.array(name)
+        if self.has_checksums and len(values := array[first:end]):
+            start = HEADER_BYTES + first * array.strides[0]
+            self._check_ranges(name, start // RANGE_BYTES, (start + values.nbytes - 1) // RANGE_BYTES + 1)
+        return array[first:end]
+
+    def _check_ranges(self, name: str, first: int, end: int) -> None:
+        """Each only once, in this process."""
+        data = self._files[name]
+        if (checked := self._checked.get(name)) is None:
+            checked = self._checked[name] = bytearray(-(-len(data) // RANGE_BYTES))
+        for number in range(first, end):
+            if not checked[number]:
+                if range_checksum(data, number) != self.array("checksums").item(self._first_ranges[name] + number):
+                    raise DataError(
+                        f"{self.name}/{name}.npy: does not match its checksums near byte {number * RANGE_BYTES:,}, so "
+                        f"it or they are damaged. `maskloom verify` tells which. {REPAIR}"
+                    )
+                checked[number] = True
+
+    def sums_address(self) -> int:
+        if self.has_checksums and not self._sums_address:
+            # A map starts on a page, so a range of the file is also an aligned range of memory.
+            first_range = (self.tokens.ctypes.data - HEADER_BYTES) >> SUM_SHIFT
+            self._sums_address = self.array("token_sums").ctypes.data - 4 * first_range
+        return self._sums_address
+
+    def make_tables(self) -> dict[str, bytes]:
+        """The files of checksums, from the arrays as they are now."""
+        for name in self.types:
+            self.array(name)
+        files = [self._files[name] for name in self.types]
+        ranges = ((data, number) for data in files for number in range(-(-len(data) // RANGE_BYTES)))
+        checksums = np.fromiter(starmap(range_checksum, ranges), "<u8")
+        tables = zip(TABLES, (checksums, token_sums(self._files["tokens"])), strict=True)
+        return {f"{name}.npy": npy_header(*self._type_of(name)) + table.tobytes() for name, table in tables}
+
+    def check_files(self, names: Iterable[str]) -> None:
+        """Whole, against the manifest."""
+        for name in names:
+            remedy = _MAKE_TABLES if name.removesuffix(".npy") in TABLES else REPAIR
+            check_file(Path(self.name, name), self.entry["files"][name], remedy)
+
+    @property
+    def data_files(self) -> list[str]:
+        """All but the tables, which can be made again from these."""
+        return [name for name in self.entry["files"] if name.removesuffix(".npy") not in TABLES]
 
     def origin(self, document: int) -> Origin:
-        file, line, number, label = self.array("origins")[document].tolist()
+        file, line, number, label = self.read("origins", document, document + 1)[0].tolist()
         identity = self._label(label) if label >= 0 else number if number >= 0 else None
         return Origin(self._label(file) if file >= 0 else None, line if line >= 0 else None, identity)
 
     def integer_ids(self, documents: np.ndarray) -> np.ndarray:
-        return np.asarray(self.array("origins")[documents, NUMBER], np.int64)
+        origins = self.array("origins")
+        if self.has_checksums:
+            for number in np.unique((HEADER_BYTES + documents * origins.strides[0]) // RANGE_BYTES).tolist():
+                self._check_ranges("origins", number, number + 1)
+        return np.asarray(origins[documents, NUMBER], np.int64)
 
     def _label(self, offset: int) -> Any:
         found = _LABEL.match(self.array("labels").data, offset)
         try:
-            return msgspec.json.decode(found[0] if found else b"", type=str | int)
+            label = self.read("labels", offset, found.end() + 1 if found else offset)
+            return msgspec.json.decode(label.data, type=str | int)
         except (msgspec.DecodeError, UnicodeDecodeError):
             raise DataError(f"{self.name}: its origins or labels are damaged. {REPAIR}") from None
 
@@ -95,10 +177,8 @@ def open_corpus(path: str | os.PathLike[str], tokenizer: Tokenizer | None = None
     """The corpus in a folder. A given tokenizer may set other roles, but must have the corpus's vocabulary."""
     folder = Path(path).absolute()
     manifest = read_manifest(folder)
-    stored = Tokenizer.restore(folder / "tokenizer.json", manifest["tokenizer"])
-    # Read now, so that a later overwrite can't slip another tokenizer under this corpus.
-    if checksum(stored.json.encode()) != manifest["files"]["tokenizer.json"]:
-        raise _mismatch(folder / "tokenizer.json")
+    stored = Tokenizer.restore(checked_file(folder, manifest, "tokenizer.json"), manifest["tokenizer"])
+    _ = stored.json  # read now, so that a later overwrite can't slip another tokenizer under this corpus
     if tokenizer is not None and not same_vocabulary(stored, tokenizer):
         raise OptionError(
             f"{path}: was built with another vocabulary than the given tokenizer's. Leave `tokenizer` out, "
@@ -110,17 +190,23 @@ def open_corpus(path: str | os.PathLike[str], tokenizer: Tokenizer | None = None
     return Corpus(shards, chosen, digest=manifest["digest"], path=folder, manifest=manifest)
 
 
-def check_file(path: Path, expected: str) -> None:
+def checked_file(folder: Path, manifest: dict[str, Any], name: str) -> Path:
+    """A file beside the manifest. One that replaces another is moved there just after the manifest itself."""
+    for path in (folder / name, folder / WORK / name):
+        with suppress(OSError):
+            if file_checksum(path) == manifest["files"][name]:
+                return path
+    check_file(folder / name, manifest["files"][name])
+    return folder / name
+
+
+def check_file(path: Path, expected: str, remedy: str = REPAIR) -> None:
     try:
         found = file_checksum(path)
     except OSError as error:
-        raise DataError(f"{path}: can't be read ({error.strerror}). {REPAIR}") from error
+        raise DataError(f"{path}: can't be read ({error.strerror}). {remedy}") from error
     if found != expected:
-        raise _mismatch(path)
-
-
-def _mismatch(path: Path) -> DataError:
-    return DataError(f"{path}: does not match its checksum, so it was damaged or edited. {REPAIR}")
+        raise DataError(f"{path}: does not match its checksum, so it was damaged or edited. {remedy}")
 
 
 _DOCUMENTS_AT_ONCE = 1 << 18
@@ -134,15 +220,11 @@ def verify_corpus(path: str | os.PathLike[str], progress: Callable[[int, int], N
     """
     corpus = open_corpus(path)
     folder, manifest = Path(path), corpus.manifest
-    files = [folder / "manifest.json"]
-    for name, expected in manifest["files"].items():
-        check_file(folder / name, expected)
-        files.append(folder / name)
+    files = [folder / "manifest.json", *(checked_file(folder, manifest, name) for name in manifest["files"])]
     done = 0
     for shard in cast(list[StoredShard], corpus.shards):
-        for name, expected in shard.entry["files"].items():
-            files.append(Path(shard.name, name))
-            check_file(files[-1], expected)
+        shard.check_files(shard.entry["files"])
+        files += [Path(shard.name, name) for name in shard.entry["files"]]
         # A copy, whose maps end with it.
         _check_values(StoredShard(shard.name, shard.entry, shard.token_dtype), corpus.tokenizer.vocab_size)
         done += shard.num_tokens

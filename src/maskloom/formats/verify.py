@@ -8,14 +8,14 @@ from typing import Any
 import numpy as np
 
 from maskloom.corpus.corpus import Corpus
-from maskloom.corpus.stored import verify_corpus
+from maskloom.corpus.stored import StoredShard, verify_corpus
 from maskloom.errors import DataError
 from maskloom.examples import IGNORE
 from maskloom.formats import opening
 from maskloom.formats.derived import forget
 from maskloom.formats.finding import find_data
 from maskloom.formats.megatron import MegatronShard
-from maskloom.formats.records import REMEDY, FileRecords
+from maskloom.formats.records import REMEDY, FileRecords, Records
 from maskloom.storage.files import file_checksum
 
 Progress = Callable[[int, int], None]
@@ -46,7 +46,21 @@ def verify(
     has_crcs = "tfrecord" in found.values() and options.get("check_crc", True)
     if len(exports) < len(files) and not has_crcs:
         unchecked.append("not every byte has a checksum, so an id that changed into another valid one would pass")
+    shards = data.shards if isinstance(data, Corpus) else []
+    if any(isinstance(shard, StoredShard) and not shard.has_checksums for shard in shards):
+        unchecked.append("loaders can't check this corpus as they read it: run this again with --add-checksums")
     return {"format": " and ".join(sorted(set(found.values()))), **counts, "unchecked": unchecked}
+
+
+def check_whole_files(data: Corpus | Records) -> None:
+    """Those that have a checksum, but none that a reader tests: an older corpus's, and an earlier export's."""
+    files = list(data.paths) if isinstance(data, FileRecords) else []
+    for shard in data.shards if isinstance(data, Corpus) else ():
+        if isinstance(shard, MegatronShard):
+            files += Path(shard.name), Path(shard.name).with_suffix(".idx")
+        elif isinstance(shard, StoredShard) and not shard.has_checksums:
+            shard.check_files(shard.data_files)
+    _verify_checksums(opening.find_exports(files), files)
 
 
 def _verify_documents(corpus: Corpus, folders: list[Path], progress: Progress | None) -> Counter[str]:

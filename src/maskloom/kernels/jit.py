@@ -105,10 +105,8 @@ def address_of(array: Any) -> int:
     return numba.int64(array.ctypes.data)
 
 
-@intrinsic
-def array_at(context: Any, address: Any, length: Any, dtype: Any) -> Any:
-    """The read-only array that lies at an address: one kernel call can then read any number of maps."""
-    kind = types.Array(dtype.dtype, 1, "C", readonly=True)
+def _array_at(dtype: Any, readonly: bool) -> Any:
+    kind = types.Array(dtype.dtype, 1, "C", readonly=readonly)
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         array, item = context.make_array(kind)(context, builder), context.get_data_type(kind.dtype)
@@ -118,6 +116,17 @@ def array_at(context: Any, address: Any, length: Any, dtype: Any) -> Any:
         return array._getvalue()
 
     return kind(types.int64, types.intp, dtype), generate
+
+
+@intrinsic
+def array_at(context: Any, address: Any, length: Any, dtype: Any) -> Any:
+    """The read-only array that lies at an address: one kernel call can then read any number of maps."""
+    return _array_at(dtype, readonly=True)
+
+
+@intrinsic
+def writable_array_at(context: Any, address: Any, length: Any, dtype: Any) -> Any:
+    return _array_at(dtype, readonly=False)
 
 
 @intrinsic

@@ -92,7 +92,7 @@ def export(
         write = partial(_write_rows, loader, writer, files, threads, report)
     else:
         raise OptionError(f"the {format} format holds rows. Give an ml.Loader, not a {type(loader).__name__}.")
-    _refuse_own_source(data, folder)
+    _check_source(data, folder)
     with staging(folder) as work:
         facts, tokenizer = write(work), loader.tokenizer
         if tokenizer is not None:
@@ -102,11 +102,15 @@ def export(
     return Exported([folder / name for name in facts["data"]], size, facts["counts"])
 
 
-def _refuse_own_source(data: Any, folder: Path) -> None:
+def _check_source(data: Any, folder: Path) -> None:
+    """An export has checksums of its own, under which damage would pass for sound data."""
+    from maskloom.formats.verify import check_whole_files
+
     for part in [part for part, _ in data.parts.values()] if isinstance(data, Mix) else [data]:
         paths = [shard.name for shard in part.shards] if isinstance(part, Corpus) else getattr(part, "paths", [])
         if any(Path(path).resolve().parent == folder.resolve() for path in paths):
             raise OptionError(f"{folder}: holds the data being exported, which would be lost. Choose another folder.")
+        check_whole_files(part)
 
 
 def _plan_files(

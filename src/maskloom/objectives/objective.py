@@ -25,7 +25,7 @@ class Labeller(ABC):
     def label(self, examples: Examples, framing: Framing | None, keys: np.ndarray, positions: np.ndarray) -> bool:
         """Finish the framing, if any, and give the rows their targets in place.
 
-        Returns False, with the work undone, where the framing meets an id outside the vocabulary.
+        Returns False, with the work undone, where the framing meets damage or an id outside the vocabulary.
         """
 
     def word_coverage(self, sample: Callable[[], Examples]) -> float | None:

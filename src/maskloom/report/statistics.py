@@ -82,7 +82,7 @@ def _data(loader: Loader) -> Statistics:
     if not isinstance(data, Corpus):
         return {"kind": "records", "name": repr(data), "records": len(data)}
     blocks = list(data.blocks())
-    texts = [data.read_block(block) for block in blocks[:: -(-len(blocks) // SAMPLE_BLOCKS)]]
+    texts = [data.read_block(block, check_tokens=False) for block in blocks[:: -(-len(blocks) // SAMPLE_BLOCKS)]]
     lengths = np.concatenate([text.offsets[text.ends] - text.offsets[text.firsts] for text in texts])
     edges = 1 << np.arange(
         max(int(lengths.min(initial=1 << 30)).bit_length() - 1, 0), int(lengths.max(initial=1)).bit_length() + 1
@@ -104,7 +104,7 @@ def _duplicates(corpus: Corpus) -> Statistics:
     parts, room = [], SAMPLE_HASHES
     for shard in corpus.shards:
         if room > 0:
-            parts.append(shard.hashes[corpus.kept(shard, 0, min(shard.num_documents, room))])
+            parts.append(shard.read("hashes", 0, room)[corpus.kept(shard, 0, min(shard.num_documents, room))])
             room -= shard.num_documents
     hashes = np.sort(np.concatenate(parts))
     return {"duplicate_share": int((hashes[1:] == hashes[:-1]).sum()) / max(len(hashes), 1), "compared": len(hashes)}

@@ -4,10 +4,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from maskloom.corpus.checksums import SUM_BYTES
 from maskloom.corpus.shard import BlockText
-from maskloom.kernels.jit import Record, inline, kernel
+from maskloom.kernels.jit import Record, address_of, inline, kernel
 from maskloom.kernels.randomness import below, draw, uniform
 from maskloom.kernels.words import continues
+from maskloom.rows.checking import matches_sum
 
 CUT = np.dtype(
     [
@@ -20,6 +22,10 @@ CUT = np.dtype(
     ]
 )
 SEPARATOR = -1
+
+
+class DamagedTokens(Exception):
+    """Tokens that decide a cut do not match their sums. Whoever knows the shard reports it."""
 
 
 class SentenceRule(NamedTuple):
@@ -49,7 +55,9 @@ def cut_sentences(text: BlockText, rule: SentenceRule, flags: np.ndarray) -> np.
     """Each document in cuts of whole sentences."""
     # Any two successive cuts of one sentence hold more than the limit together.
     cuts = np.empty(len(text.offsets) + 2 * len(text.tokens) // rule.limit, CUT)
-    return cuts[: _cut_sentences(text, rule, flags, cuts)]
+    if (count := _cut_sentences(text, rule, flags, cuts)) < 0:
+        raise DamagedTokens
+    return cuts[:count]
 
 
 @inline
@@ -110,6 +118,19 @@ def _last_word_start(tokens: np.ndarray, flags: np.ndarray, start: int, end: int
     return end
 
 
+@inline
+def _is_sound(text: BlockText, first: int, last: int) -> bool:
+    """Whether the tokens from `first` to `last`, both included, match their sums."""
+    start, end = (
+        address_of(text.tokens) + first * text.tokens.itemsize,
+        address_of(text.tokens) + last * text.tokens.itemsize,
+    )
+    sound = True
+    for address in range(start & -SUM_BYTES, end + 1, SUM_BYTES):
+        sound &= matches_sum(text.sums, address)
+    return sound
+
+
 @kernel
 def _cut_sentences(text: BlockText, rule: SentenceRule, flags: np.ndarray, cuts: np.ndarray) -> int:
     offsets, base, count = text.offsets, text.offsets[0], 0
@@ -125,6 +146,8 @@ def _cut_sentences(text: BlockText, rule: SentenceRule, flags: np.ndarray, cuts:
             following = sentence + 1
             if offsets[following] - start > rule.limit:
                 end = base + _last_word_start(text.tokens, flags, start - base, start - base + rule.limit)
+                if text.sums and not _is_sound(text, end - base - 1, start - base + rule.limit):
+                    return -1
             else:
                 while following < last_sentence:
                     too_little = (

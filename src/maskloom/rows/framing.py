@@ -5,10 +5,12 @@ from typing import NamedTuple
 import numpy as np
 from numba import uint32
 
+from maskloom.corpus.checksums import SUM_BYTES, SUM_SHIFT
 from maskloom.examples import IGNORE, Examples, RowShape
 from maskloom.kernels.buffers import aligned_empty
 from maskloom.kernels.jit import CACHE_LINE, array_at, fill, inline, kernel, prefetch
 from maskloom.kernels.words import OrdinaryIds, count_ordinary
+from maskloom.rows.checking import check_once, is_marked
 from maskloom.rows.cutting import SEPARATOR
 from maskloom.rows.spans import AHEAD, OPENS, SECOND, RowSpans
 
@@ -71,7 +73,7 @@ def start_framing(
 
 @kernel
 def frame_rows(framing: Framing) -> int:
-    """Returns how many rows were written before the first with an id outside the vocabulary."""
+    """Returns how many rows were written before the first that is not sound."""
     for row in range(len(framing.rows.extents)):
         if not frame_row(framing, row):
             return row
@@ -107,13 +109,20 @@ def _prefetch_row(rows: RowSpans, row: int, lines: int) -> None:
     if row < len(rows.extents):
         for number in range(rows.extents[row, 0], rows.extents[row, 1]):
             span = rows.spans[number]
-            for offset in range(0, min(span["length"] * span["width"] + CACHE_LINE, lines * CACHE_LINE), CACHE_LINE):
-                prefetch(span["address"] + offset)
+            start = span["address"]
+            end = start + min(span["length"] * span["width"] + CACHE_LINE, lines * CACHE_LINE)
+            if span["sums"] and lines == 1:
+                prefetch(span["sums"] + 4 * (start >> SUM_SHIFT))
+                prefetch(span["marks"] + (start >> SUM_SHIFT + 3))
+            elif span["sums"] and not is_marked(span["marks"], start):  # checking reads whole ranges
+                start, end = start & -SUM_BYTES, (end - CACHE_LINE + SUM_BYTES - 1) & -SUM_BYTES
+            for address in range(start, end, CACHE_LINE):
+                prefetch(address)
 
 
 @inline
 def frame_row(framing: Framing, row: int) -> bool:
-    """Write one row, with no targets. Returns whether its ids are within the vocabulary."""
+    """Write one row, with no targets. Returns whether its tokens match their sums and are within the vocabulary."""
     rows, frame, ids, out = framing.rows, framing.frame, framing.ids, framing.out
     _prefetch_row(rows, row + AHEAD, 1)  # finding its page takes longest
     _prefetch_row(rows, row + 1, 17)
@@ -129,6 +138,8 @@ def frame_row(framing: Framing, row: int) -> bool:
             place = _append(tokens, place, frame.middle)
             out.second_starts[row, sequence], out.pair_labels[row, sequence] = place, span["label"]
         address, length = span["address"], span["length"]
+        if span["sums"] and not check_once(span["sums"], span["marks"], address, address + length * span["width"]):
+            sound = False
         if span["width"] == 2:
             found = _append_text(tokens, place, array_at(address, length, np.uint16), ids)
         else:

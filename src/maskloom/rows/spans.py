@@ -13,6 +13,8 @@ SPAN = np.dtype(
     [
         ("address", "i8"),
         ("document", "i8"),  # its number in the corpus, or SEPARATOR
+        ("sums", "i8"),  # for `check_once`; 0 where there is nothing to check
+        ("marks", "i8"),
         ("length", "i4"),
         ("width", "i4"),  # bytes per token
         ("room", "i4"),
@@ -36,6 +38,8 @@ PLACED_BLOCK = np.dtype(
         ("width", "i8"),
         ("offsets", "i8"),  # an address
         ("num_offsets", "i8"),
+        ("sums", "i8"),
+        ("marks", "i8"),
     ]
 )
 
@@ -97,6 +101,7 @@ def write_span(span: Record, block: Record, cut: Record, skip: int, length: int)
     span["address"] = block["tokens"] + (cut["start"] + skip) * block["width"]
     span["document"] = block["first_document"] + cut["document"]
     span["length"], span["width"], span["room"] = length, block["width"], cut["room"] - skip
+    span["sums"], span["marks"] = block["sums"], block["marks"]
     span["ordinal"], span["role"], span["label"] = cut["ordinal"], OPENS, IGNORE
 
 
@@ -118,4 +123,4 @@ def _single_spans(window: Window, rows: np.ndarray, separator: int, out: RowSpan
             if separator and number:
                 span["role"] = CONTINUES
             if cut["document"] == SEPARATOR:
-                span["address"], span["width"], span["document"] = separator, 4, SEPARATOR
+                span["address"], span["width"], span["document"], span["sums"] = separator, 4, SEPARATOR, 0

@@ -10,11 +10,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from maskloom.corpus.corpus import Corpus
-from maskloom.corpus.shard import BLOCK_TOKENS, Block, BlockText, block_scale
+from maskloom.corpus.shard import BLOCK_TOKENS, Block, BlockText, block_scale, damaged_sums
 from maskloom.errors import DataError, OptionError
 from maskloom.examples import RowShape
 from maskloom.kernels.randomness import root_key
-from maskloom.rows.cutting import CUT, SEPARATOR, SentenceRule, cut_across, cut_chunks, cut_sentences
+from maskloom.rows.checking import new_marks
+from maskloom.rows.cutting import CUT, SEPARATOR, DamagedTokens, SentenceRule, cut_across, cut_chunks, cut_sentences
 from maskloom.rows.framing import Frame
 from maskloom.rows.packing import pack
 from maskloom.rows.pairs import pair_spans
@@ -165,9 +166,17 @@ def account(counts: np.ndarray, cutter: Cutter) -> TokenAccount:
     return TokenAccount(rows, sequences, used, int(counts["tokens"].sum()) - used, framing, padding)
 
 
+def _read_and_cut(corpus: Corpus, cutter: Cutter, block: Block) -> tuple[BlockText, BlockRows]:
+    text = corpus.read_block(block, check_tokens=False)
+    try:
+        return text, cutter.cut(text, block.shard)
+    except DamagedTokens:
+        corpus.read_block(block)  # names the place, unless it is the sums that are damaged
+        raise damaged_sums(corpus.shards[block.shard].name) from None
+
+
 def _count(corpus: Corpus, cutter: Cutter, block: Block) -> tuple[int, ...]:
-    text = corpus.read_block(block)
-    cuts, row_firsts = cutter.cut(text, block.shard)
+    text, (cuts, row_firsts) = _read_and_cut(corpus, cutter, block)
     rows, is_text = len(row_firsts) - 1, cuts["document"] != SEPARATOR
     return (
         *block,
@@ -231,17 +240,24 @@ class RowPlan:
         row = cut = 0
         memory: Memory = [self.cutter.separator]
         for index, (shard, first, end, rows) in enumerate(counts[[*Block._fields, "rows"]].tolist()):
-            text = self.corpus.read_block(Block(shard, first, end))
-            cuts, row_firsts = self.cutter.cut(text, shard)
+            text, (cuts, row_firsts) = _read_and_cut(self.corpus, self.cutter, Block(shard, first, end))
             if len(row_firsts) != rows + 1 or len(cuts) > cut_counts[index]:
                 raise DataError(
                     f"{self.corpus.shards[shard].name} has changed since its rows were counted. "
                     "Run `maskloom verify` on the data."
                 )
-            memory += text.tokens, text.offsets
-            tokens = (text.tokens.ctypes.data, len(text.tokens), text.tokens.itemsize)
+            marks, marks_address = new_marks(address := text.tokens.ctypes.data, text.tokens.nbytes)
+            memory += text.tokens, text.offsets, marks, text.sums and self.corpus.shards[shard].array("token_sums")
+            tokens = (address, len(text.tokens), text.tokens.itemsize)
             offsets = (text.offsets.ctypes.data, len(text.offsets))
-            window.blocks[index] = (cut, self._first_documents[numbers[index]], *tokens, *offsets)
+            window.blocks[index] = (
+                cut,
+                self._first_documents[numbers[index]],
+                *tokens,
+                *offsets,
+                text.sums,
+                marks_address,
+            )
             window.cuts[cut : cut + len(cuts)].view(np.int32)[:] = cuts.view(np.int32)
             window.row_firsts[row : row + rows + 1] = cut + row_firsts
             row, cut = row + rows, cut + len(cuts)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from maskloom.corpus.corpus import Corpus
-from maskloom.corpus.shard import bad_token, block_scale
+from maskloom.corpus.shard import bad_token, block_scale, damaged_sums
 from maskloom.errors import OptionError, StateError
 from maskloom.examples import IGNORE, Examples, RowShape
 from maskloom.formats.records import Records
@@ -154,9 +154,12 @@ class CorpusStream(Stream):
 def finish_reading(stream: Stream, selection: Selection) -> Examples:
     examples, framing = stream.start_reading(selection, wide=False)
     if framing is not None and (row := frame_rows(framing)) < len(examples):
+        # This reads the row's documents in Python, which names a damaged file.
         source = stream.sources(selection.take(slice(row, row + 1)))[0][0]
         where = f"the row at position {selection.positions[row]}, which starts in {source}"
-        raise bad_token(where, int(examples.inputs[row].view(np.uint32).max()), len(framing.ids.flags))
+        if (highest := int(examples.inputs[row].view(np.uint32).max())) >= len(framing.ids.flags):
+            raise bad_token(where, highest, len(framing.ids.flags))
+        raise damaged_sums(where)
     return examples
 
 

@@ -1,0 +1,35 @@
+"""Checksums over ranges of a shard's files, so that a reader can check just what it reads.
+
+`checksums.npy` covers every file in ranges of 64 KiB. That is too coarse for shuffled rows, which are about 1 KiB and
+lie far apart. So `token_sums.npy` covers the tokens again in ranges of 512 bytes, with a sum that a kernel can take
+while it copies them. docs/corpus-format.md defines both.
+"""
+
+import hashlib
+
+import numpy as np
+import xxhash
+
+TABLES = ("checksums", "token_sums")
+
+RANGE_BYTES = 1 << 16
+SUM_SHIFT = 9
+SUM_BYTES = 1 << SUM_SHIFT
+SUM_START = 0x1E3779B97F4A7C15
+"""Not 0, or a file of zeros would match a table of zeros."""
+SUM_FACTORS = np.frombuffer(hashlib.shake_128(b"maskloom token sums").digest(SUM_BYTES), "<u4") | np.uint32(1)
+
+
+def range_checksum(data: np.ndarray, number: int) -> int:
+    """Of that range of a file's bytes."""
+    return xxhash.xxh3_64_intdigest(data[number * RANGE_BYTES : (number + 1) * RANGE_BYTES])  # type: ignore[arg-type]
+
+
+def token_sums(data: np.ndarray) -> np.ndarray:
+    """uint32: for every 512 bytes of a file. The last range is filled up with zeros, as the file's map is."""
+    whole = len(data) // SUM_BYTES * SUM_BYTES
+    last = np.pad(data[whole:], (0, -len(data) % SUM_BYTES))
+    words = (part.view("<u4").reshape(-1, len(SUM_FACTORS)) for part in (data[:whole], last))
+    sums = np.concatenate([np.einsum("ij,j->i", part, SUM_FACTORS, dtype=np.uint64) for part in words])
+    sums += np.uint64(SUM_START)
+    return (sums ^ sums >> np.uint64(32)).astype("<u4")

@@ -1,0 +1,42 @@
+"""Checking tokens against their sums inside a kernel. `corpus/checksums.py` describes the sums."""
+
+import numpy as np
+from numba import uint32, uint64
+
+from maskloom.corpus.checksums import SUM_BYTES, SUM_FACTORS, SUM_SHIFT, SUM_START
+from maskloom.kernels.jit import array_at, inline, writable_array_at
+
+_WORDS = len(SUM_FACTORS)
+
+
+def new_marks(address: int, size: int) -> tuple[np.ndarray, int]:
+    """A bit for each range that these bytes touch, set once it is checked; and the address that `is_marked` takes."""
+    marks = np.zeros((size >> SUM_SHIFT + 3) + 2, np.uint8)
+    return marks, marks.ctypes.data - (address >> SUM_SHIFT + 3)
+
+
+@inline
+def is_marked(marks: int, address: int) -> bool:
+    number = address >> SUM_SHIFT
+    return array_at(marks + (number >> 3), 1, np.uint8)[0] >> (number & 7) & 1 != 0
+
+
+@inline
+def matches_sum(sums: int, address: int) -> bool:
+    """Whether the range that holds this address is sound."""
+    words, total = array_at(address & -SUM_BYTES, _WORDS, np.uint32), uint64(SUM_START)
+    for index in range(_WORDS):
+        total += uint64(words[index]) * uint64(SUM_FACTORS[index])
+    return uint32(total ^ total >> uint64(32)) == array_at(sums + 4 * (address >> SUM_SHIFT), 1, np.uint32)[0]
+
+
+@inline
+def check_once(sums: int, marks: int, start: int, end: int) -> bool:
+    """Whether the bytes from `start` to `end` are sound. Threads may lose each other's marks, which costs a recheck."""
+    for address in range(start & -SUM_BYTES, end, SUM_BYTES):
+        if not is_marked(marks, address):
+            if not matches_sum(sums, address):
+                return False
+            number = address >> SUM_SHIFT
+            writable_array_at(marks + (number >> 3), 1, np.uint8)[0] |= 1 << (number & 7)
+    return True
