@@ -3,7 +3,7 @@
 These hosts iterate over a loader, copy it or save it for the user. We use their public hooks where they have them:
 `state_dict`, `load_state_dict`, `sampler.set_epoch` and `get_worker_info`. None has a hook that tells an iterable who
 is iterating over it, so we find the host's objects on the call stack. Where that fails, the result is an error and
-never a wrong position. Nothing here imports a host.
+never a wrong position. Importing this package imports no host.
 """
 
 from maskloom.integrations.lightning import Sampler
