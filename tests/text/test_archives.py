@@ -174,7 +174,7 @@ def test_other_programs_zips_are_refused_even_when_skipping(tmp_path):
 
 
 def test_a_corpus_names_archive_and_member_and_knows_which_members_it_holds(tmp_path):
-    saved(tmp_path, "a.tgz", gzip.compress(tar({"t/1.txt": b"w1", "t/2.txt": b"w2"})))
+    saved(tmp_path, "a.tgz", gzip.compress(tar({"t/1.txt": b"w11", "t/2.txt": b"w12"})))
     options = {"tokenizer": toy.tokenizer(), "workers": 1, "progress": False, "document_per": "file"}
     corpus = ml.build("a.tgz/t/2.txt", "corpus", **options)
     assert (len(corpus), corpus.origin(0).file) == (1, "a.tgz/t/2.txt")

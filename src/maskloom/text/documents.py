@@ -57,6 +57,7 @@ def parse(excerpt: Excerpt, reading: Reading) -> Documents:
         found.texts = [text.decode() for text in texts]
     else:
         cut, read = _LAYOUTS[excerpt.layout]
+        has_fields = excerpt.layout in ("jsonl", "wikiextractor")
         for line, data in cut(excerpt):
             try:
                 records, strict = read(data, reading)
@@ -70,7 +71,7 @@ def parse(excerpt: Excerpt, reading: Reading) -> Documents:
                 continue
             for record in records:
                 try:
-                    text, identity = text_and_id(record, reading) if excerpt.layout in _WITH_FIELDS else (record, None)
+                    text, identity = text_and_id(record, reading) if has_fields else (record, None)
                     if len(data) > reading.max_document_bytes or not strict:
                         _check_text(text, reading)
                 except BadRecord as bad:
@@ -173,10 +174,11 @@ def _read_json(data: bytes, reading: Reading) -> Held:
     value, strict = decode_line(data, reading)
     if type(value) is dict and "revid" in value and value.keys() == _WIKI_JSON_FIELDS:
         value = _unescaped(value)
+    if type(value) is dict and reading.text_field in value:  # spares nearly every line a call
+        return (value,), strict
     return records_in(value, reading.text_field), strict
 
 
-_WITH_FIELDS = ("jsonl", "wikiextractor")
 _LAYOUTS: dict[str, tuple[Callable[[Excerpt], Iterator[Unit]], Callable[[bytes, Reading], Held]]] = {
     "jsonl": (_lines, _read_json),
     "line": (_lines, _read_lines),

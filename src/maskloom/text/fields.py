@@ -56,7 +56,7 @@ def records_in(value: Any, field: str) -> Iterable[Any]:
 
     So an id is looked up in the same item as its text. A `*` in `field` is each item of a list or of an object.
     """
-    if ("." not in field and field != "*") or (isinstance(value, Mapping) and field in value):
+    if ("." not in field and field != "*") or _is_plain(value, field):
         return (value,)
     outer, dot, inner = field.partition(".")
     if outer == "*" and isinstance(value, Mapping | list):
@@ -67,6 +67,16 @@ def records_in(value: Any, field: str) -> Iterable[Any]:
     held = value[keys[0]]
     items = held if isinstance(held, list) and inner.partition(".")[0] != "*" else [held]
     return ({**value, keys[0]: record} for item in items for record in records_in(item, inner))
+
+
+def _is_plain(value: Any, field: str) -> bool:
+    """Whether `field` is there as it is spelled, with no list on the way: the usual case, which needs no copies."""
+    while type(value) is dict or isinstance(value, Mapping):
+        if field in value:
+            return True
+        outer, _, field = field.partition(".")
+        value = value.get(outer)
+    return False
 
 
 def refuse_container(value: Any, bad: BadRecord, reading: Reading) -> BadRecord:
