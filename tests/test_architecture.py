@@ -75,6 +75,8 @@ def test_the_stream_is_pure_and_only_integrations_know_the_hosts():
     for path in (SOURCE / "stream").glob("*.py"):
         roots = {name.split(".")[0] for name in imported_names(path)}
         assert not roots & {"threading", "concurrent", "multiprocessing", "torch", "jax", "paddle"}, path
-    hosts = re.compile(r"_getframe|get_worker_info|torch\.utils\.data|torchdata|fit_loop|accelerate\.(state|data_loader)")
+    hosts = re.compile(
+        r"_getframe|get_worker_info|torch\.utils\.data|torchdata|fit_loop|accelerate\.(state|data_loader)"
+    )
     knowing = {path.relative_to(SOURCE).parts[0] for path in SOURCE.rglob("*.py") if hosts.search(path.read_text())}
     assert knowing == {"integrations"}

@@ -68,7 +68,7 @@ def test_the_files_beside_a_vocabulary_set_casing_roles_and_added_tokens(tmp_pat
         ({"vocab.txt": b""}, r"no line reads \[UNK\]"),
         ({"vocab.txt": b"[UNK]\ncaf\xe9\n"}, "vocab.txt:2: not UTF-8"),
         ({"vocab.txt": b"[UNK]", "tokenizer_config.json": b"{"}, "tokenizer_config.json: not valid JSON"),
-        ({"vocab.txt": b"[UNK]", "tokenizer_config.json": b'{"tokenizer_class": "EsmTokenizer"}'}, "EsmTokenizer"),
+        ({"vocab.txt": b"[UNK]", "tokenizer_config.json": b'{"tokenizer_class": "TapasTokenizer"}'}, "TapasTokenizer"),
     ],
 )
 def test_an_unusable_folder_is_explained(files, message, tmp_path):

@@ -13,6 +13,7 @@ from maskloom.text.inputs import DEFAULT_TEXT
 EMPTY, DUPLICATE = "no tokens", "duplicate"
 _MANY_UNKNOWN = 0.01
 _DOUBTS_SHOWN = 5
+_FEW_SPELLED = 10
 
 
 class BuildAccount(msgspec.Struct):
@@ -27,12 +28,14 @@ class BuildAccount(msgspec.Struct):
     """How files were read → how many were."""
     doubts: list[str] = []
     """Warnings about the first few files that could be read another way."""
+    spelled_specials: dict[str, int] = {}
+    """Special token → how often text spelled it and stayed text."""
 
     def add(self, other: "BuildAccount") -> None:
         for name in ("read", "kept", "tokens", "unknown_tokens", "long_titles"):
             setattr(self, name, getattr(self, name) + getattr(other, name))
         self.doubts = [*self.doubts, *other.doubts][: _DOUBTS_SHOWN + 1]
-        for name in ("skipped", "files"):
+        for name in ("skipped", "files", "spelled_specials"):
             setattr(self, name, dict(sorted((Counter(getattr(self, name)) + Counter(getattr(other, name))).items())))
 
     @property
@@ -47,7 +50,14 @@ class BuildAccount(msgspec.Struct):
         )
 
     def lines(self) -> list[str]:
-        return [*(f"{counted(count, 'file')} read {how}" for how, count in self.files.items()), self.balance()]
+        files = [f"{counted(count, 'file')} read {how}" for how, count in self.files.items()]
+        return [*files, *[self._spelled()] * bool(self.spelled_specials), self.balance()]
+
+    def _spelled(self) -> str:
+        commonest = Counter(self.spelled_specials).most_common(3)
+        named = ", ".join(f"{token} {counted(count, 'time')}" for token, count in commonest)
+        more = ", and others" * (len(self.spelled_specials) > len(commonest))
+        return f"text that spells a special token stayed text: {named}{more}"
 
     def warnings(self, skipped_list: str) -> Iterable[str]:
         yield from self.doubts[:_DOUBTS_SHOWN]
@@ -59,6 +69,11 @@ class BuildAccount(msgspec.Struct):
             yield (
                 f"{self.unknown_tokens / self.tokens:.1%} of the tokens are the unknown token. Check that the "
                 "tokenizer suits this language, and the --encoding; or use --train-tokenizer."
+            )
+        if sum(self.spelled_specials.values()) >= max(_FEW_SPELLED, self.read / 100):
+            yield (
+                f"{self._spelled()}. If these are markers, --special-tokens keep makes each a single token. "
+                "If they are left over from another tool, take them out of the text."
             )
         if self.long_titles > self.read / 10:
             yield (

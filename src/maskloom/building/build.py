@@ -15,6 +15,7 @@ from maskloom.text.find_inputs import find_inputs
 from maskloom.text.reading import MAX_DOCUMENT_BYTES, MAX_JSON_DEPTH, MAX_LINE_BYTES, Reading
 from maskloom.text.sentences import SPLITS
 from maskloom.tokenizer import Tokenizer
+from maskloom.tokenizer.tokenizer import SPECIAL_TOKENS
 
 SHARD_TOKENS = 1 << 28
 
@@ -27,6 +28,7 @@ def build(
     text_field: str = "text",
     id_field: str | None = None,
     split: str = "sentence",
+    special_tokens: str = "text",
     skip_title: bool = False,
     workers: int | None = None,
     format: str | None = None,
@@ -66,6 +68,7 @@ def build(
         max_json_depth=max_json_depth,
     )
     check_choice("split", split, SPLITS)
+    check_choice("special_tokens", special_tokens, SPECIAL_TOKENS)
     for name, flag in {"dedupe": dedupe, "overwrite": overwrite, "append": append, "progress": progress}.items():
         check_flag(name, flag)
     if overwrite and append:
@@ -94,6 +97,7 @@ def build(
         tokenizer=None if training else Tokenizer(tokenizer),
         training=training,
         split=split,
+        special_tokens=special_tokens,
         dedupe=dedupe,
         shard_tokens=shard_tokens,
         overwrite=overwrite,

@@ -24,6 +24,8 @@ from maskloom.tokenizer import Tokenizer
 
 log = logging.getLogger("maskloom")
 
+_LATER_DEFAULTS = {"special_tokens": "text"}
+
 
 @dataclass(kw_only=True)
 class Builder:
@@ -32,6 +34,7 @@ class Builder:
     tokenizer: Tokenizer | None
     training: tuple[str, int] | None
     split: str
+    special_tokens: str
     dedupe: bool
     shard_tokens: int
     overwrite: bool
@@ -85,7 +88,12 @@ class Builder:
             "dedupe": self.dedupe,
             "shard_tokens": self.shard_tokens,
             **{name: value for name, value in reading.items() if skips or not name.startswith("max_")},
+            **self._later_options(),
         }
+
+    def _later_options(self) -> dict[str, Any]:
+        """Those that are not at their default. At it, an option that release 1 lacks changes no build's identity."""
+        return {name: getattr(self, name) for name, value in _LATER_DEFAULTS.items() if getattr(self, name) != value}
 
     def _is_done(self) -> bool:
         """Whether the folder holds this very build. Another corpus that may not be touched is an error."""
@@ -118,7 +126,8 @@ class Builder:
         if self.append and (manifest := existing_manifest(self.folder, False)):
             check_fit(self.folder, manifest, tokenizer.digest, self.split)
         # A fragment with no bad records serves either way of treating them.
-        key = {**asdict(self.plan.reading), "on_error": None}, self.split, tokenizer.digest, library_versions()
+        options = {**asdict(self.plan.reading), "on_error": None, **self._later_options()}
+        key = options, self.split, tokenizer.digest, library_versions()
         path = self.folder / WORK / checksum(msgspec.json.encode(key))
         if any(other != path and other.is_dir() for other in path.parent.iterdir()):
             log.info("an unfinished build with other settings is in %s; its work can't be used", self.folder)
@@ -126,7 +135,7 @@ class Builder:
             path.mkdir(exist_ok=True)
             if not (path / "tokenizer.json").exists():
                 write_file(path / "tokenizer.json", tokenizer.json.encode())
-        return tokenizer, BuildFolder(path, self.plan.reading, self.split, tokenizer.describe())
+        return tokenizer, BuildFolder(path, self.plan.reading, self.split, tokenizer.describe(), self.special_tokens)
 
     def _tokenize(self, tokenizer: Tokenizer, work: BuildFolder, part: tuple[int, int]) -> TaskRunner:
         lend_tokenizer(tokenizer)
@@ -185,7 +194,7 @@ def check_fit(folder: Path, manifest: dict[str, Any], tokenizer_digest: str, spl
 
 def _with_defaults(settings: dict[str, Any]) -> dict[str, Any]:
     """A build by an earlier release does not list the options that were added since."""
-    return {**asdict(Reading()), **settings}
+    return {**asdict(Reading()), **_LATER_DEFAULTS, **settings}
 
 
 def _is_alike(build: dict[str, Any], settings: dict[str, Any]) -> bool:
@@ -206,7 +215,7 @@ def _difference(builds: list[dict[str, Any]], settings: dict[str, Any]) -> str:
     stored = _with_defaults(builds[0]["settings"])
     changes = [
         "another tokenizer" if name == "tokenizer" else f"{name}={stored[name]!r}, not {value!r}"
-        for name, value in settings.items()
+        for name, value in (_LATER_DEFAULTS | settings).items()
         if stored.get(name, value) != value
     ]
     return (

@@ -42,6 +42,7 @@ class BuildFolder:
     split: str
     description: dict[str, Any]
     """Of the tokenizer."""
+    special_tokens: str = "text"
 
     def tokenize_group(self, group: InputGroup) -> None:
         names = []
@@ -86,7 +87,7 @@ class BuildFolder:
         tokenizer = self._tokenizer()
         parsed = [parse(excerpt, self.reading) for excerpt in batch.excerpts]
         texts = [text for found in parsed for text in found.texts]
-        tokens, sentences, documents = tokenizer.encode_documents(texts, self.split)
+        tokens, sentences, documents = tokenizer.encode_documents(texts, self.split, special_tokens=self.special_tokens)
         origins, labels = make_origins(
             [(excerpt.file, len(found.texts)) for excerpt, found in zip(batch.excerpts, parsed, strict=True)],
             [line for found in parsed for line in found.lines],
@@ -104,6 +105,7 @@ class BuildFolder:
             long_titles=sum(found.long_titles for found in parsed),
             files=dict(Counter(note for excerpt in batch.excerpts for note in excerpt.notes)),
             doubts=[doubt for excerpt in batch.excerpts for doubt in excerpt.doubts],
+            spelled_specials=dict(tokenizer.count_spelled_specials(texts)) if self.special_tokens == "text" else {},
         )
         arrays = tokens, sentences, documents, hash_documents(tokens, sentences[documents]), origins.ravel()
         return Fragment([array.view(np.uint8).data for array in arrays], labels, account, skips)

@@ -28,11 +28,14 @@ def build(
     inputs: Annotated[list[str], Argument(metavar="INPUT...", help="Files, folders, globs, URLs, or - for a pipe.")],
     output: Output,
     tokenizer: Annotated[
-        str | None, _option("NAME_OR_PATH", "A hub name, folder, tokenizer.json or vocab.txt.")
+        str | None, _option("NAME_OR_PATH", "A hub name, folder, tokenizer.json, vocab.txt or vocab.json.")
     ] = None,
     text_field: Annotated[str, _option("FIELD", "Where a record's text is; meta.body is a nested field.")] = "text",
     id_field: Annotated[str | None, _option("FIELD", "Keep this field as each document's id.")] = None,
     split: Annotated[str, _option("UNIT", "Where rows may be cut: sentence, paragraph, line or none.")] = "sentence",
+    special_tokens: Annotated[
+        str, _option("text|keep", "Text that spells a special token stays text, or becomes that token.")
+    ] = "text",
     skip_title: Annotated[bool, Option("--skip-title", help="Drop each document's first paragraph.")] = False,
     workers: Annotated[int | None, _option("N", "Processes.  [default: one a core]")] = None,
     format: Annotated[str | None, _option("NAME", f"{', '.join(FORMATS)}.  [default: told by content]")] = None,

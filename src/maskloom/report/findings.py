@@ -1,8 +1,18 @@
 """Statistics in words: the figures, and what looks wrong in them with the option that fixes it."""
 
+import json
 from collections.abc import Iterator
+from typing import Any
 
-from maskloom.report.statistics import Statistics
+from maskloom.report.statistics import LOW_RATE, MANY_WITHOUT_TARGETS, MUCH_PADDING, Statistics
+
+_ACROSS = "rows.kind=chunks rows.across_documents=true"
+_KEEP_ALL = {
+    "rows.tail": "rows.tail=pad rows.pack=true",
+    "rows.min_tokens": "rows.min_tokens=1 rows.pack=true",
+    "rows.kind": "rows.kind=sentences",
+}
+"""The option that drops tokens → what to set instead."""
 
 
 def summary(statistics: Statistics) -> Iterator[tuple[str, str]]:
@@ -55,8 +65,8 @@ def _data_findings(statistics: Statistics) -> Iterator[str]:
     data, unknown = statistics["data"], statistics["sample"]["unknown_share"]
     if (unknown or 0) > 0.01:
         yield (
-            f"{unknown:.1%} of tokens are unknown to the tokenizer, so that text is lost. Use a --tokenizer that "
-            "knows its language, or with --train-tokenizer."
+            f"{unknown:.1%} of tokens are unknown to the tokenizer, so that text is lost. Build with a --tokenizer "
+            "that knows its language, or with --train-tokenizer."
         )
     if data.get("duplicate_share", 0) > 0.01:
         yield f"{data['duplicate_share']:.1%} of documents are copies of others. Build with --dedupe."
@@ -67,21 +77,46 @@ def _data_findings(statistics: Statistics) -> Iterator[str]:
         )
 
 
+def _set(statistics: Statistics, row_options: str) -> str:
+    """Records are rows already, so these options apply only to a corpus."""
+    is_stored = statistics["data"]["kind"] == "records"
+    return f"{'Build a corpus from their text, and set' if is_stored else 'Set'} {row_options}"
+
+
+def _padding_remedy(statistics: Statistics) -> str | None:
+    sample, limit = statistics["sample"], statistics["sample"]["better_max_per_row"]
+    price = "makes no pairs" if statistics["pairs"] else "lets a sequence run on into the next document"
+    fill = f"{_ACROSS}, which fills rows but {price}"
+    if not sample["packed"]:
+        if (saves := sample["packing_saves"]) <= 0.15:
+            return None
+        options = "rows.pack=true" + f" rows.max_per_row={limit}" * bool(limit)
+        packing = f"{_set(statistics, options)}: the same text then takes {saves:.0%} fewer steps."
+        left = 1 - (1 - sample["padding_share"]) / (1 - saves)
+        return (
+            packing if limit or left <= MUCH_PADDING else f"{packing} {left:.0%} padding stays, unless you set {fill}."
+        )
+    if sample["padding_share"] <= MUCH_PADDING:
+        return None
+    if limit:
+        return f"Rows reach their limit of sequences. {_set(statistics, f'rows.max_per_row={limit}')}."
+    if sample["across_documents"]:
+        return "There is too little text to fill rows this long. Lower seq_len."
+    return f"These sequences don't fit together. {_set(statistics, fill)}."
+
+
 def _row_findings(statistics: Statistics) -> Iterator[str]:
     epoch, sample, pairs = statistics["epoch"] or {}, statistics["sample"], statistics["pairs"]
-    padding = f"{sample['padding_share']:.0%} of every batch is padding."
-    if sample["packed"] and sample["padding_share"] > 0.05:
-        yield f"{padding} Raise rows.max_per_row, or let rows.kind=chunks cut inside sentences."
-    elif sample["packing_saves"] > 0.15:
-        remedy = "Rebuild from text with" if statistics["data"]["kind"] == "records" else "Set"
-        yield f"{padding} {remedy} rows.pack=true: the same text then takes {sample['packing_saves']:.0%} fewer steps."
+    if remedy := _padding_remedy(statistics):
+        yield f"{sample['padding_share']:.0%} of every batch is padding. {remedy}"
     if epoch.get("dropped", 0) > 0.01 * epoch.get("used", 0):
-        share = epoch["dropped"] / (epoch["used"] + epoch["dropped"])
-        yield f"{share:.1%} of the tokens are never seen, because of {epoch['dropped_by']}. Relax it, and pack instead."
+        share, cause = epoch["dropped"] / (epoch["used"] + epoch["dropped"]), epoch["dropped_by"]
+        yield f"{share:.1%} of the tokens are never seen, because of {cause}. Set {_KEEP_ALL[cause.split('=')[0]]}."
     if epoch.get("rows_dropped_by_last", 0) > 0.05 * epoch.get("rows", 0):
+        size = epoch["rows"] // 20 // epoch["world_size"]
         yield (
             f"Each epoch leaves out {epoch['rows_dropped_by_last']:,} of its {epoch['rows']:,} rows, which don't fill "
-            "a batch. Set last=pad, or lower batch_size."
+            f"a batch. Set last=pad{f', or batch_size={size}' * bool(size)}."
         )
     if pairs and abs(pairs["label_1_share"] - 0.5) > 0.1 + 2 / pairs["count"] ** 0.5:
         yield (
@@ -96,14 +131,33 @@ def _target_findings(statistics: Statistics) -> Iterator[str]:
         return
     coverage, wanted = targets["word_coverage"], targets["wanted_rate"]
     if coverage is not None and coverage < 0.5:
-        yield f"objective.word_weights covers {coverage:.0%} of the text. Make a table that fits with --df FILE."
-    if wanted and targets["rate"] < 0.9 * wanted:
-        remedy = (
-            "Raise objective.max_predictions."
-            if targets["rows_at_cap_share"] > 0.05
-            else "Too few words fit or qualify."
+        yield (
+            f"objective.word_weights covers {coverage:.0%} of the text. Make a table that fits with "
+            "`maskloom stats CORPUS --df FILE`, and set objective.word_weights=FILE."
+        )
+    if wanted and targets["count"] and targets["rate"] < LOW_RATE * wanted:
+        remedy = _set_objective(targets["rate_remedy"]) or (
+            f"Sequences are so short that rounding their budgets loses the rest. {_set(statistics, _ACROSS)}."
         )
         yield f"The mask rate is {targets['rate']:.1%}, not the {wanted:.1%} asked for. {remedy}"
-    if targets["rows_without_share"] > 0.01:
-        remedy = "Mask them anew with objective.kind=mlm." if wanted is None else "Raise rows.min_tokens, or pack them."
+    if targets["rows_without_share"] > MANY_WITHOUT_TARGETS:
+        remedy = "Set objective.kind=mlm, which masks them anew."
+        if wanted is not None:
+            remedy = _set_objective(targets["rows_without_remedy"]) or (
+                "They hold only unknown or special tokens. Build without such documents, or with --train-tokenizer."
+            )
         yield f"{targets['rows_without_share']:.1%} of rows have no target, and teach nothing. {remedy}"
+
+
+def _set_objective(options: dict[str, Any] | None) -> str | None:
+    if not options:
+        return None
+    words = {key: value if isinstance(value, str) else json.dumps(value) for key, value in options.items()}
+    reasons = {
+        "max_predictions": "Rows reach their limit of targets. ",
+        "unit": "Words are too long for the budget, as in text without spaces. ",
+        "word_weights": "Too few words with a weight fit. ",
+        "count": "Short sequences often draw none. ",
+    }
+    settings = " ".join(f"objective.{key}={word}" for key, word in words.items())
+    return "".join(reasons.get(key, "") for key in options) + f"Set {settings}."

@@ -1,6 +1,8 @@
 """Statistics of data and a recipe, as plain values. They come from a sample, so they take seconds on any corpus."""
 
-from dataclasses import asdict, fields
+from collections.abc import Callable
+from dataclasses import asdict, fields, replace
+from itertools import combinations
 from typing import Any
 
 import numpy as np
@@ -16,12 +18,21 @@ from maskloom.objectives.objective import word_ids
 from maskloom.rows import Chunks, Pairs, Rows, Sentences
 from maskloom.rows.packing import pack
 from maskloom.stream.mix import Mix
+from maskloom.stream.row_maker import RowMaker
 from maskloom.tokenizer import Tokenizer
 
 SAMPLE_TOKENS = 1 << 21
 SAMPLE_BLOCKS = 32
 SAMPLE_HASHES = 1 << 22
 FREQUENCY_EDGES = (1, 2, 5, 20, 100, 1000, 10_000)
+
+MUCH_PADDING = 0.05
+LOW_RATE = 0.9
+"""Of the mask rate that was asked for."""
+MANY_WITHOUT_TARGETS = 0.01
+
+_UNCAPPED: dict[str, Any] = {"max_predictions": None}
+_UNWEIGHTED: dict[str, Any] = {"word_weights": None, "power": 1, "all_occurrences": False}
 
 Statistics = dict[str, Any]
 
@@ -41,7 +52,7 @@ def measure(loader: Loader) -> Statistics:
         "data": _data(loader),
         "recipe": {"seq_len": loader.seq_len, "rows": _name(loader.rows), "objective": _name(loader.objective)},
         "epoch": _epoch(loader),
-        "sample": {"rows": count, "unknown_share": unknown, **_rows(examples)},
+        "sample": {"rows": count, "unknown_share": unknown, **_rows(examples, loader.rows)},
         "targets": None if loader.shape.causal else _targets(loader, examples, ordinary),
         "pairs": {"count": len(pair_labels), "label_1_share": float(pair_labels.mean())} if len(pair_labels) else None,
     }
@@ -115,7 +126,12 @@ def _epoch(loader: Loader) -> Statistics | None:
         return None if loader.num_rows is None else {"rows": loader.num_rows}
     stride = loader.batch_size * loader.world_size
     left_out = loader.account.rows % stride if loader.last == "drop" else 0
-    return {**asdict(loader.account), "dropped_by": _dropper(loader.rows), "rows_dropped_by_last": left_out}
+    return {
+        **asdict(loader.account),
+        "dropped_by": _dropper(loader.rows),
+        "rows_dropped_by_last": left_out,
+        "world_size": loader.world_size,
+    }
 
 
 def _dropper(rows: Rows | None) -> str | None:
@@ -126,19 +142,41 @@ def _dropper(rows: Rows | None) -> str | None:
     return "rows.kind=pairs (lone tokens)" if isinstance(rows, Pairs) else None
 
 
-def _rows(examples: Examples) -> Statistics:
+def _rows(examples: Examples, rows: Rows | None) -> Statistics:
     shape, sizes = examples.shape, np.diff(examples.bounds).reshape(-1)
     sizes = sizes[sizes > 0]
-    per_row = shape.max_per_row if shape.packed else Rows.max_per_row
-    packed_rows = len(examples) if shape.packed else len(pack(sizes, shape.seq_len, per_row)[1]) - 1
+    per_row = shape.max_per_row if shape.packed else (rows or Rows).max_per_row
+    across = isinstance(rows, Chunks) and rows.across_documents  # such rows are never packed
+    packed_rows = len(examples) if shape.packed or across else _packed_rows(sizes, shape.seq_len, per_row)
     edges = np.unique(np.linspace(1, shape.seq_len + 1, 17).round().astype(np.int64))
     return {
         "packed": shape.packed,
         "padding_share": 1 - int(sizes.sum()) / examples.inputs.size,
         "packing_saves": 1 - packed_rows / len(examples),
+        "across_documents": across,
+        "better_max_per_row": None if across else _better_max_per_row(sizes, shape.seq_len, per_row),
         "sequence_lengths": _lengths(sizes, edges),
         "duplicate_row_share": 1 - len({row.tobytes() for row in examples.tokens}) / len(examples),
     }
+
+
+def _packed_rows(sizes: np.ndarray, seq_len: int, max_per_row: int) -> int:
+    return len(pack(sizes, seq_len, max_per_row)[1]) - 1
+
+
+def _better_max_per_row(sizes: np.ndarray, seq_len: int, max_per_row: int) -> int | None:
+    """A higher limit under which these sequences pack with little padding, if the limit is what keeps them from it."""
+
+    def is_tight(limit: int) -> bool:
+        return int(sizes.sum()) >= (1 - MUCH_PADDING) * seq_len * _packed_rows(sizes, seq_len, limit)
+
+    if not len(sizes) or is_tight(max_per_row) or not is_tight(seq_len):
+        return None
+    limit = 2 * max_per_row
+    # A corpus is packed block by block, and so less tightly than its sample: leave no doubt about the limit.
+    while _packed_rows(sizes, seq_len, limit) > _packed_rows(sizes, seq_len, seq_len):
+        limit *= 2
+    return limit
 
 
 def _targets(loader: Loader, examples: Examples, ordinary: np.ndarray) -> Statistics:
@@ -151,10 +189,20 @@ def _targets(loader: Loader, examples: Examples, ordinary: np.ndarray) -> Statis
         ids, uses = np.unique(shown[~kept], return_counts=True)
         masked = ~kept & (shown == (ids[uses.argmax()] if len(ids) else -1))
     rate = loader.objective.rate if isinstance(loader.objective, MLM) else None
+    wanted = float(rate(np.arange(len(examples))).mean()) if isinstance(rate, Ramp) else rate
+
+    def has_rate(chosen: np.ndarray) -> bool:
+        return _share(chosen, ordinary) >= LOW_RATE * (wanted or 0)
+
+    def has_targets(chosen: np.ndarray) -> bool:
+        return bool((~chosen.any(axis=1)).mean() <= MANY_WITHOUT_TARGETS)
+
     return {
         "count": len(shown),
         "rate": _share(targets, ordinary),
-        "wanted_rate": float(rate(np.arange(len(examples))).mean()) if isinstance(rate, Ramp) else rate,
+        "wanted_rate": wanted,
+        "rate_remedy": _remedy(loader, targets, has_rate, [_UNCAPPED, {"unit": "token"}, _UNWEIGHTED]),
+        "rows_without_remedy": _remedy(loader, targets, has_targets, [{"count": "exact"}, _UNWEIGHTED]),
         "mask_share": _share(masked, counts),
         "random_share": _share(~masked & ~kept, counts),
         "kept_share": _share(kept, counts),
@@ -164,6 +212,23 @@ def _targets(loader: Loader, examples: Examples, ordinary: np.ndarray) -> Statis
         "word_coverage": loader.word_coverage,
         "by_word_frequency": None if tokenizer is None else _by_frequency(examples, targets, tokenizer),
     }
+
+
+def _remedy(
+    loader: Loader, targets: np.ndarray, is_sound: Callable[[np.ndarray], bool], changes: list[dict[str, Any]]
+) -> dict[str, Any] | None:
+    """The fewest `changes` to the objective that make unsound targets sound, found by masking the sample with them."""
+    objective = loader.objective
+    if not isinstance(objective, MLM) or is_sound(targets):
+        return None
+    new = [{key: value for key, value in change.items() if getattr(objective, key) != value} for change in changes]
+    for count in range(1, len(changes) + 1):
+        for some in combinations(filter(None, new), count):
+            options = {key: value for change in some for key, value in change.items()}
+            maker = RowMaker(loader.data, replace(loader.recipe, objective=replace(objective, **options)))
+            if is_sound(maker.at(np.arange(len(targets))).labels != IGNORE):
+                return options
+    return None
 
 
 def _by_frequency(examples: Examples, targets: np.ndarray, tokenizer: Tokenizer) -> list[Statistics]:

@@ -8,6 +8,7 @@ from maskloom.corpus.corpus import Corpus
 from maskloom.errors import DataError, OptionError
 from maskloom.examples import IGNORE, Examples
 from maskloom.formats.records import Records
+from maskloom.objectives.masking.mlm import MLM, warn_if_unframed
 from maskloom.recipe import Recipe
 from maskloom.stream.mix import Mix, MixStream
 from maskloom.stream.stream import CorpusStream, RecordStream, Selection, Source, Stream
@@ -25,6 +26,13 @@ class RowMaker:
         self._check, self.shape, self.is_slow = recipe.check, stream.shape, False
         self.word_coverage: float | None = None
         self._labeller = None if recipe.objective is None else recipe.objective.labeller(stream.tokenizer, stream.shape)
+        if (
+            isinstance(recipe.objective, MLM)
+            and stream.tokenizer
+            and recipe.rows
+            and getattr(recipe.rows, "frame", True)
+        ):
+            warn_if_unframed(stream.tokenizer)
         if self._labeller is not None:
             self.shape, self.is_slow = self._labeller.shape, self._labeller.is_slow
             sample = np.arange(max(1, COVERAGE_TOKENS // self.shape.seq_len))

@@ -11,9 +11,7 @@ import msgspec
 
 from maskloom.errors import InputError, OptionError
 from maskloom.tokenizer.loading import TokenizerFiles
-from maskloom.tokenizer.vocabulary import Vocabulary, added_token
-
-_MARKER = re.compile(r"\[\S+\]|<\S+>")
+from maskloom.tokenizer.vocabulary import MARKER, Vocabulary, added_token
 
 
 def identify(files: TokenizerFiles, given: dict[str, Any]) -> tuple[str, dict[str, Any]]:
@@ -40,7 +38,7 @@ def identify(files: TokenizerFiles, given: dict[str, Any]) -> tuple[str, dict[st
         roles["sep"] = template.suffix[0] if sep is None else sep
 
     # Padding is told by place, never by id, so any token can serve and still be ordinary in text.
-    markers = {id for id in roles.values() if id is not None and _MARKER.fullmatch(vocabulary.pieces[id])}
+    markers = {id for id in roles.values() if id is not None and MARKER.fullmatch(vocabulary.pieces[id])}
     in_roles = {id for role, id in roles.items() if id is not None and role != "pad"}
     special_ids = vocabulary.marked_special | template.ids | in_roles | markers
     definition["added_tokens"] += [added_token(vocabulary.pieces[id], id) for id in markers - vocabulary.added]

@@ -4,17 +4,21 @@ import codecs
 import json
 import os
 import re
+import tempfile
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from maskloom.errors import InputError, OptionError
-from maskloom.tokenizer.vocab_file import wordpiece_definition
+from maskloom.tokenizer.merges_file import bpe_definition
+from maskloom.tokenizer.vocab_file import ANOTHER_TOKENIZER, ASK_TRANSFORMERS, Beside, has_twin, vocab_definition
 
 Find = Callable[[str], Path | None]
 
 CONFIGS = ("tokenizer_config.json", "special_tokens_map.json", "config.json")
-_ACCEPTED = "a hub name, a folder, a tokenizer.json, a vocab.txt or a fast tokenizer object"
+_ACCEPTED = (
+    "a hub name, a folder, a tokenizer.json, a vocab.txt, a vocab.json with its merges.txt, or a tokenizer object"
+)
 
 
 class TokenizerFiles(NamedTuple):
@@ -48,11 +52,11 @@ def _finder(folder: Path) -> Find:
 
 
 def _read_folder(name: str, find: Find) -> TokenizerFiles:
-    path = find("tokenizer.json") or find("vocab.txt")
+    path = find("tokenizer.json") or find("vocab.txt") or find("vocab.json")
     if path is None:
         raise InputError(
-            f"tokenizer {name!r}: found neither tokenizer.json nor vocab.txt there. Check the name, or load it with "
-            "transformers.AutoTokenizer and pass that object."
+            f"tokenizer {name!r}: found neither tokenizer.json nor vocab.txt there, nor vocab.json. Check the name. "
+            f"{ASK_TRANSFORMERS}"
         )
     return _read_file(name, path, find)
 
@@ -81,21 +85,60 @@ def _read_text(path: Path) -> str:
 
 
 def _read_file(name: str, path: Path, find: Find) -> TokenizerFiles:
+    if path.name.endswith("merges.txt"):
+        path = _partner(path, "merges.txt", "vocab.json", find)
     text = _read_text(path)
     configs = [_read_config(find, file) for file in CONFIGS]
+    if path.name.endswith("vocab.json") and not re.search(r'"model"\s*:\s*\{', text):
+        return TokenizerFiles(name, json.dumps(_read_bpe(path, text, configs, find)), configs)
     if path.suffix.lower() == ".json" or re.match(r'\s*\{\s*"\w+"\s*:', text):
         return TokenizerFiles(name, text, configs)
-    definition = wordpiece_definition(path, text, configs, _read_config(find, "added_tokens.json"))
+    definition = vocab_definition(name, path, text, Beside(configs, _read_config(find, "added_tokens.json")))
     return TokenizerFiles(name, json.dumps(definition), configs, bare=True)
 
 
+def _partner(path: Path, ending: str, other_ending: str, find: Find) -> Path:
+    """The two files of a BPE tokenizer may share a prefix, as gpt2-vocab.json and gpt2-merges.txt do."""
+    other = path.name.removesuffix(ending) + other_ending
+    if found := find(other):
+        return found
+    raise InputError(f"{path}: is half of a BPE tokenizer. Put its {other} beside it, or give a tokenizer.json.")
+
+
+def _read_bpe(path: Path, text: str, configs: list[dict[str, Any]], find: Find) -> dict[str, Any]:
+    merges = _partner(path, "vocab.json", "merges.txt", find)
+    try:
+        vocab = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path}: not valid JSON ({error}). Save or copy it again.") from None
+    beside = Beside(configs, _read_config(find, "added_tokens.json"))
+    return bpe_definition(path, vocab, merges, _read_text(merges), beside)
+
+
 def _read_live(source: Any) -> TokenizerFiles:
+    name = getattr(source, "name_or_path", "") or type(source).__name__
+    if getattr(source, "is_fast", None) is False:
+        return _read_python_only(name, source)
     backend = getattr(source, "backend_tokenizer", source)
     if not callable(getattr(backend, "to_str", None)):
         raise OptionError(f"tokenizer: can't use an object of type {type(source).__name__}. Give {_ACCEPTED}.")
-    name = getattr(source, "name_or_path", "") or type(source).__name__
     try:
         text = backend.to_str()
     except Exception as error:
         raise InputError(f"tokenizer {name!r} can't be saved ({error}). Remove its parts written in Python.") from None
     return TokenizerFiles(name, text, [dict(getattr(source, "special_tokens_map", {}))])
+
+
+def _read_python_only(name: str, source: Any) -> TokenizerFiles:
+    """Only transformers' own classes: another's code may do anything to the text."""
+    kind = type(source)
+    if not (kind.__module__.startswith("transformers.") and has_twin(kind.__name__)):
+        raise InputError(
+            f"tokenizer {name!r}: a {kind.__name__} exists only as Python code, which maskloom can't run. "
+            f"{ANOTHER_TOKENIZER}"
+        )
+    if getattr(source, "do_basic_tokenize", True) is False:
+        raise InputError(f"tokenizer {name!r}: do_basic_tokenize=False exists only as Python code. {ANOTHER_TOKENIZER}")
+    with tempfile.TemporaryDirectory() as folder:
+        source.save_pretrained(folder)
+        return _read_folder(name, _finder(Path(folder)))

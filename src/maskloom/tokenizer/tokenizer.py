@@ -2,6 +2,8 @@
 
 import codecs
 import os
+import re
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from functools import cached_property
 from pathlib import Path
@@ -10,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 import numpy as np
 
-from maskloom.errors import DataError, InputError, OptionError
+from maskloom.errors import DataError, InputError, OptionError, check_choice
 from maskloom.tokenizer.engines.engine import Encoded
 from maskloom.tokenizer.identity import Template, digest_of, identify
 from maskloom.tokenizer.loading import TokenizerFiles, read_tokenizer
@@ -22,12 +24,22 @@ if TYPE_CHECKING:
 
 Ids = Sequence[int] | np.ndarray
 
+SPECIAL_TOKENS = ("text", "keep")
+"""What text that spells a special token becomes: the pieces of that text, or that token."""
+
+
+class _AddedTokens(msgspec.Struct):
+    """Of a tokenizer.json. Decoding only these skips the vocabulary."""
+
+    added_tokens: list[dict[str, Any]]
+
 
 class Tokenizer:
     """A tokenizer, the roles of its special tokens, and how it frames a sequence.
 
-    `source` is a hub name, a folder, a tokenizer.json, a vocab.txt, or a tokenizer of `transformers`, `tokenizers` or
-    maskloom, which is left unchanged. The other arguments give a role to a token of the vocabulary, by text or by id.
+    `source` is a hub name, a folder, a tokenizer.json, a vocab.txt, a vocab.json, or a tokenizer of `transformers`,
+    `tokenizers` or maskloom, which is left unchanged.
+    The other arguments give a role to a token of the vocabulary, by text or by id.
     """
 
     def __init__(
@@ -151,9 +163,20 @@ class Tokenizer:
         """The ids of `text`, unframed. Text that spells a special token stays text."""
         return self.encode_documents([text], "none").tokens
 
-    def encode_documents(self, texts: Sequence[str], split: str) -> Encoded:
+    def encode_documents(self, texts: Sequence[str], split: str, *, special_tokens: str = "text") -> Encoded:
         """Each text's ids, and where its sentences, paragraphs or lines start. The ids don't depend on `split`."""
-        return self._encoder.encode(texts, split)
+        check_choice("special_tokens", special_tokens, SPECIAL_TOKENS)
+        return (self._keeping_encoder if special_tokens == "keep" else self._encoder).encode(texts, split)
+
+    def count_spelled_specials(self, texts: Sequence[str]) -> Counter[str]:
+        """How often `texts` spell each special token."""
+        counts: Counter[str] = Counter()
+        for first, longest, pattern in self._special_patterns:
+            # Searching for one character is some ten times faster than any pattern, and most text has none.
+            for text in [text for text in texts if first in text]:
+                if found := pattern.findall(text, text.find(first), text.rfind(first) + longest):
+                    counts.update(found)
+        return counts
 
     def decode(self, ids: Ids) -> str:
         """The text of `ids`, special tokens included."""
@@ -204,7 +227,21 @@ class Tokenizer:
     def _encoder(self) -> "Encoder":
         from maskloom.tokenizer.engines.encoder import Encoder
 
-        return Encoder(self.json, self.vocab_size)
+        return Encoder(self.json, self.vocab_size, keeps_specials=False)
+
+    @cached_property
+    def _keeping_encoder(self) -> "Encoder":
+        from maskloom.tokenizer.engines.encoder import Encoder
+
+        return Encoder(self.json, self.vocab_size, keeps_specials=True)
+
+    @cached_property
+    def _special_patterns(self) -> list[tuple[str, int, re.Pattern[str]]]:
+        """For each character that starts special tokens: it, the length of the longest, and a pattern for them."""
+        added = msgspec.json.decode(self.json, type=_AddedTokens).added_tokens
+        specials = sorted((token["content"] for token in added if token["special"]), key=len, reverse=True)
+        groups = [[token for token in specials if token[0] == first] for first in {token[0] for token in specials}]
+        return [(group[0][0], len(group[0]), re.compile("|".join(map(re.escape, group)))) for group in groups]
 
     @cached_property
     def _decoder(self) -> Any:

@@ -1,63 +1,183 @@
-"""A WordPiece tokenizer from BERT's vocab.txt."""
+"""A tokenizer from a vocab.txt, which has a token on each line: BERT's WordPiece, or ESM's plain vocabulary."""
 
 import re
+import unicodedata
+import warnings
 from pathlib import Path
 from typing import Any
 
-from maskloom.errors import InputError
-from maskloom.tokenizer.vocabulary import added_token
+from maskloom.errors import DataWarning, InputError
+from maskloom.tokenizer.vocabulary import MARKER, added_token
 
 SPECIALS = ("[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]")
 
-_LIKE_BERT = re.compile(r"\w*(Bert|Electra|Encoder|Reader|LayoutLM|Lxmert)Tokenizer(Fast)?")
+ANOTHER_TOKENIZER = "Choose another tokenizer, or learn one from your text with --train-tokenizer."
+ASK_TRANSFORMERS = (
+    "Load it with transformers.AutoTokenizer, and pass that object if its `is_fast` is true. "
+    f"If not, it exists only as Python code, which maskloom can't run. {ANOTHER_TOKENIZER}"
+)
+
+_LIKE_BERT = re.compile(r"\w*(Bert|Electra|Encoder|Reader|LayoutLM|Lxmert)Tokenizer(Fast|Legacy)?")
+_ESM, _JAPANESE = "EsmTokenizer", "BertJapaneseTokenizer"
+_CHINESE_WORD = re.compile("[\u4e00-\u9fff]{2}")
 
 
-def wordpiece_definition(path: Path, text: str, configs: list[dict[str, Any]], added: dict[str, Any]) -> dict[str, Any]:
-    """The tokenizer.json of a file with a token on each line. `added` holds what added_tokens.json does."""
+class Beside:
+    """What the files beside a vocabulary say: `configs`, the most trusted first, and added_tokens.json."""
+
+    def __init__(self, configs: list[dict[str, Any]], added: dict[str, Any]) -> None:
+        self.configs, self._added = configs, added
+        self.settings = {key: value for config in configs[::-1] for key, value in config.items() if value is not None}
+        self.tokenizer_class = str(self.settings.get("tokenizer_class", ""))
+
+    def token(self, role: str, default: str) -> Any:
+        token = self.settings.get(f"{role}_token", default)
+        return token.get("content") if isinstance(token, dict) else token
+
+    def added_tokens(self, path: Path) -> dict[int, dict[str, Any]]:
+        listed = self.settings.get("added_tokens_decoder", {})
+        try:
+            added = {int(id): added_token(token, int(id), special=False) for token, id in self._added.items()}
+            return added | {
+                int(id): added_token(token["content"], int(id), token.get("special", False))
+                for id, token in listed.items()
+            }
+        except (AttributeError, KeyError, TypeError, ValueError):
+            raise InputError(
+                f"{path}: the added tokens listed beside it are malformed. Save the tokenizer again."
+            ) from None
+
+
+def has_twin(tokenizer_class: str) -> bool:
+    """Whether the vocab.txt that this class of transformers saves can be read here."""
+    return tokenizer_class in (_ESM, _JAPANESE) or bool(_LIKE_BERT.fullmatch(tokenizer_class))
+
+
+def vocab_definition(name: str, path: Path, text: str, beside: Beside) -> dict[str, Any]:
+    """The tokenizer.json of a file with a token on each line."""
     # Not `splitlines`: U+2028 and U+0085 are tokens in some vocabularies.
     lines = text.split("\n" if "\n" in text else "\r")
     pieces = [line.rstrip("\r\t ") for line in lines]
     # Of a repeated line the last counts, as in Google's code.
     ids = {piece: id for id, piece in enumerate(pieces) if piece}
     vocab = {piece: ids[piece] for piece in sorted(ids, key=ids.__getitem__)}
-    settings = {key: value for config in reversed(configs) for key, value in config.items() if value is not None}
-    unk = settings.get("unk_token", "[UNK]")
-    unk = unk.get("content") if isinstance(unk, dict) else unk
-    unk = next((name for name in (unk, "[UNK]", "<unk>") if isinstance(name, str) and name in vocab), None)
+    kind = beside.tokenizer_class or _likely_class(vocab, beside.settings)
+    if not has_twin(kind) or beside.settings.get("do_basic_tokenize") is False:
+        raise InputError(f"tokenizer {name!r}: its {kind} splits words otherwise than BERT does. {ASK_TRANSFORMERS}")
+    names = (beside.token("unk", "[UNK]"), "[UNK]", "<unk>")
+    unk = next((piece for piece in names if isinstance(piece, str) and piece in vocab), None)
     if unk is None:
         raise InputError(
             f"{path}: no line reads [UNK], so this is not a WordPiece vocabulary, which has one token on each line. "
             "Give a vocab.txt or a tokenizer.json."
         )
-    kind = str(settings.get("tokenizer_class", "BertTokenizer"))
-    if not _LIKE_BERT.fullmatch(kind) or settings.get("do_basic_tokenize") is False:
-        raise InputError(
-            f"{path}: the config beside it asks for a {kind} that splits words otherwise than BERT does. "
-            "Give a tokenizer.json, or the fast tokenizer that transformers loads."
-        )
-    found = definition(
-        vocab,
-        unk,
-        lowercase=settings.get("do_lower_case", not _is_cased(vocab)),
-        strip_accents=settings.get("strip_accents"),
-        split_chinese=settings.get("tokenize_chinese_chars", True),
-    )
-    listed = settings.get("added_tokens_decoder", {})
-    try:
-        more = {int(id): added_token(token, int(id), special=False) for token, id in added.items()}
-        more |= {int(id): added_token(t["content"], int(id), t.get("special", False)) for id, t in listed.items()}
-    except (AttributeError, KeyError, TypeError, ValueError):
-        raise InputError(
-            f"{path}: the added tokens listed beside it are malformed. Save the tokenizer again."
-        ) from None
-    more |= {token["id"]: token for token in found["added_tokens"]}
-    return found | {"added_tokens": [more[id] for id in sorted(more)]}
+    define = {_ESM: _like_esm, _JAPANESE: _like_japanese}.get(kind, _like_bert)
+    found = define(name, vocab, unk, beside)
+    added = beside.added_tokens(path) | {token["id"]: token for token in found["added_tokens"]}
+    return found | {"added_tokens": [added[id] for id in sorted(added)]}
+
+
+def _likely_class(vocab: dict[str, int], settings: dict[str, Any]) -> str:
+    letters = all(len(piece) == 1 or MARKER.fullmatch(piece) for piece in vocab)
+    if settings.get("model_type") == "esm" or (letters and {"<cls>", "<eos>", "<unk>"} <= vocab.keys()):
+        return _ESM
+    return _JAPANESE if "word_tokenizer_type" in settings else "BertTokenizer"
+
+
+def _like_bert(name: str, vocab: dict[str, int], unk: str, beside: Beside) -> dict[str, Any]:
+    settings = beside.settings
+    lowercase, strip_accents = settings.get("do_lower_case", not _is_cased(vocab)), settings.get("strip_accents")
+    if lowercase and strip_accents is None and (marked := _marked(vocab)):
+        # A config's do_lower_case means to transformers that marks go too, and the model was trained so.
+        if "do_lower_case" not in settings and _was_made_with_marks(vocab, marked):
+            strip_accents = False
+        else:
+            _warn(
+                f"tokenizer {name!r}: accents and other marks are stripped from text, so {len(marked):,} of its "
+                f'tokens, such as {marked[0]!r}, never occur. To keep marks, set "strip_accents": false in a '
+                "tokenizer_config.json beside the vocab.txt; true there ends this warning."
+            )
+    if "tokenize_chinese_chars" not in settings:
+        words = [piece for piece in vocab if _CHINESE_WORD.search(piece)]
+        if len(words) > len(vocab) // 100:
+            _warn(
+                f"tokenizer {name!r}: BERT makes a word of each Chinese character, so {len(words):,} of its tokens, "
+                f"such as {words[0]!r}, never occur. If your text has spaces between its words, set "
+                '"tokenize_chinese_chars": false in a tokenizer_config.json beside the vocab.txt.'
+            )
+    split_chinese = settings.get("tokenize_chinese_chars", True)
+    return definition(vocab, unk, lowercase=lowercase, strip_accents=strip_accents, split_chinese=split_chinese)
 
 
 def _is_cased(vocab: dict[str, int]) -> bool:
     """Uncased vocabularies have capitals too, in markers such as [CLS] and <S> and in a few stray symbols."""
     words = [piece for piece in vocab if not re.fullmatch(r"\[.+\]|<.+>", piece)]
     return sum(word != word.lower() for word in words) > len(words) // 200
+
+
+def _marked(vocab: dict[str, int]) -> list[str]:
+    """The tokens that stripping accents would change. It also takes Hangul apart, and leaves spacing marks alone."""
+    from tokenizers.normalizers import BertNormalizer
+
+    strip = BertNormalizer(clean_text=False, handle_chinese_chars=False, strip_accents=True, lowercase=False)
+    return [piece for piece in vocab if not piece.isascii() and strip.normalize_str(piece) != piece]
+
+
+def _was_made_with_marks(vocab: dict[str, int], marked: list[str]) -> bool:
+    """A trainer gives each letter that it met a token. Strays are words or lone marks that someone added later."""
+    alone = [piece.removeprefix("##") for piece in marked]
+    letters = any(len(piece) == 1 and unicodedata.category(piece)[0] == "L" for piece in alone)
+    return letters or len(marked) > len(vocab) // 500
+
+
+def _like_japanese(name: str, vocab: dict[str, int], unk: str, beside: Beside) -> dict[str, Any]:
+    settings = beside.settings
+    if settings.get("subword_tokenizer_type", "wordpiece") != "wordpiece" or not settings.get("do_subword_tokenize", 1):
+        raise InputError(f"tokenizer {name!r}: its {_JAPANESE} exists only as Python code. {ANOTHER_TOKENIZER}")
+    lowercase = settings.get("do_lower_case", False)
+    found = definition(vocab, unk, lowercase=lowercase, strip_accents=None, split_chinese=False)
+    if not settings.get("do_word_tokenize", True):
+        return found | {"normalizer": None, "pre_tokenizer": {"type": "WhitespaceSplit"}}
+    if (splitter := settings.get("word_tokenizer_type", "basic")) != "basic":
+        raise InputError(
+            f"tokenizer {name!r}: finds words with {splitter}, which maskloom can't run. Put spaces between the words "
+            'of your text first, with " ".join(tokenizer.word_tokenizer.tokenize(text)) of the transformers '
+            "tokenizer. Then build with AutoTokenizer.from_pretrained(name, do_word_tokenize=False)."
+        )
+    return found | {"normalizer": {"type": "Sequence", "normalizers": [{"type": "NFC"}, found["normalizer"]]}}
+
+
+def _like_esm(name: str, vocab: dict[str, int], unk: str, beside: Beside) -> dict[str, Any]:
+    """The longest token at each place. A run that no token fits is one unknown token."""
+    # Models of DNA use this class with an eos_token of null.
+    has_end = next((config["eos_token"] for config in beside.configs if "eos_token" in config), True) is not None
+    ends = [beside.token("cls", "<cls>"), *[beside.token("eos", "<eos>")] * has_end]
+    if missing := [piece for piece in ends if not isinstance(piece, str) or piece not in vocab]:
+        raise InputError(f"tokenizer {name!r}: no line of its vocab.txt reads {missing[0]!r}. Save it again.")
+    cls, *end = ({"SpecialToken": {"id": piece, "type_id": 0}} for piece in ends)
+    first, second = ({"Sequence": {"id": id, "type_id": 0}} for id in "AB")
+    specials = [piece for piece in vocab if MARKER.fullmatch(piece) or piece in (unk, *ends)]
+    plain = sorted(vocab.keys() - specials, key=lambda piece: (-len(piece), piece))
+    pattern = {"Regex": "|".join(map(re.escape, plain))}
+    split = {"type": "Split", "pattern": pattern, "behavior": "Isolated", "invert": False}
+    return {
+        "version": "1.0",
+        "added_tokens": [added_token(piece, vocab[piece]) for piece in specials],
+        "normalizer": None,
+        "pre_tokenizer": {"type": "Sequence", "pretokenizers": [{"type": "WhitespaceSplit"}, split]},
+        "post_processor": {
+            "type": "TemplateProcessing",
+            "single": [cls, first, *end],
+            "pair": [cls, first, *end, second, *end],
+            "special_tokens": {piece: {"id": piece, "ids": [vocab[piece]], "tokens": [piece]} for piece in ends},
+        },
+        "decoder": None,
+        "model": {"type": "WordLevel", "vocab": vocab, "unk_token": unk},
+    }
+
+
+def _warn(message: str) -> None:
+    warnings.warn(message, DataWarning, stacklevel=2)
 
 
 def definition(

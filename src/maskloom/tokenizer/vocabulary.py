@@ -11,6 +11,9 @@ _UNPRINTABLE = [byte for byte in range(256) if byte not in _PRINTABLE]
 BYTE_OF_LETTER = {byte: byte for byte in _PRINTABLE} | {256 + place: byte for place, byte in enumerate(_UNPRINTABLE)}
 """Byte-level vocabularies spell each byte as one printable letter."""
 
+MARKER = re.compile(r"\[\S+\]|<\S+>")
+"""How special tokens are spelled."""
+
 _FALLBACK_BYTE = re.compile(r"<0x[0-9A-F]{2}>")
 
 

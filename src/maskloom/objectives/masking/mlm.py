@@ -2,12 +2,13 @@
 
 import math
 import os
+import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from maskloom.errors import OptionError, check_choice, check_flag, check_int, check_number
+from maskloom.errors import DataWarning, OptionError, check_choice, check_flag, check_int, check_number
 from maskloom.examples import Examples, RowShape
 from maskloom.kernels.jit import kernel
 from maskloom.kernels.words import OrdinaryIds
@@ -91,6 +92,24 @@ class MLM(Objective):
 
     def labeller(self, tokenizer: Tokenizer | None, shape: RowShape) -> Labeller:
         return _MaskLabeller(self, needed_tokenizer(tokenizer), shape)
+
+
+def warn_if_unframed(tokenizer: Tokenizer) -> None:
+    """For rows that ask for framing. A tokenizer that `tokenizers` has trained has no template until given one."""
+    if tokenizer.template.ids:
+        return
+    specials = tokenizer.pieces(sorted(tokenizer.special_ids))
+    roles = [tokenizer.pieces([id])[0] for id in (tokenizer.cls_id, tokenizer.sep_id) if id is not None]
+    for ends in (roles, ["[CLS]", "[SEP]"], ["<s>", "</s>"], ["<cls>", "<eos>"]):
+        if len(ends) == 2 and set(ends) <= set(specials):
+            warnings.warn(
+                f"masked rows get no {ends[0]} and {ends[1]}: the tokenizer has these tokens, but no template that "
+                f"adds them. Pass tokenizer=ml.Tokenizer(source, cls={ends[0]!r}, sep={ends[1]!r}) to ml.build or "
+                "ml.open. To go without them, use rows=ml.Chunks(frame=False).",
+                DataWarning,
+                stacklevel=4,
+            )
+            return
 
 
 class _MaskLabeller(Labeller):

@@ -5,6 +5,7 @@ import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from itertools import islice
+from typing import Any
 
 import msgspec
 import numpy as np
@@ -15,6 +16,7 @@ from maskloom.text.sentences import SPLITS, find_starts
 from maskloom.tokenizer.engines.byte_engine import ByteEngine, works_by_byte
 from maskloom.tokenizer.engines.engine import Encoded, EngineOutput, offsets_of
 from maskloom.tokenizer.engines.reference import Reference
+from maskloom.tokenizer.engines.special_engine import SpecialEngine, works_between_specials
 from maskloom.tokenizer.engines.word_engine import WordEngine, works_by_word
 
 BATCH_BYTES = 1 << 19
@@ -22,17 +24,28 @@ BATCH_BYTES = 1 << 19
 
 
 class Encoder:
-    def __init__(self, json: str, vocab_size: int) -> None:
+    def __init__(self, json: str, vocab_size: int, keeps_specials: bool) -> None:
         self._dtype: type[np.unsignedinteger] = np.uint16 if vocab_size <= 65536 else np.uint32
         self._lock = threading.Lock()
-        self._reference = Reference(json)
-        self.engine: Reference | WordEngine | ByteEngine = self._reference
+        self._reference = Reference(json, matches=keeps_specials, looks_up=keeps_specials)
+        self.engine: Reference | WordEngine | ByteEngine | SpecialEngine = self._reference
         definition = msgspec.json.decode(json)
+        if not keeps_specials:
+            self.engine = self._fast_engine(definition, self._reference, vocab_size) or self._reference
+        elif works_between_specials(definition):
+            between = self._fast_engine(definition, Reference(json, looks_up=True), vocab_size)
+            self.engine = SpecialEngine(definition, between) if between else self._reference
+        self._drops_spaces = works_by_word(definition)
+
+    def _fast_engine(
+        self, definition: dict[str, Any], reference: Reference, vocab_size: int
+    ) -> WordEngine | ByteEngine | None:
         if works_by_word(definition):
-            self.engine = WordEngine(definition, self._reference, self._dtype)
-        elif works_by_byte(definition):
+            return WordEngine(definition, reference, self._dtype)
+        if works_by_byte(definition):
             with suppress(Exception):
-                self.engine = ByteEngine(definition, self._reference, vocab_size)
+                return ByteEngine(definition, reference, vocab_size)
+        return None
 
     def encode(self, texts: Sequence[str], split: str) -> Encoded:
         check_choice("split", split, SPLITS)
@@ -56,7 +69,7 @@ class Encoder:
 
     def _encode_long(self, data: bytes, split: str) -> EngineOutput:
         ids, marks, total, done = [], [], 0, 0
-        for begin, end in sections(data, self._reference.ids, isinstance(self.engine, WordEngine)):
+        for begin, end in sections(data, self._reference.ids, self._drops_spaces):
             low, high = surroundings(data, begin, end)
             # Stands for all that came before, lest whitespace here be taken for the start of the text.
             earlier = b"-" if low else b""

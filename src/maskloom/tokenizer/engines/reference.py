@@ -13,23 +13,27 @@ from maskloom.tokenizer.engines.engine import EngineOutput, offsets_of
 
 
 class Reference:
-    """Handles any tokenizer, at about 1 MB a second and with 100 bytes of memory for each byte of a text."""
+    """Handles any tokenizer, at about 1 MB a second and with 100 bytes of memory for each byte of a text.
 
-    def __init__(self, json: str) -> None:
-        self.json = json
+    The library has two ways to a special token. With `matches`, it searches the text for them first. With `looks_up`,
+    its model may find one in the vocabulary, as Unigram does. With neither, text that spells one stays text.
+    """
+
+    def __init__(self, json: str, *, matches: bool = False, looks_up: bool = False) -> None:
+        self.json, self._matches, self._looks_up = json, matches, looks_up
         self._remembered = lru_cache(1 << 18)(self.ids)
 
     @cached_property
     def library(self) -> Any:
-        """A `tokenizers.Tokenizer` that adds no framing, and for which text that spells a special token is text."""
+        """A `tokenizers.Tokenizer` that adds no framing."""
         import tokenizers
 
         definition = msgspec.json.decode(self.json)
         definition["post_processor"] = None
-        if definition["model"]["type"] != "BPE":
+        if definition["model"]["type"] != "BPE" and not self._looks_up:
             _rename_specials(definition)
         library = tokenizers.Tokenizer.from_str(msgspec.json.encode(definition).decode())
-        library.encode_special_tokens = True
+        library.encode_special_tokens = not self._matches
         return library
 
     def ids(self, part: bytes) -> list[int]:

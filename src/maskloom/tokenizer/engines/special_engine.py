@@ -1,0 +1,77 @@
+"""The engine that keeps special tokens: it finds them in the text, and a fast engine encodes what lies between."""
+
+import re
+from typing import Any
+
+import numpy as np
+
+from maskloom.text.joined_texts import JoinedTexts
+from maskloom.tokenizer.engines.byte_engine import ByteEngine
+from maskloom.tokenizer.engines.engine import EngineOutput, offsets_of
+from maskloom.tokenizer.engines.word_engine import WordEngine
+from maskloom.tokenizer.vocabulary import steps
+
+_BRACKETED = re.compile(r"<[^\s<>\[\]]+>|\[[^\s<>\[\]]+\]")
+"""No two tokens of this form can overlap in a text."""
+_WHITESPACE = "\t\n\v\f\r \x85\xa0\u1680\u2028\u2029\u202f\u205f\u3000" + "".join(map(chr, range(0x2000, 0x200B)))
+"""Unicode's, which the library strips. Python's has four control characters more."""
+
+
+def works_between_specials(definition: dict[str, Any]) -> bool:
+    """Whether the library finds a special token just where the text spells one, whatever else was added."""
+    specials = [token for token in definition["added_tokens"] if token["special"]]
+    ordinary = [token for token in definition["added_tokens"] if not token["special"]]
+    spelled = "\0".join(token["content"] for token in specials)
+    # The library takes the other added tokens out of the text first, and then those that are `normalized`.
+    are_first = not any(token["normalized"] for token in specials)
+
+    def is_apart(token: dict[str, Any]) -> bool:
+        text = token["content"]
+        return (are_first and token["normalized"]) or bool(
+            _BRACKETED.fullmatch(text) or not (re.search(r"[\s<>\[\]]", text) or text in spelled)
+        )
+
+    return (
+        bool(specials)
+        and all(_BRACKETED.fullmatch(token["content"]) for token in specials)
+        and not any(token["single_word"] for token in definition["added_tokens"])
+        and (are_first or not steps(definition["normalizer"]))
+        and all(map(is_apart, ordinary))
+    )
+
+
+class SpecialEngine:
+    def __init__(self, definition: dict[str, Any], between: WordEngine | ByteEngine) -> None:
+        self._between = between
+        self._specials = {token["content"].encode(): token for token in definition["added_tokens"] if token["special"]}
+        self._pattern = re.compile(b"|".join(map(re.escape, self._specials)))
+
+    def encode(self, texts: JoinedTexts, marks: np.ndarray) -> EngineOutput:
+        matches = list(self._pattern.finditer(texts.data))
+        if not matches:
+            return self._between.encode(texts, marks)
+        tokens = [self._specials[match[0]] for match in matches]
+        starts, stops = np.array([match.span() for match in matches]).T
+        # A stretch runs from the start of a text or the end of a special token to the next of either.
+        begins, ends = np.sort(np.append(texts.begins, stops)), np.sort(np.append(texts.ends, starts))
+        before: np.ndarray = ends.searchsorted(np.asarray(starts))
+        for token, left in zip(tokens, before.tolist(), strict=True):
+            if token["lstrip"]:
+                kept = texts.data[begins[left] : ends[left]].decode().rstrip(_WHITESPACE)
+                ends[left] = begins[left] + len(kept.encode())
+            if token["rstrip"]:
+                kept = texts.data[begins[left + 1] : ends[left + 1]].decode().lstrip(_WHITESPACE)
+                begins[left + 1] = ends[left + 1] - len(kept.encode())
+        stretches = JoinedTexts([texts.data[a:b] for a, b in zip(begins.tolist(), ends.tolist(), strict=True)])
+
+        owners = np.searchsorted(begins, marks, "right") - 1
+        inside = (marks > begins[owners]) & (marks < ends[owners])
+        ids, bounds, within = self._between.encode(
+            stretches, (marks - begins[owners] + stretches.begins[owners])[inside]
+        )
+        token_marks = bounds[owners + (marks > begins[owners])]
+        token_marks[inside] = within
+        earlier = offsets_of(np.bincount(before, minlength=len(begins)))  # the special tokens before each stretch
+        ids = np.insert(ids, bounds[before + 1], [token["id"] for token in tokens])
+        firsts = np.append(np.searchsorted(begins, texts.begins), len(begins))
+        return EngineOutput(ids, (bounds + earlier)[firsts], token_marks + earlier[owners])
