@@ -1,4 +1,4 @@
-"""Hugging Face's Trainer, for maskloom's loaders."""
+"""Hugging Face's Trainer for maskloom's loaders, and a check that a model can take packed rows."""
 
 from maskloom.errors import MissingExtraError, import_extra
 
@@ -11,6 +11,7 @@ if int(_version.split(".")[0]) < 5:
         f'ml.hf needs transformers 5, and {_version} is installed. In a checkout of maskloom, run: pip install ".[hf]"'
     )
 
+from maskloom.hf.packing_check import check_packing  # noqa: E402
 from maskloom.hf.trainer import Trainer  # noqa: E402
 
-__all__ = ["Trainer"]
+__all__ = ["Trainer", "check_packing"]

@@ -23,6 +23,8 @@ class CountedBatch(dict[str, Any]):
     targets: torch.Tensor
     """How many tokens the loss is a mean over."""
     causal: bool
+    follows_model: bool
+    """Whether its dense masks are to take the model's dtype."""
     share: torch.Tensor
     """Its weight in its optimizer step."""
 
@@ -40,6 +42,7 @@ class Feed:
                 if "labels" not in batch:
                     raise OptionError(f'Trainer needs `labels`, and these batches have {list(batch)}. Use layout="hf".')
                 batch.causal = self.loader.shape.causal
+                batch.follows_model = getattr(self.loader.layout, "follows_model", False)
                 batch.targets = count_targets(batch["labels"], batch.causal)
                 yield batch
 

@@ -15,6 +15,8 @@ from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
 from maskloom.errors import DataWarning, MissingExtraError, OptionError
 from maskloom.hf import checkpoints
+from maskloom.hf.packing_check import cast_masks
+from maskloom.hf.suitability import check_model
 from maskloom.hf.feeds import CountedBatch, EvaluationFeed, Feed, TrainingFeed
 from maskloom.hf.replicas import PAIR_LOGITS, whole_batch_loss
 from maskloom.hf.saved_tokenizer import save_tokenizer
@@ -66,6 +68,7 @@ class Trainer(transformers.Trainer):
                 f"the Trainer of transformers {transformers.__version__} has no {', '.join(missing)}, which "
                 'ml.hf.Trainer relies on. Install a version that it knows: pip install "transformers==5.27.*"'
             )
+        self._suited: list[tuple[Any, ...]] = []
         self.train_dataset = train_dataset  # the base class sets it only after it has made the accelerator
         super().__init__(model, args, data_collator, train_dataset, *arguments, **options)
 
@@ -123,9 +126,17 @@ class Trainer(transformers.Trainer):
             )
         if loader.shape.packed and self.args.include_num_input_tokens_seen == "non_padding":
             raise OptionError('packed rows have no mask to count: use include_num_input_tokens_seen="all".')
+        if (key := (id(self.model), loader.layout, loader.shape)) not in self._suited:
+            own_call = type(self).compute_loss is not transformers.Trainer.compute_loss
+            check_model(self.model, loader, own_call, own_call or self.compute_loss_func is not None)
+            self._suited.append(key)
         collator = self.data_collator
         if collator is not transformers.default_data_collator and type(collator).__name__ != "DataCollatorWithPadding":
             warnings.warn("a loader's batches are complete, so data_collator is not applied.", DataWarning, 2)
+
+    def _follow_dtype(self, batch: Any) -> None:
+        if isinstance(batch, CountedBatch) and batch.follows_model:
+            cast_masks(batch, self.model)
 
     def num_examples(self, dataloader: Any) -> int:
         return (dataloader.loader.num_rows or 0) if isinstance(dataloader, Feed) else super().num_examples(dataloader)
@@ -241,10 +252,12 @@ class Trainer(transformers.Trainer):
             for name in {"labels", *_PAIR_LABELS} & inputs.keys():
                 last = inputs[name].view(-1)[-1:]
                 last.masked_fill_(inputs.targets == 0, 0)
+        self._follow_dtype(inputs)
         with self._as_on_one_device(model, inputs):
             return super().training_step(model, inputs, num_items_in_batch)
 
     def prediction_step(self, model: Any, inputs: Any, *arguments: Any, **options: Any) -> Any:
+        self._follow_dtype(inputs)
         with self._as_on_one_device(model, inputs):
             loss, logits, labels = super().prediction_step(model, inputs, *arguments, **options)
         if isinstance(inputs, CountedBatch) and loss is not None:

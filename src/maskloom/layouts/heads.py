@@ -4,6 +4,7 @@ from typing import Any
 
 from maskloom.errors import OptionError
 from maskloom.examples import IGNORE, Batch
+from maskloom.layouts.huggingface import ELECTRA_REMEDY
 
 _PAIR_LABELS = ("next_sentence_label", "sentence_order_label")
 
@@ -24,6 +25,8 @@ def packed_pretraining_loss(model: Any, batch: Batch) -> Any:
     """The masked-token loss plus the pair loss of one batch of packed pairs in the `HuggingFace` layout."""
     from torch.nn.functional import cross_entropy
 
+    if hasattr(model, "discriminator_predictions"):
+        raise OptionError(ELECTRA_REMEDY)
     if "cls_positions" not in batch:
         raise OptionError("this batch has no packed pairs. For other rows, use model(**batch).loss.")
     inputs = {name: value for name, value in batch.items() if name not in ("labels", "cls_positions", *_PAIR_LABELS)}

@@ -1,44 +1,26 @@
 """Batches for `model(**batch)` with Hugging Face models."""
 
+import warnings
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, ClassVar
 
 import numpy as np
 
-from maskloom.errors import OptionError, check_choice
+from maskloom.errors import DataWarning, OptionError, check_choice
 from maskloom.examples import Batch, Examples, RowShape
+from maskloom.layouts import configs
 from maskloom.layouts.layout import Layout, first_places, numbered_columns, token_types, wide_columns
 from maskloom.layouts.packed import Varlen
 
-# Their position embeddings start after the pad id.
-_OFFSET_POSITIONS = {
-    "camembert",
-    "data2vec-text",
-    "esm",
-    "ibert",
-    "longformer",
-    "luke",
-    "mpnet",
-    "roberta",
-    "roberta-prelayernorm",
-    "xlm-roberta",
-    "xlm-roberta-xl",
-    "xmod",
-}
-# These need a 2-D mask, or number positions themselves, or mix tokens outside attention.
-_CANNOT_PACK = {
-    "big_bird",
-    "convbert",
-    "deberta",
-    "deberta-v2",
-    "fnet",
-    "funnel",
-    "longformer",
-    "luke",
-    "mobilebert",
-    "mpnet",
-}
 _FLOATS = ("float32", "float16", "bfloat16", "float64")
+ELECTRA_REMEDY = (
+    "ElectraForPreTraining's own loss takes labels of 0 and 1 and a mask of one row for each sequence. Call it without "
+    "labels and score its logits yourself, or train ElectraForMaskedLM."
+)
+
+
+class _Unset(str):
+    """A default that can be told from the same value given on purpose."""
 
 
 @dataclass(frozen=True)
@@ -46,23 +28,26 @@ class HuggingFace(Layout):
     """int64 [B, L] `input_ids`, `attention_mask` and `labels`. Pairs add `token_type_ids` and a label [B].
 
     Packed rows need the model's `config`. They get `position_ids`, and either an additive mask [B, 1, L, L] of `dtype`,
-    made on the device as each batch is delivered, or, under flash attention, the `Varlen` arrays.
+    made on the device as each batch is delivered, or, under flash attention, the `Varlen` arrays. Unless it is given,
+    `dtype` is the config's, or float32 if the config has none.
     """
 
     wants_wide_rows: ClassVar[bool] = True
 
     config: Any = field(default=None, repr=False, hash=False)
     _: KW_ONLY
-    dtype: Any = "float32"
+    dtype: Any = _Unset("float32")
 
     def __post_init__(self) -> None:
         if self.config is not None and not hasattr(self.config, "model_type"):
             raise OptionError(
                 f"HuggingFace takes a model's config, not a {type(self.config).__name__}. Pass model.config."
             )
-        check_choice("dtype", self._dtype_name, _FLOATS)
+        check_choice("dtype", _name(self.dtype), _FLOATS)
 
     def check(self, shape: RowShape, batch_size: int, framework: str) -> None:
+        if self.config is not None:
+            configs.warn_of_direction(self.config, shape.causal)
         if not shape.packed:
             return
         if self.config is None:
@@ -70,10 +55,19 @@ class HuggingFace(Layout):
                 "packed rows need masks and positions that suit the model. Give layout=ml.layouts.HuggingFace("
                 'model.config), or use the "segments" or "varlen" layout.'
             )
-        if self.config.model_type in _CANNOT_PACK:
-            raise OptionError(f"{self.config.model_type} models can't keep packed sequences apart. Use pack=False.")
+        kind, verdict = self.config.model_type, configs.packing_verdict(self.config, shape.seq_len)
+        if verdict.status == "leaks":
+            raise OptionError(f"this {kind} model can't keep packed sequences apart: {verdict.reason}. Use pack=False.")
         if self.finishes(shape) and framework not in ("numpy", "torch"):
             raise OptionError(f'dense masks are made for torch or NumPy, not {framework}. Use layout="segments".')
+        if verdict.status == "unknown":
+            message = (
+                f"this {kind} model may not keep packed sequences apart: {verdict.reason}. Run "
+                "ml.hf.check_packing(model) before you make the loader, or use pack=False."
+            )
+            warnings.warn(message, DataWarning, stacklevel=4)
+        if "ElectraForPreTraining" in (getattr(self.config, "architectures", None) or ()):
+            warnings.warn(ELECTRA_REMEDY, DataWarning, stacklevel=4)
 
     def arrays(self, examples: Examples, batch_size: int) -> dict[str, np.ndarray]:
         inputs, mask, labels = wide_columns(examples)
@@ -93,7 +87,7 @@ class HuggingFace(Layout):
 
     def batches(self, examples: Examples, batch_size: int) -> list[Batch]:
         shape = examples.shape
-        if shape.packed and self._flash:
+        if shape.packed and configs.uses_flash(self.config):
             batches = [self._for_model(batch) for batch in Varlen().batches(examples, batch_size)]
             real = (np.arange(shape.seq_len) < examples.lengths[:, None]).reshape(len(batches), 1, -1)
             for batch, mask in zip(batches, real, strict=True):
@@ -106,22 +100,25 @@ class HuggingFace(Layout):
         return batches
 
     def finishes(self, shape: RowShape) -> bool:
-        return shape.packed and not self._flash
+        return shape.packed and not configs.uses_flash(self.config)
 
     def finish(self, batch: Batch, shape: RowShape) -> Batch:
-        batch["attention_mask"] = dense_masks(batch["attention_mask"], self.config, shape.causal, self._dtype_name)
+        segments, positions = batch["attention_mask"], batch["position_ids"]
+        batch["attention_mask"] = dense_masks(segments, positions, self.config, shape.causal, self._dtype_name)
         return batch
 
     @property
-    def _dtype_name(self) -> str:
-        return str(getattr(self.dtype, "__name__", self.dtype)).removeprefix("torch.")
+    def follows_model(self) -> bool:
+        """Whether the masks' dtype was left to the model."""
+        return isinstance(self.dtype, _Unset)
 
     @property
-    def _flash(self) -> bool:
-        return "flash" in (getattr(self.config, "_attn_implementation", None) or "")
+    def _dtype_name(self) -> str:
+        own = _name(getattr(self.config, "dtype", None))
+        return own if self.follows_model and own in _FLOATS else _name(self.dtype)
 
     def _model_positions(self, positions: np.ndarray, mask: np.ndarray) -> np.ndarray:
-        if self.config.model_type in _OFFSET_POSITIONS:
+        if self.config.model_type in configs.OFFSET_POSITIONS:
             return (positions + 1) * mask + self.config.pad_token_id
         return positions
 
@@ -133,27 +130,36 @@ class HuggingFace(Layout):
         return arrays
 
 
-def dense_masks(segments: Any, config: Any, causal: bool, dtype: str) -> Any:
-    """[B, 1, L, L] from segment ids [B, L], on their device; a dict of two for a model with sliding layers."""
-    places = _arange(segments)
-    allowed = segments[:, None, :, None] == segments[:, None, None, :]
+def _name(dtype: Any) -> str:
+    return str(getattr(dtype, "__name__", dtype)).removeprefix("torch.")
+
+
+def dense_masks(segments: Any, positions: Any, config: Any, causal: bool, dtype: str) -> Any:
+    """[B, 1, L, L] from segment ids and positions [B, L], on their device; a dict by kind of layer where those differ.
+
+    A model given one ready mask would silently use it in every layer.
+    """
+    text, places = configs.text_config(config), _arange(segments)
+    allowed = _same(segments)
     if causal:
         allowed &= places[:, None] >= places[None, :]
-    reach = _sliding_reach(config, causal)
-    if reach is None:
+    local = {}
+    reach = configs.sliding_reach(text, causal)
+    # One mask is enough for a window as wide as the row. Flat configs get two even then, as they always have.
+    if reach is not None and (text is config or reach < len(places) - 1):
+        near = allowed & (places[:, None] <= places[None, :] + reach) & (places[None, :] <= places[:, None] + reach)
+        if not getattr(text, "layer_types", None):  # every layer slides
+            return _additive(near, dtype)
+        local["sliding_attention"] = near
+    if "chunked_attention" in configs.layer_kinds(text) and text.attention_chunk_size < len(places):
+        local["chunked_attention"] = allowed & _same(positions // text.attention_chunk_size)
+    if not local:
         return _additive(allowed, dtype)
-    near = allowed & (places[:, None] <= places[None, :] + reach) & (places[None, :] <= places[:, None] + reach)
-    if not getattr(config, "layer_types", None):  # every layer slides
-        return _additive(near, dtype)
-    return {"full_attention": _additive(allowed, dtype), "sliding_attention": _additive(near, dtype)}
+    return {kind: _additive(mask, dtype) for kind, mask in {"full_attention": allowed, **local}.items()}
 
 
-def _sliding_reach(config: Any, causal: bool) -> int | None:
-    """How many tokens away a sliding layer sees. A model given one ready mask would silently use it in every layer."""
-    window, layer_types = getattr(config, "sliding_window", None), getattr(config, "layer_types", None)
-    if window is None or (layer_types and "sliding_attention" not in layer_types and config.model_type != "modernbert"):
-        return None
-    return int(window) - 1 if causal else int(window)
+def _same(values: Any) -> Any:
+    return values[:, None, :, None] == values[:, None, None, :]
 
 
 def _arange(segments: Any) -> Any:

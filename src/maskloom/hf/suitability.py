@@ -1,0 +1,50 @@
+"""Holds a loader's batches to the real model, which a layout knows only by its config, if at all."""
+
+import warnings
+from typing import Any
+
+from maskloom.errors import DataWarning, OptionError
+from maskloom.hf.packing_check import CHECK_LENGTH, SHORTEST, Finding, try_packing
+from maskloom.layouts import HuggingFace, Segments, Varlen, configs
+from maskloom.layouts.huggingface import ELECTRA_REMEDY
+from maskloom.loader import Loader
+from maskloom.objectives import MLM, Causal
+
+
+def check_model(model: Any, loader: Loader, own_call: bool, own_loss: bool) -> None:
+    """Refuse batches that this model would misread. With `own_call`, the user's code stands between the two."""
+    layout, shape = loader.layout, loader.shape
+    config: Any = getattr(model, "config", None)
+    has_config = hasattr(config, "model_type")
+    same_config = (
+        has_config
+        and isinstance(layout, HuggingFace)
+        and layout.config is not None
+        and configs.fingerprint(layout.config) == configs.fingerprint(config)
+    )
+    if hasattr(model, "discriminator_predictions") and not own_loss:
+        if shape.packed or isinstance(loader.objective, MLM):
+            raise OptionError(ELECTRA_REMEDY)
+    if has_config and not same_config and isinstance(loader.objective, MLM | Causal):
+        configs.warn_of_direction(config, shape.causal)
+    # Varlen lays even unpacked rows end to end.
+    joined = isinstance(layout, Varlen) and not (loader.batch_size == 1 and shape.causal)
+    if not (joined or (shape.packed and isinstance(layout, HuggingFace | Segments | Varlen))):
+        return
+    if same_config and configs.packing_verdict(config, shape.seq_len).status == "proven":
+        return
+    # The trial alone judges the other layouts: a recurrent kernel may read varlen's lengths.
+    feature = has_config and isinstance(layout, HuggingFace) and configs.leaky_feature(config, shape.seq_len)
+    length = max(SHORTEST, min(shape.seq_len, CHECK_LENGTH))
+    finding = Finding(feature) if feature else try_packing(model, layout, length, shape.causal)
+    if same_config or feature or (has_config and configs.packing_verdict(config, shape.seq_len).status == "leaks"):
+        remedy = 'Use pack=False, with layout="hf".'
+    elif isinstance(layout, Varlen):
+        remedy = "Varlen needs an attention that reads its lengths. Use layout=ml.layouts.HuggingFace(model.config)."
+    else:
+        remedy = "Use layout=ml.layouts.HuggingFace(model.config)."
+    subject = f"{type(model).__name__}, in the {type(layout).__name__} layout,"
+    if finding.fault and not own_call:
+        raise OptionError(f"{subject} can't keep sequences apart: {finding}. {remedy}")
+    if finding.fault or finding.doubt:
+        warnings.warn(f"{subject} may not keep sequences apart: {finding}. {remedy}", DataWarning, 3)

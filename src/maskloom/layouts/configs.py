@@ -1,0 +1,160 @@
+"""What a Hugging Face config says about its model: which way it attends, how far, and whether its rows can be packed."""
+
+import warnings
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from maskloom.errors import DataWarning
+from maskloom.layouts import model_types
+
+# Their position embeddings start after the pad id.
+OFFSET_POSITIONS = {
+    "camembert",
+    "data2vec-text",
+    "esm",
+    "ibert",
+    "longformer",
+    "luke",
+    "mpnet",
+    "roberta",
+    "roberta-prelayernorm",
+    "xlm-roberta",
+    "xlm-roberta-xl",
+    "xmod",
+}
+_MASKED_LAYERS = {"full_attention", "sliding_attention", "chunked_attention", "attention", "moe", "mlp"}
+STATEFUL_LAYERS = {"linear_attention", "mamba", "recurrent", "conv", "hybrid", "hybrid_sliding"}
+# Loading, casting and Trainer change these, and none of them bears on what a token sees.
+_INCIDENTAL = {"_name_or_path", "architectures", "dtype", "use_cache", "bos_token_id", "eos_token_id"}
+
+_checked: set[str] = set()
+
+
+@dataclass(frozen=True)
+class Verdict:
+    status: Literal["proven", "unknown", "leaks"]
+    reason: str = ""
+
+
+def packing_verdict(config: Any, seq_len: int) -> Verdict:
+    """Whether each sequence in a packed row of `seq_len` gets the logits that it would get alone."""
+    text = text_config(config)
+    if reason := leaky_feature(config, seq_len):
+        return Verdict("leaks", reason)
+    if _checked and fingerprint(config) in _checked:
+        return Verdict("proven")
+    kind, layers = config.model_type, layer_kinds(text)
+    # A family of hybrids can have members that are all attention.
+    all_attention = bool(layers) and layers <= _MASKED_LAYERS
+    if kind in model_types.LEAKS and not (model_types.LEAKS[kind] == model_types.HYBRID and all_attention):
+        return Verdict("leaks", model_types.LEAKS[kind])
+    proven = model_types.PROVEN_DECODERS if is_causal(config) else model_types.PROVEN_ENCODERS
+    if kind not in proven or text.model_type != model_types.TEXT_TYPES.get(kind, kind):
+        return Verdict("unknown", "packing has not been tried on this type")
+    if not (kind in model_types.PROVEN_WITH_LENGTHS if uses_flash(config) else _attention(config) in ("eager", "sdpa")):
+        return Verdict("unknown", f"packing is not proven for this type under {_attention(config)}")
+    if not _is_stock(config):
+        return Verdict("unknown", "the model may run code other than transformers' own")
+    if other := layers - _MASKED_LAYERS:
+        return Verdict("unknown", f"packing has not been tried on {min(other)} layers")
+    return Verdict("proven")
+
+
+def leaky_feature(config: Any, seq_len: int) -> str | None:
+    """Settings that defeat packing in a type that otherwise allows it, some only in rows longer than a check's."""
+    text = text_config(config)
+    if stateful := layer_kinds(text) & STATEFUL_LAYERS:
+        return f"its {min(stateful)} layers carry each sequence into the next"
+    for name, value in model_types.LEAKY_SETTINGS.get(text.model_type, {}).items():
+        if getattr(text, name, None) == value:
+            return f"with {name}={value}, its logits change when it is packed"
+    if getattr(text, "attention_type", None) == "block_sparse":
+        return "its block-sparse attention goes by the place in the row"
+    if getattr(text, "attn_temperature_tuning", False) and seq_len >= text.floor_scale:
+        return f"from a seq_len of {text.floor_scale}, it scales attention by the place in the row"
+    return None
+
+
+def record_check(config: Any) -> None:
+    """The real model was seen to keep sequences apart, so this config and its equals count as proven."""
+    _checked.add(fingerprint(config))
+
+
+def fingerprint(config: Any) -> str:
+    settings = config.to_dict() if hasattr(config, "to_dict") else vars(config)
+    return repr((type(config), _attention(config), _essentials(settings)))
+
+
+def _essentials(settings: Any) -> Any:
+    if not isinstance(settings, dict):
+        return settings
+    return sorted((str(name), _essentials(value)) for name, value in settings.items() if name not in _INCIDENTAL)
+
+
+def text_config(config: Any) -> Any:
+    """A model that also takes images or sound keeps its language model's settings apart."""
+    nested = getattr(config, "text_config", None)
+    return nested if hasattr(nested, "model_type") else config
+
+
+def layer_kinds(text: Any) -> set[str]:
+    return {kind for name in ("layer_types", "layers_block_type") for kind in getattr(text, name, None) or ()}
+
+
+def uses_flash(config: Any) -> bool:
+    return "flash" in _attention(config)
+
+
+def _attention(config: Any) -> str:
+    """A config that no model has been built from names none, and will get eager or sdpa."""
+    return getattr(config, "_attn_implementation", None) or "sdpa"
+
+
+def sliding_reach(text: Any, causal: bool) -> int | None:
+    """How many tokens away a sliding layer sees."""
+    window, layer_types = getattr(text, "sliding_window", None), getattr(text, "layer_types", None)
+    if layer_types:
+        slides = "sliding_attention" in layer_types or text.model_type == "modernbert"
+    else:  # a config keeps any key that its file has, though the model may never read it
+        slides = text.model_type != "moshi" and (hasattr(type(text), "sliding_window") or not _is_stock(text))
+    if window is None or not slides:
+        return None
+    return int(window) - 1 if causal else int(window)
+
+
+def _is_stock(config: Any) -> bool:
+    return type(config).__module__.startswith("transformers.") and not getattr(config, "auto_map", None)
+
+
+def is_causal(config: Any) -> bool | None:
+    """Whether the model, left to itself, hides later tokens. None where the config does not tell."""
+    text = text_config(config)
+    if getattr(text, "use_bidirectional_attention", None) in (True, "all") or getattr(text, "is_causal", None) is False:
+        return False
+    if getattr(config, "is_encoder_decoder", False):
+        return None
+    if getattr(text, "is_decoder", False) or getattr(text, "causal", False):
+        return True
+    for kind in (config.model_type, text.model_type):
+        if kind in model_types.ENCODERS or kind in model_types.DECODERS:
+            return kind not in model_types.ENCODERS
+    heads = {name.rpartition("For")[2] for name in getattr(config, "architectures", None) or ()}
+    return {("CausalLM",): True, ("MaskedLM",): False}.get(tuple(heads))
+
+
+def warn_of_direction(config: Any, causal: bool) -> None:
+    """Warn if the objective is not the one that the model's attention suits."""
+    own = is_causal(config)
+    if causal and own is False:
+        message = (
+            f"the objective is Causal, but this {config.model_type} config is an encoder's: unless rows are packed, "
+            "each token sees the one that it is to predict. Use ml.MLM(), or a decoder's config (is_decoder=True)."
+        )
+    elif own and not causal:
+        message = (
+            f"the objective is not Causal, but this {config.model_type} config is a decoder's: it scores each label "
+            "one place early, and sees later tokens only if rows are packed. Use objective=ml.Causal()."
+        )
+    else:
+        return
+    warnings.warn(message, DataWarning, stacklevel=5)
