@@ -31,9 +31,11 @@ SIZES = {
     r"(pad)_token_id": 1,
     r".*_token_(id|index)": 2,
     r"vocab_size.*|.*_vocab_size(?<!type_vocab_size).*": 256,
-    r"hidden_size|d_model|n_embd|dim|emb_dim|embed_dim|embedding_(size|dim)|(word_embed_proj|.*put_embedding)_(dim|size)": 32,
+    r"hidden_size|d_model|n_embd|dim|emb_dim|embed_dim|embedding_(size|dim)": 32,
+    r"(word_embed_proj|.*put_embedding)_(dim|size)": 32,
     r".*(intermediate|ffn|ff|mlp|inner|expert_hidden|ffn_hidden)_(size|dim).*|hidden_dim|dff|d_ff|d_inner": 32,
-    r"(swa_|global_)?(num_attention_heads|n_heads?|num_heads|num_key_value_heads|num_kv_heads)|.*coder_attention_heads": 2,
+    r"(swa_|global_)?(num_attention_heads|n_heads?|num_heads|num_key_value_heads|num_kv_heads)": 2,
+    r".*coder_attention_heads": 2,
     r"qk_(rope|nope)_head_dim|rotary_dim": 8,
     r"(v_|qk_|swa_|swa_v_|global_)?head_dim|kv_channels|.*lora_rank|hidden_size_per_layer_input": 16,
     r"(num|n|moe_num)_(local_|routed_)?experts|zero_expert_num": 4,
@@ -46,8 +48,15 @@ SIZES = {
     r"(mamba_)?chunk_size|mamba_d_state|(ssm_)?state_size": 8,
     r"max_position_embeddings|n_positions": 128,
 }
-UNSET = ("vocab_size", "pad_token_id", "sliding_window", "num_key_value_heads", "head_dim", "num_experts_per_tok",
- "n_routed_experts")
+UNSET = (
+    "vocab_size",
+    "pad_token_id",
+    "sliding_window",
+    "num_key_value_heads",
+    "head_dim",
+    "num_experts_per_tok",
+    "n_routed_experts",
+)
 DEPTH = r"num_hidden_layers|n_layers?|num_layers|(en|de)coder_layers|depth"
 SWITCHES = re.compile(r"window|chunk|alibi|bidirect|conv|local|sparse|token_dropout|rotary|rope|relative|pos")
 SPECIAL = {
@@ -122,7 +131,9 @@ def attend_by_lengths(module, query, key, value, mask, *, scaling=None, sliding_
     allowed = (sequences[:, None] == sequences) & (back.abs() < (sliding_window or len(places)))
     if options.get("is_causal", module.is_causal):
         allowed &= back >= 0
-    output = torch.nn.functional.scaled_dot_product_attention(query, key, value, allowed, scale=scaling, enable_gqa=True)
+    output = torch.nn.functional.scaled_dot_product_attention(
+        query, key, value, allowed, scale=scaling, enable_gqa=True
+    )
     return output.transpose(1, 2).contiguous(), None
 
 

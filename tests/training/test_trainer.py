@@ -14,6 +14,8 @@ from transformers.integrations import deepspeed
 import maskloom as ml
 from maskloom.hf.trainer import _OVERRIDDEN
 from tests import toy
+from tests.layouts import proof
+from tests.layouts.test_configs import new_model
 from tests.training import runs
 from tests.training.runs import STEPS, StopAt, corpus, in_steps, make_loader, make_model, make_trainer, weights
 
@@ -346,10 +348,10 @@ def test_replicas_share_the_loaders_batch_in_logs_and_metrics(tmp_path, four_gpu
 
 
 def test_batches_that_replicas_cannot_split_are_refused_with_how_to_launch(tmp_path, four_gpus):
-    flash = SimpleNamespace(model_type="bert", _attn_implementation="flash_attention_2")
-    for layout in ("varlen", ml.layouts.HuggingFace(flash)):
+    model = proof.small_model("bert", False, "lengths")
+    for layout in ("varlen", proof.layout_for(model)):
         loader = make_loader(4, rows=ml.Sentences(pack=True), layout=layout)
-        trainer = make_trainer(tmp_path, make_model(), loader, validation=loader)
+        trainer = make_trainer(tmp_path, model, loader, validation=loader)
         for run in (trainer.train, trainer.evaluate):
             with pytest.raises(ml.OptionError, match=r"cu_seq_lens_q.*torchrun.*CUDA_VISIBLE_DEVICES"):
                 run()
@@ -368,6 +370,72 @@ def test_losses_that_replicas_cannot_weigh_are_refused(tmp_path, four_gpus):
         make_trainer(tmp_path, model, make_loader(4, toy.sample(8), **recipe), kind=Tuples).train()
     with pytest.raises(ml.OptionError, match=r"num_items_in_batch.*torchrun"):
         train(tmp_path, make_loader(4), kind=Scaled)
+
+
+# Packed rows and the real model
+
+
+def train_packed(folder, model, layout=None, pack=True, **options):
+    objective = ml.Causal() if model.can_generate() else ml.MLM()
+    recipe = {"rows": ml.Sentences(pack=pack), "objective": objective}
+    loader = make_loader(2, layout=layout or ml.layouts.HuggingFace(model.config), **recipe)
+    return make_trainer(folder, model, loader, max_steps=1, **options).train().global_step
+
+
+@pytest.mark.filterwarnings("ignore:this new model may not")
+def test_a_model_of_an_unknown_type_is_tried_before_it_is_trained(tmp_path):
+    assert train_packed(tmp_path, new_model()) == 1
+    with pytest.raises(ml.OptionError, match=r"change with its neighbours.*pack=False"):
+        train_packed(tmp_path, new_model(leaky=True))
+    assert train_packed(tmp_path, new_model(leaky=True), "hf", pack=False) == 1
+
+
+@pytest.mark.parametrize(("layout", "pack"), [("varlen", True), ("varlen", False), ("segments", True)])
+def test_boundaries_that_the_model_ignores_are_refused(tmp_path, layout, pack):
+    model = proof.small_model("llama", True)
+    with pytest.raises(ml.OptionError, match=r"change with its neighbours.*HuggingFace\(model.config\)"):
+        train_packed(tmp_path, model, layout, pack, use_cache=True)
+    assert train_packed(tmp_path, model, None, pack, use_cache=True) == 1
+
+
+def test_varlen_trains_where_the_model_keeps_its_sequences_apart(tmp_path):
+    assert train_packed(tmp_path, proof.small_model("llama", True, "lengths"), "varlen", use_cache=True) == 1
+    assert train_packed(tmp_path, proof.small_model("llama", True), "varlen") == 1  # by its position_ids
+
+
+def test_a_trainer_that_calls_the_model_in_its_own_way_is_only_warned(tmp_path):
+    class Own(ml.hf.Trainer):
+        def compute_loss(self, model, inputs, **_):
+            return model(**inputs, use_cache=False).loss
+
+    with pytest.warns(ml.DataWarning, match="may not keep sequences apart"):
+        assert train_packed(tmp_path, proof.small_model("llama", True), "varlen", use_cache=True, kind=Own) == 1
+
+
+def test_a_layout_made_for_another_model_is_held_to_the_real_one(tmp_path):
+    with pytest.raises(ml.OptionError, match=r"other logits than it does alone.*model\.config"):
+        train_packed(tmp_path, proof.small_model("mistral", True), ml.layouts.HuggingFace(transformers.LlamaConfig()))
+    loader = make_loader(2, objective=ml.Causal())
+    with pytest.warns(ml.DataWarning, match="an encoder's"):
+        make_trainer(tmp_path, make_model(), loader).get_train_dataloader()
+
+
+@pytest.mark.parametrize("pack", [False, True])
+def test_electras_discriminator_is_not_trained_on_token_ids(tmp_path, pack):
+    generator = proof.small_model("electra", False)
+    with pytest.raises(ml.OptionError, match="ElectraForMaskedLM"):
+        train_packed(tmp_path, transformers.ElectraForPreTraining(generator.config), pack=pack)
+    assert train_packed(tmp_path, generator, pack=pack) == 1
+
+
+@pytest.mark.parametrize(("options", "dtype"), [({}, torch.float64), ({"dtype": "float32"}, torch.float32)])
+def test_masks_follow_a_model_that_was_cast_unless_a_dtype_was_given(tmp_path, options, dtype):
+    model, seen = proof.small_model("modernbert", False).double(), set()
+    model.register_forward_pre_hook(
+        lambda module, _, batch: seen.update(mask.dtype for mask in batch["attention_mask"].values()), with_kwargs=True
+    )
+    train_packed(tmp_path, model, ml.layouts.HuggingFace(model.config, **options))
+    assert seen == {dtype}
 
 
 # Versions of transformers

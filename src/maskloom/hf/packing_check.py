@@ -106,6 +106,8 @@ def try_packing(model: Any, layout: Layout, seq_len: int, causal: bool | None = 
         gap = max(_gap(found[span], own) for span, own in zip(spans, expected, strict=True))
         if not gap <= 10 * rounding:
             return Finding(DIFFERS, detail=f"by {gap:.2g} of their size")
+    if not expected and hasattr(config, "model_type"):  # a model of the user's own may need the layout's other arrays
+        return Finding(doubt="it does not run on input_ids", detail=_brief(failure))
     if not signal > rounding:
         return Finding(doubt="its logits hardly depend on other tokens, so a leak would not show")
     return Finding()

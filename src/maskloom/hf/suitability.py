@@ -22,9 +22,9 @@ def check_model(model: Any, loader: Loader, own_call: bool, own_loss: bool) -> N
         and layout.config is not None
         and configs.fingerprint(layout.config) == configs.fingerprint(config)
     )
-    if hasattr(model, "discriminator_predictions") and not own_loss:
-        if shape.packed or isinstance(loader.objective, MLM):
-            raise OptionError(ELECTRA_REMEDY)
+    discriminates = hasattr(model, "discriminator_predictions") and not own_loss
+    if discriminates and (shape.packed or isinstance(loader.objective, MLM)):
+        raise OptionError(ELECTRA_REMEDY)
     if has_config and not same_config and isinstance(loader.objective, MLM | Causal):
         configs.warn_of_direction(config, shape.causal)
     # Varlen lays even unpacked rows end to end.

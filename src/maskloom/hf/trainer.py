@@ -15,11 +15,11 @@ from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
 from maskloom.errors import DataWarning, MissingExtraError, OptionError
 from maskloom.hf import checkpoints
-from maskloom.hf.packing_check import cast_masks
-from maskloom.hf.suitability import check_model
 from maskloom.hf.feeds import CountedBatch, EvaluationFeed, Feed, TrainingFeed
+from maskloom.hf.packing_check import cast_masks
 from maskloom.hf.replicas import PAIR_LOGITS, whole_batch_loss
 from maskloom.hf.saved_tokenizer import save_tokenizer
+from maskloom.hf.suitability import check_model
 from maskloom.loader import Loader
 
 _PAIR_LABELS = set(PAIR_LOGITS)

@@ -1,4 +1,4 @@
-"""What a Hugging Face config says about its model: which way it attends, how far, and whether its rows can be packed."""
+"""What a Hugging Face config says about its model: which way it attends, how far, and whether it can be packed."""
 
 import warnings
 from dataclasses import dataclass
@@ -53,7 +53,7 @@ def packing_verdict(config: Any, seq_len: int) -> Verdict:
         return Verdict("unknown", "packing has not been tried on this type")
     if not (kind in model_types.PROVEN_WITH_LENGTHS if uses_flash(config) else _attention(config) in ("eager", "sdpa")):
         return Verdict("unknown", f"packing is not proven for this type under {_attention(config)}")
-    if not _is_stock(config):
+    if not _is_stock(config) or getattr(config, "auto_map", None):
         return Verdict("unknown", "the model may run code other than transformers' own")
     if other := layers - _MASKED_LAYERS:
         return Verdict("unknown", f"packing has not been tried on {min(other)} layers")
@@ -123,7 +123,7 @@ def sliding_reach(text: Any, causal: bool) -> int | None:
 
 
 def _is_stock(config: Any) -> bool:
-    return type(config).__module__.startswith("transformers.") and not getattr(config, "auto_map", None)
+    return type(config).__module__.startswith("transformers.")
 
 
 def is_causal(config: Any) -> bool | None:

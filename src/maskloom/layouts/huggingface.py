@@ -23,6 +23,9 @@ class _Unset(str):
     """A default that can be told from the same value given on purpose."""
 
 
+_FLOAT32 = _Unset("float32")
+
+
 @dataclass(frozen=True)
 class HuggingFace(Layout):
     """int64 [B, L] `input_ids`, `attention_mask` and `labels`. Pairs add `token_type_ids` and a label [B].
@@ -36,7 +39,7 @@ class HuggingFace(Layout):
 
     config: Any = field(default=None, repr=False, hash=False)
     _: KW_ONLY
-    dtype: Any = _Unset("float32")
+    dtype: Any = _FLOAT32
 
     def __post_init__(self) -> None:
         if self.config is not None and not hasattr(self.config, "model_type"):
