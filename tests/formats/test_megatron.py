@@ -4,6 +4,8 @@ import pickle
 import pytest
 
 import maskloom as ml
+from maskloom.formats import megatron
+from tests import naive as naive_rows
 from tests import toy
 from tests.formats import naive
 from tests.formats.support import documents_of, flip
@@ -76,3 +78,35 @@ def test_offsets_past_two_gigabytes_are_read(tmp_path):
         file.write(bytes([5, 0, 6, 0]))
     assert ml.open(tmp_path, toy.tokenizer())[2].tolist() == [5, 6]
     (tmp_path / "a.bin").unlink()
+
+
+@pytest.mark.parametrize("listed", [[], [0]])
+@pytest.mark.parametrize("count", [1, 3, 4, 9])
+def test_without_a_document_list_each_sequence_is_a_document(tmp_path, monkeypatch, cache_everything, listed, count):
+    monkeypatch.setattr(megatron, "_STEP", 4)
+    documents = [[naive_rows.flat(document)] for document in DOCUMENTS[:count]]
+    naive.write_megatron(tmp_path / "a", documents)
+    (tmp_path / "a.idx").write_bytes(naive.megatron_index([len(tokens) for (tokens,) in documents], listed))
+    assert documents_of(ml.open(tmp_path, toy.tokenizer())) == documents
+
+
+@pytest.mark.parametrize("listed", [[2], [0, 0], [0, 1]])
+def test_a_document_list_that_leaves_sequences_out_is_refused(tmp_path, listed):
+    naive.write_megatron(tmp_path / "a", [[[5], [6]]])
+    (tmp_path / "a.idx").write_bytes(naive.megatron_index([1, 1], listed))
+    with pytest.raises(ml.DataError, match="don't run in order"):
+        ml.open(tmp_path, toy.tokenizer())
+
+
+@pytest.mark.parametrize("sentences", [True, False])
+def test_export_adds_eos_only_to_documents_that_lack_it(tmp_path, sentences):
+    eos = toy.SEP
+    naive.write_megatron(tmp_path / "a", [[[5], [6, eos]], [[]], [[7, eos], [8]], [[9, eos], []], [[eos]], [[10]]])
+    expected = [[[5], [6, eos]], [[]], [[7, eos], [8, eos]], [[9, eos], []], [[eos]], [[10, eos]]]
+    expected = expected if sentences else [[naive_rows.flat(document)] for document in expected]
+    corpus = ml.open(tmp_path / "a", ml.Tokenizer(toy.tokenizer(), eos=eos))
+    for name in ("once", "twice"):
+        done = ml.export(corpus, tmp_path / name, "megatron", sentences=sentences, append_eos=True)
+        assert naive.read_megatron(done.files[0]) == expected
+        assert done.counts["tokens"] == 12
+        corpus = ml.open(tmp_path / name)

@@ -90,10 +90,10 @@ def _read_header(path: Path, index: np.ndarray) -> tuple[np.dtype, int]:
     _, version, code, count, documents = HEADER.unpack_from(index.data)
     if version != 1 or code not in DTYPES:
         raise DataError(f"{path}: has version {version} and type code {code}, not version 1 with integers. {REMEDY}")
-    if len(index) != (size := HEADER.size + 12 * count + 8 * documents) or not documents:
+    if len(index) != (size := HEADER.size + 12 * count + 8 * documents):
         raise DataError(
-            f"{path}: has {len(index):,} bytes, where its {count:,} sequences and {documents - 1:,} documents take "
-            f"{size:,}. {REMEDY}"
+            f"{path}: has {len(index):,} bytes, where its {count:,} sequences and {max(documents - 1, 0):,} documents "
+            f"take {size:,}. {REMEDY}"
         )
     return np.dtype(DTYPES[code]), count
 
@@ -113,6 +113,11 @@ def _convert(path: Path, index: np.ndarray) -> Iterator[Any]:
             raise DataError(f"{where}: does not start where the one before it ends. {REMEDY}")
         yield ends
         total = int(ends[-1])
+    if len(documents) < 2 and not documents.any():  # the writer never ended a document, so each sequence is one
+        yield from (
+            np.arange(first, min(first + _STEP, count + 1), dtype=np.int64) for first in range(0, count + 1, _STEP)
+        )
+        documents = documents[:0]
     for first in range(0, len(documents), _STEP):
         starts = documents[first : first + _STEP + 1]
         if documents[0] != 0 or documents[-1] != count or (starts[1:] < starts[:-1]).any():
@@ -175,7 +180,9 @@ def _sequences(text: BlockText, sentences: bool, eos: int | None) -> tuple[np.nd
     totals = text.offsets[text.ends] - text.offsets[text.firsts]
     if not sentences:
         lengths, ends = totals.copy(), np.arange(1, len(totals) + 1)
-    if eos is not None:  # as in Megatron, it joins the last sequence of each document that has any tokens
-        tokens = np.insert(tokens, np.cumsum(totals)[totals > 0], eos)
-        lengths[ends[totals > 0] - 1] += 1
+    if eos is not None:  # as in Megatron, it joins the last sequence of each document that has tokens and lacks it
+        stops, lacking = np.cumsum(totals), totals > 0
+        lacking[lacking] = tokens[stops[lacking] - 1] != eos
+        tokens = np.insert(tokens, stops[lacking], eos)
+        lengths[ends[lacking] - 1] += 1
     return tokens, lengths, ends

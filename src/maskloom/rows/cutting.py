@@ -43,11 +43,11 @@ def cut_chunks(text: BlockText, limit: int, drop_tail: bool) -> np.ndarray:
     return cuts[: _cut_chunks(text, limit, limit if drop_tail else 1, cuts)]
 
 
-def cut_across(text: BlockText, limit: int, drop_tail: bool) -> tuple[np.ndarray, np.ndarray]:
+def cut_across(text: BlockText, limit: int, drop_tail: bool, separate: bool) -> tuple[np.ndarray, np.ndarray]:
     """The block as one text in rows of `limit` tokens: the cuts, and each row's first cut with a closing entry."""
     most_rows = (len(text.tokens) + len(text.firsts)) // limit + 1
     cuts, row_firsts = np.empty(most_rows + 2 * len(text.firsts), CUT), np.zeros(most_rows + 1, np.int32)
-    rows = _cut_across(text, limit, drop_tail, cuts, row_firsts)
+    rows = _cut_across(text, limit, drop_tail, separate, cuts, row_firsts)
     return cuts[: row_firsts[rows]], row_firsts[: rows + 1]
 
 
@@ -79,12 +79,14 @@ def _cut_chunks(text: BlockText, limit: int, min_tokens: int, cuts: np.ndarray) 
 
 
 @kernel
-def _cut_across(text: BlockText, limit: int, drop_tail: bool, cuts: np.ndarray, row_firsts: np.ndarray) -> int:
+def _cut_across(
+    text: BlockText, limit: int, drop_tail: bool, separate: bool, cuts: np.ndarray, row_firsts: np.ndarray
+) -> int:
     count, rows, filled = 0, 0, 0
     for document in range(len(text.firsts)):
         start = text.offsets[text.firsts[document]] - text.offsets[0]
         end = text.offsets[text.ends[document]] - text.offsets[0]
-        ordinal, separated = 0, count == 0
+        ordinal, separated = 0, count == 0 or not separate
         while start < end:
             if separated:
                 _record(cuts[count], start, min(start + limit - filled, end), document, ordinal, 0, end - start)

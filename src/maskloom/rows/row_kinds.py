@@ -1,6 +1,6 @@
 """The options that say how documents are cut into rows."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 
 from maskloom.errors import check_choice, check_flag, check_int, check_number
 
@@ -29,12 +29,20 @@ class Chunks(Rows):
     """Cut a whole block as one text, with the tokenizer's `sep` (or else `eos`) between documents."""
     frame: bool = True
     """Add the special tokens of the tokenizer's template."""
+    add_separator: bool = True
+    """False puts nothing between documents, for those that already end in a separator."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
         check_choice("tail", self.tail, ("pad", "drop"))
         check_flag("across_documents", self.across_documents)
         check_flag("frame", self.frame)
+        check_flag("add_separator", self.add_separator)
+
+    def __repr__(self) -> str:
+        # Cached counts are found by this text, so an option that came later shows only where it is set.
+        names = [field.name for field in fields(self) if field.name != "add_separator" or not self.add_separator]
+        return f"{type(self).__qualname__}({', '.join(f'{name}={getattr(self, name)!r}' for name in names)})"
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -76,10 +76,10 @@ def join_spans(parts: Sequence[tuple[np.ndarray, RowSpans]], rows: int) -> RowSp
     return RowSpans(extents, spans.view(SPAN))
 
 
-def single_spans(window: Window, rows: np.ndarray, separator: np.ndarray | None) -> RowSpans:
-    """Each cut is a sequence; or, given the uint32 separator of documents, each row is one."""
+def single_spans(window: Window, rows: np.ndarray, across: bool, separator: np.ndarray | None) -> RowSpans:
+    """Each cut is a sequence, or `across` documents each row is one. `separator` is uint32 [1], if cuts need it."""
     out = allocate_spans(window, rows, 1)
-    _single_spans(window, rows, 0 if separator is None else separator.ctypes.data, out)
+    _single_spans(window, rows, across, 0 if separator is None else separator.ctypes.data, out)
     return out
 
 
@@ -112,7 +112,7 @@ def prefetch_cut(window: Window, rows: np.ndarray, index: int) -> None:
 
 
 @kernel
-def _single_spans(window: Window, rows: np.ndarray, separator: int, out: RowSpans) -> None:
+def _single_spans(window: Window, rows: np.ndarray, across: bool, separator: int, out: RowSpans) -> None:
     for index in range(len(rows)):
         prefetch_cut(window, rows, index + AHEAD)
         first = window.row_firsts[rows[index]]
@@ -120,7 +120,7 @@ def _single_spans(window: Window, rows: np.ndarray, separator: int, out: RowSpan
         for number in range(out.extents[index, 1] - out.extents[index, 0]):
             cut, span = window.cuts[first + number], out.spans[out.extents[index, 0] + number]
             write_span(span, block, cut, 0, cut["length"])
-            if separator and number:
+            if across and number:
                 span["role"] = CONTINUES
             if cut["document"] == SEPARATOR:
                 span["address"], span["width"], span["document"], span["sums"] = separator, 4, SEPARATOR, 0

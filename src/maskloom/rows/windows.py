@@ -20,6 +20,7 @@ from maskloom.rows.framing import Frame
 from maskloom.rows.packing import pack
 from maskloom.rows.pairs import pair_spans
 from maskloom.rows.row_kinds import Chunks, Pairs, Rows, Sentences
+from maskloom.rows.separators import check_separators
 from maskloom.rows.spans import PLACED_BLOCK, RowSpans, Window, single_spans
 from maskloom.storage import cache
 from maskloom.storage.files import usable_cores
@@ -74,8 +75,9 @@ class Cutter:
                 f"seq_len={seq_len} is too short: a sequence needs {self.frame.size} special tokens and at least "
                 f"{self.min_tokens} of text. Raise seq_len to {self.frame.size + self.min_tokens} or more."
             )
+        self.across = isinstance(rows, Chunks) and rows.across_documents
         self.separator = None
-        if isinstance(rows, Chunks) and rows.across_documents:
+        if isinstance(rows, Chunks) and rows.across_documents and rows.add_separator:
             self.separator = np.array([_role_or_eos(tokenizer, "sep", "across_documents=True")], np.uint32)
         self.shape = RowShape(
             seq_len=seq_len,
@@ -94,8 +96,8 @@ class Cutter:
             cuts = cut_sentences(text, rule, self.tokenizer.token_flags)
         else:
             drop_tail = isinstance(rows, Chunks) and rows.tail == "drop"
-            if self.separator is not None:  # these rows are full, so there is nothing to pack
-                return BlockRows(*cut_across(text, self.limit, drop_tail))
+            if self.across:  # these rows are full, so there is nothing to pack
+                return BlockRows(*cut_across(text, self.limit, drop_tail, self.separator is not None))
             cuts = cut_chunks(text, self.limit, drop_tail)
         if not rows.pack:
             return BlockRows(cuts, np.arange(len(cuts) + 1))
@@ -106,7 +108,7 @@ class Cutter:
         """`keys` has one for each row, and decides how its pairs are made."""
         if isinstance(self.rows, Pairs):
             return pair_spans(window, rows, keys, self.rows.task == "sop", self.tokenizer.token_flags)
-        return single_spans(window, rows, self.separator)
+        return single_spans(window, rows, self.across, self.separator)
 
 
 def _frame(rows: Rows, tokenizer: Tokenizer) -> Frame:
@@ -181,7 +183,7 @@ def _count(corpus: Corpus, cutter: Cutter, block: Block) -> tuple[int, ...]:
     return (
         *block,
         rows,
-        len(cuts) if cutter.separator is None else rows,
+        rows if cutter.across else len(cuts),
         len(text.firsts),
         int((is_text & (cuts["ordinal"] == 0)).sum()),
         int((text.ends - text.firsts > 1).sum()),
@@ -201,6 +203,8 @@ class RowPlan:
         _check_rows_exist(counts, cutter)
         has_rows = counts["rows"] > 0
         self._counts = counts[has_rows]
+        if cutter.across:
+            check_separators(corpus, self._counts[list(Block._fields)], cutter.separator)
         self._first_documents = (np.cumsum(counts["documents"]) - counts["documents"])[has_rows]
         self._latest: tuple[bytes, Window, Memory] | None = None
 
@@ -228,7 +232,7 @@ class RowPlan:
     def _cut(self, numbers: list[int]) -> tuple[Window, Memory]:
         counts = self._counts[numbers]
         cut_counts = counts["sequences"]
-        if self.cutter.separator is not None:
+        if self.cutter.across:
             cut_counts = counts["rows"] + counts["documents_used"] + counts["separators"]  # at most
         if cut_counts.sum() >= 1 << 31:
             raise OptionError(f"a window of {len(numbers):,} blocks has too many sequences. Lower shuffle_window.")
