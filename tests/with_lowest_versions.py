@@ -17,8 +17,8 @@ else:
 
 ROOT = Path(__file__).parent.parent
 HOME = ROOT / ".venv-interop" / "lowest"
-EXTRAS = ("pyarrow", "h5py", "dask")
-TEST_TOOLS = ("pytest", "hypothesis", "aiohttp")
+EXTRAS = ("pyarrow", "h5py", "dask", "remote")
+TEST_TOOLS = ("pytest", "hypothesis")
 TESTS = (
     "tests/cli",
     "tests/compatibility/test_stored.py",
@@ -26,6 +26,7 @@ TESTS = (
     "tests/building/test_faults.py",
     "tests/formats/test_commands.py",
     "tests/formats/test_hdf5.py",
+    "tests/storage/test_remote.py",
     "tests/text/test_inputs.py",
     "tests/text/test_sources.py",
     "tests/tokenizer/test_encoder.py",

@@ -12,6 +12,7 @@ from maskloom.errors import DataError, DataWarning, OptionError
 from maskloom.formats.compression import decoded_head
 from maskloom.formats.exported import EXPORT_MANIFEST, EXPORT_WORK, read_export
 from maskloom.storage.files import map_file, natural_key
+from maskloom.storage.urls import public_name
 from maskloom.storage.walking import LITTER, expand_home, glob_paths, list_folder, walk
 
 _COMPANION = re.compile(r".*\.index|.*_metrics\.json")
@@ -49,7 +50,7 @@ def find_data(path: Any, format: str | None) -> dict[Path, str]:
 def _expand(name: str, format: str | None) -> Iterator[tuple[Path, str]]:
     if "://" in name or not name:
         raise OptionError(
-            f"{name!r}: data is read in any order, so it must be on a mounted file system. Give its path."
+            f"{public_name(name)!r}: data is read in any order, so it must be on a mounted file system. Give its path."
         )
     path = Path(expand_home(name)).absolute()
     if os.path.isdir(path):

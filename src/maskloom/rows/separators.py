@@ -44,7 +44,7 @@ def _sample_ends(corpus: Corpus, blocks: np.ndarray) -> np.ndarray:
         shard = corpus.shards[number]
         for document in _spread(corpus.kept(shard, first, end), SAMPLED_DOCUMENTS // len(sampled)).tolist():
             _, offsets = shard.offsets(document, document + 1)
-            if offsets[-1] > offsets[0]:
+            if offsets[-1] > offsets[0]:  # unchecked, as two ids are not worth summing their ranges
                 ends.append((shard.tokens[offsets[0]], shard.tokens[offsets[-1] - 1]))
     return np.array(ends, np.int64).reshape(-1, 2)
 

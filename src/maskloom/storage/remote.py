@@ -1,46 +1,133 @@
-"""Reading URLs, by way of fsspec."""
+"""Opening URLs: web addresses by `web`, and all others by fsspec. No error from here holds a credential."""
 
-import re
+import io
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import IO, Any
-from urllib.parse import urlsplit, urlunsplit
 
-from maskloom.errors import InputError, MissingExtraError
+from maskloom.errors import Error, InputError, MissingExtraError, import_extra
+from maskloom.storage.download import Download, Interruption
+from maskloom.storage.files import checksum
+from maskloom.storage.urls import is_web, layers, public_name
 
+__all__ = ["file_system", "is_web", "open_download", "open_url", "public_name"]
 
-def is_web(url: str) -> bool:
-    return url.startswith(("http://", "https://"))
-
-
-def public_name(url: str) -> str:
-    """Without a password or a signed query, because names are stored in the corpus."""
-    if is_web(url):
-        url = urlunsplit(urlsplit(url)._replace(query="", fragment=""))
-    return re.sub(r"://[^/@]*:[^/@]*@", "://", url)
+_EXTRAS = {
+    **dict.fromkeys(("http", "https"), ("aiohttp", "remote")),
+    **dict.fromkeys(("s3", "s3a"), ("s3fs", "s3")),
+    **dict.fromkeys(("gs", "gcs"), ("gcsfs", "gcs")),
+    **dict.fromkeys(("az", "abfs", "abfss"), ("adlfs", "azure")),
+}
+"""For a protocol, the module that it needs and the extra that has it."""
 
 
 @contextmanager
 def file_system(url: str) -> Iterator[tuple[Any, str]]:
     """A URL's file system and its path there. Any failure inside the block is reported as this URL's."""
-    import fsspec
-
     try:
-        yield fsspec.core.url_to_fs(url)
-    except ImportError as error:
-        raise MissingExtraError(f"{public_name(url)}: {error}") from error
+        yield _url_to_file_system(url)
+    except Error:
+        raise
     except Exception as error:
-        detail = "" if isinstance(error, FileNotFoundError) or is_web(url) else f": {error}"  # it would repeat the URL
-        raise InputError(
-            f"{public_name(url)}: can't be opened ({type(error).__name__}{detail}). "
-            "Check the URL and your access to it."
-        ) from error
+        raise _failure(url, error) from (error if url == public_name(url) else None)
 
 
 @contextmanager
 def open_url(url: str) -> Iterator[IO[bytes]]:
+    """A seekable file, without any Content-Encoding. Reading it to its end gives one whole version, or an error."""
     with file_system(url) as (system, path):
-        # One plain request, since not every web server answers range requests.
-        file: IO[bytes] = system.open(path, "rb", block_size=0) if is_web(url) else system.open(path, "rb")
-    with file:  # `system` must live as long: an archive closes with it
+        file: IO[bytes] = system.open(path, "rb") if is_web(url) else io.BufferedReader(open_download(url))
+    with file:
         yield file
+
+
+def open_download(url: str) -> Download:
+    """For ranges of the bytes as they are stored. The caller closes it."""
+    if not is_web(url):
+        return StoreDownload(url)
+    _check_extras(url)
+    from maskloom.storage.web import WebDownload
+
+    return WebDownload(url)
+
+
+class StoreDownload(Download):
+    """A file of any fsspec file system. The clients of object stores retry refused requests themselves."""
+
+    def __init__(self, url: str) -> None:
+        super().__init__(public_name(url))
+        self._url = url
+        self._system = self._file = None
+        self.with_retries(lambda: self.fetch(0, 0, None))
+
+    def fetch(self, start: int, count: int, end: int | None) -> bytes:
+        try:
+            file = self._file or self._connect()
+            if file.tell() != start:
+                file.seek(start)
+            return bytes(file.read(count))
+        except Error:
+            raise
+        except (ConnectionError, TimeoutError, EOFError) as error:
+            raise Interruption(f"the connection broke: {type(error).__name__}") from None
+        except Exception as error:
+            raise _failure(self._url, error) from (error if self._url == self.name else None)
+
+    def _connect(self) -> Any:
+        system, path = _url_to_file_system(self._url)
+        if self.size is not None:
+            system.invalidate_cache(path)
+        self.expect_size(system.info(path).get("size"))
+        self._system, self._file = system, system.open(path, "rb")  # an archive closes with its file system
+        return self._file
+
+    def disconnect(self) -> None:
+        if self._file:
+            with suppress(OSError):
+                self._file.close()
+        self._system = self._file = None
+
+
+def _url_to_file_system(url: str) -> tuple[Any, str]:
+    import fsspec
+
+    _check_extras(url)
+    *outer, inner = layers(url)
+    options = {}
+    if is_web(inner):
+        from maskloom.storage.web import WebFileSystem
+
+        protocol = WebFileSystem.protocol
+        if not outer:
+            return WebFileSystem(inner), public_name(inner)
+        fsspec.register_implementation(protocol, WebFileSystem)
+        # Caching layers tell files apart by path, and two files may differ in their queries alone.
+        url, options = (
+            "::".join([*outer, f"{protocol}://{checksum(inner.encode())}/{_last_name(inner)}"]),
+            {protocol: {"url": inner}},
+        )
+    system, path = fsspec.core.url_to_fs(url, **options)
+    return system, path
+
+
+def _last_name(url: str) -> str:
+    """`tar://` tells compression by it."""
+    return public_name(url).rpartition("/")[2].replace(":", "")
+
+
+def _check_extras(url: str) -> None:
+    for layer in layers(url):
+        if needed := _EXTRAS.get(layer.partition(":")[0].lower()):
+            try:
+                import_extra(*needed)
+            except MissingExtraError as error:
+                raise MissingExtraError(f"{public_name(url)}: {error}") from None
+
+
+def _failure(url: str, error: Exception) -> Error:
+    name = public_name(url)
+    if isinstance(error, ImportError):
+        return MissingExtraError(f"{name}: {error}")
+    # A library may quote any part of a URL, in any spelling.
+    detail = f": {error}" if url == name and not isinstance(error, FileNotFoundError) else ""
+    return InputError(f"{name}: can't be opened ({type(error).__name__}{detail}). Check the URL and your access to it.")

@@ -12,7 +12,7 @@ from typing import Any
 
 from maskloom.errors import DataWarning, InputError, OptionError
 from maskloom.storage.files import natural_key
-from maskloom.storage.remote import open_url
+from maskloom.storage.remote import open_url, public_name
 from maskloom.storage.walking import FolderTest, FoundFile, find_files
 from maskloom.text.data_files import data_files
 from maskloom.text.inputs import Input
@@ -90,8 +90,8 @@ def _are_paths(items: list[Any] | tuple[Any, ...]) -> bool:
     if 2 * len(paths) >= len(sample) or any(_names_files(os.fspath(path)) for path in paths):
         other = next(item for item in sample if item not in paths)
         raise OptionError(
-            f"can't tell whether this list holds files or texts: {paths[0]!r} looks like a file, "
-            f"and {str(other)[:60]!r} is none. {_SAY_WHICH}"
+            f"can't tell whether this list holds files or texts: {public_name(os.fspath(paths[0]))!r} looks like a "
+            f"file, and {public_name(str(other))[:60]!r} is none. {_SAY_WHICH}"
         )
     return False
 
@@ -120,7 +120,7 @@ def _path_inputs(paths: Iterable[Any], exclude: FolderTest) -> list[Input]:
             raise OptionError(f"the inputs mix paths with {type(path).__name__} values. Give one kind.")
         inputs = _inputs_at(os.fspath(path), exclude)
         if not inputs:
-            raise InputError(f"{os.fspath(path)}: holds no files to read. Check the path.")
+            raise InputError(f"{public_name(os.fspath(path))}: holds no files to read. Check the path.")
         for each in inputs:
             earlier = asked.get(each.location, ())
             if "" in earlier or each.members in earlier:
@@ -139,7 +139,7 @@ def _inputs_at(path: str, exclude: FolderTest) -> list[Input]:
         return [Input("<stdin>", stream=sys.stdin.buffer)]
     if (matches := find_files(path, exclude)) is None:
         hint = "Check the path." if _spelled_like_path(path) or " " not in path else "To give a text, put it in a list."
-        raise InputError(f"{path[:200]}: no such file or folder. {hint}")
+        raise InputError(f"{public_name(path)[:200]}: no such file or folder. {hint}")
     # `**` matches a folder and also the files in it.
     files = {file.name: file for match in matches for file in match.files}
     folders = [[file.name for file in match.files] for match in matches if match.is_folder]

@@ -1,0 +1,160 @@
+"""One remote file, read by ranges: retried after a failure, and checked against its announced size."""
+
+import io
+import logging
+import random
+from collections.abc import Callable, Iterator
+from functools import partial
+from time import sleep
+from typing import Any, TypeVar
+
+import xxhash
+
+from maskloom.errors import InputError
+
+log = logging.getLogger("maskloom")
+
+ATTEMPTS = 8
+"""In a row, without a new byte. The waits between them double, and add up to about a minute."""
+FIRST_WAIT = 0.5
+LONGEST_WAIT = 600.0
+"""In seconds, whatever a server asks for."""
+_PIECE_BYTES = 1 << 22
+
+T = TypeVar("T")
+
+
+class Interruption(Exception):
+    """A failure that may pass. Its text is shown, so it never holds a URL."""
+
+    def __init__(self, reason: str, wait: float = 0.0) -> None:
+        super().__init__(reason)
+        self.wait = wait
+
+
+class Download(io.RawIOBase):
+    """`read_range` gives any part of the file, and the methods of a file read it in order. For one thread.
+
+    A subclass makes single attempts, in `fetch`.
+    """
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.size: int | None = None
+        """As the source announced it."""
+        self.versioned = False
+        """Whether `fetch` notices any change of the content. Otherwise a resumed download is read again to compare."""
+        self._position = self._hashed = 0
+        self._hash = xxhash.xxh3_128()
+        self._resumed = False
+        self._unconfirmed: tuple[int, bytes] | None = None
+
+    def fetch(self, start: int, count: int, end: int | None) -> bytes:
+        """At most `count` bytes from `start`, and none at the file's end. The caller will go on up to `end`."""
+        raise NotImplementedError
+
+    def disconnect(self) -> None:
+        """The next `fetch` starts afresh."""
+        raise NotImplementedError
+
+    def read_range(self, start: int, end: int) -> bytes:
+        """The bytes from `start` up to `end`, or to the file's end if that comes first."""
+        return b"".join(self._pieces(start, end))
+
+    def with_retries(self, attempt: Callable[[], T]) -> T:
+        failures = 0
+        while True:
+            try:
+                return attempt()
+            except Interruption as interruption:
+                reason, asked = str(interruption), interruption.wait
+            self.disconnect()
+            if (failures := failures + 1) == ATTEMPTS:
+                raise InputError(
+                    f"{self.name}: can't be downloaded ({reason}), in {ATTEMPTS} attempts. "
+                    "Check the URL and the connection, or try again later."
+                )
+            # Workers that failed together should not come back together.
+            wait = min(
+                max(asked, FIRST_WAIT * 2 ** (failures - 1) * random.SystemRandom().uniform(0.75, 1.25)), LONGEST_WAIT
+            )
+            log.warning("%s: %s. Trying again in %.1f s.", self.name, reason, wait)
+            sleep(wait)
+            self._resumed = True
+
+    def expect_size(self, size: int | None) -> None:
+        if size is not None:
+            if self.size not in (None, size):
+                raise self.changed()
+            self.size = size
+
+    def changed(self) -> InputError:
+        return InputError(f"{self.name}: changed while it was being downloaded. Try again once it stays the same.")
+
+    def _pieces(self, start: int, end: int) -> Iterator[bytes]:
+        while start < end and (piece := self._piece(start, min(end - start, _PIECE_BYTES), end)):
+            start += len(piece)
+            yield piece
+
+    def _piece(self, start: int, count: int, end: int | None) -> bytes:
+        return self.with_retries(partial(self._checked_fetch, start, count, end))
+
+    def _checked_fetch(self, start: int, count: int, end: int | None) -> bytes:
+        piece = self.fetch(start, count, end)
+        if self.size is not None:
+            if not piece and start < self.size:
+                raise Interruption(f"it ended after {start:,} of {self.size:,} bytes")
+            if piece and start + len(piece) > self.size:
+                raise InputError(
+                    f"{self.name}: is longer than the {self.size:,} bytes that were announced. "
+                    "Download it with another tool, check it, and give its path."
+                )
+        return piece
+
+    def readinto(self, buffer: Any) -> int:
+        start = self._position
+        piece = self._piece(start, len(buffer), None)
+        if start == self._hashed:
+            self._follow(piece)
+        buffer[: len(piece)] = piece
+        self._position += len(piece)
+        return len(piece)
+
+    def _follow(self, piece: bytes) -> None:
+        """Before the last piece is given out, what came before the last interruption must prove to be unchanged."""
+        if self._resumed and not self.versioned:
+            self._unconfirmed = self._hashed, self._hash.digest()
+        self._hash.update(piece)
+        self._hashed += len(piece)
+        if not piece:
+            self.size = self._hashed
+        if self._hashed == self.size and self._unconfirmed:
+            (end, digest), again = self._unconfirmed, xxhash.xxh3_128()
+            for earlier in self._pieces(0, end):
+                again.update(earlier)
+            if again.digest() != digest:
+                raise self.changed()
+            self._unconfirmed = None
+        self._resumed = False
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        if whence == io.SEEK_END and self.size is None:
+            raise InputError(
+                f"{self.name}: its size is not announced, so it can't be read in parts. Download it first."
+            )
+        position = offset + (0, self._position, self.size or 0)[whence]
+        if position < 0:
+            raise OSError("can't seek before a file's start")
+        self._position = position
+        return position
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def close(self) -> None:
+        if not self.closed:
+            self.disconnect()
+        super().close()

@@ -1,0 +1,276 @@
+"""Downloads over HTTP. Needs the `remote` extra.
+
+fsspec's own HTTP reader can't resume, and reports every status as a missing file. aiohttp's errors quote URLs, those of
+redirects and proxies too, so neither their text nor the errors themselves leave this module.
+"""
+
+import asyncio
+import concurrent.futures
+import gzip
+import io
+import os
+import re
+import time
+from collections.abc import Coroutine
+from contextlib import suppress
+from email.utils import mktime_tz, parsedate_tz
+from http.client import responses
+from typing import IO, Any, TypeVar
+from urllib.parse import quote
+
+import aiohttp
+import yarl
+from fsspec import AbstractFileSystem
+from fsspec.asyn import get_loop
+
+from maskloom.errors import InputError
+from maskloom.storage.download import Download, Interruption
+from maskloom.storage.urls import public_name
+
+STALL_SECONDS = 60.0
+"""How long a connection may stay silent. A download as a whole has no limit."""
+_SKIP_BYTES = 1 << 20
+"""Reading on through a gap of this size is quicker than a new request."""
+_BUSY = (429, 503)
+_PASSING = (408, 425, 500, 502, 504, *_BUSY, *range(520, 525))
+_REMEDIES = {
+    401: "Check the user and password, in the URL or in ~/.netrc.",
+    403: "Check your access to it. A signed URL may have expired.",
+    407: "Check the user and password in http_proxy and https_proxy.",
+}
+_UNSENDABLE = re.compile(r"[^!-~]|%(?![0-9a-fA-F]{2})")
+_CONTENT_RANGE = re.compile(r"bytes (?:(\d+)-\d+|\*)/(?:(\d+)|\*)")
+
+T = TypeVar("T")
+
+
+class WebFileSystem(AbstractFileSystem):
+    """The one file at a URL, under any path. So the outer layers of a chained URL never see its credentials."""
+
+    protocol = "maskloom-web"
+    cachable = False
+
+    def __init__(self, url: str, **options: Any) -> None:
+        super().__init__(**options)
+        self._url = url
+
+    def info(self, path: str, **options: Any) -> dict[str, Any]:
+        with WebDownload(self._url) as download:
+            download.with_retries(download.find_size)
+            return {"name": path, "type": "file", "size": None if download.coding else download.size}
+
+    def _open(self, path: str, mode: str = "rb", **options: Any) -> IO[bytes]:
+        download = WebDownload(self._url)
+        try:
+            download.with_retries(lambda: download.connect(0, None))
+        except BaseException:
+            download.close()
+            raise
+        file = io.BufferedReader(download)
+        if download.coding in ("gzip", "x-gzip"):
+            decoded = gzip.GzipFile(fileobj=file, mode="rb")
+            decoded.myfileobj = file  # type: ignore[assignment]  # so that both close together
+            return decoded  # type: ignore[return-value]
+        return file
+
+
+class WebDownload(Download):
+    """The bytes as they are sent: ranges and sizes count those, whatever the Content-Encoding."""
+
+    def __init__(self, url: str) -> None:
+        super().__init__(public_name(url))
+        self.coding: str | None = None
+        self._url, self._loop = url, get_loop()
+        self._session: aiohttp.ClientSession | None = None
+        self._marks: dict[str, str] = {}
+        self._reply: _Reply | None = None
+        self._pending = memoryview(b"")
+        self._at = 0
+        """Where in the file `_pending` starts."""
+        self._until: int | None = None
+
+    def fetch(self, start: int, count: int, end: int | None) -> bytes:
+        reaches = self._until is None or start < self._until
+        if not (self._reply and reaches and self._at <= start <= self._at + _SKIP_BYTES):
+            if self.size is not None and start >= self.size:
+                return b""
+            self.connect(start, end)
+        while self._reply:
+            skipped = min(start - self._at, len(self._pending))
+            piece, self._pending = self._pending[skipped:][:count], self._pending[skipped + count :]
+            self._at += skipped + len(piece)
+            if piece:
+                return bytes(piece)
+            self._pending = memoryview(self._run(self._reply.next()))
+            if not self._pending:
+                self.disconnect()
+                if self._at < start and self.size is None:
+                    raise Interruption(f"it ended after {self._at:,} bytes")
+        return b""
+
+    def find_size(self) -> None:
+        """Signed URLs are often good for GET alone."""
+        if (head := self._head()) is None:
+            self.connect(0, None)
+        else:
+            self.size, self.coding = head.content_length, _coding(head)
+
+    def connect(self, start: int, end: int | None) -> None:
+        self.disconnect()
+        wanted = {"Range": f"bytes={start}-{'' if end is None else end - 1}"} if start or end else {}
+        self._reply = self._run(self._request("GET", wanted))
+        response = self._run(self._reply.next())
+        if response.status == 200:  # also from a server that ignores ranges
+            self._at, self._until, size = 0, None, response.content_length
+        elif response.status in (206, 416) and (
+            sent := _CONTENT_RANGE.match(response.headers.get("Content-Range", ""))
+        ):
+            self._at, self._until, size = int(sent[1] or start), end, int(sent[2]) if sent[2] else None
+            if self._at > start:
+                raise Interruption("the server sent another range than was asked for")
+        else:
+            raise self._refusal(response.status, response.headers)
+        if response.status == 416:  # the range starts past the end
+            self.disconnect()
+        else:
+            self._check_version(response)
+        if size is None and self.size is None and (head := self._head()) and _coding(head) == self.coding:
+            size = head.content_length
+        self.expect_size(size)
+
+    def disconnect(self) -> None:
+        if self._reply:
+            self._loop.call_soon_threadsafe(self._reply.task.cancel)
+        self._reply, self._pending = None, memoryview(b"")
+
+    def close(self) -> None:
+        super().close()
+        if session := self._session:
+            self._session = None
+            # The wait is limited since this also runs as Python exits, when the loop's thread has stopped.
+            concurrent.futures.wait([asyncio.run_coroutine_threadsafe(session.close(), self._loop)], timeout=1)
+
+    def _head(self) -> aiohttp.ClientResponse | None:
+        """The answer to HEAD, if it gives a size. Pages that are made on demand often give 0."""
+        try:
+            response: aiohttp.ClientResponse = self._run(self._run(self._request("HEAD", {})).next())
+        except (Interruption, InputError):
+            return None
+        if response.status in _BUSY:
+            raise self._refusal(response.status, response.headers)
+        return response if response.status == 200 and response.content_length else None
+
+    def _check_version(self, response: aiohttp.ClientResponse) -> None:
+        if (coding := _coding(response)) in ("deflate", "br", "compress"):
+            raise InputError(
+                f"{self.name}: is sent with Content-Encoding {coding}, which was not asked for. "
+                "Download it with `curl --compressed`, and give its path."
+            )
+        marks = {name: response.headers[name] for name in ("ETag", "Last-Modified") if name in response.headers}
+        first = self.coding is None
+        if first:
+            self._marks, self.coding = marks, coding
+        if coding != self.coding or any(self._marks.get(name, mark) != mark for name, mark in marks.items()):
+            raise self.changed()
+        # A weak tag allows other bytes, and a file that was written in this very second can be written again in it.
+        tag, written, now = marks.get("ETag", "W/"), marks.get("Last-Modified"), response.headers.get("Date")
+        exact = not tag.startswith("W/") or (None not in (written, now) and written != now)
+        self.versioned = exact and marks == self._marks and (first or self.versioned)
+
+    async def _request(self, method: str, headers: dict[str, str]) -> "_Reply":
+        self._session = self._session or aiohttp.ClientSession(
+            headers={"Accept-Encoding": "identity"},
+            auto_decompress=False,
+            timeout=aiohttp.ClientTimeout(total=None, connect=STALL_SECONDS, sock_read=STALL_SECONDS),
+            trust_env=True,
+            requote_redirect_url=False,
+            middlewares=(_quote_unsendable,),
+        )
+        origin, rest = re.split(r"(?<![:/])(?=[/?#]|$)", self._url, maxsplit=1)
+        url = yarl.URL(str(yarl.URL(origin)) + rest, encoded=True)  # quoting it anew would break a signature
+        return _Reply(self._session.request(method, url, headers=headers))
+
+    def _run(self, coroutine: Coroutine[Any, Any, T]) -> T:
+        try:
+            return asyncio.run_coroutine_threadsafe(coroutine, self._loop).result()
+        except (
+            aiohttp.ClientError,
+            aiohttp.http.HttpProcessingError,
+            OSError,
+            ValueError,
+            asyncio.TimeoutError,
+        ) as error:
+            failure = self._failure(error)
+        except concurrent.futures.TimeoutError as error:  # a type of its own before Python 3.11
+            failure = self._failure(TimeoutError(*error.args))
+        raise failure
+
+    def _failure(self, error: Exception) -> Exception:
+        if isinstance(error, aiohttp.ClientHttpProxyError):
+            return self._refusal(error.status, error.headers or {}, "the proxy")
+        if isinstance(error, aiohttp.ClientSSLError):
+            problem, remedy = "its certificate or TLS fails", "For a private authority, set SSL_CERT_FILE."
+        elif isinstance(error, aiohttp.TooManyRedirects | aiohttp.RedirectClientError):
+            problem, remedy = "its redirects lead to no file", "Check the URL."
+        elif isinstance(error, ValueError):
+            problem = "it or its proxy is not a valid URL"
+            remedy = "In a user or password, write / as %2F, ? as %3F, # as %23 and @ as %40."
+        elif isinstance(error, TimeoutError | asyncio.TimeoutError):
+            return Interruption(f"nothing came for {STALL_SECONDS:g} s")
+        elif isinstance(error, aiohttp.ClientConnectorError):
+            peer = "proxy" if isinstance(error, aiohttp.ClientProxyConnectionError) else "host"
+            why = os.strerror(error.errno) if error.errno and error.errno > 0 else "it was not found"
+            return Interruption(f"the {peer} can't be reached: {why}")
+        else:
+            return Interruption(f"the connection broke: {type(error).__name__}")
+        return InputError(f"{self.name}: can't be opened ({problem}). {remedy}")
+
+    def _refusal(self, status: int, headers: Any, peer: str = "the server") -> Exception:
+        reason = f"{peer} answered {status} {responses.get(status, '')}".rstrip()
+        if status in _PASSING:
+            return Interruption(reason, _seconds(headers.get("Retry-After", "")))
+        return InputError(f"{self.name}: can't be opened ({reason}). {_REMEDIES.get(status, 'Check the URL.')}")
+
+
+class _Reply:
+    """A response, then its body's chunks, then b"". They are taken early: aiohttp drops what it holds at a failure."""
+
+    def __init__(self, request: Any) -> None:
+        self._queue: asyncio.Queue[Any] = asyncio.Queue(8)
+        self.task = asyncio.create_task(self._receive(request))
+
+    async def _receive(self, request: Any) -> None:
+        try:
+            async with request as response:
+                await self._queue.put(response)
+                async for chunk in response.content.iter_any():
+                    await self._queue.put(chunk)
+            await self._queue.put(b"")
+        except Exception as error:
+            await self._queue.put(error)
+
+    async def next(self) -> Any:
+        if isinstance(item := await self._queue.get(), Exception):
+            raise item
+        return item
+
+
+async def _quote_unsendable(request: aiohttp.ClientRequest, send: Any) -> Any:
+    """Spaces, other scripts and a bare % can't be sent as they are, yet users and redirects give them."""
+    url = _UNSENDABLE.sub(lambda found: quote(found[0], errors="surrogateescape"), str(request.url))
+    request.url = yarl.URL(url, encoded=True)
+    return await send(request)
+
+
+def _coding(response: aiohttp.ClientResponse) -> str:
+    return response.headers.get("Content-Encoding", "").lower().replace("identity", "")
+
+
+def _seconds(retry_after: str) -> float:
+    """The header gives either seconds or a date."""
+    if retry_after.isdecimal():
+        return float(retry_after)
+    with suppress(ValueError, OverflowError):
+        if date := parsedate_tz(retry_after):
+            return mktime_tz(date) - time.time()
+    return 0.0
