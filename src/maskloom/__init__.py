@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from maskloom.rows import Chunks, Pairs, Sentences
     from maskloom.stream.mix import Mix
     from maskloom.tokenizer import Tokenizer
+    from maskloom.training.train import train
 
 # Loaded on first use, so that importing the package costs neither NumPy nor Numba.
 _HOMES = {
@@ -40,6 +41,7 @@ _HOMES = {
     "Mix": "stream.mix",
     "export": "loader",
     "plan_steps": "loader",
+    "train": "training.train",
 }
 _SUBMODULES = ("evaluation", "frameworks", "hf", "layouts")
 
@@ -68,6 +70,7 @@ __all__ = [
     "merge",
     "open",
     "plan_steps",
+    "train",
 ]
 
 

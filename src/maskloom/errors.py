@@ -3,7 +3,9 @@
 import difflib
 import math
 import numbers
+import re
 from collections.abc import Iterable
+from fractions import Fraction
 from importlib import import_module
 from typing import Any
 
@@ -82,3 +84,25 @@ def check_number(name: str, value: object, low: float = -math.inf, high: float =
         limits = f" from {low:g} to {high:g}" if high < math.inf else f" of at least {low:g}" if low > -math.inf else ""
         raise OptionError(f"{name}={value!r} must be a number{limits}.")
     return number
+
+
+def check_count(name: str, value: object, low: int = 0) -> int:
+    """A whole number, which may be written as 2e6, "2M", "1.5B" or "50_000"."""
+    count = int(value) if isinstance(value, numbers.Integral) and not isinstance(value, bool) else value
+    if isinstance(value, str) and (
+        found := re.fullmatch(
+            r"([0-9]{1,19}(?:_[0-9]{3}){0,6}(?:\.[0-9]{1,9})?(?:e[0-9]{1,2})?) ?([KMBGT]?)", value, re.I
+        )
+    ):
+        count = (
+            Fraction(found[1].replace("_", ""))
+            * 1000 ** {"": 0, "K": 1, "M": 2, "B": 3, "G": 3, "T": 4}[found[2].upper()]
+        )
+    if (
+        isinstance(count, bool)
+        or not isinstance(count, int | float | Fraction)
+        or not low <= count <= 2**62
+        or count % 1
+    ):
+        raise OptionError(f'{name}={value!r} must be a whole number of at least {low}, such as 50000 or "50M".')
+    return math.floor(count)

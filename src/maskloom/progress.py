@@ -13,27 +13,37 @@ _SECONDS_BETWEEN_LINES = 30
 
 @contextmanager
 def progress_bar(
-    title: str, *, unit: str | None = None, say: Callable[[str], None] | None = None, enabled: bool = True
+    title: str,
+    *,
+    unit: str | None = None,
+    status: Callable[[], str] | None = None,
+    say: Callable[[str], None] | None = None,
+    enabled: bool = True,
 ) -> Iterator[Progress]:
-    """A `unit`, such as "passages" or "bytes", shows the counts. Where no bar can be drawn, lines go to `say`."""
+    """A `unit`, such as "passages" or "bytes", shows the counts. Or `status` gives the text, time left included.
+
+    Where no bar can be drawn, lines go to `say`.
+    """
     if not (enabled and ((sys.stderr and sys.stderr.isatty()) or "ipykernel" in sys.modules)):
-        yield _lines(title, unit, say) if enabled and say else lambda done, total: None
+        yield _lines(title, unit, status, say) if enabled and say else lambda done, total: None
         return
     from rich import console, progress
 
     columns = list(progress.Progress.get_default_columns())
-    if unit == "bytes":
+    if status:
+        columns[-1] = progress.TextColumn("{task.fields[status]}")
+    elif unit == "bytes":
         columns += progress.DownloadColumn(), progress.TransferSpeedColumn()
     elif unit:
         columns += progress.MofNCompleteColumn(), progress.TextColumn(unit)
     with progress.Progress(
         *columns, console=console.Console(stderr=True), transient=True, refresh_per_second=4, redirect_stdout=False
     ) as bar:
-        task = bar.add_task(title, total=None)
-        yield lambda done, total: bar.update(task, completed=done, total=total)
+        task = bar.add_task(title, total=None, status="")
+        yield lambda done, total: bar.update(task, completed=done, total=total, status=status() if status else "")
 
 
-def _lines(title: str, unit: str | None, say: Callable[[str], None]) -> Progress:
+def _lines(title: str, unit: str | None, status: Callable[[], str] | None, say: Callable[[str], None]) -> Progress:
     """Counted things get a first and a last line. Bytes don't, so that a short build says nothing."""
     in_bytes = unit == "bytes"
     scale, unit = (1e6, "MB") if in_bytes else (1, unit)
@@ -44,6 +54,7 @@ def _lines(title: str, unit: str | None, say: Callable[[str], None]) -> Progress
         if time.monotonic() >= due or (done == total and not in_bytes):
             due = time.monotonic() + _SECONDS_BETWEEN_LINES
             of_total = f" of {total / scale:,.0f}" if total else ""
-            say(f"{title}: {done / scale:,.0f}{of_total} {unit}")
+            counts = f"{done / (total or 1):.0%}, {status()}" if status else f"{done / scale:,.0f}{of_total} {unit}"
+            say(f"{title}: {counts}")
 
     return report

@@ -76,3 +76,29 @@ def test_damage_is_an_error_and_never_a_stray_read(name, index, value, message):
     array.flush()
     with pytest.raises(ml.DataError, match=message):
         list(ml.Loader(ml.open(path), 16, 2, last="pad"))
+
+
+@pytest.mark.parametrize("tokens", [1, 500, "2K", 10**9])
+def test_a_split_by_tokens_holds_out_just_enough_and_keeps_copies_together(tokens):
+    documents = toy.documents(100)
+    corpus = toy.corpus([*documents, *documents[:50]], shards=3)
+    train, held_out = corpus.split(tokens=tokens, seed=3)
+    assert sorted(contents(train) + contents(held_out)) == sorted(contents(corpus))
+    assert not set(contents(train)) & set(contents(held_out))
+    wanted = 2000 if tokens == "2K" else tokens
+    if wanted > corpus.num_tokens:
+        assert len(set(contents(train))) == 1
+    else:
+        assert wanted <= held_out.num_tokens < wanted + 2 * max(map(len, held_out))
+        assert set(contents(corpus.split(tokens=wanted // 2 + 1, seed=3)[1])) <= set(contents(held_out))
+
+
+def test_a_split_that_leaves_a_side_empty_says_so_at_once():
+    with pytest.warns(ml.DataWarning, match="holds out none of these 3 documents"):
+        toy.sample(3).split(0.001)
+    with pytest.warns(ml.DataWarning, match="holds out all"):
+        toy.sample(3).split(0.999)
+    with pytest.raises(ml.OptionError, match="only one distinct document"):
+        toy.corpus([[[5, 6]]] * 2).split(tokens=1)
+    with pytest.raises(ml.OptionError, match="a fraction"):
+        toy.sample(3).split(0.5, tokens=1)

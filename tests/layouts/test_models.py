@@ -38,8 +38,9 @@ MODELS = {
 }
 
 
-def small_model(name, attention="sdpa", head=None):
+def small_model(name, attention="sdpa", head=None, **changes):
     kind, options = MODELS.get(name, (None, WIDE))
+    options = {**options, **changes}
     torch.manual_seed(0)
     return (head or kind).from_config(hf.AutoConfig.for_model(name, **options), attn_implementation=attention).eval()
 
@@ -169,6 +170,7 @@ def test_pretrained_bert_predicts_our_targets_on_wikipedia(tmp_path):
     assert 0.55 < accuracies(ml.Loader(corpus, 128, 16, framework="torch"), 8)[0] < 0.75
 
 
+@pytest.mark.interop
 def test_pretrained_bert_does_on_our_pairs_as_on_googles(tmp_path):
     text = real_data("text/sentence-per-line.txt")
     corpus = ml.build(text, tmp_path / "c", tokenizer=BERT, split="line", document_per="paragraph")

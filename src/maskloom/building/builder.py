@@ -27,6 +27,12 @@ log = logging.getLogger("maskloom")
 _LATER_DEFAULTS = {"special_tokens": "text"}
 
 
+class OtherCorpusError(DataError):
+    """The folder holds a corpus that this build may not touch."""
+
+    difference: str
+
+
 @dataclass(kw_only=True)
 class Builder:
     folder: Path
@@ -111,10 +117,12 @@ class Builder:
             return True
         if may_change:
             return False
-        raise DataError(
-            f"{self.folder}: already holds a corpus, {_difference(builds, settings)}. "
+        error = OtherCorpusError(
+            f"{self.folder}: already holds a corpus, {(difference := _difference(builds, settings))}. "
             "Replace it with --overwrite, add to it with --append, or choose another folder."
         )
+        error.difference = difference
+        raise error
 
     def _set_up(self) -> tuple[Tokenizer, BuildFolder]:
         tokenizer = self.tokenizer

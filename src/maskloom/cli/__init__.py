@@ -7,7 +7,7 @@ from typing import Any
 
 import typer
 
-from maskloom.cli import build_commands, eval_command, file_commands, recipe_commands
+from maskloom.cli import build_commands, eval_command, file_commands, recipe_commands, train_command
 from maskloom.errors import Error
 from maskloom.markup import printable
 
@@ -18,6 +18,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
+app.command("train")(train_command.train)
 app.command("build")(build_commands.build)
 app.command("merge")(build_commands.merge)
 app.command("show")(recipe_commands.show)

@@ -64,8 +64,8 @@ def read_recipe(
     from maskloom.loader.config import read_config
 
     words = [word for word in (data, *(overrides or ())) if word is not None]
-    paths = [word for word in words if not _is_override(word)]
-    recipe = read_config(config, [word for word in words if _is_override(word)])
+    paths = [word for word in words if not is_override(word)]
+    recipe = read_config(config, [word for word in words if is_override(word)])
     source = recipe["data"] if isinstance(recipe.get("data"), dict) else {}
     if paths:
         source = {**source, "path": paths if len(paths) > 1 else paths[0]}
@@ -83,5 +83,5 @@ def _is_packed(arguments: dict[str, Any]) -> bool:
     return stored or getattr(arguments.get("rows"), "pack", False)
 
 
-def _is_override(word: str) -> bool:
+def is_override(word: str) -> bool:
     return bool(re.match(r"[\w.-]+=", word)) and not os.path.exists(word)

@@ -40,7 +40,7 @@ def build(
     workers: Annotated[int | None, _option("N", "Processes.  [default: one a core]")] = None,
     format: Annotated[str | None, _option("NAME", f"{', '.join(FORMATS)}.  [default: told by content]")] = None,
     document_per: Annotated[
-        str | None, _option("UNIT", "In plain text: file, line or paragraph.  [default: file]")
+        str | None, _option("UNIT", "In plain text: file, line, paragraph or auto.  [default: file]")
     ] = None,
     encoding: Annotated[str | None, _option("NAME", "Of files with no byte-order mark.  [default: utf-8]")] = None,
     on_error: Annotated[str, _option("fail|skip", "Stop at a bad record, or count and list it.")] = "fail",
@@ -64,10 +64,10 @@ def build(
     from maskloom.building.build import build as build_corpus
 
     if not quiet:
-        _log_to_terminal()
+        log_to_terminal()
     with _cluster(scheduler) as executor:
         corpus = build_corpus(
-            [_Typed(name) for name in inputs],
+            [TypedPath(name) for name in inputs],
             output,
             executor=executor,
             part=_part(part),
@@ -88,11 +88,11 @@ def merge(
     """Join corpora into one, without tokenizing again."""
     from maskloom.building.merge import merge as merge_corpora
 
-    _log_to_terminal()
+    log_to_terminal()
     _report(merge_corpora(corpora, output, overwrite=overwrite), output)
 
 
-class _Typed:
+class TypedPath:
     """A path as it was typed. A string could be taken for a text, and `Path` would spoil a URL."""
 
     def __init__(self, name: str) -> None:
@@ -107,7 +107,7 @@ class _Notes(logging.Handler):
         print(printable(record.getMessage()), file=sys.stderr)
 
 
-def _log_to_terminal() -> None:
+def log_to_terminal() -> None:
     log = logging.getLogger("maskloom")
     log.handlers, log.propagate = [_Notes()], False
     log.setLevel(logging.INFO)

@@ -2,6 +2,7 @@
 
 import hashlib
 import operator
+import warnings
 from collections.abc import Iterator, Sequence
 from functools import cached_property, partial
 from itertools import pairwise
@@ -11,12 +12,15 @@ from typing import Any
 import numpy as np
 
 from maskloom.corpus.shard import BLOCK_TOKENS, MAX_BLOCK_TOKENS, Block, BlockText, Origin, Shard
-from maskloom.errors import DataError, OptionError, check_int, check_number
+from maskloom.errors import DataError, DataWarning, OptionError, check_count, check_int, check_number
 from maskloom.markup import escape, table
 from maskloom.tokenizer import Tokenizer
 
 Split = tuple[int, float, bool]
 """One `split`: its seed, its fraction, and whether this side is the held-out one."""
+
+
+_DOCUMENTS_AT_ONCE = 1 << 16
 
 
 class Corpus:
@@ -38,7 +42,7 @@ class Corpus:
         """Identifies the content, wherever it lies."""
         self.path = path
         self.manifest = manifest or {}
-        self._splits = splits
+        self.splits = splits
 
     def __len__(self) -> int:
         return int(self._first_documents[-1])
@@ -68,7 +72,7 @@ class Corpus:
 
     @cached_property
     def num_tokens(self) -> int:
-        if not self._splits:
+        if not self.splits:
             return sum(shard.num_tokens for shard in self.shards)
         total = 0
         for shard in self.shards:
@@ -79,7 +83,7 @@ class Corpus:
     @property
     def share(self) -> float:
         """The expected share of the stored documents that this side of a `split` holds."""
-        return float(np.prod([fraction if held_out else 1 - fraction for _, fraction, held_out in self._splits]))
+        return float(np.prod([fraction if held_out else 1 - fraction for _, fraction, held_out in self.splits]))
 
     def text(self, index: int) -> str:
         """A document decoded. Whatever the tokenizer normalises away (case, spacing) is gone."""
@@ -96,15 +100,68 @@ class Corpus:
         shard, document = self.locate(index)
         return shard.origin(document)
 
-    def split(self, fraction: float, seed: int = 0) -> tuple["Corpus", "Corpus"]:
-        """The rest, and about `fraction` of the documents held out. Copies nothing.
+    def split(
+        self, fraction: float | None = None, seed: int = 0, *, tokens: int | str | None = None
+    ) -> tuple["Corpus", "Corpus"]:
+        """The rest, and the documents held out: about `fraction` of them, or enough for `tokens`. Copies nothing.
 
-        A document's side depends on its content alone: duplicates stay together, and appending moves none.
+        Documents are held out in the order of a hash of their content, so duplicates stay together. Under `fraction`,
+        appending moves none. `tokens` holds out at least one document, and never all.
         """
-        fraction, seed = check_number("fraction", fraction, 0, 1), check_int("seed", seed)
-        if fraction in (0, 1):
+        seed = check_int("seed", seed)
+        if (fraction is None) == (tokens is None):
+            raise OptionError("split takes a fraction, as in split(0.01), or tokens, as in split(tokens=200_000).")
+        if fraction is None:
+            fraction = self._fraction_for(check_count("tokens", tokens, 1), seed)
+        elif (fraction := check_number("fraction", fraction, 0, 1)) in (0, 1):
             raise OptionError(f"fraction={fraction:g} leaves one side empty. Give a share such as 0.01.")
+        else:
+            self._warn_of_empty_side(fraction, seed)
         return self._side((seed, fraction, False)), self._side((seed, fraction, True))
+
+    def _draws(self, seed: int) -> Iterator[tuple[Shard, int, int, np.ndarray, np.ndarray]]:
+        """Some documents at a time: their shard and range, those that belong here, and their draws for a new split."""
+        for shard in self.shards:
+            for first in range(0, shard.num_documents, _DOCUMENTS_AT_ONCE):
+                kept = self.kept(shard, first, end := min(first + _DOCUMENTS_AT_ONCE, shard.num_documents)) - first
+                yield (
+                    shard,
+                    first,
+                    end,
+                    kept,
+                    _uniform(shard.read("hashes", first, end)[kept], f"{seed}/{len(self.splits)}"),
+                )
+
+    def _warn_of_empty_side(self, fraction: float, seed: int) -> None:
+        sides: set[bool] = set()
+        for *_, draws in self._draws(seed):
+            sides.update(np.unique(draws < fraction).tolist())
+            if len(sides) == 2:
+                return
+        message = (
+            f"fraction={fraction:g} holds out {'all' if True in sides else 'none'} of these {len(self):,} documents. "
+            "Use split(tokens=...), which leaves neither side empty."
+        )
+        warnings.warn(message, DataWarning, stacklevel=3)
+
+    def _fraction_for(self, tokens: int, seed: int) -> float:
+        """The least fraction that holds out so many tokens, or else all documents but the last in the order."""
+        lowest, lengths, highest = np.empty(0), np.empty(0, np.int64), 0.0
+        for shard, first, end, kept, draws in self._draws(seed):
+            highest = max(highest, draws.max(initial=0))
+            near = draws <= (lowest[-1] if lengths.sum() >= tokens else 1)
+            if near.any():
+                documents, sentences = shard.offsets(first, end)
+                lowest = np.append(lowest, draws[near])
+                lengths = np.append(lengths, np.diff(sentences[documents - documents[0]])[kept[near]])
+                order = np.argsort(lowest)
+                order = order[: np.searchsorted(np.cumsum(lengths[order]), tokens) + 1]
+                lowest, lengths = lowest[order], lengths[order]
+        if not (lowest < highest).any():
+            raise OptionError(
+                "this corpus has only one distinct document, so none can be held out. Cut it into several."
+            )
+        return float(np.nextafter(lowest[lowest < highest][-1], 1))
 
     def document_frequencies(self, *, max_words: int = 2_000_000, threads: int | None = None) -> dict[str, int]:
         """Word → the number of documents that hold it, commonest first, spelled as the tokenizer normalises it.
@@ -145,7 +202,7 @@ class Corpus:
     def kept(self, shard: Shard, first: int, end: int) -> np.ndarray:
         """int64: which of a shard's documents `first` to `end` belong to this corpus."""
         documents = np.arange(first, end)
-        for depth, (seed, fraction, held_out) in enumerate(self._splits):
+        for depth, (seed, fraction, held_out) in enumerate(self.splits):
             # Salted by depth, so that a side can be split again with the same seed.
             draws = _uniform(shard.read("hashes", first, end)[documents - first], f"{seed}/{depth}")
             documents = documents[(draws < fraction) == held_out]
@@ -159,7 +216,7 @@ class Corpus:
         index %= len(self)
         number = int(np.searchsorted(self._first_documents, index, "right")) - 1
         place = index - int(self._first_documents[number])
-        return self.shards[number], int(self._members[number][place]) if self._splits else place
+        return self.shards[number], int(self._members[number][place]) if self.splits else place
 
     def integer_ids(self, indices: np.ndarray) -> np.ndarray:
         """int64: each document's id from the user if that is an integer, else its number in the whole corpus."""
@@ -169,7 +226,7 @@ class Corpus:
         for number in np.unique(numbers).tolist():
             here = numbers == number
             places = indices[here] - self._first_documents[number]
-            documents = self._members[number][places] if self._splits else places
+            documents = self._members[number][places] if self.splits else places
             given = self.shards[number].integer_ids(documents)
             ids[here] = np.where(given >= 0, given, stored_firsts[number] + documents)
         return ids
@@ -180,7 +237,7 @@ class Corpus:
 
     @cached_property
     def _first_documents(self) -> np.ndarray:
-        if self._splits:
+        if self.splits:
             return np.cumsum([0, *(len(self.kept(shard, 0, shard.num_documents)) for shard in self.shards)])
         return np.cumsum([0, *(shard.num_documents for shard in self.shards)])
 
@@ -192,7 +249,7 @@ class Corpus:
             digest=digest,
             path=self.path,
             manifest=self.manifest,
-            splits=(*self._splits, split),
+            splits=(*self.splits, split),
         )
 
 

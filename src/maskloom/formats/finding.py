@@ -4,6 +4,7 @@ import os
 import re
 import warnings
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -155,3 +156,16 @@ def _sniff(path: Path) -> str:
         return _TEXT
     # Let the reader say what is wrong with it.
     return "megatron" if path.suffix == ".bin" else "tfrecord" if "record" in path.name.lower() else _UNKNOWN
+
+
+def kind_of_tokens(data: Any) -> str | None:
+    """The format of the first corpus or record file that `data` names. None for text, and for anything but paths."""
+    first = data[0] if isinstance(data, list | tuple) and data else data
+    if not isinstance(first, str | os.PathLike) or "://" in (name := os.fspath(first)) or "\0" in name:
+        return None
+    if os.path.exists(name) and not (os.path.isfile(name) or os.path.isdir(name)):
+        return None  # a pipe
+    with warnings.catch_warnings(), suppress(DataError, OptionError):
+        warnings.simplefilter("ignore", DataWarning)
+        return next((kind for _, kind in _expand(name, None)), None)
+    return "corpus" if is_corpus(expand_home(name)) else None

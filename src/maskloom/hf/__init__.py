@@ -1,4 +1,4 @@
-"""Hugging Face's Trainer for maskloom's loaders, and a check that a model can take packed rows."""
+"""For Hugging Face models: a Trainer for loaders, a faster loss, attention for packed rows, and a check of packing."""
 
 from maskloom.errors import MissingExtraError, import_extra
 
@@ -11,7 +11,9 @@ if int(_version.split(".")[0]) < 5:
         f'ml.hf needs transformers 5, and {_version} is installed. In a checkout of maskloom, run: pip install ".[hf]"'
     )
 
+from maskloom.hf.attention import use_packed_attention  # noqa: E402
 from maskloom.hf.packing_check import check_packing  # noqa: E402
+from maskloom.hf.target_loss import loss  # noqa: E402
 from maskloom.hf.trainer import Trainer  # noqa: E402
 
-__all__ = ["Trainer", "check_packing"]
+__all__ = ["Trainer", "check_packing", "loss", "use_packed_attention"]

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from maskloom.errors import Error
+from maskloom.evaluation.models import max_tokens
 from maskloom.tokenizer.tokenizer import Tokenizer, same_vocabulary
 
 
@@ -17,18 +18,9 @@ def save_tokenizer(folder: Path, tokenizer: Tokenizer, model: Any, seq_len: int)
                 return
     config = getattr(model, "config", None)
     config = config.get_text_config() if config is not None and hasattr(config, "get_text_config") else config
-    settings = {**tokenizer.config(), "model_max_length": _longest_input(model, config) or seq_len}
+    settings = {**tokenizer.config(), "model_max_length": (config and max_tokens(model)) or seq_len}
     if not getattr(config, "type_vocab_size", 0):  # GPT-2 would take token types for words, and add their embeddings
         settings["model_input_names"] = ["input_ids", "attention_mask"]
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "tokenizer.json").write_text(tokenizer.json, encoding="utf-8")
     (folder / "tokenizer_config.json").write_text(json.dumps(settings, indent=2) + "\n", encoding="utf-8")
-
-
-def _longest_input(model: Any, config: Any) -> int:
-    """0 if the model states no limit."""
-    places = max(getattr(config, "max_position_embeddings", None) or 0, 0)
-    for name, module in model.named_modules():
-        if places and name.endswith("position_embeddings") and getattr(module, "padding_idx", None) is not None:
-            return int(places - module.padding_idx - 1)  # RoBERTa and its kin number positions from after the pad id
-    return places

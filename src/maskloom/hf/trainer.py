@@ -14,7 +14,7 @@ from transformers.trainer import TRAINER_STATE_NAME
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
 from maskloom.errors import DataWarning, MissingExtraError, OptionError
-from maskloom.hf import checkpoints
+from maskloom.hf import checkpoints, target_loss
 from maskloom.hf.feeds import CountedBatch, EvaluationFeed, Feed, TrainingFeed
 from maskloom.hf.packing_check import cast_masks
 from maskloom.hf.replicas import PAIR_LOGITS, whole_batch_loss
@@ -30,6 +30,7 @@ _OVERRIDDEN = (
     "_init_training_state",
     "_inner_training_loop",
     "_save_checkpoint",
+    "compute_loss",
     "create_accelerator_and_postprocess",
     "evaluation_loop",
     "get_batch_samples",
@@ -127,7 +128,7 @@ class Trainer(transformers.Trainer):
         if loader.shape.packed and self.args.include_num_input_tokens_seen == "non_padding":
             raise OptionError('packed rows have no mask to count: use include_num_input_tokens_seen="all".')
         if (key := (id(self.model), loader.layout, loader.shape)) not in self._suited:
-            own_call = type(self).compute_loss is not transformers.Trainer.compute_loss
+            own_call = type(self).compute_loss is not Trainer.compute_loss
             check_model(self.model, loader, own_call, own_call or self.compute_loss_func is not None)
             self._suited.append(key)
         collator = self.data_collator
@@ -255,6 +256,14 @@ class Trainer(transformers.Trainer):
         self._follow_dtype(inputs)
         with self._as_on_one_device(model, inputs):
             return super().training_step(model, inputs, num_items_in_batch)
+
+    def compute_loss(self, model: Any, inputs: Any, return_outputs: bool = False, *others: Any, **options: Any) -> Any:
+        if not return_outputs and self.label_smoother is None and self._weighs(inputs) and "labels" in inputs:
+            inner = target_loss.known_model(model)
+            # A hook on the model expects its labels and all its logits.
+            if inner is not None and not (inner._forward_hooks or inner._forward_pre_hooks):
+                return target_loss.loss(model, inputs)
+        return super().compute_loss(model, inputs, return_outputs, *others, **options)
 
     def prediction_step(self, model: Any, inputs: Any, *arguments: Any, **options: Any) -> Any:
         self._follow_dtype(inputs)

@@ -27,6 +27,12 @@ STATEFUL_LAYERS = {"linear_attention", "mamba", "recurrent", "conv", "hybrid", "
 # Loading, casting and Trainer change these, and none of them bears on what a token sees.
 _INCIDENTAL = {"_name_or_path", "architectures", "dtype", "use_cache", "bos_token_id", "eos_token_id"}
 
+PACKED_ATTENTION = "maskloom"
+"""The name that transformers knows `hf/attention.py` by."""
+PACKED_ATTENTION_TYPES = frozenset(
+    "albert bert camembert distilbert electra gpt2 llama mistral modernbert qwen2 qwen3 roberta xlm-roberta".split()  # noqa: SIM905
+)
+
 _checked: set[str] = set()
 
 
@@ -51,7 +57,8 @@ def packing_verdict(config: Any, seq_len: int) -> Verdict:
     proven = model_types.PROVEN_DECODERS if is_causal(config) else model_types.PROVEN_ENCODERS
     if kind not in proven or text.model_type != model_types.TEXT_TYPES.get(kind, kind):
         return Verdict("unknown", "packing has not been tried on this type")
-    if not (kind in model_types.PROVEN_WITH_LENGTHS if uses_flash(config) else _attention(config) in ("eager", "sdpa")):
+    with_lengths = model_types.PROVEN_WITH_LENGTHS if uses_flash(config) else PACKED_ATTENTION_TYPES
+    if not (kind in with_lengths if reads_lengths(config) else _attention(config) in ("eager", "sdpa")):
         return Verdict("unknown", f"packing is not proven for this type under {_attention(config)}")
     if not _is_stock(config) or getattr(config, "auto_map", None):
         return Verdict("unknown", "the model may run code other than transformers' own")
@@ -103,6 +110,11 @@ def layer_kinds(text: Any) -> set[str]:
 
 def uses_flash(config: Any) -> bool:
     return "flash" in _attention(config)
+
+
+def reads_lengths(config: Any) -> bool:
+    """Whether the model's attention takes a batch as one long row with its sequences' edges."""
+    return uses_flash(config) or _attention(config) == PACKED_ATTENTION
 
 
 def _attention(config: Any) -> str:

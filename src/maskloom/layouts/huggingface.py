@@ -31,8 +31,8 @@ class HuggingFace(Layout):
     """int64 [B, L] `input_ids`, `attention_mask` and `labels`. Pairs add `token_type_ids` and a label [B].
 
     Packed rows need the model's `config`. They get `position_ids`, and either an additive mask [B, 1, L, L] of `dtype`,
-    made on the device as each batch is delivered, or, under flash attention, the `Varlen` arrays. Unless it is given,
-    `dtype` is the config's, or float32 if the config has none.
+    made on the device as each batch is delivered, or, under flash attention or `ml.hf.use_packed_attention`, the
+    `Varlen` arrays. Unless it is given, `dtype` is the config's, or float32 if the config has none.
     """
 
     wants_wide_rows: ClassVar[bool] = True
@@ -90,7 +90,7 @@ class HuggingFace(Layout):
 
     def batches(self, examples: Examples, batch_size: int) -> list[Batch]:
         shape = examples.shape
-        if shape.packed and configs.uses_flash(self.config):
+        if shape.packed and configs.reads_lengths(self.config):
             batches = [self._for_model(batch) for batch in Varlen().batches(examples, batch_size)]
             real = (np.arange(shape.seq_len) < examples.lengths[:, None]).reshape(len(batches), 1, -1)
             for batch, mask in zip(batches, real, strict=True):
@@ -103,7 +103,7 @@ class HuggingFace(Layout):
         return batches
 
     def finishes(self, shape: RowShape) -> bool:
-        return shape.packed and not configs.uses_flash(self.config)
+        return shape.packed and not configs.reads_lengths(self.config)
 
     def finish(self, batch: Batch, shape: RowShape) -> Batch:
         segments, positions = batch["attention_mask"], batch["position_ids"]

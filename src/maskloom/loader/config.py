@@ -96,7 +96,8 @@ def _data_part(key: str, spec: Mapping[str, Any], weight: Any) -> DataPart:
 
 
 class _SplitKeys(msgspec.Struct, forbid_unknown_fields=True):
-    fraction: float
+    fraction: float | None = None
+    tokens: int | str | None = None
     seed: int = 0
     side: Literal["train", "held_out"] = "train"
 
@@ -105,14 +106,16 @@ def _open_part(part: DataPart) -> tuple[Any, Any]:
     data = formats.open(**part.arguments)
     if part.split is None:
         return data, part.weight
-    usage = f"{part.key}.split applies to a corpus, and takes `fraction`, `seed` and `side` (train or held_out)."
+    usage = f"{part.key}.split applies to a corpus. Its keys: `fraction` or `tokens`, `seed`, `side` (train, held_out)."
     try:
-        split = msgspec.convert(part.split, _SplitKeys)
+        splits = msgspec.convert(part.split if isinstance(part.split, list) else [part.split], list[_SplitKeys])
     except msgspec.ValidationError as error:
         raise OptionError(f"{usage} {error}.") from None
     if not isinstance(data, Corpus):
         raise OptionError(usage)
-    return data.split(split.fraction, split.seed)[split.side == "held_out"], part.weight
+    for split in splits:
+        data = data.split(split.fraction, split.seed, tokens=split.tokens)[split.side == "held_out"]
+    return data, part.weight
 
 
 def _load(config: Config) -> Any:

@@ -12,7 +12,7 @@ from maskloom.report.statistics import Statistics
 
 SAMPLE_ROWS = 6
 
-_HEAD = """<!doctype html>
+HEAD = """<!doctype html>
 <html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">
 <meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
 <title>maskloom report</title>
@@ -39,7 +39,7 @@ def page(loader: Loader, statistics: Statistics) -> str:
     charts = "".join(f"<section><h2>{title}</h2>{_bars(bars)}</section>" for title, bars in _charts(statistics) if bars)
     return "\n".join(
         [
-            _HEAD,
+            HEAD,
             f"<h1>{escape(statistics['data']['name'])}</h1>",
             *(found or ['<p class="fine">Nothing looks wrong.</p>']),
             f"<h2>Figures</h2>{table(list(summary(statistics))[1:])}",

@@ -50,7 +50,11 @@ def measure(loader: Loader) -> Statistics:
     pair_labels = examples.pair_labels[examples.pair_labels != IGNORE]
     return {
         "data": _data(loader),
-        "recipe": {"seq_len": loader.seq_len, "rows": _name(loader.rows), "objective": _name(loader.objective)},
+        "recipe": {
+            "seq_len": loader.seq_len,
+            "rows": as_written(loader.rows),
+            "objective": as_written(loader.objective),
+        },
         "epoch": _epoch(loader),
         "sample": {"rows": count, "unknown_share": unknown, **_rows(examples, loader.rows)},
         "targets": None if loader.shape.causal else _targets(loader, examples, ordinary),
@@ -58,7 +62,7 @@ def measure(loader: Loader) -> Statistics:
     }
 
 
-def _name(option: Any) -> str:
+def as_written(option: Any) -> str:
     """As it would be written, with only what differs from the defaults."""
     if option is None:
         return "as stored"

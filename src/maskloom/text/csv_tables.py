@@ -31,7 +31,7 @@ def looks_like_table(head: str, reading: Reading) -> bool:
     if reading.text_field.casefold() not in head[:4096].casefold():
         return False
     header = _find_header(head, "csv", reading)
-    if header and reading.named_field and not reading.document_per:
+    if header and reading.named_field and not reading.says_text:
         return True
     if header is None or header.lines_above or header.delimiter == "|":  # Markdown has tables in it
         return False

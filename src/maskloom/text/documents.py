@@ -10,7 +10,7 @@ from typing import Any
 
 import msgspec
 
-from maskloom.text.excerpts import Excerpt, Packed
+from maskloom.text.excerpts import SECTION_BYTES, SECTION_SLACK, Excerpt, Packed
 from maskloom.text.fields import Id, records_in, refuse_container, text_and_id
 from maskloom.text.json_lines import decode_line, decode_whole
 from maskloom.text.reading import (
@@ -24,6 +24,7 @@ from maskloom.text.reading import (
     undecodable,
 )
 
+_PARAGRAPH_END = re.compile(rb"\n(?:[ \t\r]*\n)+")
 _LONG_TITLE = 300
 _BLANK_LINE = re.compile(r"\n[^\S\n]*\n\s*")
 _DOC_TAG = re.compile(r'<doc id="(?P<id>[^"]*)"(?: url="(?P<url>[^"]*)")?(?: title="(?P<title>.*)")?.*>')
@@ -128,6 +129,18 @@ def _paragraphs(excerpt: Excerpt) -> Iterator[Unit]:
             held = []
 
 
+def _sections(excerpt: Excerpt) -> Iterator[Unit]:
+    data, start, line = excerpt.data, 0, excerpt.first_line
+    while start < len(data):
+        blank = _PARAGRAPH_END.search(data, start + SECTION_BYTES, start + SECTION_BYTES + SECTION_SLACK)
+        end = blank.end() if blank else data.find(b"\n", start + SECTION_BYTES) + 1
+        if not end or len(data) - end < SECTION_BYTES // 2:  # a short rest stays with this section
+            end = len(data)
+        if not data[start:end].isspace():
+            yield line, data[start:end]
+        start, line = end, line + data.count(b"\n", start, end)
+
+
 def _wiki_pages(excerpt: Excerpt) -> Iterator[Unit]:
     """Whatever lies between pages is a unit too, so that it is refused and not lost."""
     held: list[bytes] = []
@@ -183,6 +196,7 @@ _LAYOUTS: dict[str, tuple[Callable[[Excerpt], Iterator[Unit]], Callable[[bytes, 
     "jsonl": (_lines, _read_json),
     "line": (_lines, _read_lines),
     "paragraph": (_paragraphs, _read_lines),
+    "section": (_sections, _read_lines),
     "file": (lambda excerpt: iter([(1, excerpt.data)]), _read_file),
     "wikiextractor": (_wiki_pages, _read_wiki_page),
 }

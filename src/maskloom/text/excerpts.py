@@ -23,13 +23,15 @@ from maskloom.text.reading import (
 
 RECORD_BYTES = 32
 """What a record counts for beside its text, so that an excerpt of empty texts ends too."""
+SECTION_BYTES, SECTION_SLACK = 1 << 13, 1 << 16
+"""A section ends at the first blank line after so many bytes or, if none comes within the slack, at a line's end."""
 
 
 @dataclass
 class Excerpt:
     file: str | None
     layout: str
-    """How `data` is parsed: "jsonl", "wikiextractor", "file", "line", "paragraph", or "records" for `Packed`."""
+    """How `data` is parsed: "file", a key of `_LAST_LINE`, or "records" for `Packed`."""
     first_line: int
     data: bytes
     skips: list[Skip] = field(default_factory=list)
@@ -104,6 +106,7 @@ _LAST_LINE = {
     "jsonl": _ANY_LINE,
     "line": _ANY_LINE,
     "paragraph": re.compile(rb"^[ \t\r]*\n", re.MULTILINE),
+    "section": re.compile(rb"^[ \t\r]*\n", re.MULTILINE),
     "wikiextractor": re.compile(rb"^</doc>[ \t\r]*\n", re.MULTILINE),
 }
 """The line that ends a document."""
@@ -139,7 +142,8 @@ def line_excerpts(stream: io.BufferedReader, file: str, layout: str, reading: Re
         while room > 0 and (more := stream.readline(room)):
             parts.append(more)
             room -= len(more)
-            if more.endswith(b"\n") and (last_line is _ANY_LINE or last_line.match(current + more)):
+            any_line = last_line is _ANY_LINE or (layout == "section" and limit - room > SECTION_SLACK)
+            if more.endswith(b"\n") and (any_line or last_line.match(current + more)):
                 room = limit
                 break
             current = b""
@@ -152,7 +156,8 @@ def line_excerpts(stream: io.BufferedReader, file: str, layout: str, reading: Re
         whole = data[: max((found.end() for found in last_line.finditer(data)), default=0)]
         bad = line_too_long(reading) if layout == "jsonl" else document_too_long(reading)
         skip = skip_or_fail(bad, file, line + _count_lines(whole), reading)
-        ended = sum(map(_count_lines, parts)) + _discard(stream, last_line, parts[-1].endswith(b"\n"))
+        ending = _ANY_LINE if layout == "section" else last_line
+        ended = sum(map(_count_lines, parts)) + _discard(stream, ending, parts[-1].endswith(b"\n"))
         if skip.line == 1 and not stream.peek(1):  # all of the file, so most likely many records
             raise BadRecord(CONTAINER, bad.message)
         yield Excerpt(file, layout, line, whole, [skip])

@@ -21,6 +21,7 @@ from maskloom.text.json_values import json_excerpts
 from maskloom.text.reading import CONTAINER, BadRecord, Reading, skip_or_fail
 
 DEFAULT_TEXT = "as plain text, a document per file (the default; --document-per line or paragraph cuts it up)"
+_TEXT_NOTES = {None: DEFAULT_TEXT, "auto": "as plain text, with long files cut into documents at paragraph ends"}
 _NOTES = {
     "jsonl": "as JSON Lines",
     "json": "as JSON",
@@ -125,7 +126,7 @@ def _cut(stream: Peeked, seekable: IO[bytes] | None, name: str, reading: Reading
         excerpts = column_excerpts(stream, seekable, name, kind, reading, size)
     elif kind == "text":
         excerpts = _text_excerpts(io.BufferedReader(stream), name, reading, size)
-        note = f"as plain text, a document per {reading.document_per}" if reading.document_per else DEFAULT_TEXT
+        note = _TEXT_NOTES.get(reading.document_per, f"as plain text, a document per {reading.document_per}")
     elif kind == "json":
         excerpts = json_excerpts(io.BufferedReader(stream), name, reading, size, b"\n" not in stream.head.strip())
     elif kind in ("jsonl", "wikiextractor"):
@@ -141,7 +142,7 @@ def _cut(stream: Peeked, seekable: IO[bytes] | None, name: str, reading: Reading
 
 
 def _text_excerpts(stream: io.BufferedReader, name: str, reading: Reading, size: int) -> Iterator[Excerpt]:
-    if (field := reading.named_field) and not (reading.format or reading.document_per):
+    if (field := reading.named_field) and not (reading.format or reading.says_text):
         raise BadRecord(
             "missing field",
             f"this looks like plain text, which has no field {field!r}. Name its real --format, "
@@ -149,4 +150,5 @@ def _text_excerpts(stream: io.BufferedReader, name: str, reading: Reading, size:
         )
     if reading.document_per in (None, "file"):
         return file_excerpts(stream, name, reading)
-    return line_excerpts(stream, name, str(reading.document_per), reading, size)
+    layout = "section" if reading.document_per == "auto" else str(reading.document_per)
+    return line_excerpts(stream, name, layout, reading, size)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from maskloom.errors import InputError, OptionError, check_choice, check_flag, check_int
 
 FORMATS = ("jsonl", "json", "parquet", "arrow", "csv", "tsv", "tsv-unquoted", "text", "wikiextractor")
-DOCUMENT_PER = ("file", "line", "paragraph")
+DOCUMENT_PER = ("file", "line", "paragraph", "auto")
 MAX_DOCUMENT_BYTES = 1 << 27
 MAX_LINE_BYTES = 1 << 28
 MAX_JSON_DEPTH = 100
@@ -62,6 +62,11 @@ class Reading:
     def named_field(self) -> str | None:
         """A field that the user asked for, which implies records."""
         return self.id_field or (self.text_field if self.text_field != "text" else None)
+
+    @property
+    def says_text(self) -> bool:
+        """Whether the user has said how plain text is cut, which implies that the files are plain text."""
+        return self.document_per not in (None, "auto")
 
 
 class BadRecord(Exception):

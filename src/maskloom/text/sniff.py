@@ -103,7 +103,7 @@ def text_format(stream: Peeked, name: str, reading: Reading) -> tuple[str, str |
         return "wikiextractor", None
     if (named_json and head.startswith("[")) or _starts_array(head, stream.whole):
         return "json", None
-    if named_json or (_OBJECT.match(head) and (not reading.document_per or suffix in RECORD_SUFFIXES)):
+    if named_json or (_OBJECT.match(head) and (not reading.says_text or suffix in RECORD_SUFFIXES)):
         return _json_format(head, suffix, reading), None
     if "\0" in head and head.count("\0") + head.count("\ufffd") > 1 + len(head) / 100:
         raise BadRecord(
@@ -134,9 +134,9 @@ def _guess(head: str, suffix: str, reading: Reading) -> tuple[str, str | None]:
     """For a file whose name says nothing. `--document-per` implies text, and a field implies records."""
     lines = _first_lines(head)
     objects = sum(map(_is_object, lines))
-    if not reading.document_per and objects * 2 > len(lines):
+    if not reading.says_text and objects * 2 > len(lines):
         return "jsonl", None  # with something else on its first line
-    if reading.document_per and (objects * 2 > len(lines) or (not objects and _OBJECT.match(head))):
+    if reading.says_text and (objects * 2 > len(lines) or (not objects and _OBJECT.match(head))):
         key = re.escape(reading.text_field.partition(".")[0])
         if not re.search(rf'"{key}(\.[^"]*)?"\s*:', head, re.IGNORECASE):
             return "text", "read as plain text, but it could be JSON. Say which with --format text or --format jsonl."
@@ -149,12 +149,12 @@ def _guess(head: str, suffix: str, reading: Reading) -> tuple[str, str | None]:
     if looks_like_table(head, reading):
         if reading.named_field:
             return "csv", None
-        if not reading.document_per:
+        if not reading.says_text:
             return "csv", f"read as a table, of which only one column is kept, but it could be prose. {which}"
         return "text", f"read as plain text, but it could be a table. {which}"
     if not (columns := other_columns(head)):
         return "text", None
-    if reading.named_field and not reading.document_per:
+    if reading.named_field and not reading.says_text:
         return "csv", None  # whose reader says which field is missing
     return "text", f"read as plain text, but it could be a table with the columns {columns[:20]}. {which}"
 

@@ -1,0 +1,111 @@
+"""`ml.hf.loss`: a batch's loss, without logits for the places that are not scored.
+
+A masked model scores about 15% of its places, yet its own forward pass makes a whole vocabulary of logits for every
+one. A hook hands its head the targets' hidden states alone. The model is still called through all its wrappers, so
+DDP, FSDP, autocast and adapters work as usual.
+"""
+
+from collections.abc import Mapping
+from contextlib import nullcontext
+from functools import partial
+from typing import Any
+
+import torch
+from torch.nn.functional import cross_entropy
+
+from maskloom.errors import OptionError
+from maskloom.examples import IGNORE
+from maskloom.hf.replicas import PAIR_LOGITS, whole_batch_loss
+from maskloom.layouts import configs
+
+_FAMILIES = (
+    "Albert",
+    "Bert",
+    "Camembert",
+    "Deberta",
+    "DebertaV2",
+    "DistilBert",
+    "Electra",
+    "ModernBert",
+    "Roberta",
+    "XLMRoberta",
+)
+_PAIR_MODELS = ("AlbertForPreTraining.forward", "BertForPreTraining.forward")
+_KNOWN = {*(f"{family}ForMaskedLM.forward" for family in _FAMILIES), *_PAIR_MODELS}
+"""Forward passes whose head treats each place by itself, and whose loss is plain cross-entropy."""
+
+
+def loss(model: Any, batch: Mapping[str, Any]) -> torch.Tensor:
+    """The mean loss over the batch's targets, as `model(**batch).loss` is, but 0 where there are none.
+
+    A model with a pair head adds its mean over the batch's pairs, packed or not. A model that is not known, or is
+    compiled, is simply called.
+    """
+    if not isinstance(batch.get("labels"), torch.Tensor):
+        raise OptionError('this takes a batch whose `labels` are a tensor. Give the Loader framework="torch".')
+    if (inner := known_model(model)) is None:
+        return _own_loss(model, batch)
+    has_pair_head, targets = type(inner).forward.__qualname__ in _PAIR_MODELS, batch["labels"] != IGNORE
+    inputs = {name: value for name, value in batch.items() if name not in ("labels", "cls_positions", *PAIR_LOGITS)}
+    firsts = batch.get("cls_positions") if has_pair_head else None
+    with inner.base_model.register_forward_hook(partial(_keep_targets, targets, firsts)):
+        token_logits, *others = model(**inputs, return_dict=True).values()
+    total = _mean(token_logits, batch["labels"][targets])
+    if has_pair_head:
+        labels = next((batch[name] for name in PAIR_LOGITS if name in batch), None)
+        # Without pairs the head still joins the graph, or DDP would wait for its gradient.
+        total = total + (0 * others[0].sum() if labels is None else _mean(others[0], labels))
+    return total
+
+
+def known_model(model: Any) -> Any:
+    """The model inside wrappers that only pass a call on, or None if its head is not known."""
+    while getattr(model, "_compiled_call_impl", None) is None:  # compiled code would keep the first batch's hook
+        if type(model).__name__ in ("DistributedDataParallel", "FullyShardedDataParallel"):
+            model = model.module
+        elif type(model).__module__.startswith("peft.") and not model.active_peft_config.is_prompt_learning:
+            model = model.get_base_model()
+        else:
+            forward = type(model).forward
+            return model if forward.__qualname__ in _KNOWN and forward.__module__.startswith("transformers.") else None
+    return None
+
+
+def _keep_targets(targets: torch.Tensor, firsts: torch.Tensor | None, encoder: Any, _: Any, output: Any) -> Any:
+    hidden = output.last_hidden_state
+    if firsts is not None:  # the model's pooler has read only each row's first token
+        states = hidden.gather(1, firsts[..., None].expand(-1, -1, hidden.shape[-1])).flatten(0, 1)
+        is_albert = hasattr(encoder, "pooler_activation")
+        output.pooler_output = (
+            encoder.pooler_activation(encoder.pooler(states)) if is_albert else encoder.pooler(states[:, None])
+        )
+    output.last_hidden_state = hidden[targets.to(hidden.device)][None]
+    return output
+
+
+def _mean(logits: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
+    logits, labels = logits.flatten(0, -2), labels.flatten().to(logits.device)
+    total = cross_entropy(logits.to(torch.promote_types(logits.dtype, torch.float32)), labels, reduction="sum")
+    return total / (labels != IGNORE).sum().clamp(min=1)
+
+
+def _own_loss(model: Any, batch: Mapping[str, Any]) -> torch.Tensor:
+    if "cls_positions" in batch:
+        raise OptionError(
+            f"{type(model).__name__} is called as it is, and so can't score packed pairs. Use pack=False, or a "
+            "BertForPreTraining or AlbertForPreTraining that is not compiled."
+        )
+    config = next(
+        (module.config for module in model.modules() if hasattr(getattr(module, "config", 0), "model_type")), None
+    )
+    causal, labels = bool(config and configs.is_causal(config)), batch["labels"]
+    has_targets = (labels[:, int(causal) :] != IGNORE).any()
+    # A mean over no targets is NaN, so such a batch is lent one, at no weight.
+    lent = {name: batch[name].clone() for name in ("labels", *PAIR_LOGITS) if name in batch}
+    for values in lent.values():
+        values.view(-1)[-1:].masked_fill_(~has_targets, 0)
+    splits = isinstance(model, torch.nn.DataParallel) and len(model.device_ids) > 1
+    with whole_batch_loss(model, causal, []) if splits else nullcontext():
+        output = model(**{**batch, **lent})
+    own: torch.Tensor = output["loss" if isinstance(output, Mapping) else 0]
+    return own * has_targets.to(own.device)

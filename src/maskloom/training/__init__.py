@@ -1,0 +1,1 @@
+"""`ml.train` and `maskloom train`: from text to a model."""

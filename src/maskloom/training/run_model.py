@@ -1,0 +1,132 @@
+"""The model of a run, with its tokenizer: loading it, fitting it to the data, and saving it."""
+
+import copy
+import os
+import warnings
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+from maskloom.errors import DataWarning, InputError, OptionError
+from maskloom.evaluation.models import is_masked
+from maskloom.hf.saved_tokenizer import save_tokenizer
+from maskloom.tokenizer.tokenizer import Tokenizer, same_vocabulary
+
+_HAVE_PAIR_HEADS = ("albert", "bert")
+
+
+class RunModel:
+    """Making one reads only a config and a tokenizer, so that mistakes are found before weights are fetched."""
+
+    def __init__(self, model: Any, tokenizer: Any, from_scratch: bool) -> None:
+        self.is_new, self._given = from_scratch, None
+        if isinstance(model, str | os.PathLike):
+            self.name = os.fspath(model) if os.path.lexists(model) else os.path.expanduser(model)
+            self.config = self._loaded(transformers.AutoConfig)
+        elif isinstance(model, transformers.PretrainedConfig):
+            self.name, self.config, self.is_new = model.name_or_path, copy.deepcopy(model), True
+        elif isinstance(model, torch.nn.Module) and hasattr(model, "save_pretrained"):
+            self.name, self.config = model.config.name_or_path, model.config
+            self._given = None if from_scratch else model
+        else:
+            raise OptionError(f"the model must be a hub name, a folder, a model or a config, not {model!r:.80}.")
+        masked = None if self.config.is_encoder_decoder else is_masked(self.config)
+        if masked is None:
+            raise OptionError(f"{self.config.model_type} models are neither masked nor causal language models.")
+        self.masked = masked
+        self._tokenizer_source = tokenizer
+        self.tokenizer: Tokenizer | None = None if tokenizer is None else Tokenizer(tokenizer)
+        """The one given, or else the model's own. None if neither is known."""
+        self._own: Tokenizer | None = None
+        if self.name and not (os.path.isdir(self.name) and not _has_tokenizer(Path(self.name))):
+            self._own = Tokenizer(self.name)
+        if self.tokenizer is None and self._own is not None:
+            self.tokenizer, self._tokenizer_source = self._own, self.name
+
+    @property
+    def identity(self) -> str:
+        """Its type and sizes, and whose weights it starts from. A folder may be given by another path."""
+        text = self.config.get_text_config()
+        sizes = " × ".join(str(getattr(text, name, "?")) for name in ("num_hidden_layers", "hidden_size"))
+        origin = (
+            "" if self.is_new else f" from {os.path.basename(os.path.realpath(self.name)) if self.name else 'Python'}"
+        )
+        return f"{self.config.model_type} {sizes}{origin}"
+
+    @property
+    def default_rate(self) -> float:
+        """A new model bears a higher learning rate, and the narrower it is, the higher."""
+        width = getattr(self.config.get_text_config(), "hidden_size", None) or 768
+        return min(1e-3, 0.2 / width) if self.is_new else 5e-5
+
+    def adopt_tokenizer(self, tokenizer: Tokenizer | None) -> None:
+        """Refuse the data's tokenizer unless its ids mean to the model what they meant to it."""
+        for expected in (self.tokenizer, None if self.is_new else self._own):
+            if tokenizer is None or expected is None:
+                continue
+            if not (same_vocabulary(tokenizer, expected, may_add=True) and tokenizer.template == expected.template):
+                raise OptionError(
+                    f"the data's tokenizer ({tokenizer.name}) is not the model's ({expected.name}). Give the text "
+                    "itself, or build the corpus with the model's tokenizer. To train a new model with the corpus's "
+                    "tokenizer, add --from-scratch and name the corpus as --tokenizer."
+                )
+        self.tokenizer = tokenizer = self.tokenizer or tokenizer
+        if tokenizer is None:
+            raise OptionError("these records store no tokenizer, and the model has none. Name theirs with --tokenizer.")
+        text = self.config.get_text_config()
+        if self.is_new and self._own is not None and not same_vocabulary(tokenizer, self._own):
+            self.config = copy.deepcopy(self.config)
+            text = self.config.get_text_config()
+            text.vocab_size = tokenizer.vocab_size
+            roles = {"pad": tokenizer.pad_id, "bos": tokenizer.cls_id, "cls": tokenizer.cls_id, "sep": tokenizer.sep_id}
+            for role, id in {**roles, "eos": tokenizer.eos_id or tokenizer.sep_id}.items():
+                if hasattr(text, f"{role}_token_id"):
+                    setattr(text, f"{role}_token_id", id)
+        if tokenizer.vocab_size > text.vocab_size:
+            raise OptionError(
+                f"the tokenizer has {tokenizer.vocab_size:,} tokens, and the model only {text.vocab_size:,}. Use the "
+                "model's own tokenizer, or resize its embeddings first."
+            )
+
+    def load(self, with_pairs: bool, seed: int) -> Any:
+        """In float32, since mixed precision keeps the weights so."""
+        kind: Any = transformers.AutoModelForMaskedLM if self.masked else transformers.AutoModelForCausalLM
+        if with_pairs and self.config.model_type in _HAVE_PAIR_HEADS:
+            kind = transformers.AutoModelForPreTraining
+        if self._given is not None:
+            return self._given
+        torch.manual_seed(seed % 2**63)
+        if self.is_new:
+            return kind.from_config(self.config, dtype=torch.float32, trust_remote_code=False)
+        model, report = self._loaded(kind, dtype=torch.float32, output_loading_info=True)
+        if missing := sorted(report["missing_keys"]):
+            message = f"{self.name}: has no weights for {', '.join(missing[:3])}, so these start at random."
+            warnings.warn(message, DataWarning, stacklevel=2)
+        return model
+
+    def save_tokenizer(self, folder: Path, model: Any, seq_len: int) -> None:
+        """The model's own files where it has them, so that `model_max_length` and any chat template are kept."""
+        assert self.tokenizer is not None
+        if hasattr(self._tokenizer_source, "save_pretrained"):
+            self._tokenizer_source.save_pretrained(folder)
+        elif self._own is not None and self.tokenizer == self._own:
+            with suppress(OSError, ValueError):  # files that only we can read
+                transformers.AutoTokenizer.from_pretrained(self.name, trust_remote_code=False).save_pretrained(folder)
+        save_tokenizer(folder, self.tokenizer, model, seq_len)
+
+    def _loaded(self, kind: Any, **options: Any) -> Any:
+        try:
+            return kind.from_pretrained(self.name, trust_remote_code=False, **options)
+        except Exception as error:  # each library that reads a part of a model has error types of its own
+            reason = str(error).strip().partition("\n")[0]
+            raise InputError(
+                f"{self.name}: can't be loaded as a masked or causal language model ({reason}). "
+                "Give a hub name, or a folder made by save_pretrained."
+            ) from error
+
+
+def _has_tokenizer(folder: Path) -> bool:
+    return any((folder / name).exists() for name in ("tokenizer.json", "vocab.txt", "vocab.json"))

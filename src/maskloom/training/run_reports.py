@@ -1,0 +1,173 @@
+"""What a run tells its user: its pace, how it differs from a saved one, why it stopped, and its loss curve."""
+
+import dataclasses
+import math
+import os
+import shlex
+import time
+from collections.abc import Mapping
+from datetime import timedelta
+from typing import Any
+
+import numpy as np
+import yaml
+
+from maskloom.corpus import Corpus
+from maskloom.loader import Loader
+from maskloom.markup import escape, printable, table
+from maskloom.recipe import KINDS, STREAM_OPTIONS
+from maskloom.report.page import HEAD
+from maskloom.report.statistics import as_written
+from maskloom.storage.files import checksum
+from maskloom.stream.mix import Mix
+from maskloom.training.run_folder import RunFolder, RunState
+from maskloom.training.run_model import RunModel
+from maskloom.training.run_options import RunOptions, RunPlan
+
+_POINTS = 300
+_WIDTH, _HEIGHT, _MARGIN = 900, 360, 56
+
+
+class Pace:
+    """Since this process began its steps."""
+
+    def __init__(self, state: RunState, position: int) -> None:
+        self.position, self.loss = position, math.nan
+        self._state, self._start = state, (time.monotonic(), position, state.tokens)
+
+    def status(self) -> str:
+        began, first, tokens = self._start
+        seconds, state = time.monotonic() - began, self._state
+        left = timedelta(seconds=round(seconds * (state.plan.end - self.position) / max(1, self.position - first)))
+        speed = (state.tokens - tokens) / seconds
+        return f"step {state.step:,}, loss {self.loss:.3f}, {speed:,.0f} tokens/s, {left} left"
+
+
+def identity(source: RunModel, loader: Loader, options: RunOptions, plan: RunPlan) -> dict[str, Any]:
+    """What must stay the same for a run to go on, besides what the loader's state holds."""
+    objective: Any = loader.objective
+    weights = getattr(objective, "word_weights", None)
+    return {
+        "the model": source.identity,
+        "from_scratch": source.is_new,
+        "the objective": getattr(getattr(objective, "function", None), "__qualname__", None) or as_written(objective),
+        "word_weights": checksum(repr(sorted(weights.items())).encode())
+        if isinstance(weights, Mapping)
+        else str(weights),
+        "the mix": loader.data.quotas if isinstance(loader.data, Mix) else None,
+        "held_out_tokens": options.held_out_tokens,
+        "learning_rate": plan.peak_rate,
+        "the warm-up's rows": plan.warmup,
+    }
+
+
+def divergence(folder: RunFolder, loader: Loader, rows: range, loss: float) -> str:
+    """Why the run stops, and the commands that look at these rows and pass over them."""
+    what = f"the loss is {loss}" if not math.isfinite(loss) else "the gradient or the weights are not finite"
+    if (recipe := _recipe_file(loader)) is not None:
+        folder.write("recipe.yaml", recipe)
+        path = shlex.quote(str(folder.path / "recipe.yaml"))
+        look = f"See the rows: maskloom show --config {path} --position {rows.start} --count {len(rows)}"
+    else:
+        sources = loader.row_maker.sources(np.array(rows[:8]))
+        look = "The first rows start in: " + printable("; ".join(str(row[0]) for row in sources))
+    return (
+        f"{what} in the step at position {rows.start:,}, so the run stops. Nothing of that step was saved.\n{look}\n"
+        f"Pass over them: rerun with --skip {rows.start}:{rows.stop}\n"
+        "If it happens again, start a run with a lower --learning-rate, or with --precision fp32."
+    )
+
+
+def _recipe_file(loader: Loader) -> str | None:
+    """The loader's rows as YAML, where a file can say them."""
+    data, recipe = loader.data, {}
+    parts = data.parts if isinstance(data, Mix) else {"": (data, 1)}
+    specs = {name: _data_spec(part) for name, (part, _) in parts.items()}
+    for name in (*STREAM_OPTIONS, "objective"):
+        recipe[name] = _plain(value := getattr(loader.recipe, name))
+        if name in KINDS and value is not None:
+            kinds = [kind for kind, options in KINDS[name].items() if type(value) is options]
+            if not kinds:
+                return None
+            recipe[name]["kind"] = kinds[0]
+    if None in specs.values():
+        return None
+    mix = {name: {**(spec or {}), "weight": parts[name][1]} for name, spec in specs.items()}
+    text: str = yaml.safe_dump({"data": {"mix": mix} if isinstance(data, Mix) else specs[""], **recipe})
+    return text.replace("${", "\\${")  # which a recipe would take for a reference
+
+
+def _data_spec(data: Any) -> dict[str, Any] | None:
+    if isinstance(data, Corpus):
+        splits = [
+            {"fraction": fraction, "seed": seed, "side": "held_out" if held_out else "train"}
+            for seed, fraction, held_out in data.splits
+        ]
+        return {"path": str(data.path), "split": splits} if data.manifest else None
+    return (
+        {"path": list(map(str, data.paths))}
+        if getattr(data, "format", None) in ("tfrecord", "hdf5") and not data.tokenizer
+        else None
+    )
+
+
+def _plain(value: Any) -> Any:
+    if dataclasses.is_dataclass(value):
+        return {field.name: _plain(getattr(value, field.name)) for field in dataclasses.fields(value)}
+    if isinstance(value, Mapping):
+        return {name: _plain(inner) for name, inner in value.items()}
+    return (
+        os.fspath(value) if isinstance(value, os.PathLike) else value.item() if isinstance(value, np.generic) else value
+    )
+
+
+def loss_page(name: str, loader: Loader, state: RunState, metrics: list[dict[str, Any]]) -> str:
+    """One self-contained page."""
+    held_out = (
+        "none held out" if state.loss_after is None else f"{state.loss_before:.3f} before, {state.loss_after:.3f} after"
+    )
+    facts = [
+        ("model", name or "given in Python"),
+        ("held-out loss", held_out),
+        ("steps", f"{state.step:,}, of {state.plan.step_rows:,} rows of {loader.seq_len:,}"),
+        ("tokens", f"{state.tokens:,}"),
+        ("data", repr(loader.data)),
+        ("rows", as_written(loader.rows)),
+        ("objective", as_written(loader.objective)),
+        ("highest learning rate", f"{state.plan.peak_rate:.3g}"),
+    ]
+    return f"{HEAD}<h1>Training run</h1>{_curve(metrics)}{table(facts)}</html>\n"
+
+
+def _curve(metrics: list[dict[str, Any]]) -> str:
+    training, held_out = (
+        np.array([(line["tokens"], line[name]) for line in metrics if math.isfinite(line.get(name, math.nan))]).reshape(
+            -1, 2
+        )
+        for name in ("loss", "held_out_loss")
+    )
+    if not len(training):
+        return "<p>No step was taken.</p>"
+    training = np.array([run.mean(axis=0) for run in np.array_split(training, min(len(training), _POINTS))])
+    every = np.concatenate([training, held_out])
+    most, low, high = every[:, 0].max(), every[:, 1].min() - 0.01, every[:, 1].max() + 0.01
+
+    def place(tokens: float, loss: float) -> tuple[str, str]:
+        x = _MARGIN + tokens / most * (_WIDTH - 2 * _MARGIN)
+        return f"{x:.1f}", f"{12 + (high - loss) / (high - low) * (_HEIGHT - _MARGIN):.1f}"
+
+    marks = []
+    for share in np.linspace(0, 1, 5):
+        (x, y), loss = place(share * most, low + share * (high - low)), low + share * (high - low)
+        marks += [
+            f'<path d="M{_MARGIN} {y}H{_WIDTH - _MARGIN}" stroke="#dde3ee"/>',
+            f'<text x="{_MARGIN - 8}" y="{y}" dy="4" text-anchor="end">{loss:.2f}</text>',
+            f'<text x="{x}" y="{_HEIGHT - 24}" text-anchor="middle">{share * most:,.0f}</text>',
+        ]
+    line = " ".join(",".join(place(*point)) for point in training)
+    marks.append(f'<polyline points="{line}" fill="none" stroke="#4c82c3" stroke-width="1.5"/>')
+    marks += ['<circle cx="{}" cy="{}" r="4" fill="#e08a00"/>'.format(*place(*point)) for point in held_out]
+    label = escape("tokens (the line is the training loss, and dots are the held-out loss)")
+    marks.append(f'<text x="{_WIDTH // 2}" y="{_HEIGHT - 4}" text-anchor="middle">{label}</text>')
+    start = f'<svg viewBox="0 0 {_WIDTH} {_HEIGHT}" role="img" aria-label="loss against tokens" font-size="13">'
+    return f"{start}{''.join(marks)}</svg>"

@@ -1,0 +1,76 @@
+"""`ml.train`: its arguments and its result. Importing this needs no torch."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields
+from importlib import import_module
+from typing import Any
+
+from maskloom.errors import OptionError
+from maskloom.loader.config import loader_arguments, read_config
+from maskloom.loader.loader import Loader
+from maskloom.text.reading import Reading
+from maskloom.training.run_options import RunOptions
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainingResult:
+    model: Any
+    loss_before: float | None
+    loss_after: float | None
+    """On the held-out rows, as a mean over their targets. None where none were held out."""
+    steps: int
+    tokens: int
+    """Of text, over all ranks and all restarts, without padding."""
+    is_main_process: bool
+
+
+def train(
+    model: Any,
+    data: Any,
+    output: str | os.PathLike[str],
+    *,
+    tokens: int | str | None = None,
+    epochs: float | None = None,
+    steps: int | None = None,
+    learning_rate: float | None = None,
+    warmup_steps: int | None = None,
+    grad_accum_steps: int = 1,
+    save_every: int | None = None,
+    eval_every: int | None = None,
+    held_out_tokens: int | str | None = None,
+    precision: str = "auto",
+    from_scratch: bool = False,
+    skip: Any = (),
+    report_to: str | Sequence[str] | None = None,
+    tokenizer: Any = None,
+    config: str | os.PathLike[str] | Mapping[str, Any] | None = None,
+    progress: bool = True,
+    **recipe: Any,
+) -> TrainingResult:
+    """Train a masked or causal model on `data`, and save it in the folder `output`. docs/train.md explains each option.
+
+    `model` is a hub name, a folder, a model or a config. `data` is text, a corpus, records or a Mix; None takes the
+    data of the recipe `config`. Other keywords are the Loader's, such as `seq_len`, or say how text is read, such as
+    `text_field`. Calling it again goes on from the last checkpoint, on any number of ranks.
+    """
+    given = dict(locals())
+    options = RunOptions(**{field.name: given[field.name] for field in fields(RunOptions)})
+    reading = {field.name: recipe.pop(field.name) for field in fields(Reading) if field.name in recipe}
+    written = read_config(config, ())
+    if data is None and (data := written.get("data")) is None:
+        raise OptionError("no data given. Name text, a corpus or record files, or a recipe that has `data`.")
+    recipe = loader_arguments(Loader, {**written, **dict.fromkeys(recipe)}, {**recipe, "data": None})
+    del recipe["data"]
+    import_module("maskloom.hf")  # names the extra, if it is missing
+    from maskloom.training.run import carry_out
+
+    run = carry_out(model, tokenizer, data, output, recipe, reading, options, progress)
+    return TrainingResult(
+        model=run.bare.eval(),
+        loss_before=run.state.loss_before,
+        loss_after=run.state.loss_after,
+        steps=run.state.step,
+        tokens=run.state.tokens,
+        is_main_process=run.accelerator.is_main_process,
+    )
