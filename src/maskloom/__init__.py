@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from maskloom.formats import Records, open
     from maskloom.loader import Loader, export, plan_steps
     from maskloom.objectives import MLM, Causal, Custom, Ramp
+    from maskloom.recipe import Stage
     from maskloom.rows import Chunks, Pairs, Sentences
     from maskloom.stream.mix import Mix
     from maskloom.tokenizer import Tokenizer
@@ -39,6 +40,7 @@ _HOMES = {
     "open": "formats",
     "Loader": "loader",
     "Mix": "stream.mix",
+    "Stage": "recipe",
     "export": "loader",
     "plan_steps": "loader",
     "train": "training.train",
@@ -63,6 +65,7 @@ __all__ = [
     "Ramp",
     "Records",
     "Sentences",
+    "Stage",
     "StateError",
     "Tokenizer",
     "build",

@@ -1,12 +1,13 @@
 """A Recipe: every option of a Loader but its data. YAML keys, command-line keys and saved settings derive from it."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from maskloom import layouts
-from maskloom.errors import OptionError, check_choice, check_flag, check_int
+from maskloom.errors import OptionError, check_choice, check_count, check_flag, check_int, check_number
 from maskloom.examples import RowShape
-from maskloom.objectives import MLM, Causal, Objective
+from maskloom.objectives import MLM, Causal, Objective, Ramp
 from maskloom.rows import Chunks, Pairs, Rows, Sentences
 
 KINDS: dict[str, dict[str, Any]] = {
@@ -34,14 +35,63 @@ _RANGES = {
 }
 
 
+RAMP_SIZES = 16
+"""The most batch sizes in a stage. Each new shape may cost a model a compilation."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Stage:
+    """A part of a run, with its own length, batch size, rows, objective or mix. None leaves an option to the Loader."""
+
+    tokens: int | str
+    """Of text, over all ranks and without padding: a number, or as in "2B"."""
+    seq_len: int | None = None
+    batch_size: int | Ramp | None = None
+    rows: Rows | None = None
+    objective: Objective | None = None
+    weights: Mapping[str, float] | None = field(default=None, hash=False)
+    """Of a Mix's parts. Those left out get 0."""
+    exponent: float | None = None
+    """Instead of `weights`: each part's share of the tokens goes by its own tokens to this power."""
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "tokens", check_count("a stage's tokens", self.tokens, 1))
+        Recipe(seq_len=self.seq_len, rows=self.rows, objective=self.objective)  # checks them
+        if self.batch_size is not None:
+            batch_sizes(self.batch_size)
+        if self.exponent is not None:
+            check_number("exponent", self.exponent, 0, 16)
+        if self.weights is not None:
+            if self.exponent is not None or not isinstance(self.weights, Mapping):
+                raise OptionError(
+                    'a stage takes either weights, as in weights={"wiki": 0.2, "code": 0.8}, or exponent.'
+                )
+            weights = {name: check_number(f"{name}'s weight", weight, 0) for name, weight in self.weights.items()}
+            if not any(weights.values()):
+                raise OptionError("every weight of this stage is 0. Give one part a weight above 0.")
+            object.__setattr__(self, "weights", weights)
+
+
+def batch_sizes(size: int | Ramp) -> list[tuple[int, int]]:
+    """Each size, after how many of the stage's rows it takes effect."""
+    if not isinstance(size, Ramp):
+        return [(0, check_int("batch_size", size, *_RANGES["batch_size"]))]
+    start, end = (check_int("batch_size", value, *_RANGES["batch_size"]) for value in (size.start, size.end))
+    rises = max(1, min(RAMP_SIZES - 1, abs(end - start)))
+    return [
+        (-(-size.over_rows * rise // rises), start + round((end - start) * rise / rises)) for rise in range(rises + 1)
+    ]
+
+
 @dataclass(frozen=True, kw_only=True)
 class Recipe:
     """docs/api.md explains each option. None leaves one to the data, the process group or the machine."""
 
     seq_len: int | None = None
-    batch_size: int = 64
+    batch_size: Any = 64
     rows: Rows | None = None
     objective: Objective | None = None
+    stages: tuple[Stage, ...] | None = None
     layout: Any = "hf"
     framework: str = "numpy"
     device: Any = None
@@ -65,8 +115,11 @@ class Recipe:
         check_flag("check", self.check)
         check_choice("last", self.last, ("drop", "pad", "short", "wrap"))
         object.__setattr__(self, "layout", layouts.as_layout(self.layout))
+        self._check_stages()
         for name, limits in _RANGES.items():
-            if (value := getattr(self, name)) is not None or getattr(Recipe, name) is not None:
+            if name == "batch_size" and isinstance(self.batch_size, Ramp):
+                batch_sizes(self.batch_size)
+            elif (value := getattr(self, name)) is not None or getattr(Recipe, name) is not None:
                 object.__setattr__(self, name, check_int(name, value, *limits))
         if self.epoch is not None and self.last == "wrap":
             raise OptionError('epoch= replays one epoch, but a Mix, or last="wrap", never ends. Leave one out.')
@@ -76,6 +129,27 @@ class Recipe:
                 raise OptionError(f"{given}: give both, or neither to have them found.")
             object.__setattr__(self, "rank", check_int("rank", self.rank or 0, 0, self.world_size - 1))
             self.check_ranks(self.world_size)
+
+    def _check_stages(self) -> None:
+        if self.stages is None:
+            if isinstance(self.batch_size, Ramp):
+                raise OptionError("a batch_size can ramp only in a run of stages. Add stages=[ml.Stage(tokens=...)].")
+            return
+        if not (
+            isinstance(self.stages, list | tuple)
+            and self.stages
+            and all(isinstance(each, Stage) for each in self.stages)
+        ):
+            raise OptionError(
+                f'stages={self.stages!r:.200} must be a list such as [ml.Stage(tokens="2B", seq_len=128)].'
+            )
+        if self.epoch is not None or self.last == "wrap":
+            raise OptionError('a run of stages is one epoch and then ends. Leave out epoch= and last="wrap".')
+        object.__setattr__(self, "stages", tuple(self.stages))
+
+    def in_stage(self, stage: Stage) -> "Recipe":
+        own = {name: getattr(stage, name) for name in ("seq_len", "batch_size", "rows", "objective")}
+        return replace(self, stages=(stage,), **{name: value for name, value in own.items() if value is not None})
 
     def for_documents(self) -> "Recipe":
         """With the defaults that apply to a corpus. Records keep the length, rows and targets that they store."""
@@ -90,10 +164,12 @@ class Recipe:
 
     def check_batch(self, shape: RowShape, num_rows: int | None) -> None:
         """Refuse batches that the layout would misrepresent, or that no machine could hold."""
-        rows = min(self.batch_size, num_rows) if self.last == "short" and num_rows else self.batch_size
+        sizes = [size for _, size in batch_sizes(self.batch_size)]
+        rows = min(max(sizes), num_rows) if self.last == "short" and num_rows else max(sizes)
         if rows * (width := max(shape.seq_len, shape.max_per_row, shape.max_predictions)) > MAX_BATCH_PLACES:
             raise OptionError(
                 f"a batch of {rows:,} rows, each {width:,} wide, is more than the limit of {MAX_BATCH_PLACES:,} "
                 "places. Lower batch_size."
             )
-        self.layout.check(shape, self.batch_size, self.framework)
+        for size in sizes:
+            self.layout.check(shape, size, self.framework)

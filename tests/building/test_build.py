@@ -61,9 +61,9 @@ def test_bytes_depend_on_neither_workers_nor_executor(tmp_path):
     inputs = write_inputs(tmp_path / "in")
     (inputs / "z.jsonl.gz").write_bytes(gzip.compress((inputs / "0.jsonl").read_bytes()))
     for workers in (1, 2, 3):
-        build(inputs, tmp_path / str(workers), workers=workers, id_field="id")
+        build(inputs, tmp_path / str(workers), workers=workers, id_field="id", keep=["id"])
     with ThreadPoolExecutor(2) as executor:
-        build(inputs, tmp_path / "threads", executor=executor, workers=2, id_field="id")
+        build(inputs, tmp_path / "threads", executor=executor, workers=2, id_field="id", keep=["id"])
     for other in ("2", "3", "threads"):
         assert contents(tmp_path / other) == contents(tmp_path / "1")
 

@@ -243,6 +243,9 @@ def test_dask_gives_the_local_bytes_even_when_a_worker_is_killed(tmp_path, unbro
     ):
         build(tmp_path / "in", tmp_path / "dask", executor=client, workers=None)
         assert contents(tmp_path / "dask") == unbroken
+        for name, executor in (("kept-by-dask", client), ("kept", None)):
+            build(tmp_path / "in", tmp_path / name, executor=executor, keep=["id"])
+        assert contents(tmp_path / "kept-by-dask") == contents(tmp_path / "kept") != unbroken
 
         options = "--tokenizer", tmp_path / "unbroken", "--scheduler", cluster.scheduler_address
         assert maskloom("build", tmp_path / "in", "-o", tmp_path / "command", *options).returncode == 0

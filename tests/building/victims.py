@@ -92,17 +92,16 @@ class Case:
             return child
         status = 1
         try:
-            os.setpgid(0, 0)
-            prepare()
-            os.close(told)
-            self.command(self.output)
-            status = 0
-        except KeyboardInterrupt:
-            status = -signal.SIGINT % 256
-        except BaseException:
-            sys.excepthook(*sys.exc_info())
-        finally:
+            try:
+                os.setpgid(0, 0)
+                prepare()
+                os.close(told)
+                self.command(self.output)
+                status = 0
+            except Exception:
+                sys.excepthook(*sys.exc_info())
             signal.signal(signal.SIGINT, signal.SIG_IGN)
+        finally:  # Ctrl-C may come at any line above
             os._exit(status)
 
     def finished(self, child):

@@ -23,7 +23,7 @@ def cached(tmp_path, monkeypatch):
 def test_counts_are_cached_for_each_recipe_and_not_redone(cached, monkeypatch):
     accounts = [ml.Loader(toy.sample(), seq_len).account for seq_len in (16, 32)]
     assert len(cached()) == 2
-    monkeypatch.setattr(ml.Corpus, "read_block", None)
+    monkeypatch.setattr(windows.RowPlan, "count", None)
     assert [ml.Loader(toy.sample(), seq_len, seed=5).account for seq_len in (16, 32)] == accounts
 
 

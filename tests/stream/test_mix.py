@@ -4,8 +4,11 @@ from itertools import islice
 
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 import maskloom as ml
+from maskloom.stream.deals import Apportionment
 from tests import toy
 from tests.toy import fingerprints
 
@@ -95,7 +98,7 @@ def test_a_state_of_other_parts_is_refused():
 
 @pytest.mark.parametrize(
     ("weights", "message"),
-    [({}, "mapping"), ({"a": -1}, "a's weight"), ({"a": 0}, "every weight"), ({"a": 1, "b": 1e-9}, "'b' would never")],
+    [({}, "mapping"), ({"a": -1}, "a's weight"), ({"a": 0}, "every weight")],
 )
 def test_wrong_weights_are_refused(weights, message):
     with pytest.raises(ml.Error, match=message):
@@ -119,3 +122,85 @@ def test_positions_from_before_a_change_of_weights_are_refused_and_not_misrememb
     for use in (lambda: changed.batch_at(8000), changed.state_dict, lambda: next(iter(changed))):
         with pytest.raises(ml.OptionError, match="changed at or before position 10,000"):
             use()
+
+
+@given(
+    st.lists(st.floats(1e-7, 1) | st.integers(1, 40).map(lambda n: 0.618**n), min_size=1, max_size=60),
+    st.integers(0, 10**9),
+)
+def test_any_number_of_rows_is_divided_within_two_of_each_due_and_never_taken_back(weights, rows):
+    shares = Apportionment(weights)
+    counts = shares.of(rows)
+    assert counts.sum() == rows and (shares.of(rows + 1) >= counts).all()
+    assert counts == pytest.approx(np.array(weights) / sum(weights) * rows, abs=1.7)
+
+
+def test_tiny_shares_are_met_from_where_the_weights_took_effect_and_no_part_repeats_or_skips():
+    first = mixed({"a": 1, "b": 1})
+    batches, weights = list(islice(first, 7)), {"a": 1, "b": 0.3, "c": 1e-6}
+    loader, resumed = mixed(weights), mixed(weights)
+    assert loader.data.quotas is None
+    loader.load_state_dict(first.state_dict())
+    before = loader.row_maker.stream.drawn(70)
+    for rows in (65_536, 10**6 * 65_536):
+        due = np.array(list(weights.values())) / sum(weights.values()) * rows
+        assert loader.row_maker.stream.drawn(70 + rows) - before == pytest.approx(due, abs=2)
+    parts = loader.row_maker.stream.select(70 + np.arange(2 * 65_536)).parts
+    assert (
+        np.bincount(parts, minlength=3).tolist() == (loader.row_maker.stream.drawn(70 + len(parts)) - before).tolist()
+    )
+    assert np.mean(parts[:4000] == 0) == pytest.approx(1 / 1.3, abs=0.03)
+    batches += islice(loader, 5)
+    resumed.load_state_dict(json.loads(json.dumps(loader.state_dict())))
+    more = list(islice(loader, 5))
+    assert fingerprints(islice(resumed, 5)) == fingerprints(more)
+    first.load_state_dict(resumed.state_dict())
+    for name, rows in by_part([*batches, *more, *islice(first, 5)]).items():
+        assert not rows or rows == by_part([mixed({name: 1}, len(rows)).batch_at(0)])[name]
+
+
+def test_a_part_keeps_its_window_when_others_come_and_go():
+    corpora = {name: toy.corpus([[[id]] for id in range(5, 125)], shards=12) for name in "abc"}
+    state, seen = None, []
+    for names, by in (("ab", "tokens"), ("abc", "tokens"), ("a", "rows"), ("ac", "tokens")):
+        loader = ml.Loader(ml.Mix({name: (corpora[name], 1) for name in names}, by=by), 8, 35, shuffle_window=6)
+        if state:
+            loader.load_state_dict(state)
+        seen += [source.document for (source,) in loader.sources(loader.position) if source.part == "a"]
+        next(iter(loader))
+        state = json.loads(json.dumps(loader.state_dict()))
+    assert len(set(seen)) == len(seen) > 60
+    assert len({document // 10 for document in seen[:30]}) == 3
+
+
+@pytest.mark.parametrize("pack", [False, True])
+def test_token_shares_hold_for_novels_beside_single_lines(pack):
+    novels, lines = toy.corpus(toy.documents(4, sentences=900)), toy.corpus(toy.documents(900, sentences=1, words=5))
+    mix = ml.Mix({"novels": (novels, 0.3), "lines": (lines, 0.7)}, by="tokens")
+    loader = ml.Loader(mix, 128, rows=ml.Sentences(pack=pack), layout="segments")
+    selection = loader.row_maker.stream.select(np.arange(65_536))
+    tokens = np.bincount(selection.parts, (loader.row_maker.make(selection).tokens > toy.MASK).sum(axis=1))
+    assert tokens / tokens.sum() == pytest.approx([0.7, 0.3], rel=0.01)
+    assert loader.account.parts["novels"].used == novels.num_tokens == loader.account.used - lines.num_tokens
+
+
+def test_a_column_gives_parts_by_an_exponent_and_each_is_split_by_at_most_a_tenth(tmp_path):
+    sizes = {"en": 400, "de": 100, "eo": 4, None: 25}
+    records = [{"text": f"w{5 + n % 200} w{5 + n // 200}", "lang": lang} for lang in sizes for n in range(sizes[lang])]
+    corpus = ml.build(records, tmp_path, tokenizer=toy.tokenizer(), keep=["lang"], workers=1)
+    mix = ml.Mix.from_column(corpus, "lang", exponent=0.5)
+    assert (mix.shares, mix.quotas) == (
+        pytest.approx({"de": 10 / 37, "en": 20 / 37, "eo": 2 / 37, "none": 5 / 37}),
+        None,
+    )
+    for rest, held_out in (mix.split(tokens=30), mix.split(0.5)):
+        assert rest.shares == mix.shares
+        assert {name: len(part) + len(held_out.get(name, ())) for name, part in rest.corpora.items()} == {
+            "de": 100,
+            "en": 400,
+            "eo": 4,
+            "none": 25,
+        }
+        assert {name: len(part) for name, part in held_out.items()} in (
+            {"de": 10, "en": en, "none": 2} for en in (15, 40)
+        )

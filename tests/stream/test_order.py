@@ -37,10 +37,14 @@ def stream(count, **options):
 @given(st.lists(st.integers(1, 30), min_size=1, max_size=20), st.integers(1, 25), st.integers(0, 9))
 def test_an_epoch_visits_every_row_once_a_window_at_a_time(sizes, window, epoch):
     order, rows, firsts = Order(np.array(sizes), 0, "", True, window), [], np.cumsum([0, *sizes])
-    for visit in order.by_window(epoch * sum(sizes) + np.arange(sum(sizes))):
-        assert len(visit.blocks) <= window
-        own = np.concatenate([np.arange(firsts[block], firsts[block + 1]) for block in visit.blocks])
-        assert sorted(visit.rows) == list(range(len(own)))
+    corpus = toy.corpus([[[5] * size] for size in sizes], len(sizes))  # a block for each, and a row for each token
+    loader = ml.Loader(corpus, 3, sum(sizes), rows=ml.Chunks(), shuffle_window=window)
+    served = [firsts[source.document] + source.start for (source,) in loader.sources(epoch * sum(sizes))]
+    while len(rows) < sum(sizes):
+        turn = order.turn_at(epoch * sum(sizes) + len(rows))
+        assert len(turn.blocks) <= window
+        own = np.concatenate([np.arange(firsts[block], firsts[block + 1]) for block in turn.blocks])
+        assert sorted(served[len(rows) : len(rows) + len(own)]) == own.tolist()
         rows += own.tolist()
     assert sorted(rows) == list(range(sum(sizes)))
 

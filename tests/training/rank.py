@@ -36,6 +36,9 @@ def main(folder, rank):
     # Made before anything tells the rank, as under Lightning.
     kinds = [(name, last) for name in runs.RUNS for last in ("drop", "wrap")]
     loaders = {(*kind, phase): runs.make_loader(2, last=kind[1]) for kind in kinds for phase in phases}
+    loaders |= {
+        (name, "staged", phase): runs.staged_loader(2) for name in runs.RUNS for phase in ("stopped", "resumed")
+    }
     # A file, because torch's TCP store listens on every interface. Nothing is opened at MASTER_PORT.
     dist.init_process_group("gloo", (folder / "store").as_uri(), rank=rank, world_size=2)
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT="1")

@@ -30,6 +30,17 @@ def make_loader(batch_size, data=None, **options):
     return ml.Loader(data or corpus(), 24, batch_size, **{"framework": "torch", **options})
 
 
+def staged_loader(batch_size, **options):
+    """Stages of 23, 15 and 46 rows, so that each ends within a batch, and an optimizer step spans the first two."""
+    rows = ml.Chunks(across_documents=True, tail="drop")
+    stages = [
+        ml.Stage(tokens=21 * 10, seq_len=12, objective=ml.MLM(rate=0.4)),
+        ml.Stage(tokens=14 * 22),
+        ml.Stage(tokens=42 * 6, seq_len=8),
+    ]
+    return make_loader(batch_size, rows=rows, stages=stages, **options)
+
+
 def row_names(input_ids, labels):
     return [str(row) for row in torch.cat([input_ids, labels], dim=1).tolist()]
 
@@ -40,6 +51,11 @@ def reference_steps(steps=STEPS, **options):
     while len(found) < steps:
         found += [sorted(row_names(batch["input_ids"], batch["labels"])) for batch in islice(loader, steps)]
     return found[:steps]
+
+
+def staged_steps(**options):
+    batches = staged_loader(STEP_ROWS // ACCUMULATION, **options)
+    return in_steps([row_names(batch["input_ids"], batch["labels"]) for batch in batches])
 
 
 def in_steps(*ranks):

@@ -46,6 +46,14 @@ def test_resumed_on_one_process_with_twice_the_batch_it_sees_the_same_rows(ranks
     assert in_steps(model.seen) == reference_steps(last=last)[STOP:]
 
 
+@pytest.mark.parametrize("name", runs.RUNS)
+def test_stages_go_on_with_the_same_rows_on_two_ranks_or_one(ranks, folder, tmp_path, name):
+    stopped, resumed = ([rank[f"{name} staged {phase}"]["seen"] for rank in ranks] for phase in ("stopped", "resumed"))
+    assert in_steps(*stopped) + in_steps(*resumed) == runs.staged_steps()[:STEPS]
+    shutil.copytree(folder / f"{name}-staged", tmp_path / "run")
+    assert in_steps(runs.RUNS[name](tmp_path / "run", runs.staged_loader(4), resume=True).seen) == in_steps(*resumed)
+
+
 def test_the_trainers_gradient_is_that_of_one_batch_of_all_the_ranks_rows(ranks):
     model = runs.make_model()
     model(**runs.make_loader(5, runs.corpus(5)).batch_at(0)).loss.backward()

@@ -1,6 +1,7 @@
 """`ml.build`: its arguments and their checks."""
 
 import os
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +28,7 @@ def build(
     tokenizer: Any = None,
     text_field: str = "text",
     id_field: str | None = None,
+    keep: Sequence[str] = (),
     split: str = "sentence",
     special_tokens: str = "text",
     skip_title: bool = False,
@@ -58,6 +60,7 @@ def build(
     reading = Reading(
         text_field=text_field,
         id_field=id_field,
+        keep=keep,  # type: ignore[arg-type]
         skip_title=skip_title,
         format=format,
         document_per=document_per,

@@ -1,7 +1,8 @@
 """One build, from what the folder already holds to the commit."""
 
 import logging
-from dataclasses import asdict, dataclass
+import warnings
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -12,11 +13,12 @@ from maskloom.building.folder import commit, existing_manifest, holding, sweep_a
 from maskloom.building.fragments import BuildFolder, lend_tokenizer
 from maskloom.building.input_plan import InputPlan
 from maskloom.building.join import Join
+from maskloom.building.kept_fields import check_columns, kinds_in
 from maskloom.building.shard_writer import library_versions, make_manifest, tokenizer_files
 from maskloom.building.tasks import TaskRunner
 from maskloom.corpus.manifest import WORK
 from maskloom.corpus.stored import open_corpus, verify_corpus
-from maskloom.errors import DataError, InputError, OptionError
+from maskloom.errors import DataError, DataWarning, InputError, OptionError
 from maskloom.progress import progress_bar
 from maskloom.storage.files import checksum, remove, write_file
 from maskloom.text.reading import Reading
@@ -84,7 +86,7 @@ class Builder:
 
     def _settings(self) -> dict[str, Any]:
         """What the corpus depends on, beside its inputs."""
-        reading = asdict(self.plan.reading)
+        reading = self.plan.reading.settings()
         skips = self.plan.reading.on_error == "skip"  # otherwise a limit can only stop a build
         return {
             "tokenizer": self.tokenizer and self.tokenizer.digest,
@@ -133,8 +135,9 @@ class Builder:
             tokenizer = trained_tokenizer(self.plan, *self.training, self.folder / WORK)
         if self.append and (manifest := existing_manifest(self.folder, False)):
             check_fit(self.folder, manifest, tokenizer.digest, self.split)
+            check_columns(self.folder, manifest, dict.fromkeys(self.plan.reading.keep))
         # A fragment with no bad records serves either way of treating them.
-        options = {**asdict(self.plan.reading), "on_error": None, **self._later_options()}
+        options = {**self.plan.reading.settings(), "on_error": None, **self._later_options()}
         key = options, self.split, tokenizer.digest, library_versions()
         path = self.folder / WORK / checksum(msgspec.json.encode(key))
         if any(other != path and other.is_dir() for other in path.parent.iterdir()):
@@ -173,7 +176,10 @@ class Builder:
 
         join = Join(runner.work, names, open_corpus(self.folder).shards if base["shards"] else [], self.dedupe)
         with writing(self.folder):
-            shards = [*base["shards"], *join.write(self.folder, self.shard_tokens)]
+            shards = [
+                *base["shards"],
+                *join.write(self.folder, self.shard_tokens, dict.fromkeys(self.plan.reading.keep) | kinds_in(base)),
+            ]
         if not shards:
             remove(runner.work.folder)
             first = msgspec.json.decode(join.skipped.partition(b"\n")[0] or b"{}").get("message")
@@ -187,6 +193,9 @@ class Builder:
         checksums = base["files"] | {name: checksum(data) for name, data in files.items()}
         commit(self.folder, make_manifest(tokenizer, shards, checksums, [*base["builds"], record]), files)
         warn_about(join.account, str(self.folder / skipped_list))
+        for field in (field for field, kind in kinds_in({"shards": shards}).items() if kind is None):
+            message = f"no record has a value for {field!r}, so that column is empty. Check its spelling in --keep."
+            warnings.warn(message, DataWarning, stacklevel=4)
         return True
 
 
@@ -202,7 +211,7 @@ def check_fit(folder: Path, manifest: dict[str, Any], tokenizer_digest: str, spl
 
 def _with_defaults(settings: dict[str, Any]) -> dict[str, Any]:
     """A build by an earlier release does not list the options that were added since."""
-    return {**asdict(Reading()), **_LATER_DEFAULTS, **settings}
+    return {**Reading().settings(), "keep": [], **_LATER_DEFAULTS, **settings}
 
 
 def _is_alike(build: dict[str, Any], settings: dict[str, Any]) -> bool:
@@ -221,9 +230,10 @@ def _difference(builds: list[dict[str, Any]], settings: dict[str, Any]) -> str:
     if len(builds) != 1:
         return "which one build did not make"
     stored = _with_defaults(builds[0]["settings"])
+    wanted: dict[str, Any] = {"keep": [], **_LATER_DEFAULTS, **settings}
     changes = [
         "another tokenizer" if name == "tokenizer" else f"{name}={stored[name]!r}, not {value!r}"
-        for name, value in (_LATER_DEFAULTS | settings).items()
+        for name, value in wanted.items()
         if stored.get(name, value) != value
     ]
     return (

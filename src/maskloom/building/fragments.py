@@ -6,6 +6,7 @@ A fragment is named by its input and appears whole or not at all, so a task may 
 import threading
 from collections import Counter
 from dataclasses import dataclass
+from itertools import compress
 from pathlib import Path
 from typing import Any
 
@@ -15,12 +16,14 @@ import numpy as np
 from maskloom.building.account import EMPTY, BuildAccount
 from maskloom.building.folder import writing
 from maskloom.building.input_plan import InputGroup, TextBatch
+from maskloom.building.kept_fields import FirstSeen, kind_of_value
 from maskloom.building.shard_writer import DocumentRun, make_origins
 from maskloom.corpus.shard import hash_documents, token_dtype
+from maskloom.corpus.stored import FILE, LINE
 from maskloom.errors import DataError
 from maskloom.storage.files import atomic_path, checksum
 from maskloom.text.documents import parse
-from maskloom.text.reading import Reading, Skip
+from maskloom.text.reading import Reading, Skip, place
 from maskloom.tokenizer import Tokenizer
 
 _loaded = threading.local()
@@ -31,6 +34,9 @@ class Fragment(msgspec.Struct):
     labels: list[bytes]
     account: BuildAccount
     skips: list[Skip]
+    kept: list[list[Any]] = []
+    """Each document's kept fields."""
+    first_seen: list[FirstSeen] = []
 
 
 @dataclass(frozen=True)
@@ -81,7 +87,12 @@ class BuildFolder:
         fragment = msgspec.msgpack.decode(data[32:], type=Fragment)
         dtypes = token_dtype(self.description["vocab_size"]), "<i8", "<i8", "<u8", "<i8"
         tokens, sentences, documents, hashes, origins = map(np.frombuffer, fragment.arrays, dtypes)
-        return DocumentRun(tokens, sentences, documents, hashes, origins.reshape(-1, 4), fragment.labels), fragment
+        kept = (
+            np.array(fragment.kept, object).reshape(len(hashes), len(self.reading.keep)) if self.reading.keep else None
+        )
+        return DocumentRun(
+            tokens, sentences, documents, hashes, origins.reshape(-1, 4), fragment.labels, kept
+        ), fragment
 
     def _fragment(self, batch: TextBatch) -> Fragment:
         tokenizer = self._tokenizer()
@@ -108,7 +119,14 @@ class BuildFolder:
             spelled_specials=dict(tokenizer.count_spelled_specials(texts)) if self.special_tokens == "text" else {},
         )
         arrays = tokens, sentences, documents, hash_documents(tokens, sentences[documents]), origins.ravel()
-        return Fragment([array.view(np.uint8).data for array in arrays], labels, account, skips)
+        values = list(compress((values for found in parsed for values in found.kept), kept))
+        first_seen: list[FirstSeen] = [{} for _ in self.reading.keep]
+        for seen, column in zip(first_seen, zip(*values, strict=True), strict=False):
+            for document, kind in enumerate(map(kind_of_value, column)):
+                if kind and kind not in seen:
+                    file, line = origins[document, [FILE, LINE]].tolist()
+                    seen[kind] = place(batch.excerpts[file].file if file >= 0 else None, line)
+        return Fragment([array.view(np.uint8).data for array in arrays], labels, account, skips, values, first_seen)
 
     def _tokenizer(self) -> Tokenizer:
         tokenizer: Tokenizer | None = getattr(_loaded, "tokenizer", None)

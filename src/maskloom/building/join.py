@@ -9,6 +9,7 @@ import numpy as np
 
 from maskloom.building.account import DUPLICATE, BuildAccount
 from maskloom.building.fragments import BuildFolder
+from maskloom.building.kept_fields import Kinds, settle_kinds
 from maskloom.building.shard_writer import DocumentRun, Entry, ShardWriter
 from maskloom.corpus.manifest import SHARDS
 from maskloom.corpus.shard import Shard, token_dtype
@@ -25,7 +26,10 @@ class Join:
         self.skipped = bytearray()
         """A line of JSON for each bad record."""
 
-    def write(self, folder: Path, shard_tokens: int) -> list[Entry]:
+    def write(self, folder: Path, shard_tokens: int, kinds: Kinds) -> list[Entry]:
+        """`kinds` are those of the kept fields so far."""
+        if kinds:
+            kinds = settle_kinds(kinds, (self.work.read(name)[1].first_seen for name in self.names))
         recipe = self.names, [Path(shard.name).name for shard in self.earlier], self.dedupe, shard_tokens
         journal = self.work.folder / f"{checksum(msgspec.json.encode(recipe))}.journal"
         for left_by_a_kill in filter(Path.is_dir, self.work.folder.glob("*.tmp")):
@@ -36,7 +40,7 @@ class Join:
         dtype = token_dtype(self.work.description["vocab_size"])
         run = next(runs, None)
         while run is not None:
-            with ShardWriter(folder, self.work.folder, dtype) as writer:
+            with ShardWriter(folder, self.work.folder, dtype, kinds) as writer:
                 while run is not None and (room := shard_tokens - writer.counts["tokens"]) > 0:
                     count = len(run.hashes)
                     end = count if len(run.tokens) <= room else int(np.searchsorted(run.starts, room))
@@ -68,9 +72,8 @@ class Join:
         """bool, for each new document: no earlier one has its hash and its length."""
         hashes, lengths = [], []
         for shard in self.earlier:
-            documents, sentences = shard.offsets(0, shard.num_documents)
             hashes.append(shard.read("hashes", 0, shard.num_documents))
-            lengths.append(np.diff(sentences[documents]).astype(np.uint32))
+            lengths.append(shard.lengths(0, shard.num_documents).astype(np.uint32))
         for name in self.names:
             run, _ = self.work.read(name)
             hashes.append(run.hashes.copy())

@@ -8,6 +8,7 @@ from typing import Any, cast
 
 from maskloom.building.builder import check_fit
 from maskloom.building.folder import commit, existing_manifest, holding, output_folder, writing
+from maskloom.building.kept_fields import check_columns, kinds_in
 from maskloom.building.shard_writer import Entry, make_manifest, place_shard, shard_name, with_tables
 from maskloom.corpus.corpus import Corpus
 from maskloom.corpus.manifest import SHARDS, WORK
@@ -29,10 +30,12 @@ def merge(corpora: Iterable[Given], output: str | os.PathLike[str], *, overwrite
         raise OptionError("there is nothing to merge. Give the folders of some corpora.")
     folder, tokenizer = output_folder(output), opened[0][1].tokenizer
     builds = [build for _, corpus in opened for build in corpus.manifest["builds"]]
+    kinds = kinds_in(opened[0][1].manifest)
     for path, corpus in opened:
         if path.resolve() == folder.resolve():
             raise OptionError(f"{output}: is one of the corpora to merge. Choose a new folder.")
         check_fit(path, corpus.manifest, tokenizer.digest, builds[0]["settings"]["split"] if builds else None)
+        kinds = check_columns(path, corpus.manifest, kinds)
     shards = [cast(StoredShard, shard) for _, corpus in opened for shard in corpus.shards]
     names = [shard_name(number, shard.entry["files"]) for number, shard in enumerate(shards)]
     owners = {name: (path, corpus.manifest) for path, corpus in opened[::-1] for name in corpus.manifest["files"]}

@@ -15,6 +15,7 @@ import msgspec
 import numpy as np
 
 from maskloom.__about__ import __version__
+from maskloom.building.kept_fields import ColumnWriter, Kinds
 from maskloom.corpus.checksums import TABLES
 from maskloom.corpus.corpus import Corpus
 from maskloom.corpus.manifest import FORMAT, MANIFEST, SHARDS, VERSION, seal
@@ -45,6 +46,8 @@ class DocumentRun(NamedTuple):
     origins: np.ndarray
     labels: list[bytes]
     """JSON values."""
+    kept: np.ndarray | None = None
+    """object [D, kept fields], where there are any."""
 
     @property
     def starts(self) -> np.ndarray:
@@ -56,7 +59,9 @@ class DocumentRun(NamedTuple):
         sentences = self.sentences[documents[0] : documents[-1] + 1]
         tokens, rows = self.tokens[sentences[0] : sentences[-1]], slice(first, end)
         sentences, documents = sentences - sentences[0], documents - documents[0]
-        return DocumentRun(tokens, sentences, documents, self.hashes[rows], self.origins[rows], self.labels)
+        return DocumentRun(
+            tokens, sentences, documents, self.hashes[rows], self.origins[rows], self.labels, self._kept(rows)
+        )
 
     def select(self, keep: np.ndarray) -> "DocumentRun":
         """The documents where the bool array `keep` is true."""
@@ -66,7 +71,12 @@ class DocumentRun(NamedTuple):
         kept_sentences = np.repeat(keep, counts)
         tokens = self.tokens[np.repeat(kept_sentences, lengths)]
         sentences, documents = offsets_of(lengths[kept_sentences]), offsets_of(counts[keep])
-        return DocumentRun(tokens, sentences, documents, self.hashes[keep], self.origins[keep], self.labels)
+        return DocumentRun(
+            tokens, sentences, documents, self.hashes[keep], self.origins[keep], self.labels, self._kept(keep)
+        )
+
+    def _kept(self, documents: slice | np.ndarray) -> np.ndarray | None:
+        return None if self.kept is None else self.kept[documents]
 
 
 def make_origins(
@@ -102,8 +112,10 @@ Entry = dict[str, Any]
 class ShardWriter(ExitStack):
     """Streams runs into one shard. Its bytes do not depend on how the documents were divided into runs."""
 
-    def __init__(self, folder: Path, scratch: Path, dtype: str) -> None:
+    def __init__(self, folder: Path, scratch: Path, dtype: str, kinds: Kinds | None = None) -> None:
         super().__init__()
+        self._kinds = kinds or {}
+        self._columns = [ColumnWriter(kind) for kind in self._kinds.values()]
         self._folder, self._dtype = folder, dtype
         self._temporary = scratch / f"{secrets.token_hex(6)}.tmp"
         self._temporary.mkdir()
@@ -125,6 +137,8 @@ class ShardWriter(ExitStack):
             "origins": origins,
             "labels": np.frombuffer(labels, np.uint8),
         }
+        for column, values in zip(self._columns, () if run.kept is None else run.kept.T, strict=True):
+            column.add(values)
         for name, array in arrays.items():
             self._files[name].write(np.ascontiguousarray(array).data)
         for count, name in zip(self.counts, ("documents", "sentences", "tokens", "labels"), strict=True):
@@ -157,9 +171,11 @@ class ShardWriter(ExitStack):
             if sync:
                 os.fsync(file.fileno())
             file.close()
-        files = {f"{name}.npy": file_checksum(self._temporary / f"{name}.npy") for name in self._files}
-        entry = with_tables(self._temporary, {**self.counts, "files": files}, self._dtype, sync=sync)
-        entry = {"name": shard_name(number, files), **entry}
+        names = [f"{name}.npy" for name in self._files]
+        names += [name for place, column in enumerate(self._columns) for name in column.write(self._temporary, place)]
+        files = {name: file_checksum(self._temporary / name) for name in names}
+        entry: Entry = {**self.counts, **({"columns": self._kinds} if self._kinds else {}), "files": files}
+        entry = {"name": shard_name(number, files), **with_tables(self._temporary, entry, self._dtype, sync=sync)}
         place_shard(self._temporary, self._folder / SHARDS / entry["name"])
         return entry
 

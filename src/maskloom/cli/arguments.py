@@ -40,6 +40,8 @@ def open_loader(
     from maskloom.loader.config import loader_arguments
 
     recipe = {**defaults, **read_recipe(data, config, overrides, tokenizer, format)}
+    if recipe.get("stages") and defaults.get("last") == recipe.get("last") == "wrap":
+        del recipe["last"]
     arguments = loader_arguments(Loader, recipe, {"framework": "numpy", "device": None})
     # On a command line, world_size alone means the first of that many ranks.
     arguments = {"rank": 0, "world_size": 1, **arguments}
@@ -69,7 +71,7 @@ def read_recipe(
     source = recipe["data"] if isinstance(recipe.get("data"), dict) else {}
     if paths:
         source = {**source, "path": paths if len(paths) > 1 else paths[0]}
-        source.pop("mix", None)
+        source = {name: value for name, value in source.items() if name not in ("mix", "by")}
     if not source:
         raise OptionError("no data given. Name a corpus folder or record files, or a --config that has `data`.")
     options = {name: value for name, value in (("tokenizer", tokenizer), ("format", format)) if value is not None}
@@ -80,7 +82,8 @@ def _is_packed(arguments: dict[str, Any]) -> bool:
     data = arguments["data"]
     sources = [part for part, _ in data.parts.values()] if hasattr(data, "parts") else [data]
     stored = any(hasattr(source, "shape") and source.shape.packed for source in sources)
-    return stored or getattr(arguments.get("rows"), "pack", False)
+    kinds = [arguments.get("rows"), *(stage.rows for stage in arguments.get("stages", ()))]
+    return stored or any(getattr(rows, "pack", False) for rows in kinds)
 
 
 def is_override(word: str) -> bool:

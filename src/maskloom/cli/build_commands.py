@@ -32,6 +32,9 @@ def build(
     ] = None,
     text_field: Annotated[str, _option("FIELD", "Where a record's text is; meta.body is a nested field.")] = "text",
     id_field: Annotated[str | None, _option("FIELD", "Keep this field as each document's id.")] = None,
+    keep: Annotated[
+        list[str] | None, _option("FIELD", "Keep this field, to select or mix by. May be repeated.")
+    ] = None,
     split: Annotated[str, _option("UNIT", "Where rows may be cut: sentence, paragraph, line or none.")] = "sentence",
     special_tokens: Annotated[
         str, _option("text|keep", "Text that spells a special token stays text, or becomes that token.")

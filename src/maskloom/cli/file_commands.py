@@ -76,7 +76,7 @@ def verify(
 ) -> None:
     """Read all of the data, and check its checksums and value ranges."""
     from maskloom.formats.verify import verify as verify_data
-    from maskloom.loader.config import data_parts
+    from maskloom.loader.config_data import data_parts
 
     for part in data_parts(read_recipe(data, config, overrides, tokenizer, input_format)["data"]).values():
         added = _add_checksums(part.arguments) if add_checksums else {}

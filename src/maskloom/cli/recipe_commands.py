@@ -3,11 +3,12 @@
 import dataclasses
 import json
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import nullcontext
 from dataclasses import asdict
+from itertools import pairwise
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -56,9 +57,26 @@ def show(
     (_print_json if as_json else print_rows)(loader, range(first, first + count))
 
 
+def _rows_at(loader: "Loader", positions: range) -> Iterator[tuple[int, int | None, Any, int, list[Any]]]:
+    """Each row's position and stage, the Examples that hold it and its number there, and its sources."""
+    import numpy as np
+
+    by_stage: dict[int | None, range] = {None: positions}
+    if loader.staged:
+        loader.staged.number_at(positions.start)
+        edges = enumerate(pairwise(loader.staged.positions))
+        by_stage = {
+            stage: range(max(first, positions.start), min(end, positions.stop)) for stage, (first, end) in edges
+        }
+    for stage, own in by_stage.items():
+        if own:
+            examples = (maker := loader.maker_of(stage)).at(np.array(own))
+            for row, sources in enumerate(maker.sources(np.array(own))):
+                yield own[row], stage, examples, row, sources
+
+
 def print_rows(loader: "Loader", positions: range) -> None:
     """In colour on a terminal; elsewhere, with targets in brackets."""
-    import numpy as np
     from rich.console import Console
     from rich.text import Text
 
@@ -80,9 +98,8 @@ def print_rows(loader: "Loader", positions: range) -> None:
 
     if not loader.shape.causal:
         console.print(styled([Run("masked", "masked"), Run(" replaced→by", "replaced"), Run(" kept", "kept")]))
-    examples = loader.row_maker.at(np.array(positions))
-    for row, sources in enumerate(loader.row_maker.sources(np.array(positions))):
-        console.print(Text(f"\nposition {positions[row]}", "bold"))
+    for position, stage, examples, row, sources in _rows_at(loader, positions):
+        console.print(Text(f"\nposition {position}" + f", stage {stage}" * (stage is not None), "bold"))
         for source in sources:
             console.print(Text(f"  {printable(str(source))}", "dim"))
         console.print(styled(row_runs(examples, row, loader.tokenizer)))
@@ -93,13 +110,14 @@ def _print_json(loader: "Loader", positions: range) -> None:
 
     from maskloom.examples import IGNORE
 
-    examples, rows = loader.row_maker.at(np.array(positions)), []
-    for row, sources in enumerate(loader.row_maker.sources(np.array(positions))):
+    rows = []
+    for position, stage, examples, row, sources in _rows_at(loader, positions):
         length, pair_labels = examples.lengths[row], examples.pair_labels[row]
         inputs = examples.inputs[row, :length]
         rows.append(
             {
-                "position": positions[row],
+                "position": position,
+                "stage": stage,
                 "sources": [asdict(source) for source in sources],
                 "text": loader.tokenizer.decode(inputs) if loader.tokenizer else None,
                 "input_ids": inputs.tolist(),
@@ -120,6 +138,7 @@ def stats(
     as_json: Json = False,
     html: Annotated[Path | None, typer.Option(help="Also write a report, as one self-contained page.")] = None,
     df: Annotated[Path | None, typer.Option(help="Write each word's document frequency as JSON, instead.")] = None,
+    stage: Annotated[int, typer.Option(help="Whose rows to sample, in a recipe with stages.")] = 0,
 ) -> None:
     """Measure data under a recipe, and say what looks wrong."""
     from maskloom.corpus import Corpus
@@ -135,6 +154,9 @@ def stats(
         if not as_json and html is None:
             return
     loader = open_loader(data, config, [*(overrides or ()), "shuffle=true", ANY_ROWS], tokenizer, format)
+    starts = (loader.stage_positions or [0, 0])[:-1]
+    if check_int("--stage", stage, 0, len(starts) - 1):
+        loader.seek(starts[stage])
     statistics = measure(loader)
     if html is not None:
         _write(html, page(loader, statistics))
@@ -142,9 +164,18 @@ def stats(
         print(json.dumps({**statistics, "findings": findings(statistics)}))
         return
     for name, value in summary(statistics):
-        print(f"{name:<26}{printable(value)}")
+        print(printable(f"{name:<25} {value}"))
+    _print_run(statistics["stages"], statistics["parts"])
     for finding in findings(statistics):
-        print(f"\n! {finding}")
+        print(f"\n! {printable(finding)}")
+
+
+def _print_run(stages: list[dict[str, Any]], parts: dict[str, Any]) -> None:
+    from maskloom.report.run_summary import part_table, stage_table, table_lines
+
+    for table in (stage_table(stages), part_table(parts)):
+        if table[1:]:
+            print("", *map(printable, table_lines(table)), sep="\n")
 
 
 def _write(path: Path, text: str) -> None:
@@ -177,22 +208,25 @@ def plan(
 ) -> None:
     """Count a run's optimizer steps, epochs, rows and tokens. Give the number of ranks as world_size=N."""
     from maskloom.loader import plan_steps
+    from maskloom.report.run_summary import parts_of_run, stages_of
 
     loader = open_loader(data, config, overrides, tokenizer, format)
     planned = plan_steps(loader, initial_step, num_steps, max_steps, num_epochs, steps_per_epoch, grad_accum_steps)
     figures = dataclasses.asdict(planned)
+    stages, parts = stages_of(loader, grad_accum_steps), parts_of_run(loader, planned.rows)
     if as_json:
-        print(json.dumps(figures))
+        print(json.dumps(figures | {name: found for name, found in (("stages", stages), ("parts", parts)) if found}))
         return
     step_rows = loader.batch_size * loader.world_size * grad_accum_steps
     print(
-        f"a step is {step_rows:,} rows of {loader.seq_len:,} tokens: batch_size {loader.batch_size} × "
-        f"world_size {loader.world_size} × grad_accum_steps {grad_accum_steps}"
+        f"{'the first' if stages else 'a'} step is {step_rows:,} rows of {loader.seq_len:,} tokens: batch_size "
+        f"{loader.batch_size} × world_size {loader.world_size} × grad_accum_steps {grad_accum_steps}"
     )
     notes = {"dropped_batches": " in each epoch", "tokens": ", padding included"}
     for name, figure in figures.items():
         if figure is not None:
             print(f"{name.replace('_', ' '):17}{figure:,}{notes.get(name, '')}")
+    _print_run(stages, parts)
 
 
 def bench(

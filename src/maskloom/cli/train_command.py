@@ -57,11 +57,13 @@ def train(
     recipe = read_config(config, [word for word in words or () if is_override(word)])
     paths = [TypedPath(word) for word in words or () if not is_override(word)]
     data: Any = paths or None
-    if paths and isinstance(recipe.get("data"), dict) and (keys := recipe["data"].keys() - {"path", "mix"}):
+    if paths and isinstance(recipe.get("data"), dict) and (keys := recipe["data"].keys() - {"path", "mix", "by"}):
         data = {"path": paths, **{key: recipe["data"][key] for key in keys}}
     result = run(model, data, output, config=recipe, progress=not quiet, **options)
     if result.is_main_process:
         print(f"{result.steps:,} steps, {result.tokens:,} tokens")
         if result.loss_after is not None:
             print(f"held-out loss {result.loss_before:.3f} before, {result.loss_after:.3f} after")
+        for name, (before, after) in result.part_losses.items():
+            print(printable(f"  {name}: {before:.3f} before, {after:.3f} after"))
         print(printable(f"the model is in {output}, and its loss curve in report.html there"))

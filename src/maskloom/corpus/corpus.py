@@ -1,9 +1,10 @@
-"""Tokenized documents, and subsets of them."""
+"""Tokenized documents, and views of some of them."""
 
+import copy
 import hashlib
 import operator
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property, partial
 from itertools import pairwise
 from pathlib import Path
@@ -11,20 +12,24 @@ from typing import Any
 
 import numpy as np
 
-from maskloom.corpus.shard import BLOCK_TOKENS, MAX_BLOCK_TOKENS, Block, BlockText, Origin, Shard
-from maskloom.errors import DataError, DataWarning, OptionError, check_count, check_int, check_number
+from maskloom.corpus.columns import Column
+from maskloom.corpus.numbering import DOCUMENTS_AT_ONCE, Members, StoredDocuments
+from maskloom.corpus.shard import BLOCK_TOKENS, MAX_BLOCK_TOKENS, Block, BlockText, Origin, Shard, too_long_for_a_block
+from maskloom.corpus.splitting import Draws, draws_of, fraction_for, sides_taken
+from maskloom.errors import DataWarning, OptionError, check_count, check_int, check_number
 from maskloom.markup import escape, table
+from maskloom.storage.files import checksum
 from maskloom.tokenizer import Tokenizer
 
 Split = tuple[int, float, bool]
 """One `split`: its seed, its fraction, and whether this side is the held-out one."""
 
 
-_DOCUMENTS_AT_ONCE = 1 << 16
-
-
 class Corpus:
-    """Documents as token ids, read from memory maps. Made by `ml.build` or `ml.open`."""
+    """Documents as token ids, read from memory maps. Made by `ml.build` or `ml.open`.
+
+    `where`, `select` and `split` give views, which are corpora too. They chain, and copy no tokens.
+    """
 
     def __init__(
         self,
@@ -34,18 +39,20 @@ class Corpus:
         digest: str,
         path: Path | None = None,
         manifest: dict[str, Any] | None = None,
-        splits: tuple[Split, ...] = (),
     ) -> None:
-        self.shards = list(shards)
+        self.stored = StoredDocuments(shards, digest)
+        self.shards = self.stored.shards
         self.tokenizer = tokenizer
         self.digest = digest
         """Identifies the content, wherever it lies."""
         self.path = path
         self.manifest = manifest or {}
-        self.splits = splits
+        self.splits: tuple[Split, ...] = ()
+        self.selected: np.ndarray | None = None
+        """In a view by `where` or `select`, and its splits: the stored numbers of its documents, ascending."""
 
     def __len__(self) -> int:
-        return int(self._first_documents[-1])
+        return self.members.size
 
     def __getitem__(self, index: int) -> np.ndarray:
         """A document's ids, unframed: a read-only view."""
@@ -68,22 +75,15 @@ class Corpus:
         return f"<p>{escape(repr(self))}</p>" + table(starts, ("document", "tokens", "starts with"))
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in self.__dict__.items() if name != "_members"}
+        return {name: value for name, value in self.__dict__.items() if name != "members"}
 
     @cached_property
     def num_tokens(self) -> int:
+        if self.selected is not None:
+            return int(self.stored.lengths[self.selected].sum())
         if not self.splits:
-            return sum(shard.num_tokens for shard in self.shards)
-        total = 0
-        for shard in self.shards:
-            documents, sentences = shard.offsets(0, shard.num_documents)
-            total += int(np.diff(sentences[documents])[self.kept(shard, 0, shard.num_documents)].sum())
-        return total
-
-    @property
-    def share(self) -> float:
-        """The expected share of the stored documents that this side of a `split` holds."""
-        return float(np.prod([fraction if held_out else 1 - fraction for _, fraction, held_out in self.splits]))
+            return self.stored.num_tokens
+        return sum(int(self._lengths(*some).sum()) for some in self.stored.ranges())
 
     def text(self, index: int) -> str:
         """A document decoded. Whatever the tokenizer normalises away (case, spacing) is gone."""
@@ -100,69 +100,6 @@ class Corpus:
         shard, document = self.locate(index)
         return shard.origin(document)
 
-    def split(
-        self, fraction: float | None = None, seed: int = 0, *, tokens: int | str | None = None
-    ) -> tuple["Corpus", "Corpus"]:
-        """The rest, and the documents held out: about `fraction` of them, or enough for `tokens`. Copies nothing.
-
-        Documents are held out in the order of a hash of their content, so duplicates stay together. Under `fraction`,
-        appending moves none. `tokens` holds out at least one document, and never all.
-        """
-        seed = check_int("seed", seed)
-        if (fraction is None) == (tokens is None):
-            raise OptionError("split takes a fraction, as in split(0.01), or tokens, as in split(tokens=200_000).")
-        if fraction is None:
-            fraction = self._fraction_for(check_count("tokens", tokens, 1), seed)
-        elif (fraction := check_number("fraction", fraction, 0, 1)) in (0, 1):
-            raise OptionError(f"fraction={fraction:g} leaves one side empty. Give a share such as 0.01.")
-        else:
-            self._warn_of_empty_side(fraction, seed)
-        return self._side((seed, fraction, False)), self._side((seed, fraction, True))
-
-    def _draws(self, seed: int) -> Iterator[tuple[Shard, int, int, np.ndarray, np.ndarray]]:
-        """Some documents at a time: their shard and range, those that belong here, and their draws for a new split."""
-        for shard in self.shards:
-            for first in range(0, shard.num_documents, _DOCUMENTS_AT_ONCE):
-                kept = self.kept(shard, first, end := min(first + _DOCUMENTS_AT_ONCE, shard.num_documents)) - first
-                yield (
-                    shard,
-                    first,
-                    end,
-                    kept,
-                    _uniform(shard.read("hashes", first, end)[kept], f"{seed}/{len(self.splits)}"),
-                )
-
-    def _warn_of_empty_side(self, fraction: float, seed: int) -> None:
-        sides: set[bool] = set()
-        for *_, draws in self._draws(seed):
-            sides.update(np.unique(draws < fraction).tolist())
-            if len(sides) == 2:
-                return
-        message = (
-            f"fraction={fraction:g} holds out {'all' if True in sides else 'none'} of these {len(self):,} documents. "
-            "Use split(tokens=...), which leaves neither side empty."
-        )
-        warnings.warn(message, DataWarning, stacklevel=3)
-
-    def _fraction_for(self, tokens: int, seed: int) -> float:
-        """The least fraction that holds out so many tokens, or else all documents but the last in the order."""
-        lowest, lengths, highest = np.empty(0), np.empty(0, np.int64), 0.0
-        for shard, first, end, kept, draws in self._draws(seed):
-            highest = max(highest, draws.max(initial=0))
-            near = draws <= (lowest[-1] if lengths.sum() >= tokens else 1)
-            if near.any():
-                documents, sentences = shard.offsets(first, end)
-                lowest = np.append(lowest, draws[near])
-                lengths = np.append(lengths, np.diff(sentences[documents - documents[0]])[kept[near]])
-                order = np.argsort(lowest)
-                order = order[: np.searchsorted(np.cumsum(lengths[order]), tokens) + 1]
-                lowest, lengths = lowest[order], lengths[order]
-        if not (lowest < highest).any():
-            raise OptionError(
-                "this corpus has only one distinct document, so none can be held out. Cut it into several."
-            )
-        return float(np.nextafter(lowest[lowest < highest][-1], 1))
-
     def document_frequencies(self, *, max_words: int = 2_000_000, threads: int | None = None) -> dict[str, int]:
         """Word → the number of documents that hold it, commonest first, spelled as the tokenizer normalises it.
 
@@ -172,6 +109,110 @@ class Corpus:
 
         readers = [partial(self.read_block, block) for block in self.blocks()]
         return document_frequencies(readers, self.tokenizer, repr(self), max_words, threads)
+
+    # Columns and views
+
+    @property
+    def columns(self) -> list[str]:
+        """The fields that the build kept, and `tokens` and `file`."""
+        return self.stored.column_names
+
+    def column(self, name: str) -> np.ndarray:
+        """A value for each document. Kept numbers are float64, and a missing value is NaN or None."""
+        return self.read_column(name).as_array()
+
+    def read_column(self, name: str) -> Column:
+        whole = self.selected is None and not self.splits
+        return self.stored.column(name).take(slice(None) if whole else self.members.at(np.arange(len(self))))
+
+    def where(self, conditions: Mapping[str, Any]) -> "Corpus":
+        """The documents that meet every condition: `{"lang": ["en", "de"], "tokens": {"min": 64}}`.
+
+        A condition is a value, a list of values, or a mapping of `min`, `max` (both inclusive) and `not`.
+        """
+        if not isinstance(conditions, Mapping):
+            raise OptionError('where takes a mapping of columns to conditions, as in where({"lang": ["en", "de"]}).')
+        chosen = np.ones(len(self), bool)
+        for name, condition in conditions.items():
+            chosen &= self.read_column(name).matches(name, condition)
+        if not chosen.any():
+            found = "; ".join(f"{name} is {self.read_column(name).summary()}" for name in conditions)
+            raise OptionError(f"no document meets {dict(conditions)!r:.300}. Here {found}.")
+        return self.select(chosen)
+
+    def select(self, documents: Any) -> "Corpus":
+        """The documents where a boolean array is true, or those with these ascending numbers."""
+        given = np.asarray(documents)
+        if given.dtype == bool and given.shape != (len(self),):
+            raise OptionError(f"select got {given.shape} booleans for {len(self):,} documents. Give one for each.")
+        indices = np.flatnonzero(given) if given.dtype == bool else given
+        if not indices.size:
+            raise OptionError(f"select chose none of these {len(self):,} documents. A view needs at least one.")
+        if indices.ndim != 1 or indices.dtype.kind not in "iu":
+            raise OptionError(f"select takes a boolean array or document numbers, not {given.dtype} {given.shape}.")
+        if (indices[1:] <= indices[:-1]).any():
+            raise OptionError(
+                "select takes numbers that ascend, each once. Give np.unique(numbers); a Loader shuffles."
+            )
+        if indices[0] < 0 or indices[-1] >= len(self):
+            raise OptionError(f"select got numbers from {indices[0]} to {indices[-1]}, for {len(self):,} documents.")
+        return self._view(self.splits, self.members.at(indices.astype(np.int64)))
+
+    def split(
+        self, fraction: float | None = None, seed: int = 0, *, tokens: int | str | None = None
+    ) -> tuple["Corpus", "Corpus"]:
+        """The rest, and the documents held out: about `fraction` of them, or enough for `tokens`.
+
+        Documents are held out in the order of a hash of their content, so duplicates stay together. Under `fraction`,
+        appending moves none. `tokens` holds out at least one document, and never all.
+        """
+        fraction, seed, tokens = checked_split(fraction, seed, tokens)
+        if fraction is None:
+            if not (fraction := fraction_for(self.draws(seed), tokens)):
+                raise OptionError("this corpus has only one distinct document, so none can be held out. Cut it up.")
+        elif len(sides := sides_taken(self.draws(seed), fraction)) < 2:
+            message = (
+                f"fraction={fraction:g} holds out {'all' if True in sides else 'none'} of these {len(self):,} "
+                "documents. Use split(tokens=...), which leaves neither side empty."
+            )
+            warnings.warn(message, DataWarning, stacklevel=2)
+        splits = [(*self.splits, (seed, fraction, held_out)) for held_out in (False, True)]
+        if self.selected is None:
+            return self._view(splits[0]), self._view(splits[1])
+        held = np.concatenate([np.empty(0), *(some.values for some in self.draws(seed))]) < fraction
+        return self._view(splits[0], self.selected[~held]), self._view(splits[1], self.selected[held])
+
+    def draws(self, seed: int) -> Iterator[Draws]:
+        """For a new split, in the documents' order."""
+        if self.selected is None:
+            for number, first, end in self.stored.ranges():
+                hashes = self.shards[number].read("hashes", first, end)[self.kept(number, first, end) - first]
+                yield Draws(draws_of(hashes, seed, len(self.splits)), partial(self._lengths, number, first, end))
+            return
+        for start in range(0, len(self.selected), DOCUMENTS_AT_ONCE):
+            stored = self.selected[start : start + DOCUMENTS_AT_ONCE]
+            yield Draws(
+                draws_of(self.stored.hashes[stored], seed, len(self.splits)), partial(self.stored.lengths.take, stored)
+            )
+
+    def _view(self, splits: tuple[Split, ...], selected: np.ndarray | None = None) -> "Corpus":
+        view = copy.copy(self)
+        view.__dict__.pop("num_tokens", None)
+        view.splits, view.selected = splits, selected
+        if selected is None:
+            view.digest = hashlib.blake2b(f"{self.digest}{splits[-1]}".encode(), digest_size=16).hexdigest()
+        else:
+            view.digest = checksum(f"{self.stored.digest} {checksum(selected.data)}".encode())
+        return view
+
+    # Finding documents in the shards
+
+    @property
+    def share(self) -> float:
+        """About what share of the stored documents this view holds."""
+        if self.selected is not None:
+            return max(1, len(self.selected)) / len(self.stored)
+        return float(np.prod([fraction if held_out else 1 - fraction for _, fraction, held_out in self.splits]))
 
     def blocks(self, scale: int = 1) -> Iterator[Block]:
         """Equal parts of each shard. The small side of a split gets longer ones, so that they hold as much."""
@@ -186,76 +227,68 @@ class Corpus:
             yield from (Block(number, first, end) for first, end in pairwise(sorted(edges)))
 
     def read_block(self, block: Block, *, check_tokens: bool = True) -> BlockText:
-        """Without `check_tokens`, no token is touched here, and the caller checks those that it reads."""
+        """Without `check_tokens`, no token is touched here, and none may be trusted."""
         shard = self.shards[block.shard]
         documents, offsets = shard.offsets(block.first, block.end)
         if offsets[-1] - offsets[0] > MAX_BLOCK_TOKENS:
-            raise DataError(
-                f"{shard.name}: a document near number {block.first} has some 2^31 tokens or more. Split it."
-            )
-        kept = self.kept(shard, block.first, block.end) - block.first
+            raise too_long_for_a_block(shard, block.first)
+        kept = self.kept(*block) - block.first
         start, end = int(offsets[0]), int(offsets[-1])
         tokens = shard.read("tokens", start, end) if check_tokens else shard.tokens[start:end]
-        firsts, ends = documents[kept] - documents[0], documents[kept + 1] - documents[0]
-        return BlockText(tokens, offsets, firsts, ends, 0 if check_tokens else shard.sums_address())
+        return BlockText(tokens, offsets, documents[kept] - documents[0], documents[kept + 1] - documents[0])
 
-    def kept(self, shard: Shard, first: int, end: int) -> np.ndarray:
+    def kept(self, shard: int, first: int, end: int) -> np.ndarray:
         """int64: which of a shard's documents `first` to `end` belong to this corpus."""
+        if self.selected is not None:
+            base = self.stored.firsts[shard]
+            return self.selected[slice(*np.searchsorted(self.selected, (base + first, base + end)))] - base
         documents = np.arange(first, end)
         for depth, (seed, fraction, held_out) in enumerate(self.splits):
-            # Salted by depth, so that a side can be split again with the same seed.
-            draws = _uniform(shard.read("hashes", first, end)[documents - first], f"{seed}/{depth}")
+            draws = draws_of(self.shards[shard].read("hashes", first, end)[documents - first], seed, depth)
             documents = documents[(draws < fraction) == held_out]
         return documents
+
+    def _lengths(self, shard: int, first: int, end: int) -> np.ndarray:
+        return self.shards[shard].lengths(first, end)[self.kept(shard, first, end) - first]
+
+    @cached_property
+    def members(self) -> Members:
+        if self.selected is not None:
+            return Members(self.selected, len(self.selected))
+        lists_others, parts = self.share > 0.5, [np.empty(0, np.int64)]
+        for shard, first, end in self.stored.ranges() if self.splits else ():
+            kept = self.kept(shard, first, end)
+            parts.append(
+                self.stored.firsts[shard] + (np.delete(np.arange(first, end), kept - first) if lists_others else kept)
+            )
+        listed = np.concatenate(parts)
+        return Members.all_but(listed, len(self.stored)) if lists_others else Members(listed, len(listed))
 
     def locate(self, index: int) -> tuple[Shard, int]:
         """A document's shard, and its number there."""
         index = operator.index(index)
         if not -len(self) <= index < len(self):
             raise IndexError(f"document {index} is out of range: this corpus has {len(self):,}")
-        index %= len(self)
-        number = int(np.searchsorted(self._first_documents, index, "right")) - 1
-        place = index - int(self._first_documents[number])
-        return self.shards[number], int(self._members[number][place]) if self.splits else place
+        stored = self.members.at(np.array(index % len(self)))
+        number = int(np.searchsorted(self.stored.firsts, stored, "right")) - 1
+        return self.shards[number], int(stored - self.stored.firsts[number])
 
     def integer_ids(self, indices: np.ndarray) -> np.ndarray:
         """int64: each document's id from the user if that is an integer, else its number in the whole corpus."""
-        numbers = np.searchsorted(self._first_documents, indices, "right") - 1
-        stored_firsts = np.cumsum([0, *(shard.num_documents for shard in self.shards)])
-        ids = np.empty(len(indices), np.int64)
-        for number in np.unique(numbers).tolist():
-            here = numbers == number
-            places = indices[here] - self._first_documents[number]
-            documents = self._members[number][places] if self.splits else places
-            given = self.shards[number].integer_ids(documents)
-            ids[here] = np.where(given >= 0, given, stored_firsts[number] + documents)
+        ids = (stored := self.members.at(indices)).copy()
+        for shard, places, documents in self.stored.by_shard(stored):
+            given = shard.integer_ids(documents)
+            ids[places] = np.where(given >= 0, given, stored[places])
         return ids
 
-    @cached_property
-    def _members(self) -> list[np.ndarray]:
-        return [self.kept(shard, 0, shard.num_documents) for shard in self.shards]
 
-    @cached_property
-    def _first_documents(self) -> np.ndarray:
-        if self.splits:
-            return np.cumsum([0, *(len(self.kept(shard, 0, shard.num_documents)) for shard in self.shards)])
-        return np.cumsum([0, *(shard.num_documents for shard in self.shards)])
-
-    def _side(self, split: Split) -> "Corpus":
-        digest = hashlib.blake2b(f"{self.digest}{split}".encode(), digest_size=16).hexdigest()
-        return Corpus(
-            self.shards,
-            self.tokenizer,
-            digest=digest,
-            path=self.path,
-            manifest=self.manifest,
-            splits=(*self.splits, split),
-        )
-
-
-def _uniform(hashes: np.ndarray, salt: str) -> np.ndarray:
-    """A number in [0, 1) for each hash."""
-    mixed = hashes ^ np.frombuffer(hashlib.blake2b(salt.encode(), digest_size=8).digest(), "<u8")
-    for multiplier in (0xBF58476D1CE4E5B9, 0x94D049BB133111EB):
-        mixed = (mixed ^ (mixed >> np.uint64(31))) * np.uint64(multiplier)
-    return (mixed >> np.uint64(11)) * 2.0**-53
+def checked_split(fraction: Any, seed: Any, tokens: Any) -> tuple[float | None, int, int]:
+    """The arguments of a `split`. `tokens` is 0 where a fraction is given."""
+    seed = check_int("seed", seed)
+    if (fraction is None) == (tokens is None):
+        raise OptionError("split takes a fraction, as in split(0.01), or tokens, as in split(tokens=200_000).")
+    if fraction is None:
+        return None, seed, check_count("tokens", tokens, 1)
+    if (fraction := check_number("fraction", fraction, 0, 1)) in (0, 1):
+        raise OptionError(f"fraction={fraction:g} leaves one side empty. Give a share such as 0.01.")
+    return fraction, seed, 0

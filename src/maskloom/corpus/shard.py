@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import xxhash
 
+from maskloom.corpus.columns import Column
 from maskloom.errors import DataError
 
 
@@ -33,6 +34,8 @@ class Shard(ABC):
         self.name = name
         self.num_documents = num_documents
         self.num_tokens = num_tokens
+        self.column_kinds: dict[str, str | None] = {}
+        """Of the fields that were kept."""
         self._arrays: dict[str, np.ndarray] = {}
 
     @abstractmethod
@@ -45,6 +48,10 @@ class Shard(ABC):
     def integer_ids(self, documents: np.ndarray) -> np.ndarray:
         """int64: the user's id of each of these documents where it is a non-negative integer, else -1."""
         return np.full(len(documents), -1, np.int64)
+
+    def column(self, name: str) -> Column:
+        """A kept field, or `file`."""
+        return Column("string", np.zeros(self.num_documents), [self.name])
 
     def array(self, name: str) -> np.ndarray:
         if name not in self._arrays:
@@ -90,6 +97,11 @@ class Shard(ABC):
         self._check("sentence", sentences, len(self.tokens), first == 0, end == self.num_documents)
         return documents, sentences
 
+    def lengths(self, first: int, end: int) -> np.ndarray:
+        """int64: the tokens of each of these documents."""
+        documents, sentences = self.offsets(first, end)
+        return np.diff(sentences[documents - documents[0]])
+
     def _check(self, kind: str, offsets: np.ndarray, total: int, at_start: bool, at_end: bool) -> None:
         inside = offsets[0] >= 0 and offsets[-1] <= total and not (offsets[1:] < offsets[:-1]).any()
         if not inside or (at_start and offsets[0] != 0) or (at_end and offsets[-1] != total):
@@ -120,7 +132,7 @@ class Block(NamedTuple):
     shard: int
     first: int
     end: int
-    """The shard's documents `first` up to `end`, before any split."""
+    """The shard's documents `first` up to `end`, before any view."""
 
 
 class BlockText(NamedTuple):
@@ -131,14 +143,16 @@ class BlockText(NamedTuple):
     """int64: sentence s starts at `tokens[offsets[s] - offsets[0]]`."""
     firsts: np.ndarray
     ends: np.ndarray
-    """int64: the block's d-th document of this split is sentences `firsts[d]` up to `ends[d]`."""
-    sums: int
-    """`Shard.sums_address` where the tokens are still to be checked by whoever reads them, and else 0."""
+    """int64: the block's d-th document of this view is sentences `firsts[d]` up to `ends[d]`."""
 
 
 def block_scale(seq_len: int) -> int:
     """How many times longer blocks are for long rows. A block's last row is half empty, so it needs many rows."""
     return max(1, seq_len // 2048)
+
+
+def too_long_for_a_block(shard: Shard, document: int) -> DataError:
+    return DataError(f"{shard.name}: a document near number {document} has some 2^31 tokens or more. Split it.")
 
 
 def bad_token(where: str, token: int, vocab_size: int) -> DataError:

@@ -14,6 +14,7 @@ import msgspec
 import numpy as np
 
 from maskloom.corpus.checksums import RANGE_BYTES, SUM_BYTES, SUM_SHIFT, TABLES, range_checksum, token_sums
+from maskloom.corpus.columns import Column
 from maskloom.corpus.corpus import Corpus
 from maskloom.corpus.manifest import REPAIR, SHARDS, WORK, has_manifest, read_manifest
 from maskloom.corpus.shard import Origin, Shard
@@ -47,6 +48,11 @@ def array_types(entry: dict[str, Any], token_dtype: str) -> dict[str, tuple[np.d
     }
 
 
+def column_files(number: int) -> tuple[str, str]:
+    """Of a shard's kept field: its values, and the strings that they stand for."""
+    return f"column-{number}.npy", f"column-{number}.json"
+
+
 def file_size(dtype: np.dtype, shape: tuple[int, ...]) -> int:
     return HEADER_BYTES + dtype.itemsize * math.prod(shape)
 
@@ -58,6 +64,7 @@ class StoredShard(Shard):
         super().__init__(folder, entry["documents"], entry["tokens"])
         self.entry = entry
         self.token_dtype = token_dtype
+        self.column_kinds = entry.get("columns", {})
         self.has_checksums = all(f"{name}.npy" in entry["files"] for name in TABLES)
         self._files: dict[str, np.ndarray] = {}
         self._checked: dict[str, bytearray] = {}
@@ -158,6 +165,21 @@ class StoredShard(Shard):
             for number in np.unique((HEADER_BYTES + documents * origins.strides[0]) // RANGE_BYTES).tolist():
                 self._check_ranges("origins", number, number + 1)
         return np.asarray(origins[documents, NUMBER], np.int64)
+
+    def column(self, name: str) -> Column:
+        if name == "file":
+            offsets = self.read("origins", 0, self.num_documents)[:, FILE]
+            firsts = np.flatnonzero(np.diff(offsets, prepend=-2))
+            files = [self._label(offset) if offset >= 0 else None for offset in offsets[firsts].tolist()]
+            numbers = {file: number for number, file in enumerate(dict.fromkeys(filter(None, files)))}
+            values = np.repeat(
+                [float(numbers.get(file, np.nan)) for file in files], np.diff(firsts, append=len(offsets))
+            )
+            return Column("string", values, list(numbers))
+        values_file, strings_file = column_files(list(self.column_kinds).index(name))
+        self.check_files((values_file, strings_file))
+        values = map_file(Path(self.name, values_file))[HEADER_BYTES:].view("<f8")
+        return Column(self.column_kinds[name], values, msgspec.json.decode(Path(self.name, strings_file).read_bytes()))
 
     def _label(self, offset: int) -> Any:
         found = _LABEL.match(self.array("labels").data, offset)

@@ -56,7 +56,7 @@ class CalibrationLoader(Batches):
         self.seq_len = check_int("seq_len", seq_len, len(prefix) + len(suffix) + 1)
 
         if isinstance(data, Corpus):
-            lengths = _lengths(data)[:limit]
+            lengths = data.column("tokens")[:limit]
         else:
             runs = in_batches(islice(documents(data, tokenizer, how), limit))
             data = [ids for run in runs for ids in encode(run, tokenizer)]
@@ -121,12 +121,3 @@ class CalibrationLoader(Batches):
         available = max(0, int(offsets[-1]) - len(separator)) // width
         remedy = "Give more text, lower samples or seq_len, or set pad=True for a document a row."
         return [window(index * width) for index in self._choose(available, f"windows of {self.seq_len} tokens", remedy)]
-
-
-def _lengths(corpus: Corpus) -> np.ndarray:
-    """int64: each document's number of tokens, from the offsets alone."""
-    parts = [np.zeros(0, np.int64)]
-    for shard in corpus.shards:
-        firsts, sentences = shard.offsets(0, shard.num_documents)
-        parts.append(np.diff(sentences[firsts])[corpus.kept(shard, 0, shard.num_documents)].astype(np.int64))
-    return np.concatenate(parts)

@@ -37,11 +37,12 @@ class Feed:
 
     def _counted(self) -> Iterator[CountedBatch]:
         with closing(iter(self.loader)) as batches:  # type: ignore[type-var]
+            shape = self.loader.shape
             for arrays in batches:
                 batch = CountedBatch(from_numpy(arrays) if self.loader.framework == "numpy" else arrays)
                 if "labels" not in batch:
                     raise OptionError(f'Trainer needs `labels`, and these batches have {list(batch)}. Use layout="hf".')
-                batch.causal = self.loader.shape.causal
+                batch.causal, shape = shape.causal, self.loader.shape  # the next batch may be of another stage
                 batch.follows_model = getattr(self.loader.layout, "follows_model", False)
                 batch.targets = count_targets(batch["labels"], batch.causal)
                 yield batch
@@ -56,6 +57,8 @@ class TrainingFeed(Feed):
             raise OptionError("a loader with epoch= keeps no position, so training could not resume. Leave it out.")
         self._accumulation = grad_accum_steps
         self.steps_per_epoch = plan_steps(loader, num_steps=0, grad_accum_steps=grad_accum_steps).steps_per_epoch
+        if loader.staged:  # from another start, a ramp may take a step more
+            self.steps_per_epoch, epochs_done = max(self.steps_per_epoch or 0, self.steps_left), 0
         self.first_epoch = loader.epoch - epochs_done
         """The loader's epoch in the Trainer's epoch 0."""
         if self.steps_per_epoch and not self.steps_left:
@@ -67,7 +70,7 @@ class TrainingFeed(Feed):
         return (self.loader.rest_of_epoch().steps or 0) // self._accumulation
 
     def __len__(self) -> int:
-        return len(self.loader) // self._accumulation * self._accumulation
+        return (self.steps_per_epoch or len(self.loader)) * self._accumulation
 
     def set_epoch(self, epoch: int) -> None:
         if self.steps_per_epoch:
@@ -78,7 +81,7 @@ class TrainingFeed(Feed):
             yield from self._counted()
             return
         epoch, count = self.loader.epoch, self.steps_left * self._accumulation
-        for number, batch in enumerate(self._counted(), 1):
+        for number, batch in enumerate(self._counted() if count else (), 1):
             if number == count:
                 self.loader.close()
                 self.loader.set_epoch(epoch + 1)

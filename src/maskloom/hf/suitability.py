@@ -4,16 +4,24 @@ import warnings
 from typing import Any
 
 from maskloom.errors import DataWarning, OptionError
+from maskloom.examples import RowShape
 from maskloom.hf.packing_check import CHECK_LENGTH, SHORTEST, Finding, try_packing
 from maskloom.layouts import HuggingFace, Segments, Varlen, configs
 from maskloom.layouts.huggingface import ELECTRA_REMEDY
 from maskloom.loader import Loader
 from maskloom.objectives import MLM, Causal
+from maskloom.recipe import Recipe
 
 
 def check_model(model: Any, loader: Loader, own_call: bool, own_loss: bool) -> None:
     """Refuse batches that this model would misread. With `own_call`, the user's code stands between the two."""
-    layout, shape = loader.layout, loader.shape
+    stages = [(stage.recipe, stage.row_maker.shape) for stage in loader.staged.stages] if loader.staged else []
+    for recipe, shape in stages or [(loader.recipe, loader.shape)]:
+        _check_rows(model, recipe, shape, own_call, own_loss)
+
+
+def _check_rows(model: Any, recipe: Recipe, shape: RowShape, own_call: bool, own_loss: bool) -> None:
+    layout = recipe.layout
     config: Any = getattr(model, "config", None)
     has_config = hasattr(config, "model_type")
     same_config = (
@@ -23,12 +31,12 @@ def check_model(model: Any, loader: Loader, own_call: bool, own_loss: bool) -> N
         and configs.fingerprint(layout.config) == configs.fingerprint(config)
     )
     discriminates = hasattr(model, "discriminator_predictions") and not own_loss
-    if discriminates and (shape.packed or isinstance(loader.objective, MLM)):
+    if discriminates and (shape.packed or isinstance(recipe.objective, MLM)):
         raise OptionError(ELECTRA_REMEDY)
-    if has_config and not same_config and isinstance(loader.objective, MLM | Causal):
+    if has_config and not same_config and isinstance(recipe.objective, MLM | Causal):
         configs.warn_of_direction(config, shape.causal)
     # Varlen lays even unpacked rows end to end.
-    joined = isinstance(layout, Varlen) and not (loader.batch_size == 1 and shape.causal)
+    joined = isinstance(layout, Varlen) and not (recipe.batch_size == 1 and shape.causal)
     if not (joined or (shape.packed and isinstance(layout, HuggingFace | Segments | Varlen))):
         return
     if same_config and configs.packing_verdict(config, shape.seq_len).status == "proven":
@@ -47,4 +55,4 @@ def check_model(model: Any, loader: Loader, own_call: bool, own_loss: bool) -> N
     if finding.fault and not own_call:
         raise OptionError(f"{subject} can't keep sequences apart: {finding}. {remedy}")
     if finding.fault or finding.doubt:
-        warnings.warn(f"{subject} may not keep sequences apart: {finding}. {remedy}", DataWarning, 3)
+        warnings.warn(f"{subject} may not keep sequences apart: {finding}. {remedy}", DataWarning, 4)

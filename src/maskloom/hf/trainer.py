@@ -120,14 +120,15 @@ class Trainer(transformers.Trainer):
                 "data-parallel ranks. Leave out the loader's rank= and world_size=, or, where the model is split "
                 "over processes, give those of the data-parallel group."
             )
-        if loader.shape.packed and loader.shape.pair_task and _PAIR_LABELS & set(self.label_names):
+        shapes = [stage.row_maker.shape for stage in loader.staged.stages] if loader.staged else [loader.shape]
+        if any(shape.packed and shape.pair_task for shape in shapes) and _PAIR_LABELS & set(self.label_names):
             raise OptionError(
                 "this model's pair head reads one pair in a row. Use pack=False, or a loop of your own with "
                 "ml.layouts.packed_pretraining_loss."
             )
-        if loader.shape.packed and self.args.include_num_input_tokens_seen == "non_padding":
+        if any(shape.packed for shape in shapes) and self.args.include_num_input_tokens_seen == "non_padding":
             raise OptionError('packed rows have no mask to count: use include_num_input_tokens_seen="all".')
-        if (key := (id(self.model), loader.layout, loader.shape)) not in self._suited:
+        if (key := (id(self.model), loader.layout, *shapes)) not in self._suited:
             own_call = type(self).compute_loss is not Trainer.compute_loss
             check_model(self.model, loader, own_call, own_call or self.compute_loss_func is not None)
             self._suited.append(key)

@@ -41,6 +41,8 @@ class Sampler:
         if trains:
             if _catch_up(loader, trainer):
                 iter(_private(trainer.fit_loop, "_data_fetcher"))  # it may hold a batch from the old position
+            if loader.staged:
+                _fit_to_stages(loader, trainer)
             _end_finished_epoch(trainer)
         if loader.last == "wrap":  # the caller's epochs are not the loader's
             return
@@ -147,6 +149,16 @@ def _carry_on(loader: Any, state: Mapping[str, Any], trainer: Any) -> None:
         loader.load_state_dict(state)
     except StateError:
         loader.set_epoch(trainer.current_epoch)
+
+
+def _fit_to_stages(loader: Any, trainer: Any) -> None:
+    """A run of stages is one epoch, which Lightning must neither repeat nor end early."""
+    left, progress = loader.rest_of_epoch().countdown, trainer.fit_loop.epoch_loop.batch_progress.current
+    trainer.should_stop |= not left
+    # Its count of batches may be from a run with smaller ones.
+    if trainer.num_training_batches == len(loader) and progress.completed + left > len(loader):
+        done = max(0, len(loader) - left) // trainer.accumulate_grad_batches * trainer.accumulate_grad_batches
+        progress.ready = progress.started = progress.processed = progress.completed = done
 
 
 def _end_finished_epoch(trainer: Any) -> None:

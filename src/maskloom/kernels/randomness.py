@@ -72,27 +72,32 @@ def draws(keys: np.ndarray | int, counters: np.ndarray) -> np.ndarray:
     return out
 
 
-@kernel
-def _permute_each(keys: np.ndarray, values: np.ndarray, size: int, bits: int) -> None:
-    """A Feistel network on `bits` bits, applied again until the value is below `size`."""
+@inline
+def permuted(key: int, value: int, size: int) -> int:
+    """A Feistel network, applied again until the value is below `size`."""
+    bits = 6  # a network on very few bits reaches only some permutations, and those unevenly
+    while (size - 1) >> bits:
+        bits += 1
     low_bits = bits // 2
     low_mask, high_mask = (1 << low_bits) - 1, (1 << (bits - low_bits)) - 1
+    while True:
+        low, high = value & low_mask, value >> low_bits
+        for turn in range(0, FEISTEL_ROUNDS, 2):
+            low ^= draw(key, high * FEISTEL_ROUNDS + turn) & low_mask
+            high ^= draw(key, low * FEISTEL_ROUNDS + turn + 1) & high_mask
+        value = high << low_bits | low
+        if value < size:
+            return value
+
+
+@kernel
+def _permute_each(keys: np.ndarray, values: np.ndarray, size: int) -> None:
     for index in range(len(values)):
-        value, key = values[index], keys[index]
-        while True:
-            low, high = value & low_mask, value >> low_bits
-            for turn in range(0, FEISTEL_ROUNDS, 2):
-                low ^= draw(key, high * FEISTEL_ROUNDS + turn) & low_mask
-                high ^= draw(key, low * FEISTEL_ROUNDS + turn + 1) & high_mask
-            value = high << low_bits | low
-            if value < size:
-                break
-        values[index] = value
+        values[index] = permuted(keys[index], values[index], size)
 
 
 def permute(keys: np.ndarray | int, places: np.ndarray, size: int) -> np.ndarray:
     """int64: where the permutation of `range(size)` named by each key sends each place. Costs the same for any size."""
     values = places.astype(np.int64)
-    # A network on very few bits reaches only some permutations, and those unevenly.
-    _permute_each(np.full(len(values), keys, np.int64), values, size, max(6, (size - 1).bit_length()))
+    _permute_each(np.full(len(values), keys, np.int64), values, size)
     return values

@@ -15,9 +15,9 @@ from maskloom.examples import Batch
 from maskloom.frameworks.delivery import Delivery
 from maskloom.recipe import Recipe
 from maskloom.storage.files import usable_cores
-from maskloom.stream.order import Schedule
+from maskloom.stream.readers import Selection
 from maskloom.stream.row_maker import RowMaker
-from maskloom.stream.stream import Selection
+from maskloom.stream.schedule import Schedule
 
 Result = TypeVar("Result")
 
@@ -33,7 +33,8 @@ CLOSE_SECONDS = 0.5
 class BatchMaker:
     """One loop's batches. Make it on the loop's thread. `stage` runs on any thread, and `receive` on the loop's."""
 
-    def __init__(self, rows: RowMaker, recipe: Recipe, delivery: Delivery) -> None:
+    def __init__(self, rows: RowMaker, recipe: Recipe, delivery: Delivery, batch_size: int) -> None:
+        self._batch_size = batch_size
         self._rows, self._recipe, self._layout, self._delivery = rows, recipe, recipe.layout, delivery
         delivery.begin()
         self.receive: Callable[[Any], Batch] = self._finish if self._layout.finishes(rows.shape) else delivery.receive
@@ -43,7 +44,7 @@ class BatchMaker:
         recipe = self._recipe
         # One thread outruns any model; more help where the data must first come from a disk.
         threads = min(4, max(1, usable_cores() // 8)) if recipe.threads is None else recipe.threads
-        per_job = 1 if self._rows.is_slow else max(1, JOB_TOKENS // (recipe.batch_size * self._rows.shape.seq_len))
+        per_job = 1 if self._rows.is_slow else max(1, JOB_TOKENS // (self._batch_size * self._rows.shape.seq_len))
         ahead = max(threads if recipe.prefetch else 0, -(-recipe.prefetch // per_job))
         return Prefetcher(self._jobs(schedule, steps, per_job), threads, ahead)
 
@@ -66,7 +67,7 @@ class BatchMaker:
                 yield partial(job, select, start)
 
     def stage(self, selection: Selection) -> list[Any]:
-        layout, batch_size = self._layout, self._recipe.batch_size
+        layout, batch_size = self._layout, self._batch_size
         examples = self._rows.make(selection, layout.wants_user_ids, layout.wants_wide_rows)
         if short := len(examples) % batch_size:
             whole = layout.batches(examples[:-short], batch_size) if len(examples) > short else []

@@ -3,21 +3,19 @@
 import dataclasses
 import inspect
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any
 
-import msgspec
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 from yaml import YAMLError
 
-from maskloom import formats
-from maskloom.corpus.corpus import Corpus
-from maskloom.errors import OptionError, check_choice, suggest
+from maskloom.errors import OptionError, check_choice
+from maskloom.loader.config_data import open_data
+from maskloom.loader.config_keys import check_keys, field_names
 from maskloom.objectives import Ramp
-from maskloom.recipe import KINDS, Recipe
-from maskloom.stream.mix import Mix
+from maskloom.recipe import KINDS, Recipe, Stage
 
 Config = str | os.PathLike[str] | Mapping[str, Any] | None
 
@@ -25,10 +23,11 @@ Config = str | os.PathLike[str] | Mapping[str, Any] | None
 def loader_arguments(loader: type, values: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
     """The arguments of `loader` for a recipe's plain values. Those `given` win."""
     own = inspect.signature(loader).parameters  # a subclass may take more
-    _check_keys(values, dict.fromkeys(["data", *_field_names(Recipe), *own]), "")
+    check_keys(values, dict.fromkeys(["data", *field_names(Recipe), *own]), "")
     values = {name: value for name, value in values.items() if name not in given}
-    for name in KINDS.keys() & values.keys():
-        values[name] = _option(name, values[name])
+    values = _options(values)
+    if values.get("stages") is not None:
+        values["stages"] = _stages(values["stages"])
     if "data" not in given:
         if values.get("data") is None:
             raise OptionError("the recipe names no data. Add `data: PATH` to it, or pass data=.")
@@ -53,75 +52,20 @@ def read_config(config: Config, overrides: Sequence[str]) -> dict[str, Any]:
         for where in overrides:
             if "=" not in where:
                 raise OptionError(f"{where!r} is not an override. Write key=value, as in objective.rate=0.3.")
-            merged = OmegaConf.merge(merged, _spelled_out(OmegaConf.from_dotlist([where])))
+            if where.startswith("stages."):  # only this way can reach into a list
+                merged.merge_with_dotlist([where])
+            else:
+                merged = OmegaConf.merge(merged, _spelled_out(OmegaConf.from_dotlist([where])))
         return OmegaConf.to_container(merged, resolve=True, throw_on_missing=True)  # type: ignore[return-value]
     except (OSError, UnicodeError, YAMLError, OmegaConfBaseException, RecursionError) as error:
         raise OptionError(f"{where} can't be read as a recipe: {error}") from error
 
 
-def open_data(spec: Any) -> Any:
-    """`spec` is a path, a list of them, a mapping of `ml.open`'s arguments, or `{mix: {name: {path, weight}}}`."""
-    opened = {name: _open_part(part) for name, part in data_parts(spec).items()}
-    return opened[None][0] if None in opened else Mix({str(name): part for name, part in opened.items()})
-
-
-class DataPart(NamedTuple):
-    key: str
-    """Where it stands in the recipe."""
-    arguments: dict[str, Any]
-    """For `ml.open`."""
-    split: Any
-    weight: Any
-
-
-def data_parts(spec: Any) -> dict[str | None, DataPart]:
-    """A Mix's parts by name, with their keys checked. Other data is one part, whose name is None."""
-    spec = spec if isinstance(spec, Mapping) else {"path": spec}
-    if "mix" not in spec:
-        return {None: _data_part("data", spec, None)}
-    _check_keys(spec, ["mix"], "data.")
-    try:
-        parts = msgspec.convert(spec["mix"], dict[str, dict[str, Any]])
-        weights = {name: part.pop("weight") for name, part in parts.items()}
-    except (msgspec.ValidationError, KeyError):
-        raise OptionError("data.mix maps each name to its `path` and `weight`.") from None
-    return {name: _data_part(f"data.mix.{name}", part, weights[name]) for name, part in parts.items()}
-
-
-def _data_part(key: str, spec: Mapping[str, Any], weight: Any) -> DataPart:
-    _check_keys(spec, [*inspect.signature(formats.open).parameters, "split"], f"{key}.")
-    if "path" not in spec:
-        raise OptionError(f"{key} needs a `path`.")
-    return DataPart(key, {name: value for name, value in spec.items() if name != "split"}, spec.get("split"), weight)
-
-
-class _SplitKeys(msgspec.Struct, forbid_unknown_fields=True):
-    fraction: float | None = None
-    tokens: int | str | None = None
-    seed: int = 0
-    side: Literal["train", "held_out"] = "train"
-
-
-def _open_part(part: DataPart) -> tuple[Any, Any]:
-    data = formats.open(**part.arguments)
-    if part.split is None:
-        return data, part.weight
-    usage = f"{part.key}.split applies to a corpus. Its keys: `fraction` or `tokens`, `seed`, `side` (train, held_out)."
-    try:
-        splits = msgspec.convert(part.split if isinstance(part.split, list) else [part.split], list[_SplitKeys])
-    except msgspec.ValidationError as error:
-        raise OptionError(f"{usage} {error}.") from None
-    if not isinstance(data, Corpus):
-        raise OptionError(usage)
-    for split in splits:
-        data = data.split(split.fraction, split.seed, tokens=split.tokens)[split.side == "held_out"]
-    return data, part.weight
-
-
 def _load(config: Config) -> Any:
     if config is None or isinstance(config, Mapping):
         for name, value in (config or {}).items():
-            if dataclasses.is_dataclass(value):  # OmegaConf would keep its fields and forget its kind
+            # OmegaConf would keep an object's fields and forget its kind.
+            if any(map(dataclasses.is_dataclass, value if isinstance(value, list | tuple) else [value])):
                 raise OptionError(f"a recipe holds plain values. Pass {name}={value!r} to from_config as a keyword.")
         return OmegaConf.create(dict(config or {}))
     data = Path(config).expanduser().read_bytes()
@@ -134,7 +78,38 @@ def _spelled_out(config: Any) -> Any:
     for name, key in (*((name, "kind") for name in KINDS), ("data", "path")):
         if isinstance(values.get(name), str | list):
             values[name] = {key: values[name]}
+    for stage in values["stages"] if isinstance(values.get("stages"), list) else ():
+        for name in KINDS:
+            if isinstance(stage, dict) and isinstance(stage.get(name), str):
+                stage[name] = {"kind": stage[name]}
     return OmegaConf.create(values)
+
+
+def _options(values: Mapping[str, Any]) -> dict[str, Any]:
+    """With objects in the place of their plain values."""
+    options = {name: _option(name, value) if name in KINDS else value for name, value in values.items()}
+    if isinstance(values.get("batch_size"), Mapping):
+        options["batch_size"] = _ramp(values["batch_size"], "batch_size.")
+    return options
+
+
+def _stages(given: Any) -> list[Stage]:
+    if not isinstance(given, list) or not all(isinstance(stage, Mapping) for stage in given):
+        raise OptionError("stages is a list, with lines such as `- {tokens: 2B, seq_len: 128}`.")
+    stages = []
+    for number, values in enumerate(given):
+        check_keys(values, field_names(Stage), f"stages.{number}.")
+        try:
+            stages.append(Stage(**_options({"tokens": None, **values})))
+        except OptionError as error:
+            raise OptionError(f"stage {number}: {error}") from None
+    return stages
+
+
+def _ramp(values: Mapping[str, Any], prefix: str) -> Ramp:
+    check_keys(values, field_names(Ramp), prefix)
+    fields: dict[str, Any] = {field: values.get(field) for field in field_names(Ramp)}
+    return Ramp(**fields)
 
 
 def _option(name: str, value: Any) -> Any:
@@ -143,30 +118,7 @@ def _option(name: str, value: Any) -> Any:
     options = dict(value) if isinstance(value, Mapping) else {"kind": value}
     kind = options.pop("kind", next(iter(KINDS[name])))
     check_choice(f"{name}.kind", kind, KINDS[name])
-    _check_keys(options, ["kind", *_field_names(KINDS[name][kind])], f"{name}.")
+    check_keys(options, ["kind", *field_names(KINDS[name][kind])], f"{name}.")
     if isinstance(options.get("rate"), Mapping):
-        _check_keys(options["rate"], _field_names(Ramp), f"{name}.rate.")
-        options["rate"] = Ramp(**{field: options["rate"].get(field) for field in _field_names(Ramp)})
+        options["rate"] = _ramp(options["rate"], f"{name}.rate.")
     return KINDS[name][kind](**options)
-
-
-def _field_names(kind: Any) -> list[str]:
-    return [field.name for field in dataclasses.fields(kind)]
-
-
-def _check_keys(values: Mapping[Any, Any], known: Iterable[str], prefix: str) -> None:
-    known = list(known)
-    for key in values:
-        if key not in known:
-            raise OptionError(
-                f"the recipe has an unknown key, '{prefix}{key}'. {_misplaced(key, prefix) or suggest(key, known)}"
-            )
-
-
-def _misplaced(key: object, prefix: str) -> str | None:
-    """A hint for a key that exists, but under another name or kind."""
-    for name, kinds in KINDS.items():
-        for kind, options in kinds.items():
-            if key in _field_names(options) and prefix in ("", f"{name}."):
-                return f"It needs {name}.kind={kind}." if prefix else f"Did you mean '{name}.{key}'?"
-    return None

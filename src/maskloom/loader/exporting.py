@@ -20,8 +20,8 @@ from maskloom.loader.batching import Prefetcher
 from maskloom.loader.loader import Loader
 from maskloom.storage.files import output_path, usable_cores
 from maskloom.stream.mix import Mix
+from maskloom.stream.readers import Selection
 from maskloom.stream.row_maker import RowMaker
-from maskloom.stream.stream import Selection
 
 _WRITERS = {
     "tfrecord": ("tfrecord.writer", "TFRecordWriter"),
@@ -85,6 +85,8 @@ def export(
         if not isinstance(data, Corpus):
             raise OptionError(f"Megatron files hold one corpus's documents, which {data!r:.200} does not have.")
         write = partial(_write_documents, data, sentences, append_eos, report)
+    elif isinstance(loader, Loader) and loader.staged:
+        raise OptionError("an export's rows are all of one shape and recipe, so it takes no stages. Leave them out.")
     elif isinstance(loader, Loader):
         module, name = _WRITERS[format]
         writer = getattr(import_module(f"maskloom.formats.{module}"), name)(loader.shape, loader.tokenizer, masked)
@@ -157,7 +159,7 @@ def _write_rows(
             writer.write(work / name, len(rows), encoded(len(rows)))
     finally:
         results.close()
-    if loader.account is not None:
+    if loader.account is not None and loader.num_rows:
         counts["dropped_tokens"] = loader.account.dropped * total // loader.account.rows
     shape = loader.shape if writer.masked else replace(loader.shape, max_predictions=0, causal=False)
     return {"data": list(files), "counts": dict(counts), "shape": asdict(shape), "notes": writer.notes()}
@@ -169,7 +171,7 @@ def _encode(maker: RowMaker, writer: Writer, selection: Selection) -> tuple[Any,
     try:
         batch = writer.encode(examples)
     except RowFault as fault:
-        source = maker.stream.sources(selection.take(slice(fault.row, fault.row + 1)))[0][0]
+        source = maker.reader.sources(selection.take(slice(fault.row, fault.row + 1)))[0][0]
         where = f"{source.file}:{source.line}" if source.file else f"document {source.document}"
         raise DataError(f"the row at position {selection.positions[fault.row]} ({where}): {fault.problem}") from None
     return batch, {"rows": len(examples), "tokens": int(examples.lengths.sum()), "targets": targets}

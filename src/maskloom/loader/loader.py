@@ -22,15 +22,17 @@ from maskloom.frameworks.ranks import find_ranks, warn_if_ranks_were_missed
 from maskloom.layouts import Layout
 from maskloom.loader.batching import BatchMaker, Prefetcher
 from maskloom.markup import table
-from maskloom.objectives import Objective
-from maskloom.recipe import Recipe
+from maskloom.objectives import Objective, Ramp
+from maskloom.recipe import Recipe, Stage, batch_sizes
 from maskloom.rows import Rows
-from maskloom.rows.windows import TokenAccount
+from maskloom.rows.account import TokenAccount
 from maskloom.stream import state as saved_state
 from maskloom.stream.mix import Mix
-from maskloom.stream.order import Schedule
-from maskloom.stream.row_maker import RowMaker
-from maskloom.stream.stream import MAX_POSITION, Selection, Source
+from maskloom.stream.readers import Selection, Source
+from maskloom.stream.row_maker import RowMaker, stream_for
+from maskloom.stream.schedule import Leg, Schedule, StagedSchedule
+from maskloom.stream.stages import StagedRun
+from maskloom.stream.stream import MAX_POSITION
 from maskloom.tokenizer import Tokenizer
 
 Self = TypeVar("Self", bound="Loader")
@@ -65,19 +67,38 @@ class Bookmark:
             return True
 
 
+class _OfTheNextBatch:
+    """An option that stages may change. A loader without them has it as a plain attribute, which comes first."""
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    def __get__(self, loader: "Loader | None", owner: type) -> Any:
+        if loader is None:
+            return self
+        assert loader.staged is not None
+        number, batch_size = loader._next_in_stages()
+        stage = loader.staged.stages[number]
+        return {"batch_size": batch_size, "row_maker": stage.row_maker}.get(self._name) or getattr(
+            stage.recipe, self._name
+        )
+
+
 class Loader:
     """Batches of rows. A row is a pure function of the data, the recipe, the seed and its position.
 
     A loop yields the rest of the current epoch; the next loop is the next epoch. `batch_size` is per rank.
     On a corpus, `seq_len`, `rows` and `objective` default to 512, `Sentences()` and `MLM()`; on records, to as stored.
-    The options can't be changed afterwards.
+    With `stages`, the one epoch is the whole run. The options can't be changed afterwards.
     """
 
     data: Corpus | Records | Mix
     recipe: Recipe
-    batch_size: int
-    rows: Rows | None
-    objective: Objective | None
+    staged: StagedRun | None
+    batch_size: int = _OfTheNextBatch()  # type: ignore[assignment]
+    rows: Rows | None = _OfTheNextBatch()  # type: ignore[assignment]
+    objective: Objective | None = _OfTheNextBatch()  # type: ignore[assignment]
+    row_maker: RowMaker = _OfTheNextBatch()  # type: ignore[assignment]
     layout: Layout
     framework: str
     last: str
@@ -86,10 +107,11 @@ class Loader:
         self,
         data: Corpus | Records | Mix,
         seq_len: int | None = None,
-        batch_size: int = 64,
+        batch_size: int | Ramp = 64,
         *,
         rows: Rows | None = None,
         objective: Objective | None = None,
+        stages: Sequence[Stage] | None = None,
         layout: str | Layout = "hf",
         framework: str = "numpy",
         device: Any = None,
@@ -106,7 +128,7 @@ class Loader:
     ) -> None:
         given = dict(locals())
         recipe = Recipe(**{field.name: given[field.name] for field in fields(Recipe)})
-        if isinstance(data, Mix):
+        if isinstance(data, Mix) and stages is None:
             recipe = replace(recipe, last="wrap")
         if isinstance(data, Corpus) or (isinstance(data, Mix) and data.of_documents):
             recipe = recipe.for_documents()
@@ -115,14 +137,19 @@ class Loader:
         if sharded and recipe.world_size and sharded != (recipe.rank, recipe.world_size):
             raise OptionError(f"the sharding makes this rank and world_size {sharded}. Leave both out.")
         self._adopt(data, recipe)
-        self.row_maker = RowMaker(data, recipe)
-        recipe.check_batch(self.shape, self.num_rows)
+        self.staged = None if stages is None else StagedRun(data, recipe)
+        if self.staged is None:
+            self.row_maker = RowMaker(stream_for(data, recipe), recipe)
+            recipe.check_batch(self.shape, self.num_rows)
         self.link = integrations.Link()
         self._start_at((recipe.epoch or 0) * (self.num_rows or 0))
 
     def _adopt(self, data: Corpus | Records | Mix, recipe: Recipe) -> None:
-        shown = ("batch_size", "rows", "objective", "layout", "framework", "last")
-        self.__dict__.update({name: getattr(recipe, name) for name in shown}, data=data, recipe=recipe)
+        by_stage = ("batch_size", "rows", "objective")
+        shown = {name: getattr(recipe, name) for name in (*by_stage, "layout", "framework", "last")}
+        self.__dict__.update(shown, data=data, recipe=recipe)
+        for name in by_stage if recipe.stages else ():
+            del self.__dict__[name]
 
     def _start_at(self, position: int) -> None:
         """Set what a copy must not share."""
@@ -142,7 +169,7 @@ class Loader:
 
     @property
     def shape(self) -> RowShape:
-        """`seq_len`, `max_predictions`, `max_per_row` and whatever else all rows share."""
+        """`seq_len`, `max_predictions`, `max_per_row` and whatever else all rows of the next batch's stage share."""
         return self.row_maker.shape
 
     @property
@@ -151,17 +178,20 @@ class Loader:
 
     @property
     def tokenizer(self) -> Tokenizer | None:
-        return self.row_maker.stream.tokenizer
+        return self.row_maker.reader.tokenizer
 
     @property
     def num_rows(self) -> int | None:
         """Rows in an epoch, over all ranks. None for a Mix."""
-        return self.row_maker.stream.num_rows
+        return (self.staged or self.row_maker.stream).num_rows
 
     @property
     def account(self) -> TokenAccount | None:
-        """Exactly where an epoch's tokens go, dropped ones included. None for Records and a Mix."""
-        return self.row_maker.stream.account
+        """Exactly where an epoch's tokens go, dropped ones included. None for records.
+
+        A Mix's adds up an epoch of each of its `parts`. With stages, it is the whole run's.
+        """
+        return (self.staged or self.row_maker.stream).account
 
     @property
     def word_coverage(self) -> float | None:
@@ -170,16 +200,17 @@ class Loader:
 
     @property
     def rank(self) -> int:
-        return self._schedule(0).rank
+        return self._ranks()[0]
 
     @property
     def world_size(self) -> int:
-        return self._schedule(0).world_size
+        return self._ranks()[1]
 
     def __setattr__(self, name: str, value: object) -> None:
         if name in _FROZEN and "recipe" in self.__dict__:
             # A subclass may well store the arguments that it passed on.
-            if value != getattr(self, name, getattr(self.recipe, name, None)):
+            given = tuple(value) if name == "stages" and isinstance(value, list) else value
+            if given not in (getattr(self.recipe, name, _FROZEN), getattr(self, name, _FROZEN)):
                 raise FrozenError(
                     f"a loader's {name} can't be changed. Make a new Loader, and load this one's state_dict() into it."
                 )
@@ -189,7 +220,7 @@ class Loader:
 
     def __len__(self) -> int:
         """Batches in a whole epoch, on each rank."""
-        steps = self._schedule(0).steps
+        steps = self.schedule(0).steps
         if steps is None:
             raise EndlessError('this loader never ends (a Mix, or last="wrap"), so it has no length. Count steps.')
         return steps
@@ -205,33 +236,59 @@ class Loader:
 
     def _repr_html_(self) -> str:
         """For notebooks: the recipe and the next rows."""
-        examples = self.row_maker.at(self.position + np.arange(2))
+        stream = self.row_maker.stream
+        first = (
+            max(stream.start, min(self.position, stream.start + (stream.num_rows or 0) - 2))
+            if self.staged
+            else self.position
+        )
+        examples = self.row_maker.at(first + np.arange(count := min(2, stream.num_rows or 2) if self.staged else 2))
         recipe = table([("loader", repr(self)), ("rows", self.rows), ("objective", self.objective)])
-        return recipe + legend_html() + "".join(row_html(examples, row, self.tokenizer) for row in range(2))
+        return recipe + legend_html() + "".join(row_html(examples, row, self.tokenizer) for row in range(count))
 
     # Any batch, without moving
 
     def batch_at(self, position: int) -> Batch:
         """This rank's share of the global batch that starts at `position`. Costs the same anywhere in the run."""
         self._warn_of_lost_ranks()
-        maker = BatchMaker(self.row_maker, self.recipe, self.delivery)
-        return maker.receive(maker.stage(self._select(position))[0])
+        leg, selection = self._select(position)
+        maker = self._batch_maker(leg)
+        return maker.receive(maker.stage(selection)[0])
 
     def sources(self, position: int) -> list[list[Source]]:
         """For each row of `batch_at(position)`, the runs of documents' tokens that it holds, in order."""
-        return self.row_maker.stream.sources(self._select(position))
+        leg, selection = self._select(position)
+        return self.maker_of(leg.stage).reader.sources(selection)
 
-    def _select(self, position: int) -> Selection:
-        schedule = self._schedule(check_int("position", position, 0, MAX_POSITION))
-        return self.row_maker.stream.select(schedule.positions(range(1)))
+    def _select(self, position: int) -> tuple[Leg, Selection]:
+        position = check_int("position", position, 0, MAX_POSITION)
+        if self.staged:
+            self.staged.number_at(position)
+            leg = next(self.staged.legs(position, *self._ranks(), "short" if self.last == "short" else "pad"))
+        else:
+            leg = next(self.schedule(position).legs(range(1)))
+        return leg, self.maker_of(leg.stage).stream.select(leg.schedule.positions(range(1)))
 
-    def _schedule(self, start: int) -> Schedule:
+    def maker_of(self, stage: int | None) -> RowMaker:
+        return self.staged.stages[stage].row_maker if self.staged and stage is not None else self.row_maker
+
+    def _batch_maker(self, leg: Leg) -> BatchMaker:
+        return BatchMaker(self.maker_of(leg.stage), self.recipe, self.delivery, leg.schedule.batch_size)
+
+    def _ranks(self) -> tuple[int, int]:
         recipe = self.recipe
         given = (recipe.rank or 0, recipe.world_size) if recipe.world_size else self.delivery.ranks()
         rank, world_size = given or find_ranks(self.link.parents_ranks())
         recipe.check_ranks(world_size)
+        return rank, world_size
+
+    def schedule(self, start: int) -> Schedule | StagedSchedule:
+        """This rank's batches from a position to the end of its epoch."""
+        recipe = self.recipe
+        if self.staged:
+            return self.staged.schedule(start, *self._ranks(), recipe.last)
         num_rows = None if recipe.last == "wrap" else self.num_rows
-        return Schedule(start, num_rows, recipe.batch_size, rank, world_size, recipe.last)
+        return Schedule(start, num_rows, recipe.batch_size, *self._ranks(), recipe.last)
 
     def _warn_of_lost_ranks(self) -> None:
         if self.recipe.world_size is None and self.world_size == 1:
@@ -246,32 +303,56 @@ class Loader:
 
     @property
     def epoch(self) -> int:
-        """Of the next batch. Always 0 for a Mix."""
+        """Of the next batch. Always 0 for a Mix, and with stages."""
         if self.recipe.epoch is not None:
             return self.recipe.epoch
-        return self.position // self.num_rows if self.num_rows else 0
+        return self.position // self.num_rows if self.num_rows and not self.staged else 0
+
+    @property
+    def stage(self) -> int | None:
+        """The next batch's, from 0; at the end, the last. None without stages."""
+        return self._next_in_stages()[0] if self.staged else None
+
+    @property
+    def stage_positions(self) -> list[int] | None:
+        """Where each stage starts, and then the end. None without stages."""
+        return list(self.staged.positions) if self.staged else None
+
+    def _next_in_stages(self) -> tuple[int, int]:
+        """The next batch's stage and size."""
+        assert self.staged is not None
+        leg = next(self.staged.legs(self.position, *self._ranks(), self.last), None)
+        leg = leg or next(self.staged.legs(self.staged.num_rows - 1, 0, 1, "pad"))
+        return leg.stage or 0, leg.schedule.batch_size
 
     def seek(self, position: int) -> None:
         if self.recipe.epoch is not None:
             raise OptionError(f"this loader replays epoch {self.epoch} on every loop. Use batch_at, or drop epoch=.")
-        self.bookmark.position, self.bookmark.taken_by = check_int("position", position, 0, MAX_POSITION), None
+        end = self.staged.num_rows if self.staged else MAX_POSITION
+        self.bookmark.position, self.bookmark.taken_by = check_int("position", position, 0, end), None
 
     def set_epoch(self, epoch: int) -> None:
         """Go to the start of an epoch, unless the loader is in that one already, replays one, or has none."""
-        if check_int("epoch", epoch) != self.epoch and self.recipe.epoch is None and self.num_rows:
+        if check_int("epoch", epoch) != self.epoch and self.recipe.epoch is None and self.num_rows and not self.staged:
             self.seek(int(epoch) * self.num_rows)
 
     def state_dict(self) -> dict[str, Any]:
         """Small, JSON-safe and the same on every rank. It loads under any batch size, ranks, objective or layout."""
-        return self.link.saving(saved_state.save(self.row_maker.stream, self.recipe, self.position))
+        return self.link.saving(saved_state.save(*self._resumable(), self.position))
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        stream, position = saved_state.restore(self.row_maker.stream, self.recipe, state)
+        stream, position = saved_state.restore(*self._resumable(), state)
         self.link.loading(state)
         self.close()
-        self.row_maker = self.row_maker.on(stream)
+        if not self.staged:
+            self.row_maker = self.row_maker.on(stream)
         if self.recipe.epoch is None:
             self.seek(position)
+
+    def _resumable(self) -> tuple[saved_state.Resumable, Recipe]:
+        if self.staged:
+            return self.staged, self.recipe
+        return self.row_maker.stream, replace(self.recipe, seq_len=self.seq_len)
 
     def replaying(self: Self, epoch: int, last: str) -> Self:
         """A copy that yields this one epoch on every loop."""
@@ -285,35 +366,46 @@ class Loader:
     def __iter__(self) -> Iterator[Batch]:
         return self.link.iterate(self)
 
-    def rest_of_epoch(self) -> Schedule:
+    def rest_of_epoch(self) -> Schedule | StagedSchedule:
         """The batches that a loop would yield now."""
         epoch = self.recipe.epoch
-        return self._schedule(self.position if epoch is None else epoch * (self.num_rows or 0))
+        return self.schedule(self.position if epoch is None else epoch * (self.num_rows or 0))
 
-    def begin_loop(self) -> Schedule:
+    def begin_loop(self) -> Schedule | StagedSchedule:
         """`rest_of_epoch`, checked. If too few rows are left for a batch, the loader moves on to the next epoch."""
         schedule = self.rest_of_epoch()
-        if schedule.num_rows is not None and self.last == "drop" and schedule.num_rows < schedule.stride:
-            raise OptionError(
-                f"an epoch has {schedule.num_rows:,} rows, fewer than one global batch of {schedule.batch_size} × "
-                f'{schedule.world_size} ranks, so last="drop" would drop them all. Lower batch_size, or use last="pad".'
-            )
+        if self.last == "drop":
+            self._refuse_dropping_all()
         self._warn_of_lost_ranks()
         self.bookmark.move(schedule.start, schedule.position_after(0), 0)
         return schedule
+
+    def _refuse_dropping_all(self) -> None:
+        world_size, epochs = self.world_size, {"an epoch": (self.num_rows or 0, self.recipe.batch_size)}
+        if self.staged:
+            stages = enumerate(self.staged.stages)
+            epochs = {
+                f"stage {n}": (stage.stream.num_rows, batch_sizes(stage.recipe.batch_size)[0][1]) for n, stage in stages
+            }
+        for name, (rows, batch_size) in epochs.items():
+            if rows < batch_size * world_size:
+                raise OptionError(
+                    f"{name} has {rows:,} rows, fewer than one global batch of {batch_size} × {world_size} ranks, so "
+                    'last="drop" would drop them all. Lower batch_size, or use last="pad".'
+                )
 
     def loop(self) -> Generator[Batch, None, None]:
         """The rest of the epoch. Between two batches the loader may be moved, closed or forked."""
         bookmark = self.bookmark
         while True:
             schedule = self.begin_loop()
-            position, stride, left = schedule.start, schedule.stride, schedule.countdown
+            position, left = schedule.start, schedule.countdown
             if left == 0:
                 return
             with closing(self.batches(schedule, range(left))) as batches:
-                for batch in batches:
+                for batch, after in zip(batches, schedule.positions_after(), strict=False):
                     left -= 1
-                    before, position = position, position + stride if left else schedule.end or 0
+                    before, position = position, after
                     if not bookmark.move(before, position):
                         break
                     if not left:
@@ -329,18 +421,21 @@ class Loader:
                     "Loop on one thread, or give each its own Loader with rank= and world_size=."
                 )
 
-    def batches(self, schedule: Schedule, steps: range) -> Generator[Batch, None, None]:
+    def batches(self, schedule: Schedule | StagedSchedule, steps: range) -> Generator[Batch, None, None]:
         """The batches of these steps, made ahead on the loader's threads. The loader does not move."""
-        maker, done = BatchMaker(self.row_maker, self.recipe, self.delivery), 0
-        receive = maker.receive
-        while done < len(steps):  # again after a close or a fork
-            prefetcher = maker.prefetcher(schedule, steps[done:])
-            self._prefetchers.add(prefetcher)
-            with closing(prefetcher):
-                while done < len(steps) and prefetcher.usable:
-                    for staged in prefetcher.next():
-                        done += 1
-                        yield receive(staged)
+        for leg in schedule.legs(steps):
+            for stage in self.staged.stages[: leg.stage] if self.staged else ():
+                stage.stream.table.forget()
+            maker, done = self._batch_maker(leg), 0
+            receive, count = maker.receive, len(leg.steps)
+            while done < count:  # again after a close or a fork
+                prefetcher = maker.prefetcher(leg.schedule, leg.steps[done:])
+                self._prefetchers.add(prefetcher)
+                with closing(prefetcher):
+                    while done < count and prefetcher.usable:
+                        for ready in prefetcher.next():
+                            done += 1
+                            yield receive(ready)
 
     def close(self) -> None:
         """End the prefetch threads. The loader can still be used."""

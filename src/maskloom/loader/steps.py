@@ -39,7 +39,7 @@ def plan_steps(
     """The fewest steps that `num_steps`, `num_epochs` and `max_steps - initial_step` allow.
 
     `num_steps` and `num_epochs` count from now. `steps_per_epoch` is in batches, and defaults to the loader's length.
-    An epoch has `batches // grad_accum_steps` steps.
+    An epoch has `batches // grad_accum_steps` steps. Stages need no limit, and give no more than they have left.
     """
     initial_step = check_int("initial_step", initial_step)
     grad_accum_steps = check_int("grad_accum_steps", grad_accum_steps, 1)
@@ -54,7 +54,9 @@ def plan_steps(
         )
     per_epoch, dropped = divmod(batches, grad_accum_steps) if batches else (None, None)
 
-    limits = []
+    limits, loader = [], _our_loader(loader_or_length)
+    if loader is not None and loader.staged:
+        limits.append(loader.rest_of_epoch().countdown // grad_accum_steps)
     if num_steps is not None:
         limits.append(check_int("num_steps", num_steps))
     if max_steps is not None:
@@ -70,8 +72,11 @@ def plan_steps(
 
     epochs = None if per_epoch is None else -(-steps // per_epoch)
     rows = tokens = None
-    loader = _our_loader(loader_or_length)
-    if loader is not None:
+    if loader is not None and loader.staged:
+        legs = list(loader.rest_of_epoch().legs(range(steps * grad_accum_steps)))
+        epochs, rows = min(1, steps), sum(leg.rows for leg in legs)
+        tokens = sum(leg.rows * loader.maker_of(leg.stage).shape.seq_len for leg in legs)
+    elif loader is not None:
         if per_epoch is not None and batches == length:
             epochs, rows = _epochs_and_rows(loader, steps, grad_accum_steps)
         elif loader.last in ("drop", "wrap"):  # else it depends on how the loop cuts its epochs short

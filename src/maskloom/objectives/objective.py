@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
+from numbers import Integral
 from typing import ClassVar
 
 import numpy as np
@@ -55,7 +56,10 @@ def check_rate(name: str, rate: object) -> None:
 
 @dataclass(frozen=True)
 class Ramp:
-    """A rate that goes linearly from `start` at position 0 to `end` at position `over_rows`, and stays there."""
+    """A mask rate or a batch size that goes linearly from `start` to `end` over so many rows, and stays there.
+
+    Rows count over all ranks, from the start of the run or of the stage.
+    """
 
     start: float
     end: float
@@ -63,9 +67,16 @@ class Ramp:
     over_rows: int
 
     def __post_init__(self) -> None:
-        check_rate("start", self.start)
-        check_rate("end", self.end)
+        if not self.is_of_sizes:
+            check_rate("start", self.start)
+            check_rate("end", self.end)
         check_int("over_rows", self.over_rows, 1, 2**62)
+
+    @property
+    def is_of_sizes(self) -> bool:
+        return all(
+            isinstance(end, Integral) and not isinstance(end, bool) and end > 0 for end in (self.start, self.end)
+        )
 
     def __call__(self, positions: np.ndarray) -> np.ndarray:
         return np.interp(positions, [0, self.over_rows], [self.start, self.end])

@@ -22,6 +22,13 @@ def summary(statistics: Statistics) -> Iterator[tuple[str, str]]:
         yield "documents", f"{data['documents']:,}, of which {data['duplicate_share']:.2%} are copies"
         yield "tokens", f"{data['tokens']:,}"
         yield "document length", _spread(data["document_lengths"])
+    for name, column in statistics["columns"].items():
+        yield f"column {name}", f"{column['kind'] or 'missing value'}s, {column['summary']}"
+    if statistics["stages"]:
+        yield (
+            "stage",
+            f"{statistics['stage']}, of the {len(statistics['stages'])} from 0; the figures below are its own",
+        )
     for name, value in statistics["recipe"].items():
         yield name, str(value)
     if epoch:
@@ -35,6 +42,8 @@ def summary(statistics: Statistics) -> Iterator[tuple[str, str]]:
         if epoch["rows_dropped_by_last"]:
             yield "rows left out", f"{epoch['rows_dropped_by_last']:,} in each epoch, by last=drop"
     yield "rows sampled", f"{sample['rows']:,}; the figures below are theirs"
+    if shares := largest(data.get("token_shares", {})):
+        yield "shares by tokens", ", ".join(f"{name} {share:.1%}" for name, share in shares.items())
     yield "sequence length", _spread(sample["sequence_lengths"])
     saving = "" if sample["packed"] else f"; packing would save {sample['packing_saves']:.1%} of the rows"
     yield "padding", f"{sample['padding_share']:.2%}{saving}"
@@ -43,12 +52,20 @@ def summary(statistics: Statistics) -> Iterator[tuple[str, str]]:
         yield "unknown tokens", f"{sample['unknown_share']:.3%}"
     if targets:
         yield "mask rate", f"{targets['rate']:.2%}, at most {targets['max_predictions']} targets in a row"
-        shares = (f"{targets[f'{name}_share']:.1%}" for name in ("mask", "random", "kept"))
-        yield "masked / replaced / kept", " / ".join(shares)
+        fates = (f"{targets[f'{name}_share']:.1%}" for name in ("mask", "random", "kept"))
+        yield "masked / replaced / kept", " / ".join(fates)
         if targets["word_coverage"] is not None:
             yield "word_weights covers", f"{targets['word_coverage']:.1%} of the text"
     if pairs:
         yield "pair labels", f"{pairs['label_1_share']:.1%} are 1 (random or swapped)"
+
+
+def largest(shares: dict[str, float], most: int = 12) -> dict[str, float]:
+    """The others are added up."""
+    ranked = sorted(shares.items(), key=lambda part: -part[1])
+    if len(ranked) <= most + 1:
+        return dict(ranked)
+    return {**dict(ranked[:most]), f"{len(ranked) - most:,} others": sum(share for _, share in ranked[most:])}
 
 
 def _spread(lengths: Statistics) -> str:
@@ -68,6 +85,14 @@ def _data_findings(statistics: Statistics) -> Iterator[str]:
             f"{unknown:.1%} of tokens are unknown to the tokenizer, so that text is lost. Build with a --tokenizer "
             "that knows its language, or with --train-tokenizer."
         )
+    if data.get("by") == "rows" and not statistics["stages"]:
+        name = max(data["shares"], key=lambda name: data["token_shares"][name] - data["shares"][name])
+        if data["token_shares"][name] - data["shares"][name] > 0.1:
+            remedy = f"{'mix corpora, and ' * data['of_records']}set data.by=tokens"
+            yield (
+                f"{name} has {data['shares'][name]:.0%} of the rows but {data['token_shares'][name]:.0%} of the "
+                f"tokens. If the weights are meant as shares of text, {remedy}."
+            )
     if data.get("duplicate_share", 0) > 0.01:
         yield f"{data['duplicate_share']:.1%} of documents are copies of others. Build with --dedupe."
     if data["kind"] == "corpus" and data["document_lengths"]["median"] < 32:

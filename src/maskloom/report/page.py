@@ -2,12 +2,11 @@
 
 from collections.abc import Iterator, Sequence
 
-import numpy as np
-
 from maskloom.display import legend_html, row_html
 from maskloom.loader import Loader
 from maskloom.markup import escape, table
-from maskloom.report.findings import findings, summary
+from maskloom.report.findings import findings, largest, summary
+from maskloom.report.run_summary import part_table, stage_table
 from maskloom.report.statistics import Statistics
 
 SAMPLE_ROWS = 6
@@ -36,19 +35,31 @@ Bar = tuple[str, float, str]
 
 def page(loader: Loader, statistics: Statistics) -> str:
     found = [f'<p class="finding">{escape(finding)}</p>' for finding in findings(statistics)]
-    charts = "".join(f"<section><h2>{title}</h2>{_bars(bars)}</section>" for title, bars in _charts(statistics) if bars)
+    charts = "".join(
+        f"<section><h2>{escape(title)}</h2>{_bars(bars)}</section>" for title, bars in _charts(statistics) if bars
+    )
     return "\n".join(
         [
             HEAD,
             f"<h1>{escape(statistics['data']['name'])}</h1>",
             *(found or ['<p class="fine">Nothing looks wrong.</p>']),
             f"<h2>Figures</h2>{table(list(summary(statistics))[1:])}",
+            *_run_tables(statistics),
             f'<div class="charts">{charts}</div>',
             f"<h2>Sample rows</h2>{legend_html()}",
             *_sample_rows(loader),
             "</html>\n",
         ]
     )
+
+
+def _run_tables(statistics: Statistics) -> Iterator[str]:
+    if statistics["stages"]:
+        for title, (heading, *rows) in {
+            "Stages": stage_table(statistics["stages"]),
+            "Parts, over the whole run": part_table(statistics["parts"]),
+        }.items():
+            yield f"<h2>{title}</h2>{table(rows, heading)}"
 
 
 def _bars(bars: Sequence[Bar]) -> str:
@@ -79,7 +90,11 @@ def _charts(statistics: Statistics) -> Iterator[tuple[str, list[Bar]]]:
     if data["kind"] == "corpus":
         yield "Documents, by length in tokens", _histogram(data["document_lengths"])
     yield "Sequences, by length in tokens", _histogram(sample["sequence_lengths"])
-    yield "Rows, by part of the mix", _shares(data.get("shares", {}))
+    if data["kind"] == "mix" and not statistics["stages"]:
+        yield f"{data['by'].capitalize()}, by part of the mix", _shares(largest(data["shares"]))
+    yield "Tokens in the sample, by part", _shares(largest(data.get("token_shares", {})))
+    for name, column in statistics["columns"].items():
+        yield f"Documents, by {name}", [(str(value)[:40], count, f"{count:,}") for value, count in column["commonest"]]
     if epoch and "used" in epoch:
         names = {"used": "text in rows", "framing": "framing", "padding": "padding", "dropped": "text dropped"}
         yield "Where an epoch's tokens go", [(label, epoch[name], f"{epoch[name]:,}") for name, label in names.items()]
@@ -100,9 +115,9 @@ def _charts(statistics: Statistics) -> Iterator[tuple[str, list[Bar]]]:
 
 
 def _sample_rows(loader: Loader) -> Iterator[str]:
-    positions = np.arange(min(SAMPLE_ROWS, loader.num_rows or SAMPLE_ROWS))
+    positions = loader.row_maker.first_positions(0)[:SAMPLE_ROWS]
     examples = loader.row_maker.at(positions)
     for row, sources in enumerate(loader.row_maker.sources(positions)):
         more = f", and {len(sources) - 3} more" if len(sources) > 3 else ""
-        yield f"<h3>position {row}: {escape('; '.join(map(str, sources[:3])))}{more}</h3>"
+        yield f"<h3>position {positions[row]}: {escape('; '.join(map(str, sources[:3])))}{more}</h3>"
         yield row_html(examples, row, loader.tokenizer)

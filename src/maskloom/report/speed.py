@@ -5,8 +5,6 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
-
 from maskloom.loader import Loader
 
 ROUNDS = 5
@@ -14,6 +12,7 @@ ROUNDS = 5
 
 def measure_speed(loader: Loader, seconds: float) -> dict[str, Any]:
     """Iterates with nothing else to do, moving the loader on. Rates are medians of five rounds, and count padding."""
+    maker, tokens, rows = loader.row_maker, loader.batch_size * loader.seq_len, loader.batch_size
     started, batches = time.perf_counter(), _endless(loader)
     next(batches)
     first_batch = time.perf_counter() - started
@@ -26,19 +25,22 @@ def measure_speed(loader: Loader, seconds: float) -> dict[str, Any]:
         by_wall.append(count / (time.perf_counter() - wall))
         by_cpu.append(count / max(time.process_time() - cpu, 1e-9))
     loader.close()
-    rate, tokens = statistics.median(by_wall), loader.batch_size * loader.seq_len
-    sample = loader.row_maker.at(np.arange(max(8, (1 << 19) // loader.seq_len)))
+    rate, sample = statistics.median(by_wall), maker.at(maker.first_positions(1 << 19))
     return {
         "first_batch_seconds": first_batch,
         "batches_per_second": rate,
-        "rows_per_second": rate * loader.batch_size,
+        "rows_per_second": rate * rows,
         "tokens_per_second": rate * tokens,
         "tokens_per_cpu_second": statistics.median(by_cpu) * tokens,
-        "real_token_share": float(sample.lengths.mean()) / loader.seq_len,
+        "real_token_share": float(sample.lengths.mean()) / maker.shape.seq_len,
         "spread": (max(by_wall) - min(by_wall)) / 2 / rate,
     }
 
 
 def _endless(loader: Loader) -> Iterator[Any]:
+    """Of a run of stages, only the batches that are like the first."""
+    while loader.staged:
+        schedule = loader.begin_loop()
+        yield from loader.batches(schedule, next(schedule.legs(range(schedule.countdown))).steps)
     while True:
         yield from loader

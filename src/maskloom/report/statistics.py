@@ -15,9 +15,12 @@ from maskloom.kernels.randomness import draws
 from maskloom.loader import Loader
 from maskloom.objectives import MLM, Ramp
 from maskloom.objectives.objective import word_ids
+from maskloom.report.run_summary import parts_of_run, stages_of
 from maskloom.rows import Chunks, Pairs, Rows, Sentences
+from maskloom.rows.cutting import SEPARATOR
 from maskloom.rows.packing import pack
 from maskloom.stream.mix import Mix
+from maskloom.stream.readers import Selection
 from maskloom.stream.row_maker import RowMaker
 from maskloom.tokenizer import Tokenizer
 
@@ -38,9 +41,9 @@ Statistics = dict[str, Any]
 
 
 def measure(loader: Loader) -> Statistics:
-    """The rows sampled are the stream's first, which are a fair sample when it is shuffled."""
-    count = min(max(8, SAMPLE_TOKENS // loader.seq_len), loader.num_rows or SAMPLE_TOKENS)
-    examples = loader.row_maker.at(np.arange(count))
+    """The rows sampled are the first of the stream, or of the next batch's stage. Shuffled, they are a fair sample."""
+    selection = loader.row_maker.stream.select(loader.row_maker.first_positions(SAMPLE_TOKENS))
+    examples, count = loader.row_maker.make(selection), len(selection.positions)
     tokens, tokenizer = examples.tokens, loader.tokenizer
     real = np.arange(loader.seq_len) < examples.lengths[:, None]
     if tokenizer is not None and (highest := int(tokens[real].view(np.uint32).max(initial=0))) >= tokenizer.vocab_size:
@@ -49,7 +52,11 @@ def measure(loader: Loader) -> Statistics:
     unknown = None if tokenizer is None else _share(real & (tokens == tokenizer.unk_id), real)
     pair_labels = examples.pair_labels[examples.pair_labels != IGNORE]
     return {
-        "data": _data(loader),
+        "data": _data(loader) | _measured_shares(loader, selection, examples),
+        "columns": _columns(loader.data),
+        "stage": loader.stage,
+        "stages": stages_of(loader),
+        "parts": parts_of_run(loader),
         "recipe": {
             "seq_len": loader.seq_len,
             "rows": as_written(loader.rows),
@@ -92,8 +99,13 @@ def _lengths(lengths: np.ndarray, edges: np.ndarray) -> Statistics:
 def _data(loader: Loader) -> Statistics:
     data = loader.data
     if isinstance(data, Mix):
-        shares = {name: quota / sum(data.quotas.values()) for name, quota in data.quotas.items()}
-        return {"kind": "mix", "name": repr(data), "shares": shares}
+        return {
+            "kind": "mix",
+            "name": repr(data),
+            "by": data.by,
+            "of_records": not data.of_documents,
+            "shares": data.shares,
+        }
     if not isinstance(data, Corpus):
         return {"kind": "records", "name": repr(data), "records": len(data)}
     blocks = list(data.blocks())
@@ -107,27 +119,60 @@ def _data(loader: Loader) -> Statistics:
         "kind": "corpus",
         "name": str(data.path or "corpus"),
         "documents": len(data),
-        "tokens": account.used + account.dropped if account else data.num_tokens,
+        "tokens": account.used + account.dropped if account and not loader.staged else data.num_tokens,
         "vocab_size": data.tokenizer.vocab_size,
         "document_lengths": _lengths(lengths, edges if len(edges) > 1 else np.arange(2)),
         **_duplicates(data),
     }
 
 
+def _measured_shares(loader: Loader, selection: Selection, examples: Examples) -> Statistics:
+    """Each part's share of the sample's text."""
+    if not isinstance(loader.data, Mix):
+        return {}
+    spans, tokens = selection.spans, examples.lengths
+    if len(spans):
+        ends = np.concatenate([[0], np.cumsum(spans["length"] * (spans["document"] != SEPARATOR))])
+        tokens = np.diff(ends[selection.rows])[:, 0]
+    shares = np.bincount(selection.parts, tokens, len(loader.data.parts)) / tokens.sum()
+    return {"token_shares": dict(zip(loader.data.parts, shares.tolist(), strict=True))}
+
+
+def _columns(data: Any) -> Statistics:
+    """The kept fields, over a sample of the documents. For a Mix, only where all parts are of one corpus."""
+    corpora = list(data.corpora.values()) if isinstance(data, Mix) else [data] if isinstance(data, Corpus) else []
+    if len({corpus.stored.digest for corpus in corpora}) != 1 or not (names := corpora[0].columns[:-2]):
+        return {}
+    step = -(-sum(map(len, corpora)) // SAMPLE_HASHES)
+    sample = np.concatenate([corpus.members.at(np.arange(0, len(corpus), step)) for corpus in corpora])
+    columns = {name: corpora[0].stored.column(name).take(sample) for name in names}
+    return {
+        name: {
+            "kind": column.kind,
+            "missing_share": float(np.isnan(column.values).mean()),
+            "summary": column.summary(),
+            "commonest": column.commonest(12),
+        }
+        for name, column in columns.items()
+    }
+
+
 def _duplicates(corpus: Corpus) -> Statistics:
     """Among the first few million documents: copies that lie further apart are missed."""
     parts, room = [], SAMPLE_HASHES
-    for shard in corpus.shards:
+    for number, shard in enumerate(corpus.shards):
         if room > 0:
-            parts.append(shard.read("hashes", 0, room)[corpus.kept(shard, 0, min(shard.num_documents, room))])
+            parts.append(shard.read("hashes", 0, room)[corpus.kept(number, 0, min(shard.num_documents, room))])
             room -= shard.num_documents
     hashes = np.sort(np.concatenate(parts))
     return {"duplicate_share": int((hashes[1:] == hashes[:-1]).sum()) / max(len(hashes), 1), "compared": len(hashes)}
 
 
 def _epoch(loader: Loader) -> Statistics | None:
+    if loader.staged or loader.num_rows is None:
+        return None
     if loader.account is None:
-        return None if loader.num_rows is None else {"rows": loader.num_rows}
+        return {"rows": loader.num_rows}
     stride = loader.batch_size * loader.world_size
     left_out = loader.account.rows % stride if loader.last == "drop" else 0
     return {
@@ -229,8 +274,11 @@ def _remedy(
     for count in range(1, len(changes) + 1):
         for some in combinations(filter(None, new), count):
             options = {key: value for change in some for key, value in change.items()}
-            maker = RowMaker(loader.data, replace(loader.recipe, objective=replace(objective, **options)))
-            if is_sound(maker.at(np.arange(len(targets))).labels != IGNORE):
+            maker = RowMaker(
+                loader.row_maker.stream,
+                replace(loader.recipe, rows=loader.rows, objective=replace(objective, **options)),
+            )
+            if is_sound(maker.at(maker.stream.start + np.arange(len(targets))).labels != IGNORE):
                 return options
     return None
 

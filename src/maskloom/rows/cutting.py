@@ -1,23 +1,24 @@
-"""Cutting a block into cuts: runs of one document's tokens that stay together in a row."""
+"""Cutting stretches of text into cuts: runs of one document's tokens that stay together in a row."""
 
 from typing import NamedTuple
 
 import numpy as np
+from numba import int64
 
 from maskloom.corpus.checksums import SUM_BYTES
-from maskloom.corpus.shard import BlockText
-from maskloom.kernels.jit import Record, address_of, inline, kernel
+from maskloom.kernels.jit import Record, array_at, inline, kernel
 from maskloom.kernels.randomness import below, draw, uniform
 from maskloom.kernels.words import continues
 from maskloom.rows.checking import matches_sum
 
 CUT = np.dtype(
     [
-        ("start", "i4"),  # within the block
+        ("document", "i8"),  # or SEPARATOR
+        ("group", "i4"),
+        ("start", "i4"),  # among the group's tokens
         ("length", "i4"),
-        ("document", "i4"),  # among the block's documents, or SEPARATOR
-        ("ordinal", "i4"),  # how many cuts of the document come before it
-        ("sentence", "i4"),  # the block's sentence that it starts in; 0 for chunks
+        ("ordinal", "i4"),  # how many cuts of the stretch come before it
+        ("sentence", "i4"),  # the group's sentence that it starts in; 0 for chunks
         ("room", "i4"),  # tokens from its start to the document's end
     ]
 )
@@ -25,7 +26,10 @@ SEPARATOR = -1
 
 
 class DamagedTokens(Exception):
-    """Tokens that decide a cut do not match their sums. Whoever knows the shard reports it."""
+    """Tokens in this group, which decide a cut, do not match their sums. Whoever knows the corpus reports it."""
+
+    def __init__(self, group: int) -> None:
+        self.group = group
 
 
 class SentenceRule(NamedTuple):
@@ -37,64 +41,74 @@ class SentenceRule(NamedTuple):
     key: int
 
 
-def cut_chunks(text: BlockText, limit: int, drop_tail: bool) -> np.ndarray:
-    """Each document in cuts of `limit` tokens."""
-    cuts = np.empty(len(text.tokens) // limit + len(text.firsts), CUT)
-    return cuts[: _cut_chunks(text, limit, limit if drop_tail else 1, cuts)]
+def count_tokens(stretches: np.ndarray) -> int:
+    return int((stretches["end"] - stretches["start"]).sum())
 
 
-def cut_across(text: BlockText, limit: int, drop_tail: bool, separate: bool) -> tuple[np.ndarray, np.ndarray]:
-    """The block as one text in rows of `limit` tokens: the cuts, and each row's first cut with a closing entry."""
-    most_rows = (len(text.tokens) + len(text.firsts)) // limit + 1
-    cuts, row_firsts = np.empty(most_rows + 2 * len(text.firsts), CUT), np.zeros(most_rows + 1, np.int32)
-    rows = _cut_across(text, limit, drop_tail, separate, cuts, row_firsts)
+def cut_chunks(stretches: np.ndarray, limit: int, drop_tail: bool) -> np.ndarray:
+    """Each stretch in cuts of `limit` tokens."""
+    cuts = np.empty(count_tokens(stretches) // limit + len(stretches), CUT)
+    return cuts[: _cut_chunks(stretches, limit, limit if drop_tail else 1, cuts)]
+
+
+def cut_across(stretches: np.ndarray, limit: int, drop_tail: bool, separate: bool) -> tuple[np.ndarray, np.ndarray]:
+    """All as one text in rows of `limit` tokens: the cuts, and each row's first cut with a closing entry."""
+    most_rows = (count_tokens(stretches) + len(stretches)) // limit + 1
+    cuts, row_firsts = np.empty(most_rows + 2 * len(stretches), CUT), np.zeros(most_rows + 1, np.int32)
+    rows = _cut_across(stretches, limit, drop_tail, separate, cuts, row_firsts)
     return cuts[: row_firsts[rows]], row_firsts[: rows + 1]
 
 
-def cut_sentences(text: BlockText, rule: SentenceRule, flags: np.ndarray) -> np.ndarray:
-    """Each document in cuts of whole sentences."""
+def cut_sentences(groups: np.ndarray, stretches: np.ndarray, rule: SentenceRule, flags: np.ndarray) -> np.ndarray:
+    """Each stretch in cuts of whole sentences."""
     # Any two successive cuts of one sentence hold more than the limit together.
-    cuts = np.empty(len(text.offsets) + 2 * len(text.tokens) // rule.limit, CUT)
-    if (count := _cut_sentences(text, rule, flags, cuts)) < 0:
-        raise DamagedTokens
+    sentences = np.minimum(stretches["sentences"], stretches["end"] - stretches["start"])
+    cuts = np.empty(int(sentences.sum()) + 2 * count_tokens(stretches) // rule.limit + 1, CUT)
+    if (count := _cut_sentences(groups, stretches, rule, flags, cuts)) < 0:
+        raise DamagedTokens(int(stretches["group"][-1 - count]))
     return cuts[:count]
 
 
 @inline
-def _record(cut: Record, start: int, end: int, document: int, ordinal: int, sentence: int, room: int) -> None:
-    cut["start"], cut["length"], cut["document"] = start, end - start, document
-    cut["ordinal"], cut["sentence"], cut["room"] = ordinal, sentence, room
+def _record(cut: Record, stretch: Record, start: int, end: int, ordinal: int, sentence: int) -> None:
+    cut["document"], cut["group"], cut["start"], cut["length"] = (
+        stretch["document"],
+        stretch["group"],
+        start,
+        end - start,
+    )
+    cut["ordinal"], cut["sentence"], cut["room"] = ordinal, sentence, stretch["document_end"] - start
 
 
 @kernel
-def _cut_chunks(text: BlockText, limit: int, min_tokens: int, cuts: np.ndarray) -> int:
+def _cut_chunks(stretches: np.ndarray, limit: int, min_tokens: int, cuts: np.ndarray) -> int:
     count = 0
-    for document in range(len(text.firsts)):
-        first = text.offsets[text.firsts[document]] - text.offsets[0]
-        end = text.offsets[text.ends[document]] - text.offsets[0]
+    for number in range(len(stretches)):
+        stretch = stretches[number]
+        first, end = int64(stretch["start"]), int64(stretch["end"])
         for start in range(first, end - min_tokens + 1, limit):
-            _record(cuts[count], start, min(start + limit, end), document, (start - first) // limit, 0, end - start)
+            _record(cuts[count], stretch, start, min(start + limit, end), (start - first) // limit, 0)
             count += 1
     return count
 
 
 @kernel
 def _cut_across(
-    text: BlockText, limit: int, drop_tail: bool, separate: bool, cuts: np.ndarray, row_firsts: np.ndarray
+    stretches: np.ndarray, limit: int, drop_tail: bool, separate: bool, cuts: np.ndarray, row_firsts: np.ndarray
 ) -> int:
     count, rows, filled = 0, 0, 0
-    for document in range(len(text.firsts)):
-        start = text.offsets[text.firsts[document]] - text.offsets[0]
-        end = text.offsets[text.ends[document]] - text.offsets[0]
+    for number in range(len(stretches)):
+        stretch = stretches[number]
+        start, end = int64(stretch["start"]), int64(stretch["end"])
         ordinal, separated = 0, count == 0 or not separate
         while start < end:
             if separated:
-                _record(cuts[count], start, min(start + limit - filled, end), document, ordinal, 0, end - start)
+                _record(cuts[count], stretch, start, min(start + limit - filled, end), ordinal, 0)
                 start += cuts[count]["length"]
                 ordinal += 1
             else:
-                _record(cuts[count], 0, 1, SEPARATOR, 0, 0, 0)
-                separated = True
+                _record(cuts[count], stretch, 0, 1, 0, 0)
+                cuts[count]["document"], cuts[count]["room"], separated = SEPARATOR, 0, True
             filled += cuts[count]["length"]
             count += 1
             if filled == limit:
@@ -107,60 +121,81 @@ def _cut_across(
 
 
 @inline
-def starts_word(flags: np.ndarray, before: int, token: int) -> bool:
+def _token(group: Record, place: int) -> int:
+    if group["width"] == 2:
+        return int64(array_at(group["tokens"], group["num_tokens"], np.uint16)[place])
+    return int64(array_at(group["tokens"], group["num_tokens"], np.uint32)[place])
+
+
+@inline
+def starts_word(group: Record, place: int, flags: np.ndarray) -> bool:
+    before, token = _token(group, place - 1), _token(group, place)
     # Ids outside the vocabulary are reported when their row is made.
     return max(before, token) >= len(flags) or not continues(flags, before, token)
 
 
 @inline
-def _last_word_start(tokens: np.ndarray, flags: np.ndarray, start: int, end: int) -> int:
+def _last_word_start(group: Record, flags: np.ndarray, start: int, end: int) -> int:
     for place in range(end, start, -1):
-        if starts_word(flags, tokens[place - 1], tokens[place]):
+        if starts_word(group, place, flags):
             return place
     return end
 
 
 @inline
-def _is_sound(text: BlockText, first: int, last: int) -> bool:
+def _is_sound(group: Record, first: int, last: int) -> bool:
     """Whether the tokens from `first` to `last`, both included, match their sums."""
-    start, end = (
-        address_of(text.tokens) + first * text.tokens.itemsize,
-        address_of(text.tokens) + last * text.tokens.itemsize,
-    )
-    sound = True
+    start, end, sound = group["tokens"] + first * group["width"], group["tokens"] + last * group["width"], True
     for address in range(start & -SUM_BYTES, end + 1, SUM_BYTES):
-        sound &= matches_sum(text.sums, address)
+        sound &= matches_sum(group["sums"], address)
     return sound
 
 
+@inline
+def _sentence_at(offsets: np.ndarray, stretch: Record, start: int) -> int:
+    """A stretch may start deep inside a long document."""
+    sentence, after = int64(stretch["sentence"]), int64(stretch["sentence"]) + stretch["sentences"]
+    while after - sentence > 1 and offsets[sentence] < start:
+        middle = (sentence + after) // 2
+        sentence, after = (middle, after) if offsets[middle] <= start else (sentence, middle)
+    return sentence
+
+
 @kernel
-def _cut_sentences(text: BlockText, rule: SentenceRule, flags: np.ndarray, cuts: np.ndarray) -> int:
-    offsets, base, count = text.offsets, text.offsets[0], 0
-    for document in range(len(text.firsts)):
-        sentence, last_sentence = text.firsts[document], text.ends[document]
-        start, document_end, ordinal = offsets[sentence], offsets[last_sentence], 0
-        while start < document_end:
+def _cut_sentences(
+    groups: np.ndarray, stretches: np.ndarray, rule: SentenceRule, flags: np.ndarray, cuts: np.ndarray
+) -> int:
+    """Returns how many cuts there are, or -1 - the number of a stretch with damaged tokens."""
+    count = 0
+    for number in range(len(stretches)):
+        stretch = stretches[number]
+        group = groups[stretch["group"]]
+        offsets = array_at(group["offsets"], group["num_offsets"], np.int64)
+        base, ordinal = offsets[0], 0
+        start, last = base + stretch["start"], base + stretch["end"]
+        sentence = _sentence_at(offsets, stretch, start)
+        while start < last:
             while offsets[sentence + 1] <= start:
                 sentence += 1
             target = rule.limit
             if rule.short_prob > 0 and uniform(draw(rule.key, 2 * start)) < rule.short_prob:
                 target = rule.min_tokens + below(draw(rule.key, 2 * start + 1), rule.limit - rule.min_tokens + 1)
             following = sentence + 1
-            if offsets[following] - start > rule.limit:
-                end = base + _last_word_start(text.tokens, flags, start - base, start - base + rule.limit)
-                if text.sums and not _is_sound(text, end - base - 1, start - base + rule.limit):
-                    return -1
+            if min(offsets[following], last) - start > rule.limit:
+                end = base + _last_word_start(group, flags, start - base, start - base + rule.limit)
+                if group["sums"] and not _is_sound(group, end - base - 1, start - base + rule.limit):
+                    return -1 - number
             else:
-                while following < last_sentence:
+                while offsets[following] < last:
                     too_little = (
                         following - sentence < rule.min_sentences or offsets[following] - start < rule.min_tokens
                     )
-                    if offsets[following + 1] - start > (rule.limit if too_little else target):
+                    if min(offsets[following + 1], last) - start > (rule.limit if too_little else target):
                         break
                     following += 1
-                end = offsets[following]
+                end = min(offsets[following], last)
             if end - start >= rule.min_tokens:
-                _record(cuts[count], start - base, end - base, document, ordinal, sentence, document_end - start)
+                _record(cuts[count], stretch, start - base, end - base, ordinal, sentence)
                 count, ordinal = count + 1, ordinal + 1
             start, sentence = end, following - 1
     return count

@@ -5,12 +5,12 @@ packs stay valid in every epoch, and only the words tell the label.
 """
 
 import numpy as np
-from numba import int64, uint64
+from numba import uint64
 
-from maskloom.kernels.jit import CACHE_LINE, Record, array_at, inline, kernel, prefetch
+from maskloom.kernels.jit import CACHE_LINE, Record, array_at, inline, prefetch
 from maskloom.kernels.randomness import below, draw
 from maskloom.rows.cutting import starts_word
-from maskloom.rows.spans import AHEAD, SECOND, RowSpans, Window, allocate_spans, block_of, prefetch_cut, write_span
+from maskloom.rows.spans import AHEAD, SECOND, RowSpans, Window, prefetch_cut, write_span
 
 ATTEMPTS = 48
 """Cuts searched for a B of the right shape. Failing that, B is the start of the roomiest, cut to fit."""
@@ -19,26 +19,10 @@ REACH = 1024
 NONE = -1
 
 
-def pair_spans(window: Window, rows: np.ndarray, keys: np.ndarray, swap: bool, flags: np.ndarray) -> RowSpans:
-    """Two spans for each cut. Unless `swap`, the window must hold cuts of two documents."""
-    out = allocate_spans(window, rows, 2)
-    _pair_spans(window, rows, keys, swap, flags, out)
-    return out
-
-
 @inline
-def _starts_word(block: Record, place: int, flags: np.ndarray) -> bool:
-    if block["width"] == 2:
-        narrow = array_at(block["tokens"], block["num_tokens"], np.uint16)
-        return starts_word(flags, int64(narrow[place - 1]), int64(narrow[place]))
-    wide = array_at(block["tokens"], block["num_tokens"], np.uint32)
-    return starts_word(flags, int64(wide[place - 1]), int64(wide[place]))
-
-
-@inline
-def _split(block: Record, cut: Record, flags: np.ndarray, bits: int) -> tuple[int, bool, bool]:
+def _split(group: Record, cut: Record, flags: np.ndarray, bits: int) -> tuple[int, bool, bool]:
     """The length of A, and whether B starts a sentence and ends one."""
-    offsets, length = array_at(block["offsets"], block["num_offsets"], np.int64), cut["length"]
+    offsets, length = array_at(group["offsets"], group["num_offsets"], np.int64), cut["length"]
     start, first = offsets[0] + cut["start"], cut["sentence"] + 1
     last = first
     while offsets[last] < start + length:
@@ -49,15 +33,15 @@ def _split(block: Record, cut: Record, flags: np.ndarray, bits: int) -> tuple[in
     chosen = below(bits, length - 1)
     for step in range(length - 1):
         split = 1 + (chosen + step) % (length - 1)
-        if _starts_word(block, cut["start"] + split, flags):
+        if starts_word(group, cut["start"] + split, flags):
             return split, False, ends_sentence
     return 1 + chosen, False, ends_sentence
 
 
 @inline
-def _find_sentences(block: Record, donor: Record, length: int) -> int:
+def _find_sentences(group: Record, donor: Record, length: int) -> int:
     """How far into `donor` a run of whole sentences of exactly `length` tokens starts."""
-    offsets = array_at(block["offsets"], block["num_offsets"], np.int64)
+    offsets = array_at(group["offsets"], group["num_offsets"], np.int64)
     start = offsets[0] + donor["start"]
     latest = start + min(donor["length"] + REACH, donor["room"] - length)
     first = last = uint64(donor["sentence"] + 1)
@@ -70,14 +54,14 @@ def _find_sentences(block: Record, donor: Record, length: int) -> int:
 
 
 @inline
-def _find_words(block: Record, donor: Record, length: int, ends: bool, flags: np.ndarray, bits: int) -> int:
+def _find_words(group: Record, donor: Record, length: int, ends: bool, flags: np.ndarray, bits: int) -> int:
     """How far into `donor` a run of `length` tokens starts, at a word. If `ends`, it ends a sentence."""
-    offsets = array_at(block["offsets"], block["num_offsets"], np.int64)
+    offsets = array_at(group["offsets"], group["num_offsets"], np.int64)
     start, sentence = offsets[0] + donor["start"], donor["sentence"]
     while offsets[sentence] < start + min(donor["room"], donor["length"] + length):
         short_by = 0 if ends else below(bits, offsets[sentence + 1] - offsets[sentence])
         skip = offsets[sentence + 1] - short_by - length - start
-        if skip > 0 and _starts_word(block, donor["start"] + skip, flags):
+        if skip > 0 and starts_word(group, donor["start"] + skip, flags):
             return skip
         sentence += 1
     return NONE
@@ -96,51 +80,53 @@ def _displace(window: Window, second: Record, starts: bool, ends: bool, flags: n
         donor = window.cuts[number]
         if donor["room"] <= min(most_room, length):
             continue
-        block = window.blocks[block_of(window, number)]
-        if block["first_document"] + donor["document"] == second["document"]:
+        if donor["document"] == second["document"]:
             continue
+        group = window.groups[donor["group"]]
         if donor["room"] > most_room:
             roomiest, most_room = number, donor["room"]
         if donor["room"] > length:
             bits = draw(bits, 0)
             skip = (
-                _find_sentences(block, donor, length)
+                _find_sentences(group, donor, length)
                 if starts
-                else _find_words(block, donor, length, ends, flags, bits)
+                else _find_words(group, donor, length, ends, flags, bits)
             )
             if skip != NONE:
-                write_span(second, block, donor, skip, length)
+                write_span(second, group, donor, skip, length)
                 return
-    write_span(second, window.blocks[block_of(window, roomiest)], window.cuts[roomiest], 0, min(length, most_room))
+    donor = window.cuts[roomiest]
+    write_span(second, window.groups[donor["group"]], donor, 0, min(length, most_room))
 
 
 @inline
 def _prefetch_sentences(window: Window, rows: np.ndarray, index: int) -> None:
     if index < len(rows):
         first, end = window.row_firsts[rows[index]], window.row_firsts[rows[index] + 1]
-        offsets = window.blocks[block_of(window, first)]["offsets"]
         for cut in range(first, end):
+            offsets = window.groups[window.cuts[cut]["group"]]["offsets"]
             for line in range(3):
                 prefetch(offsets + 8 * window.cuts[cut]["sentence"] + CACHE_LINE * line)
 
 
-@kernel
-def _pair_spans(
+@inline
+def pair_spans(
     window: Window, rows: np.ndarray, keys: np.ndarray, swap: bool, flags: np.ndarray, out: RowSpans
 ) -> None:
+    """Two spans for each cut. Unless `swap`, the window must hold cuts of two documents."""
     for index in range(len(rows)):
         prefetch_cut(window, rows, index + 2 * AHEAD)
         _prefetch_sentences(window, rows, index + AHEAD)
         first_cut = window.row_firsts[rows[index]]
-        block = window.blocks[block_of(window, first_cut)]
         for number in range((out.extents[index, 1] - out.extents[index, 0]) // 2):
             cut, place = window.cuts[first_cut + number], out.extents[index, 0] + 2 * number
+            group = window.groups[cut["group"]]
             key = draw(keys[index], -1 - number)  # objectives count upwards from the same key
-            split, starts, ends = _split(block, cut, flags, draw(key, 0))
+            split, starts, ends = _split(group, cut, flags, draw(key, 0))
             label = draw(key, 1) & 1
             swapped = label if swap else 0
-            write_span(out.spans[place + swapped], block, cut, 0, split)
-            write_span(out.spans[place + 1 - swapped], block, cut, split, cut["length"] - split)
+            write_span(out.spans[place + swapped], group, cut, 0, split)
+            write_span(out.spans[place + 1 - swapped], group, cut, split, cut["length"] - split)
             second = out.spans[place + 1]
             if label and not swap:
                 _displace(window, second, starts, ends, flags, draw(key, 2))

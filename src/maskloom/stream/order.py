@@ -1,138 +1,239 @@
-"""Which row comes at which position, and which positions make which rank's batches."""
+"""Which row of some data comes at which of its own positions.
 
-import sys
-from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import NamedTuple
+An epoch permutes the blocks, deals them into windows of equal size, and permutes each window's rows. `WindowTable` does
+this for thousands of parts in one kernel call, and finds the rows' spans in a second.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from maskloom.kernels.randomness import draws, permute, root_key
+from maskloom.kernels.jit import Record, array_at, inline, kernel
+from maskloom.kernels.randomness import draw, draws, permute, permuted, root_key
+from maskloom.rows.cutter import Cutter
+from maskloom.rows.cutting import CUT
+from maskloom.rows.pairs import pair_spans
+from maskloom.rows.placing import GROUP
+from maskloom.rows.spans import SPAN, RowSpans, Window, single_spans
+from maskloom.rows.windows import RowPlan
 
-FILLER = -1
-"""The position of a row of padding."""
-
-
-class WindowRows(NamedTuple):
-    """Those of some positions that fall in one window."""
-
-    blocks: np.ndarray
-    """The window's blocks, ascending."""
-    places: np.ndarray
-    """Which of the positions."""
-    rows: np.ndarray
-    """Their rows, numbered through the window's blocks."""
-    keys: np.ndarray
-    """A random key for each, which depends on the seed, the epoch and the row alone."""
+_ALWAYS = np.iinfo(np.int64).max
 
 
-class _Epoch(NamedTuple):
+class Turn(NamedTuple):
+    """A window's turn in an epoch."""
+
     number: int
     blocks: np.ndarray
-    first_places: np.ndarray
-    """Where each window starts in the epoch, with a closing entry."""
+    """Ascending."""
+    positions: range
+    """Those that fall in this window. An epoch's only window serves every epoch."""
+    start: int
+    """Its first place in the epoch."""
 
 
 class Order:
-    """An epoch permutes the blocks, deals them into windows of equal size, and permutes each window's rows."""
-
     def __init__(self, rows_per_block: np.ndarray, seed: int, purpose: str, shuffle: bool, window: int) -> None:
-        self._rows, self._shuffle = np.ascontiguousarray(rows_per_block, np.int64), shuffle
-        self._first_rows = np.cumsum(self._rows) - self._rows
-        self.num_rows = int(self._rows.sum())
-        windows = -(-len(self._rows) // window)
-        self._edges = np.arange(windows + 1) * len(self._rows) // windows
-        self._block_key, self._row_key, self._mask_key = (
+        self.rows, self.shuffle = np.ascontiguousarray(rows_per_block, np.int64), shuffle
+        self.num_rows, self._windows = int(self.rows.sum()), -(-len(self.rows) // window)
+        self._block_key, self.row_key, self.mask_key = (
             root_key(seed, f"{purpose}/{use}") for use in ("blocks", "rows", "masks")
         )
-        self._latest: _Epoch | None = None
+        self._latest: tuple[int, np.ndarray, np.ndarray] | None = None
 
-    def by_window(self, positions: np.ndarray) -> Iterator[WindowRows]:
-        """The ascending `positions`, a window at a time."""
-        epochs, places = np.divmod(positions, self.num_rows)
-        if len(self._edges) == 2:  # one window, the same in every epoch
-            rows = self._shuffled(epochs, places, self.num_rows, 0)
-            yield WindowRows(np.arange(len(self._rows)), np.arange(len(rows)), rows, self._keys(epochs, rows))
-            return
-        first = 0
-        while first < len(positions):
-            epoch = self._epoch(int(epochs[first]))
-            window = int(np.searchsorted(epoch.first_places, places[first], "right")) - 1
-            start, stop = epoch.first_places[window : window + 2].tolist()
-            end = int(np.searchsorted(positions, epoch.number * self.num_rows + stop))
-            blocks = np.sort(epoch.blocks[self._edges[window] : self._edges[window + 1]])
-            rows = self._shuffled(epochs[first:end], places[first:end] - start, stop - start, window)
-            keys = self._keys(epochs[first:end], self._corpus_rows(blocks, rows))
-            yield WindowRows(blocks, np.arange(first, end), rows, keys)
-            first = end
+    def turn_at(self, position: int) -> Turn:
+        if self._windows == 1:
+            return Turn(0, np.arange(len(self.rows)), range(_ALWAYS), 0)
+        epoch, place = divmod(position, self.num_rows)
+        edges = np.arange(self._windows + 1) * len(self.rows) // self._windows
+        latest = self._latest
+        if latest is None or latest[0] != epoch:
+            blocks = np.arange(len(self.rows))
+            if self.shuffle:
+                blocks = permute(draws(self._block_key, np.array([epoch]))[0], blocks, len(blocks))
+            latest = self._latest = epoch, blocks, np.concatenate([[0], np.cumsum(self.rows[blocks])])[edges]
+        _, blocks, first_places = latest
+        number = int(np.searchsorted(first_places, place, "right")) - 1
+        start, stop = first_places[number : number + 2].tolist()
+        positions = range(position - place + start, position - place + stop)
+        return Turn(number, np.sort(blocks[edges[number] : edges[number + 1]]), positions, start)
 
-    def _shuffled(self, epochs: np.ndarray, places: np.ndarray, size: int, window: int) -> np.ndarray:
-        if not self._shuffle:
-            return places
-        return permute(draws(draws(self._row_key, epochs), np.full(len(places), window)), places, size)
-
-    def _keys(self, epochs: np.ndarray, rows: np.ndarray) -> np.ndarray:
-        return draws(draws(self._mask_key, epochs), rows)
-
-    def _corpus_rows(self, blocks: np.ndarray, rows: np.ndarray) -> np.ndarray:
-        firsts = np.cumsum(self._rows[blocks]) - self._rows[blocks]
-        return rows + (self._first_rows[blocks] - firsts)[np.searchsorted(firsts, rows, "right") - 1]
-
-    def _epoch(self, number: int) -> _Epoch:
-        epoch = self._latest
-        if epoch is None or epoch.number != number:
-            blocks = np.arange(len(self._rows))
-            if self._shuffle:
-                blocks = permute(draws(self._block_key, np.array([number]))[0], blocks, len(blocks))
-            first_places = np.concatenate([[0], np.cumsum(self._rows[blocks])])[self._edges]
-            epoch = self._latest = _Epoch(number, blocks, first_places)
-        return epoch
+    def of_one_block(self, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The rows at these positions, and a random key for each, where the data is a single block."""
+        epochs, rows = np.divmod(positions, self.num_rows)
+        if self.shuffle:
+            rows = permute(draws(draws(self.row_key, epochs), np.zeros_like(rows)), rows, self.num_rows)
+        return rows, draws(draws(self.mask_key, epochs), rows)
 
 
-@dataclass(frozen=True)
-class Schedule:
-    """One rank's batches from `start` to the end of that epoch."""
+class Supply(NamedTuple):
+    """Rows without end: a plan's rows, epoch after epoch."""
 
-    start: int
-    num_rows: int | None
-    """In an epoch; None for a loader that never ends."""
-    batch_size: int
-    rank: int
-    world_size: int
-    last: str
+    plan: RowPlan
+    order: Order
 
-    @property
-    def stride(self) -> int:
-        """Positions in a global batch."""
-        return self.batch_size * self.world_size
 
-    @property
-    def end(self) -> int | None:
-        """Where the next epoch starts."""
-        return None if self.num_rows is None else (self.start // self.num_rows + 1) * self.num_rows
+_SLOT = np.dtype(
+    [
+        (name, "i8")
+        for name in (
+            *("first", "end", "start", "size", "number"),  # of a Turn
+            *("num_rows", "shuffle", "row_key", "mask_key"),  # of its Order
+            *("groups", "num_groups", "cuts", "num_cuts", "row_firsts"),  # a Window, as addresses and lengths
+            *("blocks", "num_blocks"),  # each block's first row in the window, and then in the plan
+        )
+    ]
+)
 
-    @property
-    def steps(self) -> int | None:
-        if self.end is None:
-            return None
-        whole, rest = divmod(self.end - self.start, self.stride)
-        return whole + (rest > 0 and self.last != "drop")
 
-    @property
-    def countdown(self) -> int:
-        """`steps`, or more than any run takes."""
-        return sys.maxsize if self.steps is None else self.steps
+class WindowTable:
+    """The latest window of each supply, cut when it is first drawn from. Safe on any thread."""
 
-    def position_after(self, steps: int) -> int:
-        """After the last step, that is the next epoch's start."""
-        return self.start + steps * self.stride if steps < self.countdown else self.end or 0
+    def __init__(self, supplies: Sequence[Supply | None], cutter: Cutter) -> None:
+        self._supplies, self._cutter = supplies, cutter
+        self.forget()
 
-    def positions(self, steps: range) -> np.ndarray:
-        """This rank's positions in these steps, back to back."""
-        firsts = self.start + self.rank * self.batch_size + np.arange(steps.start, steps.stop, steps.step) * self.stride
-        positions = (firsts[:, None] + np.arange(self.batch_size)).reshape(-1)
-        if self.end is None or self.last == "drop":
-            return positions
-        if self.last == "short":
-            return positions[positions < self.end]
-        return np.where(positions < self.end, positions, FILLER)
+    def forget(self) -> None:
+        # The slots, and what they point into. Replaced as a whole, and never changed.
+        self._latest: tuple[np.ndarray, list[Any]] = np.zeros(len(self._supplies), _SLOT), [None] * len(self._supplies)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return WindowTable, (self._supplies, self._cutter)  # without addresses
+
+    def find(self, supplies: np.ndarray, own: np.ndarray, count: int) -> tuple[np.ndarray, RowSpans]:
+        """Random keys and spans of `count` rows: those at each supply's `own` positions, which ascend, and then filler.
+
+        A key depends on the seed, the epoch and the row alone.
+        """
+        slots, slot_of, _held = self._slots_for(supplies, own)
+        rows, keys, extents = np.empty(len(own), np.int64), np.zeros(count, np.int64), np.zeros((count, 2), np.int64)
+        cutter, task = self._cutter, self._cutter.shape.pair_task
+        out = RowSpans(extents, np.empty(_find_rows(slots, slot_of, own, 2 if task else 1, rows, keys, extents), SPAN))
+        swap = task == "sop" if task else None
+        separator = 0 if cutter.separator is None else cutter.separator.ctypes.data
+        _find_spans(
+            slots,
+            slot_of,
+            rows,
+            keys,
+            swap,
+            cutter.tokenizer.token_flags,
+            None if task else cutter.across,
+            separator,
+            out,
+        )
+        return keys, out
+
+    def _slots_for(self, supplies: np.ndarray, own: np.ndarray) -> tuple[np.ndarray, np.ndarray, list[Any]]:
+        """Slots, each row's slot, and the memory that they point into."""
+        slots, held = self._latest
+        missed = np.flatnonzero((own < slots["first"][supplies]) | (own >= slots["end"][supplies]))
+        if not len(missed):
+            return slots, supplies, held
+        slots, held, slot_of = slots.copy(), list(held), supplies.copy()
+        hit = np.bincount(np.delete(supplies, missed), minlength=len(slots)) > 0
+        missed = missed[np.argsort(supplies[missed], kind="stable")]
+        waiting = np.split(missed, np.flatnonzero(np.diff(supplies[missed])) + 1)
+        for supply in (int(supplies[rows[0]]) for rows in waiting):
+            if not hit[supply]:  # its old window is freed before the next is cut
+                slots[supply], held[supply] = 0, None
+        self._latest = slots, held
+        new: list[tuple[int, tuple[int, ...], Any]] = []
+        for rows in waiting:
+            while len(rows):
+                slot, memory = self._cut(supply := int(supplies[rows[0]]), int(own[rows[0]]))
+                inside = np.searchsorted(own[rows], slot[1])
+                slot_of[rows[:inside]], rows = len(slots) + len(new), rows[inside:]
+                new.append((supply, slot, memory))
+        newest_slots, newest_held = slots.copy(), list(held)
+        for supply, slot, memory in new:
+            newest_slots[supply], newest_held[supply] = slot, memory
+        self._latest = newest_slots, newest_held
+        return np.concatenate([slots, np.array([slot for _, slot, _ in new], _SLOT)]), slot_of, [held, new]
+
+    def _cut(self, supply: int, position: int) -> tuple[tuple[int, ...], Any]:
+        given = self._supplies[supply]
+        assert given is not None, "a part without weight is never drawn"
+        plan, order = given
+        turn = order.turn_at(position)
+        window, sizes = plan.window(turn.blocks.tolist()), order.rows[turn.blocks]
+        blocks = np.concatenate([np.cumsum(sizes) - sizes, np.cumsum(order.rows)[turn.blocks] - sizes])
+        return (
+            *(turn.positions.start, turn.positions.stop, turn.start, int(sizes.sum()), turn.number),
+            *(order.num_rows, order.shuffle, order.row_key, order.mask_key),
+            *(window.groups.ctypes.data, len(window.groups), window.cuts.ctypes.data, len(window.cuts)),
+            *(window.row_firsts.ctypes.data, blocks.ctypes.data, len(sizes)),
+        ), (window, blocks)
+
+
+@inline
+def _row_in_plan(slot: Record, row: int) -> int:
+    count = slot["num_blocks"]
+    blocks, block, step = array_at(slot["blocks"], 2 * count, np.int64), 0, 1
+    while 2 * step < count:
+        step *= 2
+    while step:  # a search without branches, which could not be foreseen
+        probe = min(block + step, count - 1)
+        block += (probe - block) & ((blocks[probe] - row - 1) >> 63)
+        step >>= 1
+    return row - blocks[block] + blocks[count + block]
+
+
+@kernel
+def _find_rows(
+    slots: np.ndarray,
+    slot_of: np.ndarray,
+    own: np.ndarray,
+    spans_per_cut: int,
+    rows: np.ndarray,
+    keys: np.ndarray,
+    extents: np.ndarray,
+) -> int:
+    """Each row's number in its window, its key, and the extent of its spans. Returns how many spans there are."""
+    for index in range(len(own)):
+        slot = slots[slot_of[index]]
+        epoch = own[index] // slot["num_rows"]
+        row = own[index] - epoch * slot["num_rows"] - slot["start"]
+        if slot["shuffle"]:
+            row = permuted(draw(draw(slot["row_key"], epoch), slot["number"]), row, slot["size"])
+        rows[index], keys[index] = row, draw(draw(slot["mask_key"], epoch), _row_in_plan(slot, row))
+    total = 0
+    for index in range(len(own)):  # a loop of its own, so that its cache misses overlap
+        slot = slots[slot_of[index]]
+        firsts = array_at(slot["row_firsts"], slot["size"] + 1, np.int32)
+        extents[index, 0] = total
+        total += (firsts[rows[index] + 1] - firsts[rows[index]]) * spans_per_cut
+        extents[index, 1] = total
+    return total
+
+
+@kernel
+def _find_spans(
+    slots: np.ndarray,
+    slot_of: np.ndarray,
+    rows: np.ndarray,
+    keys: np.ndarray,
+    swap: bool | None,
+    flags: np.ndarray,
+    across: bool | None,
+    separator: int,
+    out: RowSpans,
+) -> None:
+    """`swap` is for pairs and `across` for other rows. Numba compiles only the branch that is not None."""
+    first = 0
+    while first < len(rows):
+        slot, end = slots[slot_of[first]], first + 1
+        while end < len(rows) and slot_of[end] == slot_of[first]:
+            end += 1
+        window = Window(
+            array_at(slot["groups"], slot["num_groups"], GROUP),
+            array_at(slot["cuts"], slot["num_cuts"], CUT),
+            array_at(slot["row_firsts"], slot["size"] + 1, np.int32),
+        )
+        some = RowSpans(out.extents[first:end], out.spans)
+        if swap is not None:
+            pair_spans(window, rows[first:end], keys[first:end], swap, flags, some)
+        if across is not None:
+            single_spans(window, rows[first:end], across, separator, some)
+        first = end

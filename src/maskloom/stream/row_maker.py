@@ -10,8 +10,10 @@ from maskloom.examples import IGNORE, Examples
 from maskloom.formats.records import Records
 from maskloom.objectives.masking.mlm import MLM, warn_if_unframed
 from maskloom.recipe import Recipe
-from maskloom.stream.mix import Mix, MixStream
-from maskloom.stream.stream import CorpusStream, RecordStream, Selection, Source, Stream
+from maskloom.stream.mix import Mix
+from maskloom.stream.mix_stream import MixStream
+from maskloom.stream.readers import Reader, Selection, Source
+from maskloom.stream.stream import CorpusStream, RecordStream, Stream
 
 COVERAGE_TOKENS = 1 << 18
 
@@ -19,24 +21,20 @@ COVERAGE_TOKENS = 1 << 18
 class RowMaker:
     """Labelled rows at any positions. Safe on any thread."""
 
-    def __init__(self, data: Corpus | Records | Mix, recipe: Recipe) -> None:
-        self.stream = stream = _stream_for(data, recipe)
-        if recipe.check and stream.tokenizer is None:
+    def __init__(self, stream: Stream, recipe: Recipe) -> None:
+        self.stream, self.reader = stream, stream.reader
+        tokenizer = self.reader.tokenizer
+        if recipe.check and tokenizer is None:
             raise OptionError("check=True tests ids against the vocabulary. Give it with ml.open(path, tokenizer=...).")
-        self._check, self.shape, self.is_slow = recipe.check, stream.shape, False
+        self._check, self.shape, self.is_slow = recipe.check, self.reader.shape, False
         self.word_coverage: float | None = None
-        self._labeller = None if recipe.objective is None else recipe.objective.labeller(stream.tokenizer, stream.shape)
-        if (
-            isinstance(recipe.objective, MLM)
-            and stream.tokenizer
-            and recipe.rows
-            and getattr(recipe.rows, "frame", True)
-        ):
-            warn_if_unframed(stream.tokenizer)
+        self._labeller = None if recipe.objective is None else recipe.objective.labeller(tokenizer, self.reader.shape)
+        if isinstance(recipe.objective, MLM) and tokenizer and recipe.rows and getattr(recipe.rows, "frame", True):
+            warn_if_unframed(tokenizer)
         if self._labeller is not None:
             self.shape, self.is_slow = self._labeller.shape, self._labeller.is_slow
-            sample = np.arange(max(1, COVERAGE_TOKENS // self.shape.seq_len))
-            self.word_coverage = self._labeller.word_coverage(lambda: stream.read(stream.select(sample)))
+            sample = self.first_positions(COVERAGE_TOKENS)
+            self.word_coverage = self._labeller.word_coverage(lambda: self.reader.read(stream.select(sample)))
 
     def on(self, stream: Stream) -> "RowMaker":
         """The same, on a resumed stream."""
@@ -44,36 +42,40 @@ class RowMaker:
         other.stream = stream
         return other
 
+    def first_positions(self, places: int) -> np.ndarray:
+        """Rows for about so many token places, from one epoch or stage. They are a fair sample if it is shuffled."""
+        count = max(8, places // self.shape.seq_len)
+        return self.stream.start + np.arange(min(count, self.stream.num_rows or count))
+
     def at(self, positions: np.ndarray) -> Examples:
         """`positions` ascend."""
         return self.make(self.stream.select(positions))
 
     def sources(self, positions: np.ndarray) -> list[list[Source]]:
-        return self.stream.sources(self.stream.select(positions))
+        return self.reader.sources(self.stream.select(positions))
 
     def make(self, selection: Selection, user_ids: bool = False, wide: bool = False) -> Examples:
         if self._labeller is None:
-            examples = self.stream.read(selection)
+            examples = self.reader.read(selection)
         else:
-            examples, framing = self.stream.start_reading(selection, wide)
+            examples, framing = self.reader.start_reading(selection, wide)
             examples.shape = self.shape
-            if not self._labeller.label(examples, framing, selection.keys, selection.positions):
-                self.stream.read(selection)  # raises, naming the row
+            if not self._labeller.label(examples, framing, selection.keys, selection.positions - self.stream.start):
+                self.reader.read(selection)  # raises, naming the row
         if self._check:
-            _check_examples(examples, selection, self.stream)
+            _check_examples(examples, selection, self.reader)
         if user_ids:
-            self.stream.use_user_ids(examples, selection)
+            self.reader.use_user_ids(examples, selection)
         return examples
 
 
-def _stream_for(data: Corpus | Records | Mix, recipe: Recipe, name: str = "") -> Stream:
+def stream_for(data: Corpus | Records | Mix, recipe: Recipe) -> Stream:
     if isinstance(data, Mix):
-        streams = {name: _stream_for(part, recipe, name) for name, (part, _) in data.parts.items()}
-        return MixStream(data, streams, recipe)
+        return MixStream(data, recipe)
     if isinstance(data, Corpus):
-        return CorpusStream(data, recipe, name)
+        return CorpusStream(data, recipe)
     if isinstance(data, Records):
-        return RecordStream(data, recipe, name)
+        return RecordStream(data, recipe)
     raise OptionError(f"a Loader takes what ml.build or ml.open returns, or an ml.Mix; not a {type(data).__name__}.")
 
 
@@ -97,10 +99,10 @@ def find_fault(examples: Examples, vocab_size: int | None) -> tuple[int, str] | 
     return next(((int(np.argwhere(wrong)[0, 0]), fault) for fault, wrong in faults.items() if wrong.any()), None)
 
 
-def _check_examples(examples: Examples, selection: Selection, stream: Stream) -> None:
-    if found := find_fault(examples, stream.tokenizer.vocab_size if stream.tokenizer else None):
+def _check_examples(examples: Examples, selection: Selection, reader: Reader) -> None:
+    if found := find_fault(examples, reader.tokenizer.vocab_size if reader.tokenizer else None):
         row, fault = found
-        sources = stream.sources(selection.take(slice(row, row + 1)))[0]
+        sources = reader.sources(selection.take(slice(row, row + 1)))[0]
         where = f" ({sources[0].file}:{sources[0].line})" if sources and sources[0].file else ""
         raise DataError(
             f"the row at position {selection.positions[row]}{where}: {fault}. "

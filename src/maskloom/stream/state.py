@@ -7,21 +7,30 @@ load only the keys that the receiving loader has, so a key that came and went wo
 import json
 from collections.abc import Iterator, Mapping
 from dataclasses import MISSING, asdict, fields
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
 from maskloom.errors import StateError
 from maskloom.recipe import STREAM_OPTIONS, Recipe
 from maskloom.rows.windows import STREAM_VERSION
-from maskloom.stream.stream import MAX_POSITION, Stream
+from maskloom.stream.stream import MAX_POSITION
 
 _ROW_KEYS = ("pack", "max_per_row", "tail", "across_documents", "frame", "min_tokens", "short_prob", "task")
 """The row options with a key of their own. Any other is written after `kind`, and only where it is not the default."""
 
 
-def save(stream: Stream, recipe: Recipe, position: int) -> dict[str, Any]:
-    settings = _settings(stream, recipe)
+class Resumable(Protocol):
+    """A stream, or a run of stages."""
+
+    def identity(self, position: int) -> dict[str, Any]: ...
+
+    def resumed(self, state: dict[str, Any]) -> Any: ...
+
+
+def save(stream: Resumable, recipe: Recipe, position: int) -> dict[str, Any]:
+    """The recipe has the stream's own `seq_len`."""
+    settings = _settings(recipe)
     if (rows := settings["rows"]) is not None:
         defaults, later = _defaults(recipe.rows), [name for name in rows if name not in ("kind", *_ROW_KEYS)]
         changed = {name: value for name in later if (value := rows.pop(name)) != defaults.get(name)}
@@ -29,7 +38,7 @@ def save(stream: Stream, recipe: Recipe, position: int) -> dict[str, Any]:
     return {"stream_version": STREAM_VERSION, "position": position, **stream.identity(position), "settings": settings}
 
 
-def restore(stream: Stream, recipe: Recipe, state: Mapping[str, Any]) -> tuple[Stream, int]:
+def restore(stream: Resumable, recipe: Recipe, state: Mapping[str, Any]) -> tuple[Any, int]:
     """The stream that goes on from a state, and its position. A state of another stream is a StateError."""
     if not (isinstance(state, Mapping) and isinstance(state.get("settings"), Mapping) and "stream_version" in state):
         raise StateError("this is not a loader's state. Pass what loader.state_dict() returned.")
@@ -39,7 +48,12 @@ def restore(stream: Stream, recipe: Recipe, state: Mapping[str, Any]) -> tuple[S
             f"{STREAM_VERSION}. Upgrade maskloom."
         )
     position = checked_position(state.get("position"))
-    if differences := list(_differences(_with_defaults(state["settings"], recipe), _settings(stream, recipe))):
+    if ("stages" in state) != (recipe.stages is not None):
+        raise StateError(
+            f"this state is of a loader {'with' if 'stages' in state else 'without'} stages, and this one is not. "
+            "Their rows come in other orders, so use the saved recipe, or start without loading the state."
+        )
+    if differences := list(_differences(_with_defaults(state["settings"], recipe), _settings(recipe))):
         raise StateError(
             f"this state is of another stream of rows: {'; '.join(differences)}. Use the saved settings, or start "
             "the new stream without loading it."
@@ -53,8 +67,10 @@ def checked_position(position: object) -> int:
     return int(position)
 
 
-def _settings(stream: Stream, recipe: Recipe) -> dict[str, Any]:
-    settings = {name: getattr(recipe, name) for name in STREAM_OPTIONS} | {"seq_len": stream.shape.seq_len}
+def _settings(recipe: Recipe) -> dict[str, Any]:
+    settings = {name: getattr(recipe, name) for name in STREAM_OPTIONS}
+    if recipe.stages is not None:  # each begun stage has its own
+        return settings | {"seq_len": None, "rows": None}
     if recipe.rows is not None:
         rows = {name: _plain(value) for name, value in asdict(recipe.rows).items()}
         settings["rows"] = {"kind": type(recipe.rows).__name__.lower(), **rows}

@@ -6,7 +6,7 @@ from typing import IO, Any
 from maskloom.errors import InputError, import_extra
 from maskloom.storage.streams import Peeked, random_access
 from maskloom.text.excerpts import Excerpt, Packer
-from maskloom.text.fields import matching, missing_field, not_text, plain_id
+from maskloom.text.fields import matching, missing_field, not_text, plain_id, plain_value
 from maskloom.text.reading import BadRecord, Reading
 
 _ROWS_AT_ONCE = 256
@@ -23,7 +23,8 @@ def column_excerpts(
                 table = import_extra("pyarrow.parquet", "pyarrow").ParquetFile(
                     seekable, buffer_size=1 << 20, pre_buffer=False, page_checksum_verification=True
                 )
-                wanted = sorted({path[0] for path in _paths(table.schema_arrow, file, reading)})
+                paths = _paths(table.schema_arrow, file, reading) + _kept_paths(table.schema_arrow, reading)
+                wanted = sorted({path[0] for path in paths if path})
                 batches = table.iter_batches(_ROWS_AT_ONCE, columns=wanted, use_threads=False)
             elif stream.head.startswith(b"ARROW1"):
                 reader = arrow.ipc.open_file(seekable)
@@ -46,6 +47,11 @@ def _paths(schema: Any, file: str, reading: Reading) -> list[list[str]]:
             raise InputError(f"{file}: {missing_field(field, schema.names + nested, option, 'this table').message}")
         paths.append(path)
     return paths
+
+
+def _kept_paths(schema: Any, reading: Reading) -> list[list[str]]:
+    """Empty for a field that this file lacks."""
+    return [_path(list(schema), field) for field in reading.keep]
 
 
 def _children(column: Any) -> list[Any]:
@@ -74,18 +80,23 @@ def _batch_excerpts(batches: Iterable[Any], file: str, reading: Reading, size: i
     for batch in batches:
         batch.validate()
         columns = [_values(batch, path) for path in _paths(batch.schema, file, reading)]
+        kept_columns = [_values(batch, path) if path else None for path in _kept_paths(batch.schema, reading)]
         for first in range(0, len(batch), _ROWS_AT_ONCE):
             texts, *ids = (column.slice(first, _ROWS_AT_ONCE) for column in columns)
             if str(texts.type) in ("string", "large_string", "string_view"):
                 texts = texts.cast("large_binary")
             identities = ids[0].to_pylist() if ids else [None] * len(texts)
-            for text, identity in zip(texts.to_pylist(), identities, strict=True):
+            others = [
+                [None] * len(texts) if column is None else column.slice(first, _ROWS_AT_ONCE).to_pylist()
+                for column in kept_columns
+            ]
+            for text, identity, *kept in zip(texts.to_pylist(), identities, *others, strict=True):
                 number += 1
                 try:
                     if not isinstance(text, bytes):
                         raise not_text(text, reading)
                     text.decode()
-                    packer.add(number, text, plain_id(identity))
+                    packer.add(number, text, plain_id(identity), list(map(plain_value, reading.keep, kept)))
                 except BadRecord as bad:
                     packer.reject(number, bad)
                 except UnicodeDecodeError:

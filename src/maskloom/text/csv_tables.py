@@ -9,7 +9,7 @@ from typing import IO, Any, NamedTuple
 
 from maskloom.errors import InputError
 from maskloom.text.excerpts import Excerpt, Packer
-from maskloom.text.fields import matching, missing_field, plain_id
+from maskloom.text.fields import Kept, matching, missing_field, plain_id
 from maskloom.text.reading import BadRecord, Reading, document_too_long, line_too_long, undecodable
 
 _DELIMITERS = ",\t;|"
@@ -142,6 +142,10 @@ def table_excerpts(
     where = f"{file}:{header.lines_above + 1}"
     text_column = _column(header.names, reading.text_field, "--text-field", where)
     id_column = None if reading.id_field is None else _column(header.names, reading.id_field, "--id-field", where)
+    kept_columns = [
+        _column(header.names, field, "--keep", where) if matching(header.names, field) else None
+        for field in reading.keep
+    ]
     width = max(place for place, name in enumerate(header.names, 1) if name.strip())
 
     row_lines: list[str] = []
@@ -170,7 +174,9 @@ def table_excerpts(
                     f"this row has {len(row)} cells and the header {len(header.names)}. "
                     f"Put quotes around a cell that holds {header.delimiter!r} or a line break.",
                 )
-            packer.add(line, row[text_column].encode(), None if id_column is None else plain_id(row[id_column] or None))
+            identity = None if id_column is None else plain_id(row[id_column] or None)
+            kept: list[Kept] = [None if column is None else row[column].encode() or None for column in kept_columns]
+            packer.add(line, row[text_column].encode(), identity, kept)
         except StopIteration:
             break
         except BadRecord as bad:

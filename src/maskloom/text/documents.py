@@ -10,8 +10,8 @@ from typing import Any
 
 import msgspec
 
-from maskloom.text.excerpts import SECTION_BYTES, SECTION_SLACK, Excerpt, Packed
-from maskloom.text.fields import Id, records_in, refuse_container, text_and_id
+from maskloom.text.excerpts import SECTION_BYTES, SECTION_SLACK, Excerpt
+from maskloom.text.fields import Id, Kept, kept_values, records_in, refuse_container, text_and_id
 from maskloom.text.json_lines import decode_line, decode_whole
 from maskloom.text.reading import (
     CONTAINER,
@@ -46,6 +46,8 @@ class Documents:
     texts: list[str] = field(default_factory=list)
     lines: list[int] = field(default_factory=list)
     ids: list[Id] = field(default_factory=list)
+    kept: list[list[Kept]] = field(default_factory=list)
+    """Each one's kept fields, where there are any."""
     skips: list[Skip] = field(default_factory=list)
     long_titles: int = 0
     """How many of the titles dropped were too long to look like one."""
@@ -54,8 +56,8 @@ class Documents:
 def parse(excerpt: Excerpt, reading: Reading) -> Documents:
     found = Documents(skips=list(excerpt.skips))
     if excerpt.layout == "records":
-        found.lines, texts, found.ids = msgspec.msgpack.decode(excerpt.data, type=Packed)
-        found.texts = [text.decode() for text in texts]
+        found.lines, texts, found.ids, *kept = msgspec.msgpack.decode(excerpt.data)
+        found.texts, found.kept = [text.decode() for text in texts], kept[0] if kept else []
     else:
         cut, read = _LAYOUTS[excerpt.layout]
         has_fields = excerpt.layout in ("jsonl", "wikiextractor")
@@ -75,6 +77,8 @@ def parse(excerpt: Excerpt, reading: Reading) -> Documents:
                     text, identity = text_and_id(record, reading) if has_fields else (record, None)
                     if len(data) > reading.max_document_bytes or not strict:
                         _check_text(text, reading)
+                    if reading.keep:
+                        found.kept.append(kept_values(record, reading))
                 except BadRecord as bad:
                     if not found.texts and not found.skips and _is_one_value(excerpt):
                         bad = refuse_container(decode_whole(data, reading)[0], bad, reading)

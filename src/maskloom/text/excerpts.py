@@ -9,7 +9,7 @@ from typing import IO, Any
 import msgspec
 import numpy as np
 
-from maskloom.text.fields import Id, records_in, text_and_id
+from maskloom.text.fields import Id, Kept, kept_values, records_in, text_and_id
 from maskloom.text.reading import (
     CONTAINER,
     BadRecord,
@@ -45,8 +45,8 @@ class Excerpt:
     whole_file: bool = False
 
 
-Packed = tuple[list[int], list[bytes], list[Id]]
-"""Lines, texts in UTF-8 and ids."""
+Packed = tuple[list[int], list[bytes], list[Id], list[list[Kept]]]
+"""Lines, texts in UTF-8, ids, and the kept fields. The last list is left out where none are kept."""
 
 
 class Packer:
@@ -57,7 +57,7 @@ class Packer:
         self._start()
 
     def _start(self) -> None:
-        self._packed: Packed = [], [], []
+        self._packed: Packed = [], [], [], []
         self._skips: list[Skip] = []
         self._room = self.size
 
@@ -65,13 +65,14 @@ class Packer:
     def full(self) -> bool:
         return self._room <= 0
 
-    def add(self, line: int, text: bytes, identity: Id) -> None:
+    def add(self, line: int, text: bytes, identity: Id, kept: list[Kept]) -> None:
         if len(text) > self.reading.max_document_bytes:
             raise document_too_long(self.reading)
-        lines, texts, ids = self._packed
+        lines, texts, ids, values = self._packed
         lines.append(line)
         texts.append(text)
         ids.append(identity)
+        values.append(kept)
         self._room -= len(text) + RECORD_BYTES
 
     def reject(self, line: int, bad: BadRecord) -> None:
@@ -79,7 +80,8 @@ class Packer:
         self._room -= len(bad.message)
 
     def take(self) -> Excerpt:
-        excerpt = Excerpt(self.file, "records", 0, msgspec.msgpack.encode(self._packed), self._skips)
+        data = msgspec.msgpack.encode(self._packed if self.reading.keep else self._packed[:3])
+        excerpt = Excerpt(self.file, "records", 0, data, self._skips)
         self._start()
         return excerpt
 
@@ -91,7 +93,7 @@ def record_excerpts(records: Iterable[Any], file: str | None, reading: Reading, 
         for record in records_in(value, reading.text_field):
             try:
                 text, identity = text_and_id(record, reading)
-                packer.add(number, text.encode(), identity)
+                packer.add(number, text.encode(), identity, kept_values(record, reading))
             except BadRecord as bad:
                 packer.reject(number, bad)
             except UnicodeEncodeError:

@@ -2,12 +2,18 @@
 
 import numbers
 from collections.abc import Iterable, Iterator, Mapping
+from datetime import date
+from decimal import Decimal
 from itertools import islice
 from typing import Any
+
+import numpy as np
 
 from maskloom.text.reading import CONTAINER, BadRecord, Reading, too_deep
 
 Id = str | int | None
+Kept = str | float | bool | bytes | None
+"""A kept field's value. Bytes are a table's cell, which may spell a number or a boolean."""
 _CONTAINERS = frozenset((dict, list))
 
 
@@ -148,6 +154,40 @@ def plain_id(value: Any) -> Id:
         raise BadRecord("bad id", f"its id is {_describe(value)}. Choose a text or a number with --id-field.")
     spelled = value.hex() if isinstance(value, bytes) else str(value)
     return spelled if spelled.isascii() else spelled.encode(errors="backslashreplace").decode()
+
+
+def kept_values(record: Any, reading: Reading) -> list[Kept]:
+    return [plain_value(field, _optional(record, field)) for field in reading.keep]
+
+
+def _optional(record: Any, field: str) -> Any:
+    if type(record) is dict and field in record:
+        return record[field]
+    if not isinstance(record, Mapping):
+        return None
+    outer, dot, inner = field.partition(".")
+    if len(found := matching(record, field)) == 1:
+        return record[found[0]]
+    return _optional(record[found[0]], inner) if dot and len(found := matching(record, outer)) == 1 else None
+
+
+def plain_value(field: str, value: Any) -> Kept:
+    if isinstance(value, np.generic):
+        value = value.item()
+    if isinstance(value, str):
+        return str(value) if value.isascii() else value.encode(errors="backslashreplace").decode()
+    if value is None or isinstance(value, bool):
+        return value
+    if isinstance(value, date):
+        return value.isoformat() if value == value else None  # pandas' NaT is a date
+    if isinstance(value, int) and abs(value) > 1 << 53:
+        raise BadRecord("bad field", f"its {field!r} is past 2^53, so it can't be kept exactly. Write it as a string.")
+    if isinstance(value, int | float | Decimal):
+        return float(value) if value == value else None
+    raise BadRecord(
+        "bad field",
+        f"its {field!r} is {_describe(value)}. --keep takes strings, numbers and booleans, as in meta.lang.",
+    )
 
 
 def _describe(value: Any) -> str:

@@ -48,7 +48,7 @@ def decode_line(data: bytes, reading: Reading) -> tuple[Any, bool]:
             value = _decode_raw(strict_data := _made_strict(data))
         except msgspec.DecodeError as error:
             raise _not_json(error) from None
-    fields = [field for field in (reading.text_field, reading.id_field) if field]
+    fields = [field for field in (reading.text_field, reading.id_field, *reading.keep) if field]
     return _LongLine(data, strict_data, reading).select(value, fields), strict_data is data
 
 

@@ -12,7 +12,7 @@ from typing import IO, Any
 
 from maskloom.errors import InputError
 from maskloom.text.excerpts import Excerpt, Packer
-from maskloom.text.fields import check_depth, matching, records_in, refuse_container, text_and_id
+from maskloom.text.fields import check_depth, kept_values, matching, records_in, refuse_container, text_and_id
 from maskloom.text.reading import BadRecord, Reading, line_too_long, lone_surrogate, too_deep, undecodable
 
 _BETWEEN = re.compile(r"[ \t\r\n,]*")
@@ -91,7 +91,7 @@ def json_excerpts(stream: IO[bytes], file: str, reading: Reading, size: int, one
             place = number if packer.numbered else line
             try:
                 text, identity = text_and_id(record, reading)
-                packer.add(place, text.encode(), identity)
+                packer.add(place, text.encode(), identity, kept_values(record, reading))
             except BadRecord as bad:
                 packer.reject(place, refuse_container(value, bad, reading) if alone and number == 1 else bad)
             except UnicodeEncodeError as error:
@@ -108,8 +108,9 @@ def _values(scanner: _Scanner, reading: Reading) -> Iterator[tuple[int, Any, boo
         yield from ((line, value, False) for line, value in _items(scanner))
     else:
         key, dot, _ = reading.text_field.partition(".")
-        # An id from outside the array may come after it.
-        by_item = dot and key != "*" and (reading.id_field or reading.text_field).startswith(f"{key}.")
+        # A field from outside the array may come after it.
+        fields = (reading.id_field or reading.text_field, *reading.keep)
+        by_item = dot and key != "*" and all(field.startswith(f"{key}.") for field in fields)
         first = True
         while (start := scanner.next_character()) not in ("", "]"):
             line = scanner.line

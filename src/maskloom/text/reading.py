@@ -1,8 +1,8 @@
 """How inputs are read: the options, and what can be wrong with one record."""
 
 import codecs
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import asdict, dataclass
+from typing import Any, NamedTuple
 
 from maskloom.errors import InputError, OptionError, check_choice, check_flag, check_int
 
@@ -23,6 +23,7 @@ class Reading:
 
     text_field: str = "text"
     id_field: str | None = None
+    keep: tuple[str, ...] = ()
     skip_title: bool = False
     format: str | None = None
     document_per: str | None = None
@@ -37,6 +38,12 @@ class Reading:
             value = getattr(self, name)
             if not (isinstance(value, str) and value) and (name, value) != ("id_field", None):
                 raise OptionError(f"{name}={value!r} must be the name of a field, such as 'text' or 'meta.body'.")
+        given: Any = [self.keep] if isinstance(self.keep, str) else self.keep or ()
+        if not isinstance(given, list | tuple | set) or not all(isinstance(name, str) and name for name in given):
+            raise OptionError(f"keep={self.keep!r} must be a list of fields, such as ['lang', 'meta.quality'].")
+        if reserved := {"tokens", "file"}.intersection(given):
+            raise OptionError(f"every corpus has a column {min(reserved)!r} of its own, so no such field can be kept.")
+        object.__setattr__(self, "keep", tuple(sorted(set(given))))
         check_flag("skip_title", self.skip_title)
         check_choice("on_error", self.on_error, ("fail", "skip"))
         if self.format is not None:
@@ -57,6 +64,11 @@ class Reading:
                     f"encoding={self.encoding!r} is not known. Give a name such as 'cp1252', 'utf-16' or 'shift_jis'."
                 ) from None
             object.__setattr__(self, "encoding", codecs.lookup(self.encoding).name)
+
+    def settings(self) -> dict[str, Any]:
+        """As a manifest stores them. `keep` is listed only where it is set, as the first release had no such option."""
+        settings = asdict(self) | {"keep": list(self.keep)}
+        return {name: value for name, value in settings.items() if name != "keep" or value}
 
     @property
     def named_field(self) -> str | None:

@@ -3,6 +3,7 @@
 import codecs
 import os
 import re
+import sys
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from functools import cached_property
@@ -141,7 +142,7 @@ class Tokenizer:
             raise DataError(f"{self._json}: can't be read ({error.strerror}). Restore it, or build again.") from None
         if digest_of(data, self._description["roles"]) != self.digest:
             raise DataError(f"{self._json}: is not the tokenizer that was saved here. Restore it, or build again.")
-        return data.decode()
+        return sys.intern(data.decode())  # thousands of corpora may share a tokenizer
 
     @property
     def token_flags(self) -> np.ndarray:

@@ -92,7 +92,8 @@ class TrainingRun:
     ) -> None:
         self.accelerator, self.folder, self.source, self.options = accelerator, folder, source, options
         stored_shape = getattr(parts_of(data)[0], "shape", None)
-        with_pairs = isinstance(recipe.get("rows"), Pairs) or bool(stored_shape and stored_shape.pair_task)
+        kinds = [recipe.get("rows"), *(getattr(stage, "rows", None) for stage in recipe.get("stages") or ())]
+        with_pairs = any(isinstance(rows, Pairs) for rows in kinds) or bool(stored_shape and stored_shape.pair_task)
         self.bare = source.load(with_pairs, recipe.get("seed") or 0)
         self._attention = self.bare.config._attn_implementation
         recipe = with_defaults(recipe, data, self.bare, source.masked, accelerator.device)
@@ -101,8 +102,8 @@ class TrainingRun:
         check_model(self.bare.to(accelerator.device), loader, own_call=False, own_loss=False)
 
         self.step_rows = loader.batch_size * loader.world_size * options.grad_accum_steps
-        begun = saved.plan if saved else None
-        plan = plan_run(options, source.default_rate, self.step_rows, loader.num_rows, self.data.text_per_row, begun)
+        self._last_step, begun = range(self.step_rows), saved.plan if saved else None
+        plan = plan_run(options, source.default_rate, self.step_rows, loader, self.data.text_per_row, begun)
         self.state = RunState(
             identity=run_reports.identity(source, loader, options, plan), loader=loader.state_dict(), plan=plan
         )
@@ -124,10 +125,15 @@ class TrainingRun:
 
     def _go_on_from(self, saved: RunState) -> None:
         now = self.state.identity
+        later = {
+            f"the objective of stage {number}"
+            for number, start in enumerate(saved.plan.positions)
+            if start >= saved.position
+        }
         differences = [
             f"{name} was {was} and is now {now.get(name)}"
             for name, was in saved.identity.items()
-            if was != now.get(name)
+            if was != now.get(name) and name not in later
         ]
         try:
             self.loader.load_state_dict(saved.loader)
@@ -144,7 +150,7 @@ class TrainingRun:
                 "rate go on as they were. To keep the step too, change batch_size or grad_accum_steps."
             )
             warnings.warn(message, DataWarning, stacklevel=4)
-        saved.plan, self.state = self.state.plan, saved
+        saved.identity, saved.plan, self.state = now, self.state.plan, saved
 
     def close(self) -> None:
         """Leave the model as a plain one, which any batch can be given to."""
@@ -159,7 +165,7 @@ class TrainingRun:
         self.folder.begin_metrics(state)
         self.accelerator.init_trackers(self.folder.path.name)
         if not state.step:
-            state.loss_before = self._evaluate()
+            state.loss_before, state.parts_before = self._evaluate()
         pace, saved_at = run_reports.Pace(state, loader.position), time.monotonic()
         with (
             _catching_signals() as signals,
@@ -180,7 +186,7 @@ class TrainingRun:
                     if options.eval_every and state.step % options.eval_every == 0 and loader.position < plan.end:
                         self._evaluate()
                 pace.position = min(loader.position, plan.end)
-                show(pace.position, plan.end)
+                show(round(plan.progress_at(pace.position)), round(plan.progress[-1]))
                 (stops,) = self._sums(len(signals))
                 if stops or (is_due and loader.position < plan.end):
                     self._save()
@@ -204,8 +210,9 @@ class TrainingRun:
         norm = accelerator.clip_grad_norm_(self.model.parameters(), 1.0)
         # Under fp16, an infinite gradient only makes the scaler skip the step.
         loss, norm = self._sums(total, 0 if norm is None or accelerator.scaler else norm)
+        self._last_step = range(start, self.loader.position)
         if not (math.isfinite(loss) and math.isfinite(norm)):
-            raise Error(run_reports.divergence(self.folder, self.loader, range(start, self.loader.position), loss))
+            raise Error(run_reports.divergence(self.folder, self.loader, self._last_step, loss))
         for group in self.optimizer.param_groups:
             group["lr"] = self.state.plan.rate_at(start)
         self.optimizer.step()
@@ -214,25 +221,31 @@ class TrainingRun:
 
     def _past_skipped_rows(self) -> int:
         """Whole steps are leapt over. In any other step, `training_batches` blanks the skipped rows."""
-        for rows in sorted(self.options.skip, key=lambda rows: rows.start):
-            if (position := self.loader.position) in rows:
-                whole_steps = (min(rows.stop, max(position, self.state.plan.end)) - position) // self.step_rows
-                self.loader.seek(position + whole_steps * self.step_rows)
-        return self.loader.position
+        loader = self.loader
+        while loader.position < self.state.plan.end:
+            after = loader.rest_of_epoch().position_after(self.options.grad_accum_steps)
+            if not any(rows.start <= loader.position and after <= rows.stop for rows in self.options.skip):
+                break
+            loader.seek(after)
+        return loader.position
 
-    def _evaluate(self) -> float | None:
-        """The mean loss over the held-out targets."""
-        total = targets = 0.0
+    def _evaluate(self) -> tuple[float | None, dict[str, float]]:
+        """The mean loss over all held-out targets, and over those of each part of a Mix."""
         self.model.eval()
-        with torch.no_grad():
-            for batch in self.data.held_out_batches():
-                count = self._targets(batch)
-                total, targets = total + batch_loss(self.model, batch) * count, targets + count
-        total, targets = self._sums(total, targets)
-        if not targets:
-            return None
-        self._record(held_out_loss=total / targets)
-        return total / targets
+        sums = {}
+        for part in self.data.held_out_parts:
+            total = targets = 0.0
+            with torch.no_grad():
+                for batch in self.data.held_out_batches(part):
+                    count = self._targets(batch)
+                    total, targets = total + batch_loss(self.model, batch) * count, targets + count
+            sums[part] = self._sums(total, targets)
+        if not (targets := sum(count for _, count in sums.values())):
+            return None, {}
+        loss = sum(total for total, _ in sums.values()) / targets
+        by_part = {part: total / count for part, (total, count) in sums.items() if part and count}
+        self._record(held_out_loss=loss, **{f"held_out_loss/{part}": own for part, own in by_part.items()})
+        return loss, by_part
 
     def _targets(self, batch: Batch) -> Any:
         return count_targets(batch["labels"], self.loader.shape.causal)
@@ -251,21 +264,22 @@ class TrainingRun:
     def _save(self) -> None:
         (broken,) = self._sums(sum(not weights.isfinite().all() for weights in self.model.parameters()))
         if broken:
-            last_step = range(max(0, self.loader.position - self.step_rows), self.loader.position)
-            raise Error(run_reports.divergence(self.folder, self.loader, last_step, 0.0))
+            raise Error(run_reports.divergence(self.folder, self.loader, self._last_step, 0.0))
         # Rows past the end were blank, and a longer run takes them.
         self.loader.seek(min(self.loader.position, max(self.state.plan.end, self.state.position)))
         self.state.loader = self.loader.state_dict()
         self.folder.save(self.state)
 
     def finish(self) -> None:
-        self.state.loss_after = self._evaluate()
+        self.state.loss_after, self.state.parts_after = self._evaluate()
         weights = self.accelerator.get_state_dict(self.model)  # under FSDP, all ranks take part
 
         def write(staged: Path) -> None:
             self.bare.save_pretrained(staged, state_dict=weights)
             self.source.save_tokenizer(staged, self.bare, self.loader.seq_len)
-            page = run_reports.loss_page(self.source.name, self.loader, self.state, self.folder.metrics())
+            page = run_reports.loss_page(
+                self.source.name, self.loader, self.options.grad_accum_steps, self.state, self.folder.metrics()
+            )
             (staged / "report.html").write_text(page, "utf-8")
 
         self.folder.finish(self.state, write)

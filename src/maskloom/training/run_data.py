@@ -3,6 +3,9 @@
 import os
 import warnings
 from collections.abc import Generator, Iterator, Mapping
+from contextlib import closing, suppress
+from dataclasses import replace
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -23,14 +26,18 @@ from maskloom.hf.attention import use_packed_attention
 from maskloom.hf.replicas import PAIR_LOGITS
 from maskloom.layouts import configs
 from maskloom.loader import Loader
-from maskloom.loader.config import open_data
+from maskloom.loader.config_data import VIEW_KEYS, apply_views, columns_named, open_data
 from maskloom.objectives import MLM, Causal
+from maskloom.recipe import Recipe, batch_sizes
 from maskloom.rows import Chunks, Sentences
+from maskloom.rows.account import MixAccount
 from maskloom.stream.mix import Mix
 from maskloom.tokenizer import Tokenizer
 
 HELD_OUT_TOKENS, HELD_OUT_SHARE = 200_000, 0.02
 """By default, the smaller of the two is held out."""
+
+_BY_STAGE = ("seq_len", "batch_size", "rows", "objective")
 
 Data = Corpus | Records | Mix
 
@@ -39,8 +46,9 @@ def open_run_data(
     data: Any, folder: Path, tokenizer: Tokenizer | None, reading: Mapping[str, Any], begun: bool, progress: bool
 ) -> Data:
     """Text is built into the run's folder. Until the run has `begun`, it replaces other text that was built there."""
-    if isinstance(data, Mapping) and data.keys() == {"path"}:
-        data = data["path"]
+    views = {}
+    if isinstance(data, Mapping) and data.keys() - set(VIEW_KEYS) == {"path"}:
+        data, views = data["path"], {key: data[key] for key in VIEW_KEYS if data.get(key) is not None}
     if isinstance(data, Corpus | Records | Mix):
         opened = data
     elif isinstance(data, Mapping) and data.keys() & {"path", "mix"}:
@@ -48,10 +56,11 @@ def open_run_data(
     elif kind := kind_of_tokens(data):
         opened = formats.open(data, None if kind == "corpus" else tokenizer)
     else:
-        return _build_text(data, folder, tokenizer, {"document_per": "auto", **reading}, begun, progress)
+        reading = {"document_per": "auto", "keep": columns_named(views), **reading}
+        opened, reading = _build_text(data, folder, tokenizer, reading, begun, progress), {}
     if reading:
         raise OptionError(f"{next(iter(reading))} says how to read text, and this data is tokenized. Leave it out.")
-    return opened
+    return apply_views(opened, views, "data")
 
 
 def _build_text(
@@ -86,7 +95,30 @@ def with_defaults(recipe: Mapping[str, Any], data: Data, model: Any, masked: boo
     for name in ("epoch", "rank", "world_size"):
         if recipe.get(name) is not None:
             raise OptionError(f"a training run sets {name} itself. Leave it out of the recipe.")
-    options, first = {name: value for name, value in recipe.items() if value is not None}, parts_of(data)[0]
+    given = {name: value for name, value in recipe.items() if value is not None}
+    stages, fitted = (
+        Recipe(stages=given.pop("stages", None)).stages,
+        partial(_fitted, parts_of(data)[0], model, masked, device),
+    )
+    if stages:
+        own = [{name: value for name in _BY_STAGE if (value := getattr(stage, name))} for stage in stages]
+        filled = (
+            [{name: options[name] for name in _BY_STAGE} for options in map(fitted, (given | each for each in own))]
+            if isinstance(parts_of(data)[0], Corpus)
+            else own
+        )
+        options = given | {
+            "stages": [replace(stage, **each) for stage, each in zip(stages, filled, strict=True)],
+            "last": "pad",
+        }
+    else:
+        options = fitted(given) | {"last": "wrap"}
+    return options | {"layout": layouts.HuggingFace(model.config), "framework": "torch", "device": device}
+
+
+def _fitted(first: Corpus | Records, model: Any, masked: bool, device: Any, given: dict[str, Any]) -> dict[str, Any]:
+    """The options of a run or of one stage, with what they leave open chosen for this model."""
+    options = dict(given)
     positions = max_tokens(model)
     if isinstance(first, Corpus):
         seq_len = options.setdefault("seq_len", min(512, positions or 512))
@@ -107,50 +139,56 @@ def with_defaults(recipe: Mapping[str, Any], data: Data, model: Any, masked: boo
         raise OptionError(f"{model.config.model_type} is {kind}. Leave the objective out.")
     if packed:
         use_packed_attention(model)
-    return options | {
-        "layout": layouts.HuggingFace(model.config),
-        "framework": "torch",
-        "device": device,
-        "last": "wrap",
-    }
+    return options
 
 
 class RunData:
     """The loader for training, and the rows that are held out from it."""
 
     def __init__(self, data: Data, options: dict[str, Any], held_out_tokens: int | None) -> None:
-        self._held_out: list[tuple[Loader, int]] = []
-        """Loaders, and how many of each one's first rows count."""
+        self._held_out: dict[str, tuple[Loader, int]] = {}
+        """By the name of a Mix's part, or else "": a loader, and how many of its first rows count."""
         self._held_records: set[tuple[str | None, int]] = set()
         if held_out_tokens != 0 and isinstance(parts_of(data)[0], Corpus):
             data = self._split_documents(data, options, held_out_tokens)
         self.loader = loader = Loader(data, **options)
         if held_out_tokens != 0 and not self._held_out:
-            self._hold_records(
-                Loader(data, **dict(options, seed=loader.recipe.seed + 1, shuffle=True)), held_out_tokens
-            )
+            reordered: dict[str, Any] = dict(options, seed=loader.recipe.seed + 1, shuffle=True)
+            self._hold_records(Loader(data, **reordered), held_out_tokens)
         assert loader.tokenizer is not None
         self._not_text = [*loader.tokenizer.template.ids, loader.shape.pad_id]
 
-    def _split_documents(self, data: Data, options: dict[str, Any], tokens: int | None) -> Data:
-        parts: Any = data.parts if isinstance(data, Mix) else {"": (data, 1)}
-        kept, total_weight = {}, sum(weight for _, weight in parts.values())
-        for name, (corpus, weight) in parts.items():
-            wanted = (tokens or HELD_OUT_TOKENS) * weight / total_weight
-            wanted = wanted if tokens else min(wanted, HELD_OUT_SHARE * corpus.num_tokens)
-            if weight and len(corpus) > 1:
-                corpus, held_out = corpus.split(tokens=max(1, round(wanted)))
-                with warnings.catch_warnings():
-                    warnings.simplefilter("ignore", DataWarning)  # the training loader says the same
-                    loader = Loader(held_out, **dict(options, last="pad"))
-                self._held_out.append((loader, loader.num_rows or 0))
-            kept[name] = corpus, weight
+    def _split_documents(self, data: Any, options: dict[str, Any], tokens: int | None) -> Data:
+        """Each part of a Mix gives equally much. Held-out rows are as the first stage's, so that losses compare."""
+        corpora = data.corpora if isinstance(data, Mix) else {"": data}
+        tokens = tokens or min(HELD_OUT_TOKENS, int(HELD_OUT_SHARE * sum(each.num_tokens for each in corpora.values())))
+        held_out: dict[str, Corpus] = {}
+        if isinstance(data, Mix):
+            data, held_out = data.split(tokens=max(1, tokens // len(corpora)))
+        elif len(data) > 1:
+            data, held_out[""] = data.split(tokens=max(1, tokens))
+        options = (
+            options
+            | {"last": "pad", "stages": None}
+            | {name: getattr(stage, name) for stage in options.get("stages", ())[:1] for name in _BY_STAGE}
+        )
+        options["batch_size"] = batch_sizes(options["batch_size"])[0][1]
+        for name, corpus in held_out.items():
+            # The training loader gives the same warnings, and any error that is not of there being too little text.
+            with warnings.catch_warnings(), suppress(OptionError):
+                warnings.simplefilter("ignore", DataWarning)
+                self._held_out[name] = (loader := Loader(corpus, **options)), loader.num_rows or 0
         if not self._held_out:
+            Loader(data, **options)
             raise OptionError(
-                "the data is one document, so none can be held out. Give more text, cut it up with --document-per "
-                "paragraph or line, or do without by --held-out-tokens 0."
+                "too few documents can be held out of this data. Give more text, cut it up with --document-per "
+                "paragraph or line, raise --held-out-tokens, or do without by --held-out-tokens 0."
             )
-        return Mix(kept) if isinstance(data, Mix) else kept[""][0]
+        return data
+
+    @property
+    def held_out_parts(self) -> list[str]:
+        return list(self._held_out)
 
     def _hold_records(self, loader: Loader, tokens: int | None) -> None:
         """Records have no split. The first ones in another order are held out, and training blanks them."""
@@ -160,12 +198,18 @@ class RunData:
         )
         rows = max(1, min(int(rows), total // 2))
         self._held_records = {(row[0].part, row[0].document) for row in loader.row_maker.sources(np.arange(rows))}
-        self._held_out.append((loader, rows))
+        self._held_out[""] = loader, rows
 
     @property
     def text_per_row(self) -> float:
-        """Exact for a corpus, and else the mean of the first rows."""
-        if account := self.loader.account:
+        """Exact for corpora, and for records the mean of the first rows."""
+        data, account = self.loader.data, self.loader.account
+        if isinstance(data, Mix) and isinstance(account, MixAccount):
+            shares, means = zip(
+                *((data.shares[name], own.used / own.rows) for name, own in account.parts.items()), strict=True
+            )
+            return float(np.dot(shares, means) if data.by == "rows" else 1 / np.divide(shares, means).sum())
+        if account:
             return account.used / account.rows
         examples = self.loader.row_maker.at(np.arange(max(8, (1 << 20) // self.loader.seq_len)))
         return max(1, int(self.count_text({"input_ids": examples.inputs, "labels": examples.labels}))) / len(examples)
@@ -179,23 +223,24 @@ class RunData:
     def training_batches(self, end: int, skipped: tuple[range, ...]) -> Generator[Batch, None, None]:
         """From the loader's position on. Rows that are skipped, held out or past the end are blank."""
         loader = self.loader
-        for batch in loader:
-            start = loader.position - loader.batch_size * loader.world_size
-            positions = start + loader.rank * loader.batch_size + np.arange(loader.batch_size)
-            blank = positions >= end
-            for rows in skipped:
-                blank |= (rows.start <= positions) & (positions < rows.stop)
-            if self._held_records:
-                blank |= [(row[0].part, row[0].document) in self._held_records for row in loader.sources(start)]
-            yield _blanked(batch, blank, loader.shape.pad_id)
+        with closing(loader.loop()) as batches:
+            while leg := next(loader.rest_of_epoch().legs(range(1)), None):
+                positions = leg.schedule.positions(range(1))
+                blank = positions >= end
+                for rows in skipped:
+                    blank |= (rows.start <= positions) & (positions < rows.stop)
+                if self._held_records:
+                    found = loader.sources(leg.schedule.start)
+                    blank |= [(row[0].part, row[0].document) in self._held_records for row in found]
+                yield _blanked(next(batches), blank, loader.shape.pad_id)
 
-    def held_out_batches(self) -> Iterator[Batch]:
+    def held_out_batches(self, part: str) -> Iterator[Batch]:
         """The same rows and masks every time, and equally many batches on every rank."""
-        for loader, rows in self._held_out:
-            stride, own = loader.batch_size * loader.world_size, loader.rank * loader.batch_size
-            loader.seek(0)
-            for number, batch in enumerate(islice(loader, -(-rows // stride))):
-                yield _blanked(batch, number * stride + own + np.arange(loader.batch_size) >= rows, loader.shape.pad_id)
+        loader, rows = self._held_out[part]
+        stride, own = loader.batch_size * loader.world_size, loader.rank * loader.batch_size
+        loader.seek(0)
+        for number, batch in enumerate(islice(loader, -(-rows // stride))):
+            yield _blanked(batch, number * stride + own + np.arange(loader.batch_size) >= rows, loader.shape.pad_id)
 
 
 def _blanked(batch: Batch, rows: np.ndarray, pad_id: int) -> Batch:

@@ -33,7 +33,14 @@ class RunState(msgspec.Struct, kw_only=True):
     tokens: int = 0
     loss_before: float | None = None
     loss_after: float | None = None
+    parts_before: dict[str, float] = {}
+    parts_after: dict[str, float] = {}
+    """The held-out losses of a Mix's parts."""
     metrics_bytes: int = 0
+
+    @property
+    def part_losses(self) -> dict[str, tuple[float, float]]:
+        return {name: (self.parts_before[name], loss) for name, loss in self.parts_after.items()}
 
     @property
     def position(self) -> int:
@@ -145,11 +152,14 @@ class RunFolder:
     def metrics(self) -> list[dict[str, Any]]:
         return [json.loads(line) for line in self._metrics.read_bytes().splitlines()]
 
-    def write(self, name: str, text: str) -> None:
+    def write(self, name: str, data: bytes) -> Path:
+        """A file that explains why the run stopped."""
         if self._writes:
             with self._writing():
-                write_file(self._work / name, text.encode())
-                os.replace(self._work / name, self.path / name)
+                write_file(self._work / name, data)
+                (self.path / "stopped").mkdir(exist_ok=True)
+                os.replace(self._work / name, self.path / "stopped" / name)
+        return self.path / "stopped" / name
 
     def _empty(self, name: str) -> Path:
         if self._writes:

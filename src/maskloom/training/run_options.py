@@ -6,7 +6,10 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from maskloom.errors import OptionError, check_choice, check_count, check_flag, check_int, check_number
+from maskloom.loader.loader import Loader
 
 WARMUP_SHARE = 0.06
 
@@ -63,36 +66,52 @@ class RunPlan:
     step_rows: int
     """The global batch that the run began with. Lengths that are given in steps are in steps of this size."""
     warmup: int
-    end: int
+    """In units of progress."""
     peak_rate: float
+    positions: list[int]
+    progress: list[float]
+    """At each of the `positions`. It counts rows, each of a later stage for as many of the first's as it has text."""
+
+    @property
+    def end(self) -> int:
+        return self.positions[-1]
+
+    def progress_at(self, position: int) -> float:
+        return float(np.interp(position, self.positions, self.progress))
 
     def rate_at(self, position: int) -> float:
         """A linear warm-up, and then a linear decay to 0 at the end."""
-        rising = (position + self.step_rows) / (self.warmup + self.step_rows)
-        return self.peak_rate * min(1, rising, (self.end - position) / max(1, self.end - self.warmup))
+        done, end = self.progress_at(position), self.progress[-1]
+        rising = (done + self.step_rows) / (self.warmup + self.step_rows)
+        return self.peak_rate * min(1, rising, (end - done) / max(1, end - self.warmup))
 
 
 def plan_run(
-    options: RunOptions,
-    default_rate: float,
-    step_rows: int,
-    epoch_rows: int | None,
-    text_per_row: float,
-    begun: RunPlan | None,
+    options: RunOptions, default_rate: float, step_rows: int, loader: Loader, text_per_row: float, begun: RunPlan | None
 ) -> RunPlan:
     """`begun` is the plan in the checkpoint, if there is one. A longer run keeps its warm-up."""
     step_rows = begun.step_rows if begun else step_rows
-    if options.steps:
-        end = options.steps * step_rows
-    elif options.tokens:
-        end = math.ceil(options.tokens / text_per_row)
-    elif epoch_rows is None:
-        raise OptionError("a Mix has no epochs. Give the length as tokens or steps, as in --tokens 50M.")
+    if loader.staged:
+        if options.steps or options.tokens or options.epochs:
+            raise OptionError("the recipe's stages set the run's length. Leave out tokens, epochs and steps.")
+        positions, tokens = loader.staged.positions, [stage.stream.account.used for stage in loader.staged.stages]
+        progress = (np.cumsum([0, *tokens]) * positions[1] / tokens[0]).tolist()
     else:
-        end = math.ceil((options.epochs or 1) * epoch_rows)
+        positions = [0, check_int("the run's rows", _rows(options, step_rows, loader.num_rows, text_per_row), 1, 2**61)]
+        progress = list(map(float, positions))
     if options.warmup_steps is not None:
         warmup = options.warmup_steps * step_rows
     else:
-        warmup = begun.warmup if begun else int(WARMUP_SHARE * end)
+        warmup = begun.warmup if begun else int(WARMUP_SHARE * progress[-1])
     rate = options.learning_rate or default_rate
-    return RunPlan(step_rows=step_rows, warmup=warmup, end=check_int("the run's rows", end, 1, 2**61), peak_rate=rate)
+    return RunPlan(step_rows=step_rows, warmup=warmup, peak_rate=rate, positions=positions, progress=progress)
+
+
+def _rows(options: RunOptions, step_rows: int, epoch_rows: int | None, text_per_row: float) -> int:
+    if options.steps:
+        return int(options.steps * step_rows)
+    if options.tokens:
+        return math.ceil(options.tokens / text_per_row)
+    if epoch_rows is None:
+        raise OptionError("a Mix has no epochs. Give the length as tokens or steps, as in --tokens 50M.")
+    return math.ceil((options.epochs or 1) * epoch_rows)

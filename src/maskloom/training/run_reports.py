@@ -1,6 +1,7 @@
 """What a run tells its user: its pace, how it differs from a saved one, why it stopped, and its loss curve."""
 
 import dataclasses
+import io
 import math
 import os
 import shlex
@@ -15,8 +16,10 @@ import yaml
 from maskloom.corpus import Corpus
 from maskloom.loader import Loader
 from maskloom.markup import escape, printable, table
-from maskloom.recipe import KINDS, STREAM_OPTIONS
+from maskloom.objectives import Ramp
+from maskloom.recipe import KINDS, STREAM_OPTIONS, Stage
 from maskloom.report.page import HEAD
+from maskloom.report.run_summary import stage_table, stages_of
 from maskloom.report.statistics import as_written
 from maskloom.storage.files import checksum
 from maskloom.stream.mix import Mix
@@ -36,41 +39,54 @@ class Pace:
         self._state, self._start = state, (time.monotonic(), position, state.tokens)
 
     def status(self) -> str:
-        began, first, tokens = self._start
+        began, start, tokens = self._start
         seconds, state = time.monotonic() - began, self._state
-        left = timedelta(seconds=round(seconds * (state.plan.end - self.position) / max(1, self.position - first)))
+        first, now, end = map(state.plan.progress_at, (start, self.position, state.plan.end))
+        left = timedelta(seconds=round(seconds * (end - now) / max(1, now - first)))
         speed = (state.tokens - tokens) / seconds
         return f"step {state.step:,}, loss {self.loss:.3f}, {speed:,.0f} tokens/s, {left} left"
 
 
 def identity(source: RunModel, loader: Loader, options: RunOptions, plan: RunPlan) -> dict[str, Any]:
     """What must stay the same for a run to go on, besides what the loader's state holds."""
-    objective: Any = loader.objective
-    weights = getattr(objective, "word_weights", None)
+    objectives = {"the objective": loader.objective}
+    if loader.staged:
+        objectives = {
+            f"the objective of stage {number}": stage.recipe.objective
+            for number, stage in enumerate(loader.staged.stages)
+        }
+    mix = loader.data if isinstance(loader.data, Mix) and not loader.staged else None
     return {
         "the model": source.identity,
         "from_scratch": source.is_new,
-        "the objective": getattr(getattr(objective, "function", None), "__qualname__", None) or as_written(objective),
-        "word_weights": checksum(repr(sorted(weights.items())).encode())
-        if isinstance(weights, Mapping)
-        else str(weights),
-        "the mix": loader.data.quotas if isinstance(loader.data, Mix) else None,
+        **{name: _objective_identity(objective) for name, objective in objectives.items()},
+        "the mix": mix and f"{mix!r} {_digest([f'{name} {share:.9g}' for name, share in mix.shares.items()])}",
         "held_out_tokens": options.held_out_tokens,
         "learning_rate": plan.peak_rate,
         "the warm-up's rows": plan.warmup,
     }
 
 
+def _objective_identity(objective: Any) -> str:
+    name = getattr(getattr(objective, "function", None), "__qualname__", None) or as_written(objective)
+    if (weights := getattr(objective, "word_weights", None)) is None:
+        return name
+    return f"{name} {_digest(sorted(weights.items())) if isinstance(weights, Mapping) else weights}"
+
+
+def _digest(value: object) -> str:
+    return f"#{checksum(ascii(value).encode())[:8]}"
+
+
 def divergence(folder: RunFolder, loader: Loader, rows: range, loss: float) -> str:
     """Why the run stops, and the commands that look at these rows and pass over them."""
     what = f"the loss is {loss}" if not math.isfinite(loss) else "the gradient or the weights are not finite"
-    if (recipe := _recipe_file(loader)) is not None:
-        folder.write("recipe.yaml", recipe)
-        path = shlex.quote(str(folder.path / "recipe.yaml"))
+    if (recipe := _recipe_file(folder, loader)) is not None:
+        path = shlex.quote(str(folder.write("recipe.yaml", recipe.encode())))
         look = f"See the rows: maskloom show --config {path} --position {rows.start} --count {len(rows)}"
     else:
-        sources = loader.row_maker.sources(np.array(rows[:8]))
-        look = "The first rows start in: " + printable("; ".join(str(row[0]) for row in sources))
+        sources = loader.sources(rows.start)[:8]
+        look = "The first rows start in: " + printable("; ".join(str(row[0]) for row in sources if row))
     return (
         f"{what} in the step at position {rows.start:,}, so the run stops. Nothing of that step was saved.\n{look}\n"
         f"Pass over them: rerun with --skip {rows.start}:{rows.stop}\n"
@@ -78,50 +94,56 @@ def divergence(folder: RunFolder, loader: Loader, rows: range, loss: float) -> s
     )
 
 
-def _recipe_file(loader: Loader) -> str | None:
+def _recipe_file(folder: RunFolder, loader: Loader) -> str | None:
     """The loader's rows as YAML, where a file can say them."""
-    data, recipe = loader.data, {}
+    data = loader.data
     parts = data.parts if isinstance(data, Mix) else {"": (data, 1)}
-    specs = {name: _data_spec(part) for name, (part, _) in parts.items()}
-    for name in (*STREAM_OPTIONS, "objective"):
-        recipe[name] = _plain(value := getattr(loader.recipe, name))
-        if name in KINDS and value is not None:
-            kinds = [kind for kind, options in KINDS[name].items() if type(value) is options]
-            if not kinds:
-                return None
-            recipe[name]["kind"] = kinds[0]
-    if None in specs.values():
+    try:
+        recipe = {name: _plain(getattr(loader.recipe, name)) for name in (*STREAM_OPTIONS, "objective", "stages")}
+        specs = {name: _data_spec(folder, number, part) for number, (name, (part, _)) in enumerate(parts.items())}
+    except _NoYaml:
         return None
-    mix = {name: {**(spec or {}), "weight": parts[name][1]} for name, spec in specs.items()}
-    text: str = yaml.safe_dump({"data": {"mix": mix} if isinstance(data, Mix) else specs[""], **recipe})
+    mix = {name: {**spec, "weight": parts[name][1]} for name, spec in specs.items()}
+    text: str = yaml.safe_dump({"data": {"mix": mix, "by": data.by} if isinstance(data, Mix) else specs[""], **recipe})
     return text.replace("${", "\\${")  # which a recipe would take for a reference
 
 
-def _data_spec(data: Any) -> dict[str, Any] | None:
-    if isinstance(data, Corpus):
+class _NoYaml(Exception):
+    """Only Python can make this."""
+
+
+def _data_spec(folder: RunFolder, number: int, data: Any) -> dict[str, Any]:
+    if isinstance(data, Corpus) and data.manifest and data.selected is not None:
+        np.save(numbers := io.BytesIO(), data.selected)
+        return {"path": str(data.path), "select": str(folder.write(f"part-{number}.npy", numbers.getvalue()))}
+    if isinstance(data, Corpus) and data.manifest:
         splits = [
             {"fraction": fraction, "seed": seed, "side": "held_out" if held_out else "train"}
             for seed, fraction, held_out in data.splits
         ]
-        return {"path": str(data.path), "split": splits} if data.manifest else None
-    return (
-        {"path": list(map(str, data.paths))}
-        if getattr(data, "format", None) in ("tfrecord", "hdf5") and not data.tokenizer
-        else None
-    )
+        return {"path": str(data.path), "split": splits}
+    if getattr(data, "format", None) in ("tfrecord", "hdf5") and not data.tokenizer:
+        return {"path": list(map(str, data.paths))}
+    raise _NoYaml
 
 
 def _plain(value: Any) -> Any:
     if dataclasses.is_dataclass(value):
-        return {field.name: _plain(getattr(value, field.name)) for field in dataclasses.fields(value)}
+        kinds = [kind for named in KINDS.values() for kind, options in named.items() if type(value) is options]
+        if not (kinds or isinstance(value, Ramp | Stage)):
+            raise _NoYaml
+        plain = {field.name: _plain(getattr(value, field.name)) for field in dataclasses.fields(value)}
+        return {"kind": kinds[0], **plain} if kinds else plain
     if isinstance(value, Mapping):
         return {name: _plain(inner) for name, inner in value.items()}
+    if isinstance(value, tuple):
+        return list(map(_plain, value))
     return (
         os.fspath(value) if isinstance(value, os.PathLike) else value.item() if isinstance(value, np.generic) else value
     )
 
 
-def loss_page(name: str, loader: Loader, state: RunState, metrics: list[dict[str, Any]]) -> str:
+def loss_page(name: str, loader: Loader, grad_accum_steps: int, state: RunState, metrics: list[dict[str, Any]]) -> str:
     """One self-contained page."""
     held_out = (
         "none held out" if state.loss_after is None else f"{state.loss_before:.3f} before, {state.loss_after:.3f} after"
@@ -129,14 +151,21 @@ def loss_page(name: str, loader: Loader, state: RunState, metrics: list[dict[str
     facts = [
         ("model", name or "given in Python"),
         ("held-out loss", held_out),
-        ("steps", f"{state.step:,}, of {state.plan.step_rows:,} rows of {loader.seq_len:,}"),
+        ("steps", f"{state.step:,}"),
         ("tokens", f"{state.tokens:,}"),
         ("data", repr(loader.data)),
-        ("rows", as_written(loader.rows)),
-        ("objective", as_written(loader.objective)),
         ("highest learning rate", f"{state.plan.peak_rate:.3g}"),
     ]
-    return f"{HEAD}<h1>Training run</h1>{_curve(metrics)}{table(facts)}</html>\n"
+    more = ""
+    if loader.staged:
+        heading, *rows = stage_table(stages_of(loader, grad_accum_steps))
+        more += f"<h2>Stages</h2>{table(rows, heading)}"
+    else:
+        rows_of_step = f"{state.plan.step_rows:,} a step, of {loader.seq_len:,} tokens: {as_written(loader.rows)}"
+        facts += [("rows", rows_of_step), ("objective", as_written(loader.objective))]
+    if losses := [(part, *(f"{loss:.3f}" for loss in both)) for part, both in state.part_losses.items()]:
+        more += f"<h2>Held-out loss of each part</h2>{table(losses, ('part', 'before', 'after'))}"
+    return f"{HEAD}<h1>Training run</h1>{_curve(metrics)}{table(facts)}{more}</html>\n"
 
 
 def _curve(metrics: list[dict[str, Any]]) -> str:

@@ -19,6 +19,8 @@ class TrainingResult:
     loss_before: float | None
     loss_after: float | None
     """On the held-out rows, as a mean over their targets. None where none were held out."""
+    part_losses: dict[str, tuple[float, float]]
+    """For each part of a Mix that has held-out documents: its loss before and after."""
     steps: int
     tokens: int
     """Of text, over all ranks and all restarts, without padding."""
@@ -70,6 +72,7 @@ def train(
         model=run.bare.eval(),
         loss_before=run.state.loss_before,
         loss_after=run.state.loss_after,
+        part_losses=run.state.part_losses,
         steps=run.state.step,
         tokens=run.state.tokens,
         is_main_process=run.accelerator.is_main_process,

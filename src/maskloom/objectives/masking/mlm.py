@@ -61,8 +61,7 @@ class MLM(Objective):
     """Span lengths, in words, are geometric with parameter `span_p`, up to `max_span`."""
 
     def __post_init__(self) -> None:
-        if not isinstance(self.rate, Ramp):
-            check_rate("rate", self.rate)
+        check_rate("rate", self.highest_rate)
         check_choice("unit", self.unit, ("token", "word", "span"))
         check_choice("count", self.count, ("exact", "bernoulli"))
         shares = check_number("mask_share", self.mask_share, 0, 1) + check_number(

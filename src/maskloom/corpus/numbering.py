@@ -1,0 +1,87 @@
+"""Numbering documents: through all of a corpus's shards, and within a view of them."""
+
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from maskloom.corpus.columns import Column, join_columns
+from maskloom.corpus.shard import Shard
+from maskloom.errors import OptionError, suggest
+
+DOCUMENTS_AT_ONCE = 1 << 16
+
+
+class StoredDocuments:
+    """All the documents of some shards. A corpus and its views share one, and so read each column once."""
+
+    def __init__(self, shards: Sequence[Shard], digest: str) -> None:
+        self.shards, self.digest = list(shards), digest
+        self.firsts = np.cumsum([0, *(shard.num_documents for shard in shards)])
+        """The stored number of each shard's first document, with a closing entry."""
+        self.num_tokens = sum(shard.num_tokens for shard in shards)
+        self._columns: dict[str, Column] = {}
+
+    def __len__(self) -> int:
+        return int(self.firsts[-1])
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return StoredDocuments, (self.shards, self.digest)
+
+    def ranges(self) -> Iterator[tuple[int, int, int]]:
+        """Some documents at a time: their shard's number, and their first and end in it."""
+        for number, shard in enumerate(self.shards):
+            for first in range(0, shard.num_documents, DOCUMENTS_AT_ONCE):
+                yield number, first, min(first + DOCUMENTS_AT_ONCE, shard.num_documents)
+
+    def by_shard(self, stored: np.ndarray) -> Iterator[tuple[Shard, np.ndarray, np.ndarray]]:
+        """Each shard that holds some of these documents, their places in `stored`, and their numbers in the shard."""
+        numbers = np.searchsorted(self.firsts, stored, "right") - 1
+        for number in np.unique(numbers).tolist():
+            places = np.flatnonzero(numbers == number)
+            yield self.shards[number], places, stored[places] - self.firsts[number]
+
+    @cached_property
+    def lengths(self) -> np.ndarray:
+        """int64: every document's tokens."""
+        parts = [self.shards[number].lengths(first, end) for number, first, end in self.ranges()]
+        return np.concatenate([np.empty(0, np.int64), *parts])
+
+    @cached_property
+    def hashes(self) -> np.ndarray:
+        parts = [shard.read("hashes", 0, shard.num_documents) for shard in self.shards]
+        return parts[0] if len(parts) == 1 else np.concatenate(parts)
+
+    @property
+    def column_names(self) -> list[str]:
+        everywhere = set.intersection(*(set(shard.column_kinds) for shard in self.shards))
+        return [*sorted(everywhere), "tokens", "file"]
+
+    def column(self, name: str) -> Column:
+        if name not in self.column_names:
+            raise OptionError(
+                f"this corpus has no column {name!r}. {suggest(name, self.column_names)} "
+                "To keep a field of the records as a column, build with --keep."
+            )
+        if name == "tokens":
+            return Column("number", self.lengths, [])
+        if name not in self._columns:
+            self._columns[name] = join_columns(name, [shard.column(name) for shard in self.shards])
+        return self._columns[name]
+
+
+class Members(NamedTuple):
+    """The stored numbers of a view's documents. Where it has most of them, only the others are listed."""
+
+    listed: np.ndarray
+    size: int
+    gaps: np.ndarray | None = None
+    """Where `listed` are the others: how many members come before each of them."""
+
+    @classmethod
+    def all_but(cls, others: np.ndarray, total: int) -> "Members":
+        return cls(others, total - len(others), others - np.arange(len(others)))
+
+    def at(self, indices: np.ndarray) -> np.ndarray:
+        return self.listed[indices] if self.gaps is None else indices + np.searchsorted(self.gaps, indices, "right")

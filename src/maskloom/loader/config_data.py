@@ -1,0 +1,128 @@
+"""A recipe's `data`: opening it, and selecting, splitting and mixing it."""
+
+import inspect
+from collections.abc import Mapping
+from typing import Any, Literal, NamedTuple
+
+import msgspec
+import numpy as np
+
+from maskloom import formats
+from maskloom.corpus.corpus import Corpus
+from maskloom.errors import OptionError
+from maskloom.loader.config_keys import check_keys
+from maskloom.stream.mix import Mix
+
+VIEW_KEYS = ("select", "where", "split", "mix_by")
+"""These apply to a corpus, in this order."""
+
+
+class DataPart(NamedTuple):
+    key: str
+    """Where it stands in the recipe."""
+    arguments: dict[str, Any]
+    """For `ml.open`."""
+    views: dict[str, Any]
+    weight: Any
+
+
+class _SplitKeys(msgspec.Struct, forbid_unknown_fields=True):
+    fraction: float | None = None
+    tokens: int | str | None = None
+    seed: int = 0
+    side: Literal["train", "held_out"] = "train"
+
+
+class _MixByKeys(msgspec.Struct, forbid_unknown_fields=True):
+    column: str
+    exponent: float = 1.0
+
+
+def open_data(spec: Any) -> Any:
+    """`spec` is a path, a list of them, a mapping of `ml.open`'s arguments, or `{mix: {name: {path, weight}}}`."""
+    opened: dict[str, Any] = {}
+    parts = {}
+    for name, part in data_parts(spec).items():
+        if (key := repr(part.arguments)) not in opened:  # parts of one corpus share its columns
+            opened[key] = formats.open(**part.arguments)
+        parts[name] = apply_views(opened[key], part.views, part.key), part.weight
+    if None in parts:
+        return parts[None][0]
+    return Mix({str(name): part for name, part in parts.items()}, by=spec.get("by", "rows"))
+
+
+def data_parts(spec: Any) -> dict[str | None, DataPart]:
+    """A Mix's parts by name, with their keys checked. Other data is one part, whose name is None."""
+    spec = spec if isinstance(spec, Mapping) else {"path": spec}
+    if "mix" not in spec:
+        return {None: _data_part("data", spec, None, VIEW_KEYS)}
+    check_keys(spec, ["mix", "by"], "data.")
+    try:
+        parts = msgspec.convert(spec["mix"], dict[str, dict[str, Any]])
+        weights = {name: part.pop("weight") for name, part in parts.items()}
+    except (msgspec.ValidationError, KeyError):
+        raise OptionError(
+            "data.mix maps each name to its `path` and `weight`. Put quotes around a name such as no or 2024."
+        ) from None
+    return {name: _data_part(f"data.mix.{name}", part, weights[name], VIEW_KEYS[:-1]) for name, part in parts.items()}
+
+
+def _data_part(key: str, spec: Mapping[str, Any], weight: Any, view_keys: tuple[str, ...]) -> DataPart:
+    check_keys(spec, [*inspect.signature(formats.open).parameters, *view_keys], f"{key}.")
+    if "path" not in spec:
+        raise OptionError(f"{key} needs a `path`.")
+    arguments = {name: value for name, value in spec.items() if name not in view_keys}
+    return DataPart(key, arguments, {name: spec[name] for name in view_keys if spec.get(name) is not None}, weight)
+
+
+def apply_views(data: Any, views: Mapping[str, Any], key: str) -> Any:
+    if views and not isinstance(data, Corpus):
+        raise OptionError(f"{key}.{next(iter(views))} applies to a corpus, and this is {data!r:.100}. Leave it out.")
+    if "select" in views:
+        try:
+            data = data.select(np.load(views["select"], allow_pickle=False))
+        except (OSError, EOFError, TypeError, ValueError) as error:
+            raise OptionError(f"{key}.select must name a .npy file of document numbers or booleans: {error}") from None
+    if "where" in views:
+        data = data.where(_flattened(views["where"]))
+    if "split" in views:
+        usage = f"{key}.split takes `fraction` or `tokens`, `seed` and `side` (train or held_out)."
+        for split in _converted(
+            views["split"] if isinstance(views["split"], list) else [views["split"]], list[_SplitKeys], usage
+        ):
+            data = data.split(split.fraction, split.seed, tokens=split.tokens)[split.side == "held_out"]
+    if "mix_by" in views:
+        given = {"column": views["mix_by"]} if isinstance(views["mix_by"], str) else views["mix_by"]
+        mix_by = _converted(given, _MixByKeys, f"{key}.mix_by takes a `column` and an `exponent`.")
+        data = Mix.from_column(data, mix_by.column, exponent=mix_by.exponent)
+    return data
+
+
+def columns_named(views: Mapping[str, Any]) -> list[str]:
+    """The fields that a build must keep for these views."""
+    where, mix_by = _flattened(views.get("where")), views.get("mix_by")
+    names = [
+        *(where if isinstance(where, Mapping) else ()),
+        mix_by.get("column") if isinstance(mix_by, Mapping) else mix_by,
+    ]
+    return [name for name in names if isinstance(name, str) and name not in ("tokens", "file")]
+
+
+def _converted(value: Any, kind: Any, usage: str) -> Any:
+    try:
+        return msgspec.convert(value, kind)
+    except msgspec.ValidationError as error:
+        raise OptionError(f"{usage} {error}.") from None
+
+
+def _flattened(conditions: Any) -> Any:
+    """The override `data.where.meta.quality.min=0.8` nests the column's name."""
+    if not isinstance(conditions, Mapping):
+        return conditions
+    flat: dict[str, Any] = {}
+    for name, condition in conditions.items():
+        if isinstance(condition, Mapping) and condition and not condition.keys() & {"min", "max", "not"}:
+            flat |= {f"{name}.{inner}": value for inner, value in _flattened(condition).items()}
+        else:
+            flat[name] = condition
+    return flat

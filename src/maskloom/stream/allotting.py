@@ -1,0 +1,101 @@
+"""How much of each part's text a stage gets, and as which rows."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from maskloom.errors import OptionError
+from maskloom.rows.account import TokenAccount, add_up, times
+from maskloom.rows.cutter import Cutter
+from maskloom.rows.tape import Tape, TapePlan
+from maskloom.rows.windows import EpochPlan, RowPlan
+from maskloom.stream.deals import Apportionment
+from maskloom.stream.readers import DocumentReader
+
+_TRIES = 12
+
+
+class Cursor(NamedTuple):
+    """How far a part's text is used up."""
+
+    epoch: int = 0
+    place: int = 0
+    """On that epoch's tape."""
+
+
+class Allotment(NamedTuple):
+    """A part's text in one stage: the rest of an epoch, whole epochs, and the start of another."""
+
+    plans: list[tuple[RowPlan, int]]
+    """Each with how many times it is gone through."""
+    after: Cursor
+
+    @property
+    def account(self) -> TokenAccount:
+        return add_up(times(plan.account, epochs) for plan, epochs in self.plans)
+
+
+class Allotter:
+    """One part in one stage. It remembers what it has counted, so asking for another amount costs little."""
+
+    def __init__(self, tape: Tape, cutter: Cutter, cursor: Cursor) -> None:
+        self._tape, self._cutter, self._cursor = tape, cutter, cursor
+        self._whole: EpochPlan | None = None
+        self._partial: dict[Cursor, TapePlan] = {}
+
+    def take(self, amount: int, measure: str) -> Allotment:
+        """So many "rows", or so many "tokens_used" to within a row."""
+        plans: list[tuple[RowPlan, int]] = []
+        cursor, per_token = self._cursor, 1 / self._cutter.limit if measure == "rows" else 1
+        while amount > 0:
+            # Whole epochs are counted once, however many there are, and only if the stage may hold one.
+            if not cursor.place and amount >= self._tape.corpus.num_tokens * per_token:
+                self._whole = self._whole or EpochPlan(self._tape.corpus, self._cutter)
+                epochs, amount = divmod(amount, _measured(self._whole.account, measure))
+                plans += [(self._whole, epochs)] * bool(epochs)
+                cursor = Cursor(cursor.epoch + epochs)
+                if not amount:
+                    break
+            if cursor not in self._partial:
+                self._partial[cursor] = TapePlan(self._tape, self._cutter, *cursor)
+            plan = self._partial[cursor].taking(amount, measure)
+            plans.append((plan, 1))
+            if plan.end < self._tape.length:
+                return Allotment(plans, Cursor(cursor.epoch, plan.end))
+            if not (cursor.place or plan.account.rows):
+                raise OptionError(
+                    f"{self._cutter.rows} at seq_len={self._cutter.shape.seq_len} drops all of its text. "
+                    'Lower seq_len or min_tokens, or use tail="pad".'
+                )
+            cursor, amount = Cursor(cursor.epoch + 1), amount - _measured(plan.account, measure)
+        return Allotment(plans, cursor)
+
+
+def _measured(account: TokenAccount, measure: str) -> int:
+    return account.rows if measure == "rows" else account.used
+
+
+def allot(
+    reader: DocumentReader, allotters: Sequence[Allotter], shares: Apportionment, by: str, tokens: int
+) -> list[Allotment]:
+    """For each part, so that all together hold `tokens` of text in these shares of the tokens or of the rows."""
+
+    def take(total: int, measure: str) -> list[Allotment]:
+        taken = []
+        for part, amount in enumerate(shares.of(total).tolist()):
+            with reader.naming(part):
+                taken.append(allotters[part].take(amount, measure))
+        return taken
+
+    if by == "tokens" or sum(map(bool, shares.weights)) == 1:
+        return take(tokens, "tokens_used")
+    # How much text a row holds is known only once it is cut, so the number of rows is found by trying.
+    rows = -(-tokens // reader.cutter.limit)
+    tried: dict[int, tuple[int, list[Allotment]]] = {}
+    while rows not in tried and len(tried) < _TRIES:
+        taken = take(rows, "rows")
+        used = sum(each.account.used for each in taken)
+        tried[rows] = abs(used - tokens), taken
+        if abs(used - tokens) <= max(tokens / 1000, reader.cutter.limit / 2):
+            break
+        rows = max(1, round(rows * tokens / max(1, used)))
+    return min(tried.values(), key=lambda attempt: attempt[0])[1]

@@ -1,0 +1,250 @@
+"""Reading the rows that a stream has selected, from corpora or from records. Other data than a Mix is one part."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from maskloom.corpus.corpus import Corpus
+from maskloom.corpus.shard import bad_token, block_scale, damaged_sums
+from maskloom.errors import OptionError, StateError
+from maskloom.examples import IGNORE, Examples, RowShape
+from maskloom.formats.records import Records
+from maskloom.kernels.words import OrdinaryIds
+from maskloom.recipe import Recipe
+from maskloom.rows.cutter import Cutter
+from maskloom.rows.cutting import SEPARATOR
+from maskloom.rows.framing import Framing, frame_rows, start_framing
+from maskloom.rows.separators import check_separators
+from maskloom.rows.spans import SPAN, RowSpans
+from maskloom.stream.order import Order, WindowTable
+from maskloom.stream.schedule import FILLER
+from maskloom.tokenizer import Tokenizer
+
+_PARTS_CHECKED_FOR_SEPARATORS = 16
+
+
+@dataclass(frozen=True, kw_only=True)
+class Source:
+    """A run of one document's tokens in a row: `data[document][start:end]`. For Records, a whole record."""
+
+    document: int
+    start: int
+    end: int
+    file: str | None
+    line: int | None
+    id: str | int | None
+    part: str | None = None
+    """Its name in a Mix."""
+
+    def __str__(self) -> str:
+        place = self.file if self.line is None or self.file is None else f"{self.file}:{self.line}"
+        words = (self.part, place, f"document {self.document}", None if self.id is None else f"id {self.id!r}")
+        return ", ".join([*filter(None, words), f"tokens {self.start}:{self.end}"])
+
+
+class Selection(NamedTuple):
+    """Rows that have been found but not read. Finding many at once is cheap; reading goes a few at a time."""
+
+    positions: np.ndarray
+    keys: np.ndarray
+    parts: np.ndarray
+    """Which part of a Mix each row is from."""
+    rows: np.ndarray
+    """Each row's record number, or the extent of its spans."""
+    spans: np.ndarray
+    memory: Any
+    """What the spans point into, held for as long as these rows may be read."""
+
+    def take(self, rows: slice | np.ndarray) -> "Selection":
+        return Selection(
+            self.positions[rows], self.keys[rows], self.parts[rows], self.rows[rows], self.spans, self.memory
+        )
+
+
+class Reader(ABC):
+    shape: RowShape
+    tokenizer: Tokenizer | None
+    names: list[str]
+    """Of the parts. Empty for data that is not a Mix."""
+
+    @abstractmethod
+    def read(self, selection: Selection) -> Examples:
+        """The rows, without targets unless they were stored with them. Safe on any thread."""
+
+    def start_reading(self, selection: Selection, wide: bool) -> tuple[Examples, Framing | None]:
+        """As `read`, but the writing of the rows may be left to the caller."""
+        return self.read(selection), None
+
+    @abstractmethod
+    def sources(self, selection: Selection) -> list[list[Source]]: ...
+
+    def use_user_ids(self, examples: Examples, selection: Selection) -> None:  # noqa: B027
+        """Replace document numbers in `examples.origins` by the user's ids."""
+
+    @abstractmethod
+    def identity(self, part: int) -> dict[str, Any]:
+        """A part's share of a saved state."""
+
+    def check_identity(self, part: int, saved: Mapping[str, Any]) -> None:
+        own = self.identity(part)
+        with self.naming(part):
+            if saved.get("data") != own["data"]:
+                raise StateError(
+                    f"this state is for other data: its digest is {saved.get('data') or 'of a Mix'}, and this data's "
+                    f"is {own['data']}. Open the same data, with the same tokenizer, selection and split, or start "
+                    "without loading the state."
+                )
+            if saved.get("tokenizer") != own.get("tokenizer"):  # special tokens decide where rows are cut
+                raise StateError(
+                    "this state was saved with another tokenizer or other special tokens. Give the same ones."
+                )
+
+    @contextmanager
+    def naming(self, part: int) -> Iterator[None]:
+        """Errors within this say which part they are about."""
+        try:
+            yield
+        except (OptionError, StateError) as error:
+            if not self.names[part]:
+                raise
+            raise type(error)(f"the Mix part {self.names[part]!r}: {error}") from None
+
+
+class DocumentReader(Reader):
+    """Rows that are cut from documents. Spans are addresses, so all parts and shards look alike, and cost nothing."""
+
+    tokenizer: Tokenizer
+
+    def __init__(self, parts: Mapping[str, Corpus], recipe: Recipe) -> None:
+        assert recipe.seq_len is not None and recipe.rows is not None
+        self.names, self.corpora = list(parts), list(parts.values())
+        self.tokenizer = self.corpora[0].tokenizer
+        self.cutter = Cutter(recipe.rows, self.tokenizer, recipe.seq_len, recipe.seed)
+        self.shape, self._ids = self.cutter.shape, OrdinaryIds.of(self.tokenizer.token_flags)
+        self.window_blocks = max(1, recipe.shuffle_window // block_scale(recipe.seq_len))
+        if self.cutter.across:
+            for corpus in list({corpus.stored.digest: corpus for corpus in self.corpora}.values())[
+                :_PARTS_CHECKED_FOR_SEPARATORS
+            ]:
+                check_separators(corpus, self.cutter.separator)
+
+    def selection(
+        self, table: WindowTable, positions: np.ndarray, parts: np.ndarray, supplies: np.ndarray, own: np.ndarray
+    ) -> Selection:
+        """The last three arrays leave out the filler."""
+        keys, found = table.find(supplies, own, len(positions))
+        return Selection(positions, keys, _filled(parts, len(positions), 0), *found, memory=self)
+
+    def read(self, selection: Selection) -> Examples:
+        examples, framing = self.start_reading(selection, wide=False)
+        if (row := frame_rows(framing)) < len(examples):
+            # This reads the row's documents in Python, which names a damaged file.
+            source = self.sources(selection.take(slice(row, row + 1)))[0][0]
+            where = f"the row at position {selection.positions[row]}, which starts in {source}"
+            if (highest := int(examples.inputs[row].view(np.uint32).max())) >= len(framing.ids.flags):
+                raise bad_token(where, highest, len(framing.ids.flags))
+            raise damaged_sums(where)
+        return examples
+
+    def start_reading(self, selection: Selection, wide: bool) -> tuple[Examples, Framing]:
+        return start_framing(RowSpans(selection.rows, selection.spans), self.cutter.frame, self.shape, self._ids, wide)
+
+    def sources(self, selection: Selection) -> list[list[Source]]:
+        return [
+            [self._source(part, span) for span in selection.spans[first:end] if span["document"] != SEPARATOR]
+            for part, (first, end) in zip(selection.parts.tolist(), selection.rows, strict=True)
+        ]
+
+    def _source(self, part: int, span: np.ndarray) -> Source:
+        corpus, document = self.corpora[part], int(span["document"])
+        start, origin = len(corpus[document]) - int(span["room"]), corpus.origin(document)
+        end, name = start + int(span["length"]), self.names[part] or None
+        return Source(
+            document=document, start=start, end=end, file=origin.file, line=origin.line, id=origin.id, part=name
+        )
+
+    def use_user_ids(self, examples: Examples, selection: Selection) -> None:
+        for part, rows in _grouped(selection.parts):
+            real = rows[examples.origins[rows, 0] >= 0]
+            examples.origins[real, 0] = self.corpora[part].integer_ids(examples.origins[real, 0])
+
+    def identity(self, part: int) -> dict[str, Any]:
+        return {"data": self.corpora[part].digest, "tokenizer": self.tokenizer.digest}
+
+
+class RecordReader(Reader):
+    """Rows that are stored. Where the recipe has an objective, they come with their original tokens and no targets."""
+
+    def __init__(self, parts: Mapping[str, Records], recipe: Recipe) -> None:
+        self.names, self.records = list(parts), list(parts.values())
+        self.shape, self._unmask = self.records[0].shape, recipe.objective is not None
+        self.tokenizer = next((records.tokenizer for records in self.records if records.tokenizer), None)
+        if recipe.rows is not None:
+            raise OptionError(f"records are rows already, so rows={recipe.rows} can't apply. Leave rows out.")
+        for name, records in parts.items():
+            if recipe.seq_len not in (None, records.shape.seq_len):
+                raise OptionError(
+                    f"seq_len={recipe.seq_len}, but these records have {records.shape.seq_len} tokens. "
+                    "Leave seq_len out."
+                )
+            if not len(records):
+                raise OptionError("there are no records in these files.")
+            if records.shape != self.shape or (records.tokenizer is None) != (self.tokenizer is None):
+                raise OptionError(
+                    f"the Mix parts {self.names[0]!r} and {name!r} must have rows of one shape and one tokenizer: "
+                    f"they are {self.shape} and {records.shape}."
+                )
+        self._orders = [Order(np.array([len(parts[name])]), recipe.seed, name, recipe.shuffle, 1) for name in parts]
+
+    def selection(self, positions: np.ndarray, parts: np.ndarray, own: np.ndarray) -> Selection:
+        """The last two arrays leave out the filler."""
+        numbers, keys = np.full(len(positions), FILLER, np.int64), np.zeros(len(positions), np.int64)
+        for part, rows in _grouped(parts):
+            numbers[rows], keys[rows] = self._orders[part].of_one_block(own[rows])
+        return Selection(positions, keys, _filled(parts, len(positions), 0), numbers, np.empty(0, SPAN), None)
+
+    def read(self, selection: Selection) -> Examples:
+        numbers, count = selection.rows, np.count_nonzero(selection.rows != FILLER)
+        if count == len(numbers) and len(self.records) == 1:
+            examples = self.records[0].read(numbers)
+        else:
+            examples = Examples.filler(self.shape, len(numbers))
+            for part, rows in _grouped(selection.parts[:count]):
+                examples[rows] = self.records[part].read(numbers[rows])
+        if self._unmask:
+            examples.inputs = examples.tokens
+            examples.labels.fill(IGNORE)
+            self._check_ids(examples, selection)
+        return examples
+
+    def sources(self, selection: Selection) -> list[list[Source]]:
+        rows = zip(
+            selection.parts.tolist(), selection.rows.tolist(), self.read(selection).lengths.tolist(), strict=True
+        )
+        return [[] if index == FILLER else [self._source(part, index, length)] for part, index, length in rows]
+
+    def _source(self, part: int, index: int, length: int) -> Source:
+        origin, name = self.records[part].origin(index), self.names[part] or None
+        return Source(document=index, start=0, end=length, file=origin.file, line=origin.line, id=origin.id, part=name)
+
+    def identity(self, part: int) -> dict[str, Any]:
+        return {"data": self.records[part].digest}
+
+    def _check_ids(self, examples: Examples, selection: Selection) -> None:
+        """Masking kernels look every id up in a table."""
+        highest = examples.inputs.view(np.uint32).max(axis=1)
+        if self.tokenizer is not None and highest[row := highest.argmax()] >= self.tokenizer.vocab_size:
+            origin = self.records[selection.parts[row]].origin(int(selection.rows[row]))
+            raise bad_token(f"{origin.file}, record {origin.line}", int(highest[row]), self.tokenizer.vocab_size)
+
+
+def _grouped(parts: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
+    return ((part, np.flatnonzero(parts == part)) for part in np.flatnonzero(np.bincount(parts)).tolist())
+
+
+def _filled(values: np.ndarray, count: int, filler: int) -> np.ndarray:
+    return values if len(values) == count else np.append(values, np.full(count - len(values), filler))
