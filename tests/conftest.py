@@ -18,3 +18,8 @@ SLOW_FILES = {"test_release_1.py", "test_packaging.py", "test_two_ranks.py", "te
 def pytest_collection_modifyitems(items):
     """Slow files go first, so that no worker is left alone with one at the end."""
     items.sort(key=lambda item: item.path.name not in SLOW_FILES)
+
+
+def pytest_make_parametrize_id(val, argname):
+    """Workers must agree on the tests' names, and compressed bytes hold the time of day."""
+    return argname if isinstance(val, bytes) else None

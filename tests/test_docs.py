@@ -45,7 +45,7 @@ def test_a_pages_code_runs(page, readers_folder, tmp_path, monkeypatch):
             (tmp_path / "reader" / code.split()[1]).write_text(code)
         # Other commands need files or machines that a reader has and a test has not.
         for command in re.findall(
-            r'^maskloom (\w+ (?:wiki\.corpus|"wiki/\*\.jsonl").*)', code.replace("\\\n", ""), re.M
+            r'^maskloom (\w+ (?:wiki\.corpus|"wiki/\*\.jsonl"|--config).*)', code.replace("\\\n", ""), re.M
         ):
             result = CliRunner().invoke(app, shlex.split(command, comments=True), catch_exceptions=False)
             assert result.exit_code == 0, result.output

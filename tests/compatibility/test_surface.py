@@ -31,7 +31,7 @@ def members(name, kind, documented):
     for member in sorted({*fields, *dir(kind)} & documented):
         yield f"{name}.{member}"
         value = getattr(kind, member, None)
-        if inspect.isroutine(value) and getattr(value, "__module__", "").startswith("maskloom"):
+        if callable(value) and inspect.isroutine(value) and getattr(value, "__module__", "").startswith("maskloom"):
             yield from parameters(f"{name}.{member}", value)
 
 
