@@ -15,6 +15,7 @@ from maskloom.building.shard_writer import write_corpus
 FULL = ml.Chunks(across_documents=True, tail="drop")
 UNIT = "M tokens/CPU-s"
 TOKENS = 60_000_000
+T5 = "google-t5/t5-small"
 
 COPY, NUMPY, GRAIN = "copy limit", "NumPy", "Grain"
 COLLATOR, WORD_COLLATOR = "HF collator", "HF whole-word collator"
@@ -29,6 +30,8 @@ COMPARISONS = [
     (WORD, NUMPY, 2),
     (WORD, WORD_COLLATOR, None),
     *((name, *goal) for name in OTHER_RECIPES for goal in ((COPY, 0.3), (NUMPY, 1.5))),
+    ("T5 spans", NUMPY, 1.5),
+    ("diffusion", NUMPY, 1.5),
     ("frequency-weighted", COPY, 0.15),
     ("frequency-weighted", NUMPY, 0.75),
     ("128 × 8", TOKEN, 0.5),
@@ -87,6 +90,8 @@ def our_contenders(bench):
         "packed pairs": ours(corpus, rows=ml.Pairs(pack=True), layout="segments"),
         "packed sentences": ours(corpus, rows=ml.Sentences(pack=True), layout="segments"),
         "frequency-weighted": ours(corpus, objective=ml.MLM(word_weights=corpus.document_frequencies(), power=-0.5)),
+        "T5 spans": ours(ml.build(bench.wikipedia, bench.scratch / "t5", tokenizer=T5), objective=ml.SpanCorruption()),
+        "diffusion": ours(corpus, objective=ml.Diffusion()),
         "128 × 8": ours(corpus, 128, 8),
         "8192 × 4, packed": ours(corpus, 8192, 4, ml.Chunks(pack=True, max_per_row=1024), layout="segments"),
         "1,000 shards": ours(write_corpus(bench.scratch / "shards", tokenizer, resharded(corpus, 1000))),

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from maskloom.corpus import Corpus
     from maskloom.formats import Records, open
     from maskloom.loader import Loader, export, plan_steps
-    from maskloom.objectives import MLM, Causal, Custom, Ramp
+    from maskloom.objectives import MLM, Causal, Custom, Diffusion, Ramp, SpanCorruption
     from maskloom.recipe import Stage
     from maskloom.rows import Chunks, Pairs, Sentences
     from maskloom.stream.mix import Mix
@@ -35,6 +35,8 @@ _HOMES = {
     "MLM": "objectives",
     "Causal": "objectives",
     "Custom": "objectives",
+    "Diffusion": "objectives",
+    "SpanCorruption": "objectives",
     "Ramp": "objectives",
     "Records": "formats",
     "open": "formats",
@@ -55,6 +57,7 @@ __all__ = [
     "Custom",
     "DataError",
     "DataWarning",
+    "Diffusion",
     "Error",
     "InputError",
     "Loader",
@@ -65,6 +68,7 @@ __all__ = [
     "Ramp",
     "Records",
     "Sentences",
+    "SpanCorruption",
     "Stage",
     "StateError",
     "Tokenizer",

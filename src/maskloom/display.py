@@ -33,11 +33,16 @@ class Run(NamedTuple):
 def row_runs(examples: Examples, row: int, tokenizer: Tokenizer | None) -> Iterator[Run]:
     """A target reads as its original token; a replaced one as `original→replacement`. Without a tokenizer, as ids."""
     shape, bounds = examples.shape, examples.bounds[row].tolist()
+    if shape.target_len:
+        yield from _written_runs(examples, row, tokenizer)
+        return
     for sequence, (start, end) in enumerate(pairwise(bounds)):
         if start == end:
             break
         if shape.packed:
             yield Run(f"sequence {sequence + 1}", "note")
+        if examples.loss_weights is not None and (weight := examples.loss_weights[row, start:end].max()):
+            yield Run(f"weight {weight:.3g}", "note")
         inputs, labels = examples.inputs[row, start:end], examples.labels[row, start:end]
         texts = _texts(np.where(labels == IGNORE, inputs, labels), tokenizer)
         for place, (text, token, label) in enumerate(zip(texts, inputs.tolist(), labels.tolist(), strict=True), start):
@@ -49,6 +54,18 @@ def row_runs(examples: Examples, row: int, tokenizer: Tokenizer | None) -> Itera
             yield Run(("swapped" if shape.pair_task == "sop" else "random B") if label else "true B", "note")
     if padding := shape.seq_len - bounds[-1]:
         yield Run(f"{padding} padding", "note")
+
+
+def _written_runs(examples: Examples, row: int, tokenizer: Tokenizer | None) -> Iterator[Run]:
+    """The inputs, and then the targets that a decoder writes."""
+    length, labels = examples.lengths[row], examples.labels[row]
+    for ids, kind in ((examples.inputs[row, :length], "plain"), (labels[labels != IGNORE], "masked")):
+        if kind == "masked":
+            yield Run("targets", "note")
+        for text, token in zip(_texts(ids, tokenizer), ids.tolist(), strict=True):
+            yield Run(text, "special" if _kind(token, IGNORE, tokenizer) == "special" else kind)
+        if kind == "plain" and (padding := examples.shape.seq_len - length):
+            yield Run(f"{padding} padding", "note")
 
 
 def row_html(examples: Examples, row: int, tokenizer: Tokenizer | None) -> str:

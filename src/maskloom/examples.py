@@ -30,6 +30,25 @@ class RowShape:
     causal: bool = False
     """Labels are the inputs, unshifted."""
     pad_id: int = 0
+    next_token: bool = False
+    """A target is scored from the output before it, and attention goes both ways."""
+    weighted: bool = False
+    """Each target has a weight in the loss."""
+    target_len: int = 0
+    """Where this is not 0, labels are a text of their own, this wide, for a decoder to write."""
+
+    @property
+    def extras(self) -> list[str]:
+        """Which of `EXTRAS` these rows have."""
+        return [name for name in EXTRAS if getattr(self, name)]
+
+
+EXTRAS = {
+    "next_token": "targets that are scored one place early",
+    "weighted": "weights for the loss",
+    "target_len": "targets that are a text of their own",
+}
+"""The fields of a RowShape that a layout or a file format has no place for, unless it says so."""
 
 
 @dataclass(kw_only=True, slots=True)
@@ -40,7 +59,7 @@ class Examples:
     inputs: np.ndarray
     """int32 [B, L]: what the model sees, framed; sequences back to back from 0, then `pad_id`."""
     labels: np.ndarray
-    """int32 [B, L]: the original token at each target, IGNORE elsewhere."""
+    """int32 [B, L]: the original token at each target, IGNORE elsewhere. [B, target_len] where that is set."""
     bounds: np.ndarray
     """int32 [B, K + 1]: sequence k is `bounds[k]:bounds[k + 1]`. Unused ones are empty; a filler row is all 0."""
     second_starts: np.ndarray
@@ -51,6 +70,12 @@ class Examples:
     """int64 [B, 2]: the first sequence's document and its number within that document; -1 on filler."""
     token_mask: np.ndarray | None = None
     """Wide rows, which a layout can ask for to be spared a copy, have int64 ids and this: 1 on tokens, 0 on padding."""
+    word_starts: np.ndarray | None = None
+    """uint8 [B, L], where a corpus stores its words: see `kernels/words.py`."""
+    loss_weights: np.ndarray | None = None
+    """float32 [B, L], where the shape is `weighted`."""
+    loss_counts: np.ndarray | None = None
+    """int32 [B], where the shape is `weighted`: what each row adds to the number that the loss is divided by."""
 
     @classmethod
     def filler(cls, shape: RowShape, rows: int) -> "Examples":
@@ -69,11 +94,14 @@ class Examples:
         return len(self.inputs)
 
     def __getitem__(self, rows: slice | np.ndarray) -> "Examples":
-        return replace(self, token_mask=None, **{name: getattr(self, name)[rows] for name in _ARRAYS})
+        return replace(self, token_mask=None, **{name: array[rows] for name, array in self._arrays().items()})
 
     def __setitem__(self, rows: slice | np.ndarray, other: "Examples") -> None:
-        for name in _ARRAYS:
-            getattr(self, name)[rows] = getattr(other, name)
+        for name, array in self._arrays().items():
+            array[rows] = getattr(other, name)
+
+    def _arrays(self) -> dict[str, Any]:
+        return {name: array for name in _ARRAYS if (array := getattr(self, name)) is not None}
 
     @property
     def lengths(self) -> np.ndarray:
@@ -82,8 +110,8 @@ class Examples:
 
     @property
     def tokens(self) -> np.ndarray:
-        """int32 [B, L]: the rows as they were before masking."""
-        return np.where(self.labels == IGNORE, self.inputs, self.labels)
+        """int32 [B, L]: the rows as they were before masking. Where targets are a text of their own, the inputs."""
+        return self.inputs if self.shape.target_len else np.where(self.labels == IGNORE, self.inputs, self.labels)
 
 
 _ARRAYS = [field.name for field in fields(Examples) if field.name not in ("shape", "token_mask")]

@@ -6,13 +6,13 @@ from typing import Any
 
 from maskloom import layouts
 from maskloom.errors import OptionError, check_choice, check_count, check_flag, check_int, check_number
-from maskloom.examples import RowShape
-from maskloom.objectives import MLM, Causal, Objective, Ramp
+from maskloom.examples import EXTRAS, RowShape
+from maskloom.objectives import BY_KIND, MLM, Objective, Ramp
 from maskloom.rows import Chunks, Pairs, Rows, Sentences
 
 KINDS: dict[str, dict[str, Any]] = {
     "rows": {"sentences": Sentences, "chunks": Chunks, "pairs": Pairs},
-    "objective": {"mlm": MLM, "causal": Causal},
+    "objective": BY_KIND,
     "layout": layouts.BY_NAME,
 }
 """The options that are classes, by the `kind` that names each in YAML. The first kind is the default."""
@@ -110,7 +110,7 @@ class Recipe:
         if self.rows is not None and not isinstance(self.rows, tuple(KINDS["rows"].values())):
             raise OptionError(f"rows={self.rows!r} must be ml.Chunks(...), ml.Sentences(...) or ml.Pairs(...).")
         if self.objective is not None and not isinstance(self.objective, Objective):
-            raise OptionError(f"objective={self.objective!r} must be ml.MLM(...), ml.Causal() or ml.Custom(function).")
+            raise OptionError(f"objective={self.objective!r} must be one such as ml.MLM(...) or ml.Custom(function).")
         check_flag("shuffle", self.shuffle)
         check_flag("check", self.check)
         check_choice("last", self.last, ("drop", "pad", "short", "wrap"))
@@ -149,13 +149,13 @@ class Recipe:
 
     def in_stage(self, stage: Stage) -> "Recipe":
         own = {name: getattr(stage, name) for name in ("seq_len", "batch_size", "rows", "objective")}
-        return replace(self, stages=(stage,), **{name: value for name, value in own.items() if value is not None})
+        own = {name: value for name, value in own.items() if value is not None}
+        return replace(self, stages=(stage,), **own).for_documents()
 
     def for_documents(self) -> "Recipe":
         """With the defaults that apply to a corpus. Records keep the length, rows and targets that they store."""
-        return replace(
-            self, seq_len=self.seq_len or 512, rows=self.rows or Sentences(), objective=self.objective or MLM()
-        )
+        objective = self.objective or MLM()
+        return replace(self, seq_len=self.seq_len or 512, rows=self.rows or objective.default_rows, objective=objective)
 
     def check_ranks(self, world_size: int) -> None:
         check_int("world_size", world_size, 1, MAX_RANKS)
@@ -170,6 +170,12 @@ class Recipe:
             raise OptionError(
                 f"a batch of {rows:,} rows, each {width:,} wide, is more than the limit of {MAX_BATCH_PLACES:,} "
                 "places. Lower batch_size."
+            )
+        if lacking := [name for name in shape.extras if name not in self.layout.holds]:
+            others = [name for name, kind in layouts.BY_NAME.items() if set(shape.extras) <= kind.holds]
+            raise OptionError(
+                f"{type(self.objective).__name__} has {EXTRAS[lacking[0]]}, and the {type(self.layout).__name__} "
+                f"layout has no place for those. Use one of these layouts: {', '.join(others)}."
             )
         for size in sizes:
             self.layout.check(shape, size, self.framework)

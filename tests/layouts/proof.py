@@ -147,12 +147,14 @@ def layout_for(model):
     return ml.layouts.HuggingFace(config)
 
 
-def trial(kind, causal, attention, **changes):
+def trial(kind, causal, attention, next_token=False, **changes):
     """What packing does to one small model, and that model's config."""
     for shallow in (True, False):
         try:
             model = small_model(kind, causal, attention, shallow, **changes)
-            finding = packing_check.try_packing(model, layout_for(model), SEQ_LEN)
+            finding = packing_check.try_packing(
+                model, layout_for(model), SEQ_LEN, False if next_token else None, next_token
+            )
         except Exception as error:
             finding = packing_check.Finding(doubt="not built", detail=repr(error)[-200:])
         if not finding.doubt:
@@ -176,9 +178,15 @@ def prove(kind, causal):
     return finding, config, leaky
 
 
+def stays_one_way(kind, takes_lengths):
+    """Whether a decoder fails to attend both ways, within each sequence, under any attention that it has."""
+    attentions = ("eager", "sdpa", "lengths")[: 2 + takes_lengths]
+    return any(trial(kind, True, attention, next_token=True)[0].fault for attention in attentions)
+
+
 def results(kinds):
     """The tables of model_types.py, for these types."""
-    found = {name: set() for name in ("PROVEN_ENCODERS", "PROVEN_DECODERS", "PROVEN_WITH_LENGTHS")}
+    found = {name: set() for name in ("PROVEN_ENCODERS", "PROVEN_DECODERS", "PROVEN_WITH_LENGTHS", "ONE_WAY")}
     found |= {"LEAKS": {}, "LEAKY_SETTINGS": {}, "TEXT_TYPES": {}}
     lose_lengths = set()
     for kind in sorted(kinds):
@@ -199,6 +207,8 @@ def results(kinds):
             found[proven].add(kind)
             if trial(kind, causal, "lengths")[0] != packing_check.Finding():
                 lose_lengths.add(kind)
+            if causal and stays_one_way(kind, kind not in lose_lengths):
+                found["ONE_WAY"].add(kind)
             if text is not config:
                 found["TEXT_TYPES"][kind] = text.model_type
             if leaky:
@@ -219,6 +229,7 @@ def source(tables):
         "",
         "Written by `python -m tests.layouts.proof`. ENCODERS and DECODERS are the types that were tried.",
         "PROVEN_WITH_LENGTHS pass the varlen lengths on to their attention, as flash attention needs.",
+        "ONE_WAY are proven decoders that can't be made to attend both ways.",
         '"""',
         "",
         *(f'{name} = "{reason}"' for reason, name in reasons.items()),

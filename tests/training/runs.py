@@ -72,7 +72,7 @@ def make_model(dropout=0.0, kind=transformers.BertForMaskedLM):
     model.seen = []
 
     def record(module, _, batch):
-        if module.training:
+        if module.training and "labels" in batch:
             module.seen.append(row_names(batch["input_ids"], batch["labels"]))
 
     model.register_forward_pre_hook(record, with_kwargs=True)

@@ -11,7 +11,8 @@ from unittest import mock
 import paddle
 import pytest
 
-from tests.support import ROOT
+from tests.support import GPT2, ROOT
+from tests.training.test_train import shrunk
 
 
 @pytest.fixture
@@ -53,3 +54,19 @@ def test_jax_learns_and_compiles_once(run):
 def test_paddles_loss_falls_on_tfrecords(run):
     losses = run("paddle", 20)["losses"]
     assert losses[-1] < losses[0] - 1
+
+
+@pytest.mark.parametrize("pretrained", [False, pytest.param(True, marks=pytest.mark.interop)])
+def test_a_decoder_becomes_an_encoder(pretrained, tmp_path, monkeypatch):
+    model = [] if pretrained else ["--model", str(shrunk(GPT2, tmp_path))]
+    monkeypatch.setattr(sys, "argv", ["", str(tmp_path / "run"), "--steps", "4", *model])
+    example = runpy.run_path(str(ROOT / "examples" / "decoder_to_encoder.py"))
+    assert example["result"].loss_after < example["result"].loss_before
+    assert not example["river"].equal(example["money"])
+
+
+def test_both_of_electras_losses_fall(monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["", "--steps", "15"])
+    runpy.run_path(str(ROOT / "examples" / "electra.py"))
+    first, last = ([float(loss) for loss in line.split()[3::2]] for line in capsys.readouterr().out.splitlines())
+    assert last[0] < first[0] - 0.1 and last[1] < first[1] - 0.1

@@ -15,6 +15,7 @@ from maskloom.errors import OptionError, check_choice, check_flag, check_int
 from maskloom.text.find_inputs import find_inputs
 from maskloom.text.reading import MAX_DOCUMENT_BYTES, MAX_JSON_DEPTH, MAX_LINE_BYTES, Reading
 from maskloom.text.sentences import SPLITS
+from maskloom.text.word_breaks import WORDS, word_boundaries
 from maskloom.tokenizer import Tokenizer
 from maskloom.tokenizer.tokenizer import SPECIAL_TOKENS
 
@@ -31,6 +32,7 @@ def build(
     keep: Sequence[str] = (),
     split: str = "sentence",
     special_tokens: str = "text",
+    words: str | None = None,
     skip_title: bool = False,
     workers: int | None = None,
     format: str | None = None,
@@ -72,6 +74,9 @@ def build(
     )
     check_choice("split", split, SPLITS)
     check_choice("special_tokens", special_tokens, SPECIAL_TOKENS)
+    if words is not None:
+        check_choice("words", words, WORDS)
+        word_boundaries("", words)  # names the extra, if it is missing
     for name, flag in {"dedupe": dedupe, "overwrite": overwrite, "append": append, "progress": progress}.items():
         check_flag(name, flag)
     if overwrite and append:
@@ -101,6 +106,7 @@ def build(
         training=training,
         split=split,
         special_tokens=special_tokens,
+        words=words,
         dedupe=dedupe,
         shard_tokens=shard_tokens,
         overwrite=overwrite,

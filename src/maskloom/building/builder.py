@@ -26,7 +26,7 @@ from maskloom.tokenizer import Tokenizer
 
 log = logging.getLogger("maskloom")
 
-_LATER_DEFAULTS = {"special_tokens": "text"}
+_LATER_DEFAULTS = {"special_tokens": "text", "words": None}
 
 
 class OtherCorpusError(DataError):
@@ -43,6 +43,7 @@ class Builder:
     training: tuple[str, int] | None
     split: str
     special_tokens: str
+    words: str | None
     dedupe: bool
     shard_tokens: int
     overwrite: bool
@@ -134,7 +135,7 @@ class Builder:
             assert self.training
             tokenizer = trained_tokenizer(self.plan, *self.training, self.folder / WORK)
         if self.append and (manifest := existing_manifest(self.folder, False)):
-            check_fit(self.folder, manifest, tokenizer.digest, self.split)
+            check_fit(self.folder, manifest, tokenizer.digest, self._settings())
             check_columns(self.folder, manifest, dict.fromkeys(self.plan.reading.keep))
         # A fragment with no bad records serves either way of treating them.
         options = {**self.plan.reading.settings(), "on_error": None, **self._later_options()}
@@ -146,7 +147,8 @@ class Builder:
             path.mkdir(exist_ok=True)
             if not (path / "tokenizer.json").exists():
                 write_file(path / "tokenizer.json", tokenizer.json.encode())
-        return tokenizer, BuildFolder(path, self.plan.reading, self.split, tokenizer.describe(), self.special_tokens)
+        how = self.split, tokenizer.describe(), self.special_tokens, self.words
+        return tokenizer, BuildFolder(path, self.plan.reading, *how)
 
     def _tokenize(self, tokenizer: Tokenizer, work: BuildFolder, part: tuple[int, int]) -> TaskRunner:
         lend_tokenizer(tokenizer)
@@ -199,14 +201,16 @@ class Builder:
         return True
 
 
-def check_fit(folder: Path, manifest: dict[str, Any], tokenizer_digest: str, split: str | None) -> None:
-    """Documents can share a corpus only if their ids and their sentences mean the same."""
+def check_fit(folder: Path, manifest: dict[str, Any], tokenizer_digest: str, settings: dict[str, Any] | None) -> None:
+    """Documents can share a corpus only if their ids, their sentences and their words mean the same."""
     if manifest["tokenizer"]["digest"] != tokenizer_digest:
         raise OptionError(f"{folder}: was built with another tokenizer, or other roles. Build all with the same one.")
-    if other := {build["settings"]["split"] for build in manifest["builds"] if split} - {split}:
-        raise OptionError(
-            f"{folder}: was built with split={other.pop()!r}, not {split!r}. Build all with the same one."
-        )
+    for name in ("split", "words") if settings else ():
+        wanted = (settings or {}).get(name)
+        if other := {build["settings"].get(name) for build in manifest["builds"]} - {wanted}:
+            raise OptionError(
+                f"{folder}: was built with {name}={other.pop()!r}, not {wanted!r}. Build all with the same one."
+            )
 
 
 def _with_defaults(settings: dict[str, Any]) -> dict[str, Any]:

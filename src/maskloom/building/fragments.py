@@ -37,6 +37,7 @@ class Fragment(msgspec.Struct):
     kept: list[list[Any]] = []
     """Each document's kept fields."""
     first_seen: list[FirstSeen] = []
+    word_bits: bytes = b""
 
 
 @dataclass(frozen=True)
@@ -49,6 +50,7 @@ class BuildFolder:
     description: dict[str, Any]
     """Of the tokenizer."""
     special_tokens: str = "text"
+    words: str | None = None
 
     def tokenize_group(self, group: InputGroup) -> None:
         names = []
@@ -90,9 +92,9 @@ class BuildFolder:
         kept = (
             np.array(fragment.kept, object).reshape(len(hashes), len(self.reading.keep)) if self.reading.keep else None
         )
-        return DocumentRun(
-            tokens, sentences, documents, hashes, origins.reshape(-1, 4), fragment.labels, kept
-        ), fragment
+        starts = np.unpackbits(np.frombuffer(fragment.word_bits, np.uint8), count=len(tokens)) if self.words else None
+        arrays = tokens, sentences, documents, hashes, origins.reshape(-1, 4)
+        return DocumentRun(*arrays, fragment.labels, kept, starts), fragment
 
     def _fragment(self, batch: TextBatch) -> Fragment:
         tokenizer = self._tokenizer()
@@ -126,7 +128,12 @@ class BuildFolder:
                 if kind and kind not in seen:
                     file, line = origins[document, [FILE, LINE]].tolist()
                     seen[kind] = place(batch.excerpts[file].file if file >= 0 else None, line)
-        return Fragment([array.view(np.uint8).data for array in arrays], labels, account, skips, values, first_seen)
+        fragment = Fragment([array.view(np.uint8).data for array in arrays], labels, account, skips, values, first_seen)
+        if self.words:
+            starts = tokenizer.word_starts(texts, self.words, special_tokens=self.special_tokens)
+            assert len(starts) == len(tokens), "every engine gives the reference's ids"
+            fragment.word_bits = np.packbits(starts).tobytes()
+        return fragment
 
     def _tokenizer(self) -> Tokenizer:
         tokenizer: Tokenizer | None = getattr(_loaded, "tokenizer", None)

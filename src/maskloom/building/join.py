@@ -40,7 +40,7 @@ class Join:
         dtype = token_dtype(self.work.description["vocab_size"])
         run = next(runs, None)
         while run is not None:
-            with ShardWriter(folder, self.work.folder, dtype, kinds) as writer:
+            with ShardWriter(folder, self.work.folder, dtype, kinds, bool(self.work.words)) as writer:
                 while run is not None and (room := shard_tokens - writer.counts["tokens"]) > 0:
                     count = len(run.hashes)
                     end = count if len(run.tokens) <= room else int(np.searchsorted(run.starts, room))

@@ -34,7 +34,7 @@ def merge(corpora: Iterable[Given], output: str | os.PathLike[str], *, overwrite
     for path, corpus in opened:
         if path.resolve() == folder.resolve():
             raise OptionError(f"{output}: is one of the corpora to merge. Choose a new folder.")
-        check_fit(path, corpus.manifest, tokenizer.digest, builds[0]["settings"]["split"] if builds else None)
+        check_fit(path, corpus.manifest, tokenizer.digest, builds[0]["settings"] if builds else None)
         kinds = check_columns(path, corpus.manifest, kinds)
     shards = [cast(StoredShard, shard) for _, corpus in opened for shard in corpus.shards]
     names = [shard_name(number, shard.entry["files"]) for number, shard in enumerate(shards)]

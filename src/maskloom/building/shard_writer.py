@@ -48,6 +48,8 @@ class DocumentRun(NamedTuple):
     """JSON values."""
     kept: np.ndarray | None = None
     """object [D, kept fields], where there are any."""
+    word_starts: np.ndarray | None = None
+    """bool [T], where words are stored."""
 
     @property
     def starts(self) -> np.ndarray:
@@ -57,11 +59,8 @@ class DocumentRun(NamedTuple):
     def cut(self, first: int, end: int) -> "DocumentRun":
         documents = self.documents[first : end + 1]
         sentences = self.sentences[documents[0] : documents[-1] + 1]
-        tokens, rows = self.tokens[sentences[0] : sentences[-1]], slice(first, end)
-        sentences, documents = sentences - sentences[0], documents - documents[0]
-        return DocumentRun(
-            tokens, sentences, documents, self.hashes[rows], self.origins[rows], self.labels, self._kept(rows)
-        )
+        tokens = slice(sentences[0], sentences[-1])
+        return self._part(tokens, sentences - sentences[0], documents - documents[0], slice(first, end))
 
     def select(self, keep: np.ndarray) -> "DocumentRun":
         """The documents where the bool array `keep` is true."""
@@ -69,14 +68,15 @@ class DocumentRun(NamedTuple):
             return self
         counts, lengths = np.diff(self.documents), np.diff(self.sentences)
         kept_sentences = np.repeat(keep, counts)
-        tokens = self.tokens[np.repeat(kept_sentences, lengths)]
         sentences, documents = offsets_of(lengths[kept_sentences]), offsets_of(counts[keep])
-        return DocumentRun(
-            tokens, sentences, documents, self.hashes[keep], self.origins[keep], self.labels, self._kept(keep)
-        )
+        return self._part(np.repeat(kept_sentences, lengths), sentences, documents, keep)
 
-    def _kept(self, documents: slice | np.ndarray) -> np.ndarray | None:
-        return None if self.kept is None else self.kept[documents]
+    def _part(self, tokens: Any, sentences: np.ndarray, documents: np.ndarray, rows: Any) -> "DocumentRun":
+        """`tokens` and `rows` index the arrays that have a value for each token and for each document."""
+        kept = None if self.kept is None else self.kept[rows]
+        word_starts = None if self.word_starts is None else self.word_starts[tokens]
+        arrays = self.tokens[tokens], sentences, documents, self.hashes[rows], self.origins[rows]
+        return DocumentRun(*arrays, self.labels, kept, word_starts)
 
 
 def make_origins(
@@ -112,7 +112,9 @@ Entry = dict[str, Any]
 class ShardWriter(ExitStack):
     """Streams runs into one shard. Its bytes do not depend on how the documents were divided into runs."""
 
-    def __init__(self, folder: Path, scratch: Path, dtype: str, kinds: Kinds | None = None) -> None:
+    def __init__(
+        self, folder: Path, scratch: Path, dtype: str, kinds: Kinds | None = None, words: bool = False
+    ) -> None:
         super().__init__()
         self._kinds = kinds or {}
         self._columns = [ColumnWriter(kind) for kind in self._kinds.values()]
@@ -122,8 +124,11 @@ class ShardWriter(ExitStack):
         self.callback(shutil.rmtree, self._temporary, ignore_errors=True)
         self.counts = {"documents": 0, "sentences": 0, "tokens": 0, "label_bytes": 0}
         self._last_file = (b"", -1)
+        self._features = {"words": True} if words else {}
+        self._odd_bits = np.empty(0, bool)
+        """Word starts that don't fill a byte yet."""
         self._files = {}
-        for name in array_types(self.counts, dtype):
+        for name in array_types(self.counts | self._features, dtype):
             self._files[name] = self.enter_context(open(self._temporary / f"{name}.npy", "wb"))  # noqa: SIM115
             self._files[name].write(bytes(HEADER_BYTES + (8 if name in ("sentences", "documents") else 0)))
 
@@ -137,6 +142,10 @@ class ShardWriter(ExitStack):
             "origins": origins,
             "labels": np.frombuffer(labels, np.uint8),
         }
+        if run.word_starts is not None:
+            bits = np.concatenate([self._odd_bits, run.word_starts])
+            whole, self._odd_bits = np.split(bits, [len(bits) // 8 * 8])
+            arrays["words"] = np.packbits(whole, bitorder="little")
         for column, values in zip(self._columns, () if run.kept is None else run.kept.T, strict=True):
             column.add(values)
         for name, array in arrays.items():
@@ -163,7 +172,9 @@ class ShardWriter(ExitStack):
         return origins, bytes(labels)
 
     def finish(self, number: int, *, sync: bool = True) -> Entry:
-        for name, (dtype, shape) in array_types(self.counts, self._dtype).items():
+        if len(self._odd_bits):
+            self._files["words"].write(np.packbits(self._odd_bits, bitorder="little").data)
+        for name, (dtype, shape) in array_types(self.counts | self._features, self._dtype).items():
             file = self._files[name]
             file.seek(0)
             file.write(npy_header(dtype, shape))
@@ -174,7 +185,8 @@ class ShardWriter(ExitStack):
         names = [f"{name}.npy" for name in self._files]
         names += [name for place, column in enumerate(self._columns) for name in column.write(self._temporary, place)]
         files = {name: file_checksum(self._temporary / name) for name in names}
-        entry: Entry = {**self.counts, **({"columns": self._kinds} if self._kinds else {}), "files": files}
+        columns = {"columns": self._kinds} if self._kinds else {}
+        entry: Entry = {**self.counts, **self._features, **columns, "files": files}
         entry = {"name": shard_name(number, files), **with_tables(self._temporary, entry, self._dtype, sync=sync)}
         place_shard(self._temporary, self._folder / SHARDS / entry["name"])
         return entry
@@ -215,11 +227,13 @@ def library_versions() -> dict[str, str]:
 def make_manifest(
     tokenizer: Tokenizer, shards: Sequence[Entry], files: dict[str, str], builds: Sequence[dict[str, Any]]
 ) -> dict[str, Any]:
-    content = [shard["files"][f"{name}.npy"] for shard in shards for name in ("tokens", "sentences", "documents")]
+    features = ["words"] * any(shard.get("words") for shard in shards)
+    names = "tokens", "sentences", "documents", *features
+    content = [shard["files"][f"{name}.npy"] for shard in shards for name in names]
     return {
         "format": FORMAT,
         "version": VERSION,
-        "required_features": [],
+        "required_features": features,
         "digest": checksum(" ".join([tokenizer.digest, *content]).encode()),
         "counts": {name: sum(shard[name] for shard in shards) for name in ("documents", "sentences", "tokens")},
         "token_dtype": token_dtype(tokenizer.vocab_size),

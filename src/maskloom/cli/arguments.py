@@ -45,8 +45,8 @@ def open_loader(
     arguments = loader_arguments(Loader, recipe, {"framework": "numpy", "device": None})
     # On a command line, world_size alone means the first of that many ranks.
     arguments = {"rank": 0, "world_size": 1, **arguments}
-    if "layout" not in arguments and _is_packed(arguments):
-        arguments["layout"] = "segments"  # "hf" would need a model
+    if "layout" not in arguments and _needs_a_model(arguments):
+        arguments["layout"] = "segments"
     return Loader(**arguments)
 
 
@@ -78,12 +78,16 @@ def read_recipe(
     return {**recipe, "data": {**source, **options}}
 
 
-def _is_packed(arguments: dict[str, Any]) -> bool:
+def _needs_a_model(arguments: dict[str, Any]) -> bool:
+    """Whether the "hf" layout would."""
     data = arguments["data"]
     sources = [part for part, _ in data.parts.values()] if hasattr(data, "parts") else [data]
     stored = any(hasattr(source, "shape") and source.shape.packed for source in sources)
     kinds = [arguments.get("rows"), *(stage.rows for stage in arguments.get("stages", ()))]
-    return stored or any(getattr(rows, "pack", False) for rows in kinds)
+    objectives = [arguments.get("objective"), *(stage.objective for stage in arguments.get("stages", ()))]
+    return stored or any(
+        getattr(each, "pack", False) or getattr(each, "next_token", False) for each in kinds + objectives
+    )
 
 
 def is_override(word: str) -> bool:

@@ -39,6 +39,9 @@ def build(
     special_tokens: Annotated[
         str, _option("text|keep", "Text that spells a special token stays text, or becomes that token.")
     ] = "text",
+    words: Annotated[
+        str | None, _option("icu|spaces", "Store where words start, for word masks in Chinese, Japanese or Thai.")
+    ] = None,
     skip_title: Annotated[bool, Option("--skip-title", help="Drop each document's first paragraph.")] = False,
     workers: Annotated[int | None, _option("N", "Processes.  [default: one a core]")] = None,
     format: Annotated[str | None, _option("NAME", f"{', '.join(FORMATS)}.  [default: told by content]")] = None,

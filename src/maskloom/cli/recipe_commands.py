@@ -96,7 +96,7 @@ def print_rows(loader: "Loader", positions: range) -> None:
             text.append(opening + word + closing, _STYLES.get(run.kind, "blue" if run.second else ""))
         return text
 
-    if not loader.shape.causal:
+    if not (loader.shape.causal or loader.shape.target_len):
         console.print(styled([Run("masked", "masked"), Run(" replaced→by", "replaced"), Run(" kept", "kept")]))
     for position, stage, examples, row, sources in _rows_at(loader, positions):
         console.print(Text(f"\nposition {position}" + f", stage {stage}" * (stage is not None), "bold"))
@@ -113,7 +113,7 @@ def _print_json(loader: "Loader", positions: range) -> None:
     rows = []
     for position, stage, examples, row, sources in _rows_at(loader, positions):
         length, pair_labels = examples.lengths[row], examples.pair_labels[row]
-        inputs = examples.inputs[row, :length]
+        inputs, labels, weights = examples.inputs[row, :length], examples.labels[row], examples.loss_weights
         rows.append(
             {
                 "position": position,
@@ -121,7 +121,8 @@ def _print_json(loader: "Loader", positions: range) -> None:
                 "sources": [asdict(source) for source in sources],
                 "text": loader.tokenizer.decode(inputs) if loader.tokenizer else None,
                 "input_ids": inputs.tolist(),
-                "labels": examples.labels[row, :length].tolist(),
+                "labels": (labels[labels != IGNORE] if examples.shape.target_len else labels[:length]).tolist(),
+                **({} if weights is None else {"loss_weights": weights[row, :length].tolist()}),
                 "sequence_starts": np.unique(examples.bounds[row])[:-1].tolist(),
                 "pair_labels": pair_labels[pair_labels != IGNORE].tolist(),
             }

@@ -16,9 +16,9 @@ def _option(metavar: str, help: str) -> Any:
 
 
 def train(
-    model: Annotated[str, Argument(metavar="MODEL", help="A masked or causal model: a hub name or a folder.")],
+    model: Annotated[str, Argument(metavar="MODEL", help="A masked, causal or T5 model: a hub name or a folder.")],
     output: Annotated[str, Option("--output", "-o", metavar="DIR", help="For checkpoints and the trained model.")],
-    words: Annotated[
+    arguments: Annotated[
         list[str] | None,
         Argument(metavar="[DATA]... [KEY=VALUE]...", help="Text, a corpus or records; then the recipe: seq_len=128."),
     ] = None,
@@ -41,12 +41,13 @@ def train(
     format: Annotated[str | None, _option("NAME", f"Of text: {', '.join(FORMATS)}.")] = None,
     document_per: Annotated[str | None, _option("UNIT", "file, paragraph, line or auto.  [default: auto]")] = None,
     encoding: Annotated[str | None, _option("NAME", "Of text.  [default: utf-8]")] = None,
+    words: Annotated[str | None, _option("icu|spaces", "Find words in text without spaces, for word masks.")] = None,
     on_error: Annotated[str | None, _option("fail|skip", "Stop at a bad record, or leave it out.")] = None,
     quiet: Annotated[bool, Option("--quiet", "-q", help="Show no progress.")] = False,
 ) -> None:
     """Train a model on text, a corpus or records. Rerun it to resume."""
     options = {name: value for name, value in locals().items() if value is not None}
-    for name in ("model", "output", "words", "config", "quiet"):
+    for name in ("model", "output", "arguments", "config", "quiet"):
         options.pop(name, None)
     from maskloom.loader.config import read_config
     from maskloom.training.train import train as run
@@ -54,8 +55,8 @@ def train(
     import_extra("transformers", "hf").logging.disable_progress_bar()
     if not quiet:
         log_to_terminal()
-    recipe = read_config(config, [word for word in words or () if is_override(word)])
-    paths = [TypedPath(word) for word in words or () if not is_override(word)]
+    recipe = read_config(config, [word for word in arguments or () if is_override(word)])
+    paths = [TypedPath(word) for word in arguments or () if not is_override(word)]
     data: Any = paths or None
     if paths and isinstance(recipe.get("data"), dict) and (keys := recipe["data"].keys() - {"path", "mix", "by"}):
         data = {"path": paths, **{key: recipe["data"][key] for key in keys}}

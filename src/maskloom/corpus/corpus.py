@@ -85,6 +85,11 @@ class Corpus:
             return self.stored.num_tokens
         return sum(int(self._lengths(*some).sum()) for some in self.stored.ranges())
 
+    @property
+    def has_words(self) -> bool:
+        """Whether it was built with `words=`."""
+        return any(shard.has_words for shard in self.shards[:1])
+
     def text(self, index: int) -> str:
         """A document decoded. Whatever the tokenizer normalises away (case, spacing) is gone."""
         return self.tokenizer.decode(self[index])
@@ -235,7 +240,8 @@ class Corpus:
         kept = self.kept(*block) - block.first
         start, end = int(offsets[0]), int(offsets[-1])
         tokens = shard.read("tokens", start, end) if check_tokens else shard.tokens[start:end]
-        return BlockText(tokens, offsets, documents[kept] - documents[0], documents[kept + 1] - documents[0])
+        firsts, ends = documents[kept] - documents[0], documents[kept + 1] - documents[0]
+        return BlockText(tokens, offsets, firsts, ends, shard.word_starts(start, end))
 
     def kept(self, shard: int, first: int, end: int) -> np.ndarray:
         """int64: which of a shard's documents `first` to `end` belong to this corpus."""

@@ -11,7 +11,7 @@ import numpy as np
 from maskloom.corpus.shard import BlockText, bad_token
 from maskloom.errors import DataWarning, check_int
 from maskloom.kernels.jit import kernel
-from maskloom.kernels.words import Spellings, find_slot, find_words, hash_spellings, table_size, word_hash
+from maskloom.kernels.words import Spellings, find_slot, hash_spellings, table_size, word_hash, words_of
 from maskloom.storage.files import usable_cores
 from maskloom.tokenizer import Tokenizer
 
@@ -34,7 +34,7 @@ def _count(text: BlockText, flags: np.ndarray, spellings: Spellings, scratch: _W
     for document in range(len(text.firsts)):
         start = text.offsets[text.firsts[document]] - text.offsets[0]
         end = text.offsets[text.ends[document]] - text.offsets[0]
-        for word in range(find_words(text.tokens[start:end], flags, scratch.edges)):
+        for word in range(words_of(text.tokens[start:end], text.word_starts[start:end], flags, scratch.edges)):
             place, length = start + scratch.edges[word], scratch.edges[word + 1] - scratch.edges[word]
             key = word_hash(text.tokens, place, place + length, spellings)
             if key == 0:

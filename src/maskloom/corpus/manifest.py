@@ -15,7 +15,7 @@ WORK = ".building"
 """Holds the pieces of an unfinished build."""
 FORMAT = "maskloom-corpus"
 VERSION = 1
-FEATURES: frozenset[str] = frozenset()
+FEATURES = frozenset({"words"})
 """The `required_features` that this version understands."""
 REPAIR = "Copy the corpus again, or rebuild it with --overwrite."
 PLAIN_NAME = re.compile(r"\w[\w.-]*")

@@ -36,6 +36,8 @@ class Shard(ABC):
         self.num_tokens = num_tokens
         self.column_kinds: dict[str, str | None] = {}
         """Of the fields that were kept."""
+        self.has_words = False
+        """Whether it stores which tokens start a word."""
         self._arrays: dict[str, np.ndarray] = {}
 
     @abstractmethod
@@ -61,6 +63,16 @@ class Shard(ABC):
     def read(self, name: str, first: int, end: int) -> np.ndarray:
         """`array(name)[first:end]`, checked against whatever checksums the shard has for parts of it."""
         return self.array(name)[first:end]
+
+    def word_bits(self, start: int, end: int) -> np.ndarray:
+        """uint8: the bytes that hold the bits of these tokens, checked."""
+        return self.read("words", int(start) // 8, -(-int(end) // 8))
+
+    def word_starts(self, start: int, end: int) -> np.ndarray:
+        """uint8: 1 for each of these tokens that starts a word. Empty where words are not stored."""
+        if not self.has_words:
+            return np.empty(0, np.uint8)
+        return np.unpackbits(self.word_bits(start, end), bitorder="little")[start % 8 :][: end - start]
 
     def sums_address(self) -> int:
         """For kernels: the sum of the range that holds the token at address a lies at this + 4 × (a >> SUM_SHIFT).
@@ -144,6 +156,7 @@ class BlockText(NamedTuple):
     firsts: np.ndarray
     ends: np.ndarray
     """int64: the block's d-th document of this view is sentences `firsts[d]` up to `ends[d]`."""
+    word_starts: np.ndarray
 
 
 def block_scale(seq_len: int) -> int:

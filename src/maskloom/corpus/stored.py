@@ -45,6 +45,7 @@ def array_types(entry: dict[str, Any], token_dtype: str) -> dict[str, tuple[np.d
         "hashes": (np.dtype("<u8"), (entry["documents"],)),
         "origins": (np.dtype("<i8"), (entry["documents"], 4)),
         "labels": (np.dtype("u1"), (entry["label_bytes"],)),
+        **({"words": (np.dtype("u1"), (-(-entry["tokens"] // 8),))} if entry.get("words") else {}),
     }
 
 
@@ -65,6 +66,7 @@ class StoredShard(Shard):
         self.entry = entry
         self.token_dtype = token_dtype
         self.column_kinds = entry.get("columns", {})
+        self.has_words = bool(entry.get("words"))
         self.has_checksums = all(f"{name}.npy" in entry["files"] for name in TABLES)
         self._files: dict[str, np.ndarray] = {}
         self._checked: dict[str, bytearray] = {}

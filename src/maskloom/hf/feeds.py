@@ -1,6 +1,6 @@
 """What a Trainer iterates over in place of a DataLoader."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import closing
 from typing import Any
 
@@ -17,6 +17,11 @@ from maskloom.loader.steps import plan_steps
 def count_targets(labels: torch.Tensor, causal: bool) -> torch.Tensor:
     """A causal model predicts nothing for a row's first place."""
     return ((labels[:, 1:] if causal else labels) != IGNORE).sum()
+
+
+def loss_size(batch: Mapping[str, Any], causal: bool) -> torch.Tensor:
+    """How many tokens the batch's loss is a mean over."""
+    return batch["loss_denominator"] if "loss_denominator" in batch else count_targets(batch["labels"], causal)
 
 
 class CountedBatch(dict[str, Any]):
@@ -44,7 +49,7 @@ class Feed:
                     raise OptionError(f'Trainer needs `labels`, and these batches have {list(batch)}. Use layout="hf".')
                 batch.causal, shape = shape.causal, self.loader.shape  # the next batch may be of another stage
                 batch.follows_model = getattr(self.loader.layout, "follows_model", False)
-                batch.targets = count_targets(batch["labels"], batch.causal)
+                batch.targets = loss_size(batch, batch.causal)
                 yield batch
 
 

@@ -21,6 +21,7 @@ SHORTEST = 12
 TAKES_NO_PACKED_BATCH = "it does not take a packed batch"
 MIXES = "a sequence's logits change with its neighbours"
 DIFFERS = "a sequence gets other logits than it does alone"
+ONE_WAY = "a first token does not see later ones"
 
 
 @dataclass(frozen=True)
@@ -53,7 +54,9 @@ def check_packing(model: Any, *, seq_len: int = CHECK_LENGTH) -> None:
     configs.record_check(config)
 
 
-def try_packing(model: Any, layout: Layout, seq_len: int, causal: bool | None = None) -> Finding:
+def try_packing(
+    model: Any, layout: Layout, seq_len: int, causal: bool | None = None, next_token: bool = False
+) -> Finding:
     """Run two packed rows in `layout`, with their neighbours changed, and alone. `causal=None` is the model's way."""
     text = configs.text_config(config) if (config := getattr(model, "config", None)) else None
     seq_len = min(seq_len, _most_positions(text))
@@ -67,7 +70,7 @@ def try_packing(model: Any, layout: Layout, seq_len: int, causal: bool | None = 
         return _logits(model(input_ids=torch.tensor(ids[None], dtype=torch.int64, device=device)))[0]
 
     def packed(ids: np.ndarray) -> torch.Tensor:
-        shape = RowShape(seq_len=seq_len, max_per_row=3, packed=True, causal=bool(causal))
+        shape = RowShape(seq_len=seq_len, max_per_row=3, packed=True, causal=bool(causal), next_token=next_token)
         examples = Examples.filler(shape, 2)
         examples.inputs[:], examples.bounds[:] = ids, bounds
         batch = send_to_device(from_numpy(layout.batches(examples, 2)[0]), device)
@@ -97,7 +100,9 @@ def try_packing(model: Any, layout: Layout, seq_len: int, causal: bool | None = 
         among_others = packed(others)
         # The same sequence with another first token: if that shows nothing, neither would a leak.
         others[1, 2] = next(token for token in tokens[1] if token != tokens[1, 2])
-        signal = _gap(packed(others)[1, 3:5], among_others[1, 3:5])
+        signal = _gap((changed := packed(others))[1, 3:5], among_others[1, 3:5])
+        others[1, 3] = next(token for token in tokens[1] if token != tokens[1, 3])
+        ahead = _gap(packed(others)[1, 2], changed[1, 2]) if next_token else np.inf
     rounding = max(roundings)
     if not (gap := max(_gap(among_others[span], found[span]) for span in middles)) <= rounding:
         return Finding(MIXES, detail=f"by {gap:.2g} of their size")
@@ -110,6 +115,8 @@ def try_packing(model: Any, layout: Layout, seq_len: int, causal: bool | None = 
         return Finding(doubt="it does not run on input_ids", detail=_brief(failure))
     if not signal > rounding:
         return Finding(doubt="its logits hardly depend on other tokens, so a leak would not show")
+    if not ahead > rounding:
+        return Finding(ONE_WAY)
     return Finding()
 
 

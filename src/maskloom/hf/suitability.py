@@ -7,9 +7,9 @@ from maskloom.errors import DataWarning, OptionError
 from maskloom.examples import RowShape
 from maskloom.hf.packing_check import CHECK_LENGTH, SHORTEST, Finding, try_packing
 from maskloom.layouts import HuggingFace, Segments, Varlen, configs
-from maskloom.layouts.huggingface import ELECTRA_REMEDY
+from maskloom.layouts.huggingface import ELECTRA_REMEDY, sets_attention
 from maskloom.loader import Loader
-from maskloom.objectives import MLM, Causal
+from maskloom.objectives import MLM
 from maskloom.recipe import Recipe
 
 
@@ -33,26 +33,29 @@ def _check_rows(model: Any, recipe: Recipe, shape: RowShape, own_call: bool, own
     discriminates = hasattr(model, "discriminator_predictions") and not own_loss
     if discriminates and (shape.packed or isinstance(recipe.objective, MLM)):
         raise OptionError(ELECTRA_REMEDY)
-    if has_config and not same_config and isinstance(recipe.objective, MLM | Causal):
-        configs.warn_of_direction(config, shape.causal)
+    if has_config and not same_config and recipe.objective and recipe.objective.model_kind:
+        configs.warn_of_direction(config, shape)
     # Varlen lays even unpacked rows end to end.
     joined = isinstance(layout, Varlen) and not (recipe.batch_size == 1 and shape.causal)
-    if not (joined or (shape.packed and isinstance(layout, HuggingFace | Segments | Varlen))):
+    if not (joined or (sets_attention(shape) and isinstance(layout, HuggingFace | Segments | Varlen))):
         return
     if same_config and configs.packing_verdict(config, shape.seq_len).status == "proven":
         return
     # The trial alone judges the other layouts: a recurrent kernel may read varlen's lengths.
     feature = has_config and isinstance(layout, HuggingFace) and configs.leaky_feature(config, shape.seq_len)
     length = max(SHORTEST, min(shape.seq_len, CHECK_LENGTH))
-    finding = Finding(feature) if feature else try_packing(model, layout, length, shape.causal)
-    if same_config or feature or (has_config and configs.packing_verdict(config, shape.seq_len).status == "leaks"):
+    finding = Finding(feature) if feature else try_packing(model, layout, length, shape.causal, shape.next_token)
+    if shape.next_token and same_config:
+        remedy = "Use ml.Causal()."
+    elif same_config or feature or (has_config and configs.packing_verdict(config, shape.seq_len).status == "leaks"):
         remedy = 'Use pack=False, with layout="hf".'
     elif isinstance(layout, Varlen):
         remedy = "Varlen needs an attention that reads its lengths. Use layout=ml.layouts.HuggingFace(model.config)."
     else:
         remedy = "Use layout=ml.layouts.HuggingFace(model.config)."
     subject = f"{type(model).__name__}, in the {type(layout).__name__} layout,"
+    task = "attend both ways within each sequence" if shape.next_token else "keep sequences apart"
     if finding.fault and not own_call:
-        raise OptionError(f"{subject} can't keep sequences apart: {finding}. {remedy}")
+        raise OptionError(f"{subject} can't {task}: {finding}. {remedy}")
     if finding.fault or finding.doubt:
-        warnings.warn(f"{subject} may not keep sequences apart: {finding}. {remedy}", DataWarning, 4)
+        warnings.warn(f"{subject} may not {task}: {finding}. {remedy}", DataWarning, 4)

@@ -33,29 +33,43 @@ _FAMILIES = (
 _PAIR_MODELS = ("AlbertForPreTraining.forward", "BertForPreTraining.forward")
 _KNOWN = {*(f"{family}ForMaskedLM.forward" for family in _FAMILIES), *_PAIR_MODELS}
 """Forward passes whose head treats each place by itself, and whose loss is plain cross-entropy."""
+_FOR_THE_LOSS = {"labels", "cls_positions", "loss_weights", "loss_denominator", *PAIR_LOGITS}
 
 
 def loss(model: Any, batch: Mapping[str, Any]) -> torch.Tensor:
     """The mean loss over the batch's targets, as `model(**batch).loss` is, but 0 where there are none.
 
+    With `loss_weights`, it is the weighted sum over the targets, divided by `loss_denominator`.
     A model with a pair head adds its mean over the batch's pairs, packed or not. A model that is not known, or is
     compiled, is simply called.
     """
     if not isinstance(batch.get("labels"), torch.Tensor):
         raise OptionError('this takes a batch whose `labels` are a tensor. Give the Loader framework="torch".')
     if (inner := known_model(model)) is None:
-        return _own_loss(model, batch)
+        return weighted_loss(model, batch)[0] if "loss_weights" in batch else _own_loss(model, batch)
     has_pair_head, targets = type(inner).forward.__qualname__ in _PAIR_MODELS, batch["labels"] != IGNORE
-    inputs = {name: value for name, value in batch.items() if name not in ("labels", "cls_positions", *PAIR_LOGITS)}
     firsts = batch.get("cls_positions") if has_pair_head else None
     with inner.base_model.register_forward_hook(partial(_keep_targets, targets, firsts)):
-        token_logits, *others = model(**inputs, return_dict=True).values()
-    total = _mean(token_logits, batch["labels"][targets])
+        token_logits, *others = model(**_inputs(batch), return_dict=True).values()
+    total = _token_loss(token_logits, batch, targets)
     if has_pair_head:
         labels = next((batch[name] for name in PAIR_LOGITS if name in batch), None)
         # Without pairs the head still joins the graph, or DDP would wait for its gradient.
         total = total + (0 * others[0].sum() if labels is None else _mean(others[0], labels))
     return total
+
+
+def weighted_loss(model: Any, batch: Mapping[str, Any]) -> tuple[torch.Tensor, Any]:
+    """And the model's output. No model's own loss knows `loss_weights`, so this takes all its logits."""
+    if pair_labels := [name for name in PAIR_LOGITS if name in batch]:
+        raise OptionError(f"{type(model).__name__} can't score {pair_labels[0]} beside loss_weights. Leave pairs out.")
+    output, targets = model(**_inputs(batch)), batch["labels"] != IGNORE
+    logits = output if isinstance(output, torch.Tensor) else output["logits" if isinstance(output, Mapping) else 0]
+    return _token_loss(logits[targets.to(logits.device)], batch, targets), output
+
+
+def _inputs(batch: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in batch.items() if name not in _FOR_THE_LOSS}
 
 
 def known_model(model: Any) -> Any:
@@ -83,10 +97,21 @@ def _keep_targets(targets: torch.Tensor, firsts: torch.Tensor | None, encoder: A
     return output
 
 
+def _token_loss(logits: torch.Tensor, batch: Mapping[str, Any], targets: torch.Tensor) -> torch.Tensor:
+    """From the targets' logits."""
+    if "loss_weights" not in batch:
+        return _mean(logits, batch["labels"][targets])
+    total = (_losses(logits, batch["labels"][targets]) * batch["loss_weights"][targets].to(logits.device)).sum()
+    return total / batch["loss_denominator"].clamp(min=1).to(logits.device)
+
+
 def _mean(logits: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
-    logits, labels = logits.flatten(0, -2), labels.flatten().to(logits.device)
-    total = cross_entropy(logits.to(torch.promote_types(logits.dtype, torch.float32)), labels, reduction="sum")
-    return total / (labels != IGNORE).sum().clamp(min=1)
+    return _losses(logits, labels).sum() / (labels != IGNORE).sum().clamp(min=1).to(logits.device)
+
+
+def _losses(logits: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
+    logits, labels = logits.flatten(0, -2), labels.flatten().to(logits.device, torch.int64)
+    return cross_entropy(logits.to(torch.promote_types(logits.dtype, torch.float32)), labels, reduction="none")
 
 
 def _own_loss(model: Any, batch: Mapping[str, Any]) -> torch.Tensor:

@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -20,6 +20,7 @@ from maskloom.hf.packing_check import cast_masks
 from maskloom.hf.replicas import PAIR_LOGITS, whole_batch_loss
 from maskloom.hf.saved_tokenizer import save_tokenizer
 from maskloom.hf.suitability import check_model
+from maskloom.layouts.huggingface import sets_attention
 from maskloom.loader import Loader
 
 _PAIR_LABELS = set(PAIR_LOGITS)
@@ -126,8 +127,13 @@ class Trainer(transformers.Trainer):
                 "this model's pair head reads one pair in a row. Use pack=False, or a loop of your own with "
                 "ml.layouts.packed_pretraining_loss."
             )
-        if any(shape.packed for shape in shapes) and self.args.include_num_input_tokens_seen == "non_padding":
-            raise OptionError('packed rows have no mask to count: use include_num_input_tokens_seen="all".')
+        if any(shape.weighted for shape in shapes) and (self.label_smoother or self.compute_loss_func):
+            raise OptionError(
+                "label smoothing and a compute_loss_func would ignore the batches' loss_weights. Leave them out, or "
+                "override compute_loss."
+            )
+        if any(map(sets_attention, shapes)) and self.args.include_num_input_tokens_seen == "non_padding":
+            raise OptionError('these rows have no mask to count: use include_num_input_tokens_seen="all".')
         if (key := (id(self.model), loader.layout, *shapes)) not in self._suited:
             own_call = type(self).compute_loss is not Trainer.compute_loss
             check_model(self.model, loader, own_call, own_call or self.compute_loss_func is not None)
@@ -264,6 +270,9 @@ class Trainer(transformers.Trainer):
             # A hook on the model expects its labels and all its logits.
             if inner is not None and not (inner._forward_hooks or inner._forward_pre_hooks):
                 return target_loss.loss(model, inputs)
+        if "loss_weights" in inputs:
+            loss, output = target_loss.weighted_loss(model, inputs)
+            return (loss, output if isinstance(output, Mapping) else (loss, *output)) if return_outputs else loss
         return super().compute_loss(model, inputs, return_outputs, *others, **options)
 
     def prediction_step(self, model: Any, inputs: Any, *arguments: Any, **options: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Words, found from token ids alone, and hashes of their spellings."""
+"""Words, found from token ids or from a corpus's stored bits, and hashes of their spellings."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -7,11 +7,14 @@ import numpy as np
 from numba import int32, int64, uint32, uint64
 
 from maskloom.kernels import ORDINARY
-from maskloom.kernels.jit import inline, kernel, prefetch_line
+from maskloom.kernels.jit import array_at, inline, kernel, prefetch_line
 from maskloom.kernels.randomness import wrapping
 
 MAX_WORD_TOKENS = 16
 """Longer words are cut: in scripts without spaces, a whole paragraph can be one word."""
+
+CONTINUES_WORD, STARTS_WORD, NOT_STORED = range(3)
+"""What an array of word starts says of a token. In a Mix, only some parts may store their words."""
 
 HASH_BASE = 0x2545F4914F6CDD1D
 
@@ -84,6 +87,32 @@ def find_words(tokens: np.ndarray, flags: np.ndarray, edges: np.ndarray, ahead: 
     for word in range(len(starts)):
         too_long |= int32(ends[word] - starts[word]) > int32(MAX_WORD_TOKENS)
     return _cut_long_words(edges, int64(count)) if too_long else int64(count)
+
+
+@inline
+def bit_at(address: int) -> int:
+    """A bit's address is 8 × that of its byte, plus its place in that from the lowest."""
+    return array_at(address >> 3, 1, np.uint8)[0] >> (address & 7) & 1
+
+
+@inline
+def stored_words(tokens: np.ndarray, starts: np.ndarray, flags: np.ndarray, edges: np.ndarray) -> int:
+    """As `find_words`, from a value of `starts` for each token. A stored word is never cut, however long."""
+    count, was_ordinary = uint64(0), False
+    for place in range(len(tokens)):
+        if starts[place] == NOT_STORED:
+            return find_words(tokens, flags, edges)
+        ordinary, edges[count] = is_ordinary(flags, tokens[place]), place
+        count += uint64(not (ordinary & was_ordinary & (starts[place] == CONTINUES_WORD)))
+        was_ordinary = ordinary
+    edges[count] = len(tokens)
+    return int64(count)
+
+
+@inline
+def words_of(tokens: np.ndarray, starts: np.ndarray, flags: np.ndarray, edges: np.ndarray) -> int:
+    """By `starts`, unless that is empty."""
+    return stored_words(tokens, starts, flags, edges) if len(starts) else find_words(tokens, flags, edges)
 
 
 @inline

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from maskloom.errors import DataWarning
+from maskloom.examples import RowShape
 from maskloom.layouts import model_types
 
 # Their position embeddings start after the pad id.
@@ -122,7 +123,7 @@ def _attention(config: Any) -> str:
     return getattr(config, "_attn_implementation", None) or "sdpa"
 
 
-def sliding_reach(text: Any, causal: bool) -> int | None:
+def sliding_reach(text: Any, of_decoder: bool) -> int | None:
     """How many tokens away a sliding layer sees."""
     window, layer_types = getattr(text, "sliding_window", None), getattr(text, "layer_types", None)
     if layer_types:
@@ -131,7 +132,7 @@ def sliding_reach(text: Any, causal: bool) -> int | None:
         slides = text.model_type != "moshi" and (hasattr(type(text), "sliding_window") or not _is_stock(text))
     if window is None or not slides:
         return None
-    return int(window) - 1 if causal else int(window)
+    return int(window) - 1 if of_decoder else int(window)
 
 
 def _is_stock(config: Any) -> bool:
@@ -154,18 +155,44 @@ def is_causal(config: Any) -> bool | None:
     return {("CausalLM",): True, ("MaskedLM",): False}.get(tuple(heads))
 
 
-def warn_of_direction(config: Any, causal: bool) -> None:
-    """Warn if the objective is not the one that the model's attention suits."""
-    own = is_causal(config)
-    if causal and own is False:
+def shifts_labels(config: Any) -> bool | None:
+    """Whether the model scores each label from the output before it, as a decoder does even when it sees both ways."""
+    only_decodes = config.model_type in model_types.DECODERS and config.model_type not in model_types.ENCODERS
+    return True if only_decodes and not getattr(config, "is_encoder_decoder", False) else is_causal(config)
+
+
+def warn_of_direction(config: Any, shape: RowShape) -> None:
+    """Warn if the objective is not the one that the model suits."""
+    own, causal, has_decoder = is_causal(config), shape.causal, getattr(config, "is_encoder_decoder", False)
+    if shape.target_len and not has_decoder:
+        message = (
+            f"these targets are for a decoder to write, but this {config.model_type} config is not an "
+            "encoder-decoder's. Use a model such as T5, or another objective."
+        )
+    elif shape.target_len:
+        return
+    elif has_decoder:
+        message = (
+            f"this {config.model_type} config is an encoder-decoder's, whose labels are a text for its decoder to "
+            "write, and these are not. Use objective=ml.SpanCorruption()."
+        )
+    elif shape.next_token and shifts_labels(config) is False:
+        message = (
+            f"next_token=True is for a decoder, but this {config.model_type} config is an encoder's, which scores "
+            "each label in its own place. Leave next_token out."
+        )
+    elif shape.next_token:
+        return
+    elif causal and own is False:
         message = (
             f"the objective is Causal, but this {config.model_type} config is an encoder's: unless rows are packed, "
             "each token sees the one that it is to predict. Use ml.MLM(), or a decoder's config (is_decoder=True)."
         )
-    elif own and not causal:
+    elif shifts_labels(config) and not causal:
         message = (
             f"the objective is not Causal, but this {config.model_type} config is a decoder's: it scores each label "
-            "one place early, and sees later tokens only if rows are packed. Use objective=ml.Causal()."
+            "one place early, and sees later tokens only if rows are packed. Use objective=ml.Causal(), or "
+            "ml.MLM(next_token=True)."
         )
     else:
         return

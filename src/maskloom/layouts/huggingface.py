@@ -7,9 +7,9 @@ from typing import Any, ClassVar
 import numpy as np
 
 from maskloom.errors import DataWarning, OptionError, check_choice
-from maskloom.examples import Batch, Examples, RowShape
-from maskloom.layouts import configs
-from maskloom.layouts.layout import Layout, first_places, numbered_columns, token_types, wide_columns
+from maskloom.examples import EXTRAS, Batch, Examples, RowShape
+from maskloom.layouts import configs, model_types
+from maskloom.layouts.layout import Layout, first_places, loss_arrays, numbered_columns, token_types, wide_columns
 from maskloom.layouts.packed import Varlen
 
 _FLOATS = ("float32", "float16", "bfloat16", "float64")
@@ -33,8 +33,10 @@ class HuggingFace(Layout):
     Packed rows need the model's `config`. They get `position_ids`, and either an additive mask [B, 1, L, L] of `dtype`,
     made on the device as each batch is delivered, or, under flash attention or `ml.hf.use_packed_attention`, the
     `Varlen` arrays. Unless it is given, `dtype` is the config's, or float32 if the config has none.
+    Rows of `MLM(next_token=True)` are laid out in that way even if they are not packed, and attend both ways.
     """
 
+    holds = frozenset(EXTRAS)
     wants_wide_rows: ClassVar[bool] = True
 
     config: Any = field(default=None, repr=False, hash=False)
@@ -50,20 +52,34 @@ class HuggingFace(Layout):
 
     def check(self, shape: RowShape, batch_size: int, framework: str) -> None:
         if self.config is not None:
-            configs.warn_of_direction(self.config, shape.causal)
-        if not shape.packed:
+            configs.warn_of_direction(self.config, shape)
+        if not sets_attention(shape):
             return
+        if self.config is None and shape.next_token:
+            raise OptionError(
+                "MLM(next_token=True) needs masks that make a decoder attend both ways, and the hf layout can't make "
+                "those without a config. Give layout=ml.layouts.HuggingFace(model.config)."
+            )
         if self.config is None:
             raise OptionError(
                 "packed rows need masks and positions that suit the model. Give layout=ml.layouts.HuggingFace("
                 'model.config), or use the "segments" or "varlen" layout.'
             )
         kind, verdict = self.config.model_type, configs.packing_verdict(self.config, shape.seq_len)
+        if shape.next_token and (verdict.status == "leaks" or kind in model_types.ONE_WAY):
+            reason = verdict.reason if verdict.status == "leaks" else "it hides later tokens whatever its mask"
+            raise OptionError(f"this {kind} model can't be made to attend both ways: {reason}. Use ml.Causal().")
         if verdict.status == "leaks":
             raise OptionError(f"this {kind} model can't keep packed sequences apart: {verdict.reason}. Use pack=False.")
-        if self.finishes(shape) and framework not in ("numpy", "torch"):
+        if self._has_dense_masks(shape) and framework not in ("numpy", "torch"):
             raise OptionError(f'dense masks are made for torch or NumPy, not {framework}. Use layout="segments".')
-        if verdict.status == "unknown":
+        if verdict.status == "unknown" and shape.next_token:
+            message = (
+                f"this {kind} model may not follow masks that attend both ways: {verdict.reason}. ml.hf.Trainer and "
+                "ml.train try the real model, and refuse one that does not."
+            )
+            warnings.warn(message, DataWarning, stacklevel=4)
+        elif verdict.status == "unknown":
             message = (
                 f"this {kind} model may not keep packed sequences apart: {verdict.reason}. Run "
                 "ml.hf.check_packing(model) before you make the loader, or use pack=False."
@@ -74,8 +90,8 @@ class HuggingFace(Layout):
 
     def arrays(self, examples: Examples, batch_size: int) -> dict[str, np.ndarray]:
         inputs, mask, labels = wide_columns(examples)
-        arrays = {"input_ids": inputs, "attention_mask": mask, "labels": labels}
-        if examples.shape.packed:
+        arrays = {"input_ids": inputs, "attention_mask": mask, "labels": labels, **loss_arrays(examples)}
+        if sets_attention(examples.shape):
             segments, positions = numbered_columns(examples)
             # `finish` expands this. Each pad is a segment of its own, so that it attends to itself alone.
             arrays["attention_mask"] = np.where(segments > 0, segments, -1 - np.arange(mask.shape[1], dtype=np.int32))
@@ -90,25 +106,31 @@ class HuggingFace(Layout):
 
     def batches(self, examples: Examples, batch_size: int) -> list[Batch]:
         shape = examples.shape
-        if shape.packed and configs.reads_lengths(self.config):
+        if sets_attention(shape) and configs.reads_lengths(self.config):
             batches = [self._for_model(batch) for batch in Varlen().batches(examples, batch_size)]
             real = (np.arange(shape.seq_len) < examples.lengths[:, None]).reshape(len(batches), 1, -1)
             for batch, mask in zip(batches, real, strict=True):
                 batch["position_ids"] = self._model_positions(batch["position_ids"], mask)
+                if shape.next_token:
+                    batch["is_causal"] = False
         else:
             batches = super().batches(examples, batch_size)
-        if shape.packed and shape.causal:
+        if (shape.packed and shape.causal) or shape.next_token:
             for batch in batches:
                 batch["use_cache"] = False
         return batches
 
     def finishes(self, shape: RowShape) -> bool:
-        return shape.packed and not configs.reads_lengths(self.config)
+        return self._has_dense_masks(shape) or super().finishes(shape)
 
     def finish(self, batch: Batch, shape: RowShape) -> Batch:
-        segments, positions = batch["attention_mask"], batch["position_ids"]
-        batch["attention_mask"] = dense_masks(segments, positions, self.config, shape.causal, self._dtype_name)
-        return batch
+        if self._has_dense_masks(shape):
+            segments, positions = batch["attention_mask"], batch["position_ids"]
+            batch["attention_mask"] = dense_masks(segments, positions, self.config, shape, self._dtype_name)
+        return super().finish(batch, shape)
+
+    def _has_dense_masks(self, shape: RowShape) -> bool:
+        return sets_attention(shape) and not configs.reads_lengths(self.config)
 
     @property
     def follows_model(self) -> bool:
@@ -133,21 +155,26 @@ class HuggingFace(Layout):
         return arrays
 
 
+def sets_attention(shape: RowShape) -> bool:
+    """Whether the model's own masks would be wrong for these rows."""
+    return shape.packed or shape.next_token
+
+
 def _name(dtype: Any) -> str:
     return str(getattr(dtype, "__name__", dtype)).removeprefix("torch.")
 
 
-def dense_masks(segments: Any, positions: Any, config: Any, causal: bool, dtype: str) -> Any:
+def dense_masks(segments: Any, positions: Any, config: Any, shape: RowShape, dtype: str) -> Any:
     """[B, 1, L, L] from segment ids and positions [B, L], on their device; a dict by kind of layer where those differ.
 
     A model given one ready mask would silently use it in every layer.
     """
     text, places = configs.text_config(config), _arange(segments)
     allowed = _same(segments)
-    if causal:
+    if shape.causal:
         allowed &= places[:, None] >= places[None, :]
     local = {}
-    reach = configs.sliding_reach(text, causal)
+    reach = configs.sliding_reach(text, of_decoder=shape.causal or shape.next_token)
     # One mask is enough for a window as wide as the row. Flat configs get two even then, as they always have.
     if reach is not None and (text is config or reach < len(places) - 1):
         near = allowed & (places[:, None] <= places[None, :] + reach) & (places[None, :] <= places[:, None] + reach)

@@ -13,10 +13,12 @@ from maskloom.kernels.jit import fill, kernel
 
 
 class Layout(ABC):
+    holds: ClassVar[frozenset[str]] = frozenset()
+    """Those of `examples.EXTRAS` that it has a place for."""
     wants_user_ids: ClassVar[bool] = False
     """Origins should hold the user's document ids, which cost a look-up, rather than the documents' numbers."""
     wants_wide_rows: ClassVar[bool] = False
-    """See `Examples.token_mask`. It is a wish: a layout must also take rows that are not wide."""
+    """An optional speed-up: see `Examples.token_mask`. Layouts must accept int32 rows too."""
 
     def check(self, shape: RowShape, batch_size: int, framework: str) -> None:  # noqa: B027
         """Refuse rows that this layout would misrepresent."""
@@ -36,17 +38,30 @@ class Layout(ABC):
 
     def finishes(self, shape: RowShape) -> bool:
         """Whether batches need `finish`."""
-        return False
+        return shape.weighted
 
     def finish(self, batch: Batch, shape: RowShape) -> Batch:
-        """Add arrays too large to make ahead of time. The batch is on its device by now."""
+        """Add what is too large to make ahead, or needs the whole batch. The batch is on its device by now."""
+        if shape.weighted:  # under a JAX sharding, only now are all processes' rows together
+            total = batch["loss_denominator"].sum()
+            batch["loss_denominator"] = np.asarray(total) if isinstance(total, np.generic) else total
         return batch
+
+
+def loss_arrays(examples: Examples) -> dict[str, np.ndarray]:
+    """Where targets have weights: those, and each row's share of the denominator, which `Layout.finish` adds up."""
+    if examples.loss_weights is None or examples.loss_counts is None:
+        return {}
+    return {"loss_weights": examples.loss_weights, "loss_denominator": examples.loss_counts}
 
 
 def wide_columns(examples: Examples) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """int64 [B, L]: inputs, 1 on tokens and 0 on padding, and labels."""
     if examples.token_mask is not None:
         return examples.inputs, examples.token_mask, examples.labels
+    if examples.shape.target_len:  # these are int64 already
+        real = np.arange(examples.shape.seq_len) < examples.lengths[:, None]
+        return examples.inputs, real.astype(np.int64), examples.labels
     inputs, mask, labels = (aligned_empty(examples.inputs.shape, np.int64) for _ in range(3))
     _widen(examples.inputs, examples.labels, examples.bounds, inputs, mask, labels)
     return inputs, mask, labels

@@ -2,6 +2,7 @@
 
 Written by `python -m tests.layouts.proof`. ENCODERS and DECODERS are the types that were tried.
 PROVEN_WITH_LENGTHS pass the varlen lengths on to their attention, as flash attention needs.
+ONE_WAY are proven decoders that can't be made to attend both ways.
 """
 
 HYBRID = "it has recurrent or convolutional layers"
@@ -82,6 +83,9 @@ PROVEN_WITH_LENGTHS = {
     "olmo3", "olmoe", "opt", "param2moe", "persimmon", "phi", "phi3", "phi4_multimodal", "phimoe", "qwen2", "qwen2_moe",
     "qwen3", "qwen3_moe", "roberta", "roberta-prelayernorm", "roc_bert", "sarvam_mla", "sarvam_moe", "seed_oss",
     "smollm3", "solar_open", "starcoder2", "vaultgemma", "whisper", "xlm-roberta", "xlm-roberta-xl", "xmod", "youtu",
+}
+ONE_WAY = {
+    "gpt_neo",
 }
 LEAKS = {
     "axk2": _NOT_TAKEN, "bailing_hybrid": HYBRID, "bamba": HYBRID, "bart": _MIXES, "bigbird_pegasus": _DIFFERS,

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from maskloom.examples import IGNORE, Batch, Examples
-from maskloom.layouts.layout import Layout, first_places, numbered_columns, token_types
+from maskloom.layouts.layout import Layout, first_places, loss_arrays, numbered_columns, token_types
 
 
 @dataclass(frozen=True)
@@ -15,6 +15,8 @@ class Segments(Layout):
     Pairs add `token_type_ids`, and [B, K] `cls_positions` and `next_sentence_label`.
     """
 
+    holds = frozenset({"next_token", "weighted"})
+
     def arrays(self, examples: Examples, batch_size: int) -> dict[str, np.ndarray]:
         segments, positions = numbered_columns(examples)
         arrays = {
@@ -22,6 +24,7 @@ class Segments(Layout):
             "labels": examples.labels,
             "segment_ids": segments,
             "position_ids": positions,
+            **loss_arrays(examples),
         }
         if examples.shape.pair_task:
             arrays["token_type_ids"] = token_types(examples, np.int32)
@@ -38,6 +41,8 @@ class Varlen(Layout):
     Pairs add `token_type_ids`, and [1, B·K] `cls_positions` and `next_sentence_label`.
     """
 
+    holds = Segments.holds
+
     def arrays(self, examples: Examples, batch_size: int) -> dict[str, np.ndarray]:
         _, positions = numbered_columns(examples)
         labels = examples.labels.astype(np.int64)
@@ -49,7 +54,8 @@ class Varlen(Layout):
             arrays["cls_positions"] = first_places(examples) + _row_starts(examples, batch_size)
             arrays["next_sentence_label"] = examples.pair_labels
         count = len(examples) // batch_size
-        return {name: array.astype(np.int64, copy=False).reshape(count, -1) for name, array in arrays.items()}
+        arrays = {name: array.astype(np.int64, copy=False) for name, array in arrays.items()} | loss_arrays(examples)
+        return {name: array.reshape(count, -1) for name, array in arrays.items()}
 
     def batches(self, examples: Examples, batch_size: int) -> list[Batch]:
         batches = super().batches(examples, batch_size)

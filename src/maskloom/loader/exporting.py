@@ -13,7 +13,7 @@ import numpy as np
 
 from maskloom.corpus.corpus import Corpus
 from maskloom.errors import DataError, OptionError, check_choice, check_flag, check_int
-from maskloom.examples import IGNORE
+from maskloom.examples import EXTRAS, IGNORE
 from maskloom.formats.exported import TOKENIZER, commit_export, staging
 from maskloom.formats.records import RowFault, Writer
 from maskloom.loader.batching import Prefetcher
@@ -87,6 +87,11 @@ def export(
         write = partial(_write_documents, data, sentences, append_eos, report)
     elif isinstance(loader, Loader) and loader.staged:
         raise OptionError("an export's rows are all of one shape and recipe, so it takes no stages. Leave them out.")
+    elif isinstance(loader, Loader) and loader.shape.extras:
+        raise OptionError(
+            f"{type(loader.objective).__name__} has {EXTRAS[loader.shape.extras[0]]}, and the {format} format has no "
+            'place for those. Train from the loader itself, or export the documents with format="megatron".'
+        )
     elif isinstance(loader, Loader):
         module, name = _WRITERS[format]
         writer = getattr(import_module(f"maskloom.formats.{module}"), name)(loader.shape, loader.tokenizer, masked)
@@ -162,7 +167,8 @@ def _write_rows(
     if loader.account is not None and loader.num_rows:
         counts["dropped_tokens"] = loader.account.dropped * total // loader.account.rows
     shape = loader.shape if writer.masked else replace(loader.shape, max_predictions=0, causal=False)
-    return {"data": list(files), "counts": dict(counts), "shape": asdict(shape), "notes": writer.notes()}
+    stored = {name: value for name, value in asdict(shape).items() if name not in EXTRAS}
+    return {"data": list(files), "counts": dict(counts), "shape": stored, "notes": writer.notes()}
 
 
 def _encode(maker: RowMaker, writer: Writer, selection: Selection) -> tuple[Any, dict[str, int]]:

@@ -25,7 +25,7 @@ from maskloom.markup import table
 from maskloom.objectives import Objective, Ramp
 from maskloom.recipe import Recipe, Stage, batch_sizes
 from maskloom.rows import Rows
-from maskloom.rows.account import TokenAccount
+from maskloom.rows.token_account import TokenAccount
 from maskloom.stream import state as saved_state
 from maskloom.stream.mix import Mix
 from maskloom.stream.readers import Selection, Source
@@ -89,6 +89,7 @@ class Loader:
 
     A loop yields the rest of the current epoch; the next loop is the next epoch. `batch_size` is per rank.
     On a corpus, `seq_len`, `rows` and `objective` default to 512, `Sentences()` and `MLM()`; on records, to as stored.
+    `SpanCorruption` has other default rows.
     With `stages`, the one epoch is the whole run. The options can't be changed afterwards.
     """
 
@@ -130,7 +131,7 @@ class Loader:
         recipe = Recipe(**{field.name: given[field.name] for field in fields(Recipe)})
         if isinstance(data, Mix) and stages is None:
             recipe = replace(recipe, last="wrap")
-        if isinstance(data, Corpus) or (isinstance(data, Mix) and data.of_documents):
+        if stages is None and (isinstance(data, Corpus) or (isinstance(data, Mix) and data.of_documents)):
             recipe = recipe.for_documents()
         self.delivery = delivery_for(framework, device)
         sharded = self.delivery.ranks()
@@ -349,10 +350,10 @@ class Loader:
         if self.recipe.epoch is None:
             self.seek(position)
 
-    def _resumable(self) -> tuple[saved_state.Resumable, Recipe]:
+    def _resumable(self) -> tuple[saved_state.Resumable, Recipe, int | str | None]:
         if self.staged:
-            return self.staged, self.recipe
-        return self.row_maker.stream, replace(self.recipe, seq_len=self.seq_len)
+            return self.staged, self.recipe, None
+        return self.row_maker.stream, self.recipe, self.row_maker.reader.length
 
     def replaying(self: Self, epoch: int, last: str) -> Self:
         """A copy that yields this one epoch on every loop."""

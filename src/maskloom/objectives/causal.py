@@ -18,6 +18,10 @@ class Causal(Objective):
     def labeller(self, tokenizer: Tokenizer | None, shape: RowShape) -> Labeller:
         return _CausalLabeller(shape)
 
+    @property
+    def model_kind(self) -> str:
+        return "causal"
+
 
 class _CausalLabeller(Labeller):
     def __init__(self, shape: RowShape) -> None:

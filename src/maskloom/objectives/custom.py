@@ -59,7 +59,10 @@ class _CustomLabeller(Labeller):
         where = f"at position {position}, the Custom function"
         arrays = [np.asarray(array) for array in result] if isinstance(result, tuple | list) else []
         if len(arrays) != 2 or any(array.shape != (length,) or array.dtype.kind not in "iu" for array in arrays):
-            raise OptionError(f"{where} must return (inputs, labels): two integer arrays of {length} values each.")
+            raise OptionError(
+                f"{where} must return (inputs, labels): two integer arrays of {length} values each. "
+                "For T5's shorter inputs and separate targets, use ml.SpanCorruption()."
+            )
         targets = arrays[1][arrays[1] != IGNORE]
         if any(((ids < 0) | (ids >= len(self._flags))).any() for ids in (arrays[0], targets)):
             raise OptionError(f"{where} returned an id outside 0 to {len(self._flags) - 1}. Use -100 for no target.")

@@ -1,4 +1,7 @@
-"""What every objective is: frozen options, and a labeller that applies them to one tokenizer and shape of row."""
+"""What every objective is: frozen options, and a labeller that applies them to one tokenizer and shape of row.
+
+Layouts, exports, reports and training know an objective only by these two classes and by its labeller's RowShape.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -11,8 +14,10 @@ import numpy as np
 from maskloom.errors import OptionError, check_int, check_number
 from maskloom.examples import Examples, RowShape
 from maskloom.kernels.jit import fill, kernel
-from maskloom.kernels.words import find_words, is_ordinary
+from maskloom.kernels.words import is_ordinary, words_of
+from maskloom.rows.cutter import RowText
 from maskloom.rows.framing import Framing, frame_rows
+from maskloom.rows.row_kinds import Rows, Sentences
 from maskloom.tokenizer import Tokenizer
 
 
@@ -21,10 +26,11 @@ class Labeller(ABC):
     """Of the rows once they are labelled."""
     is_slow: ClassVar[bool] = False
     """It runs Python for each row, so batches are made one at a time."""
+    uses_words = False
 
     @abstractmethod
     def label(self, examples: Examples, framing: Framing | None, keys: np.ndarray, positions: np.ndarray) -> bool:
-        """Finish the framing, if any, and give the rows their targets in place.
+        """Finish the framing, if any, and give the rows their targets: in place, or by replacing their arrays.
 
         Returns False, with the work undone, where the framing meets damage or an id outside the vocabulary.
         """
@@ -37,6 +43,19 @@ class Labeller(ABC):
 class Objective(ABC):
     @abstractmethod
     def labeller(self, tokenizer: Tokenizer | None, shape: RowShape) -> Labeller: ...
+
+    @property
+    def model_kind(self) -> str | None:
+        """What it trains: a "masked", "causal" or "encoder-decoder" model. None leaves that to the user."""
+        return None
+
+    @property
+    def default_rows(self) -> Rows:
+        return Sentences()
+
+    def row_text(self, rows: Rows, tokenizer: Tokenizer, seq_len: int) -> RowText | None:
+        """How much text a row takes, where that is not simply what fits between the template's tokens."""
+        return None
 
 
 def needed_tokenizer(tokenizer: Tokenizer | None) -> Tokenizer:
@@ -85,19 +104,25 @@ class Ramp:
 def word_ids(examples: Examples, flags: np.ndarray) -> np.ndarray:
     """int32 [B, L]: each token's word, counted from 0 in its row; -1 on special tokens and padding."""
     ids = np.full(examples.inputs.shape, -1, np.int32)
-    _number_words(examples.tokens, examples.bounds, flags, np.empty(examples.shape.seq_len + 1, np.int32), ids)
+    edges = np.empty(examples.shape.seq_len + 1, np.int32)
+    _number_words(examples.tokens, word_starts(examples), examples.bounds, flags, edges, ids)
     return ids
+
+
+def word_starts(examples: Examples) -> np.ndarray:
+    """Of width 0 where no words are stored."""
+    return np.empty((len(examples), 0), np.uint8) if examples.word_starts is None else examples.word_starts
 
 
 @kernel
 def _number_words(
-    tokens: np.ndarray, bounds: np.ndarray, flags: np.ndarray, edges: np.ndarray, ids: np.ndarray
+    tokens: np.ndarray, starts: np.ndarray, bounds: np.ndarray, flags: np.ndarray, edges: np.ndarray, ids: np.ndarray
 ) -> None:
     for row in range(len(tokens)):
         number = 0
         for sequence in range(bounds.shape[1] - 1):
             start, end = bounds[row, sequence], bounds[row, sequence + 1]
-            for word in range(find_words(tokens[row, start:end], flags, edges)):
+            for word in range(words_of(tokens[row, start:end], starts[row, start:end], flags, edges)):
                 if is_ordinary(flags, tokens[row, start + edges[word]]):
                     fill(ids[row, start + edges[word] : start + edges[word + 1]], number)
                     number += 1

@@ -11,6 +11,7 @@ _KEEP_ALL = {
     "rows.tail": "rows.tail=pad rows.pack=true",
     "rows.min_tokens": "rows.min_tokens=1 rows.pack=true",
     "rows.kind": "rows.kind=sentences",
+    "the objective (lone tokens)": _ACROSS,
 }
 """The option that drops tokens → what to set instead."""
 
@@ -56,6 +57,11 @@ def summary(statistics: Statistics) -> Iterator[tuple[str, str]]:
         yield "masked / replaced / kept", " / ".join(fates)
         if targets["word_coverage"] is not None:
             yield "word_weights covers", f"{targets['word_coverage']:.1%} of the text"
+        if targets["mean_weight"] is not None:
+            yield "loss weight", f"{targets['mean_weight']:.3f} for each token that could be masked, on average"
+    if spans := statistics["spans"]:
+        yield "cut out", f"{spans['rate']:.2%} of the text, in spans of {spans['mean_span']:.2f} tokens on average"
+        yield "targets in a row", f"at most {spans['target_len']:,}"
     if pairs:
         yield "pair labels", f"{pairs['label_1_share']:.1%} are 1 (random or swapped)"
 
@@ -112,6 +118,8 @@ def _padding_remedy(statistics: Statistics) -> str | None:
     sample, limit = statistics["sample"], statistics["sample"]["better_max_per_row"]
     price = "makes no pairs" if statistics["pairs"] else "lets a sequence run on into the next document"
     fill = f"{_ACROSS}, which fills rows but {price}"
+    if statistics["spans"] and not sample["across_documents"]:
+        return f"{_set(statistics, fill)}." if sample["padding_share"] > MUCH_PADDING else None
     if not sample["packed"]:
         if (saves := sample["packing_saves"]) <= 0.15:
             return None
@@ -165,7 +173,7 @@ def _target_findings(statistics: Statistics) -> Iterator[str]:
             f"Sequences are so short that rounding their budgets loses the rest. {_set(statistics, _ACROSS)}."
         )
         yield f"The mask rate is {targets['rate']:.1%}, not the {wanted:.1%} asked for. {remedy}"
-    if targets["rows_without_share"] > MANY_WITHOUT_TARGETS:
+    if targets["rows_without_share"] > MANY_WITHOUT_TARGETS and targets["mean_weight"] is None:
         remedy = "Set objective.kind=mlm, which masks them anew."
         if wanted is not None:
             remedy = _set_objective(targets["rows_without_remedy"]) or (

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from maskloom.loader import Loader
-from maskloom.rows.account import MixAccount
+from maskloom.rows.token_account import MixAccount
 from maskloom.stream.mix import Mix
 from maskloom.stream.mix_stream import MixStream
 

@@ -44,7 +44,7 @@ def measure(loader: Loader) -> Statistics:
     """The rows sampled are the first of the stream, or of the next batch's stage. Shuffled, they are a fair sample."""
     selection = loader.row_maker.stream.select(loader.row_maker.first_positions(SAMPLE_TOKENS))
     examples, count = loader.row_maker.make(selection), len(selection.positions)
-    tokens, tokenizer = examples.tokens, loader.tokenizer
+    tokens, tokenizer = examples.tokens.astype(np.int32, copy=False), loader.tokenizer
     real = np.arange(loader.seq_len) < examples.lengths[:, None]
     if tokenizer is not None and (highest := int(tokens[real].view(np.uint32).max(initial=0))) >= tokenizer.vocab_size:
         raise bad_token(repr(loader.data), highest, tokenizer.vocab_size)
@@ -64,7 +64,8 @@ def measure(loader: Loader) -> Statistics:
         },
         "epoch": _epoch(loader),
         "sample": {"rows": count, "unknown_share": unknown, **_rows(examples, loader.rows)},
-        "targets": None if loader.shape.causal else _targets(loader, examples, ordinary),
+        "targets": None if loader.shape.causal or loader.shape.target_len else _targets(loader, examples, ordinary),
+        "spans": _spans(examples, tokenizer) if tokenizer and loader.shape.target_len else None,
         "pairs": {"count": len(pair_labels), "label_1_share": float(pair_labels.mean())} if len(pair_labels) else None,
     }
 
@@ -177,7 +178,7 @@ def _epoch(loader: Loader) -> Statistics | None:
     left_out = loader.account.rows % stride if loader.last == "drop" else 0
     return {
         **asdict(loader.account),
-        "dropped_by": _dropper(loader.rows),
+        "dropped_by": _dropper(loader.rows) or ("the objective (lone tokens)" if loader.shape.target_len else None),
         "rows_dropped_by_last": left_out,
         "world_size": loader.world_size,
     }
@@ -195,15 +196,16 @@ def _rows(examples: Examples, rows: Rows | None) -> Statistics:
     shape, sizes = examples.shape, np.diff(examples.bounds).reshape(-1)
     sizes = sizes[sizes > 0]
     per_row = shape.max_per_row if shape.packed else (rows or Rows).max_per_row
-    across = isinstance(rows, Chunks) and rows.across_documents  # such rows are never packed
-    packed_rows = len(examples) if shape.packed or across else _packed_rows(sizes, shape.seq_len, per_row)
+    across = isinstance(rows, Chunks) and rows.across_documents
+    packable = not (across or shape.target_len)
+    packed_rows = len(examples) if shape.packed or not packable else _packed_rows(sizes, shape.seq_len, per_row)
     edges = np.unique(np.linspace(1, shape.seq_len + 1, 17).round().astype(np.int64))
     return {
         "packed": shape.packed,
         "padding_share": 1 - int(sizes.sum()) / examples.inputs.size,
         "packing_saves": 1 - packed_rows / len(examples),
         "across_documents": across,
-        "better_max_per_row": None if across else _better_max_per_row(sizes, shape.seq_len, per_row),
+        "better_max_per_row": _better_max_per_row(sizes, shape.seq_len, per_row) if packable else None,
         "sequence_lengths": _lengths(sizes, edges),
         "duplicate_row_share": 1 - len({row.tobytes() for row in examples.tokens}) / len(examples),
     }
@@ -257,10 +259,24 @@ def _targets(loader: Loader, examples: Examples, ordinary: np.ndarray) -> Statis
         "kept_share": _share(kept, counts),
         "max_predictions": loader.shape.max_predictions,
         "rows_at_cap_share": float((counts >= loader.shape.max_predictions).mean()),
+        "mean_weight": None if examples.loss_weights is None else _mean_weight(examples.loss_weights, ordinary),
         "rows_without_share": float((counts == 0).mean()),
         "word_coverage": loader.word_coverage,
         "by_word_frequency": None if tokenizer is None else _by_frequency(examples, targets, tokenizer),
     }
+
+
+def _mean_weight(weights: np.ndarray, ordinary: np.ndarray) -> float:
+    """Over the tokens that could be targets. Near 1, where the weights make up for those that are not."""
+    return float(weights.sum(dtype=np.float64)) / max(1, int(ordinary.sum()))
+
+
+def _spans(examples: Examples, tokenizer: Tokenizer) -> Statistics:
+    labels = examples.labels
+    spans = int(np.isin(labels, tokenizer.sentinel_ids).sum())
+    noise = int((labels != IGNORE).sum()) - spans - len(examples)
+    kept = int(examples.lengths.sum()) - spans - len(examples)
+    return {"rate": noise / (noise + kept), "mean_span": noise / max(1, spans), "target_len": labels.shape[1]}
 
 
 def _remedy(

@@ -21,15 +21,29 @@ class BlockRows(NamedTuple):
     row_firsts: np.ndarray
 
 
-class Cutter:
-    """Cuts blocks into rows, the same way in every epoch."""
+class RowText(NamedTuple):
+    """For an objective that makes its inputs out of more text than they hold."""
 
-    def __init__(self, rows: Rows, tokenizer: Tokenizer, seq_len: int, seed: int) -> None:
+    limit: int
+    min_tokens: int
+    end: int
+    """The one special token, which follows the text."""
+
+
+class Cutter:
+    """Cuts blocks into rows, the same way in every epoch. With `text`, its shape is not that of the model's inputs."""
+
+    def __init__(self, rows: Rows, tokenizer: Tokenizer, seq_len: int, seed: int, text: RowText | None = None) -> None:
         self.rows, self.tokenizer = rows, tokenizer
+        self.length: int | str = f"{text.limit} tokens of text" if text else seq_len
+        """What cached counts and saved states know its length by."""
         self.seed = seed if isinstance(rows, Sentences | Pairs) and rows.short_prob else 0
         self.frame = _frame(rows, tokenizer)
-        self.limit = seq_len - self.frame.size
         self.min_tokens = 2 if isinstance(rows, Pairs) else rows.min_tokens if isinstance(rows, Sentences) else 1
+        if text:
+            self.frame = Frame(*(np.array(part, np.int32) for part in ((), (), (text.end,))))
+            seq_len, self.min_tokens = text.limit + 1, max(self.min_tokens, text.min_tokens)
+        self.limit = seq_len - self.frame.size
         if self.limit < self.min_tokens:
             raise OptionError(
                 f"seq_len={seq_len} is too short: a sequence needs {self.frame.size} special tokens and at least "
@@ -55,10 +69,10 @@ class Cutter:
             rule = SentenceRule(self.limit, int(self.min_tokens), min_sentences, float(rows.short_prob), key)
             cuts = cut_sentences(groups, stretches, rule, self.tokenizer.token_flags)
         else:
-            drop_tail = isinstance(rows, Chunks) and rows.tail == "drop"
+            shortest = self.limit if isinstance(rows, Chunks) and rows.tail == "drop" else self.min_tokens
             if self.across:  # these rows are full, so there is nothing to pack
-                return BlockRows(*cut_across(stretches, self.limit, drop_tail, self.separator is not None))
-            cuts = cut_chunks(stretches, self.limit, drop_tail)
+                return BlockRows(*cut_across(stretches, self.limit, shortest, self.separator is not None))
+            cuts = cut_chunks(stretches, self.limit, shortest)
         if not rows.pack:
             return BlockRows(cuts, np.arange(len(cuts) + 1))
         order, row_firsts = pack(cuts["length"] + self.frame.size, self.shape.seq_len, self.shape.max_per_row)

@@ -8,7 +8,7 @@ from numba import int64
 from maskloom.corpus.checksums import SUM_BYTES
 from maskloom.kernels.jit import Record, array_at, inline, kernel
 from maskloom.kernels.randomness import below, draw, uniform
-from maskloom.kernels.words import continues
+from maskloom.kernels.words import bit_at, continues
 from maskloom.rows.checking import matches_sum
 
 CUT = np.dtype(
@@ -45,17 +45,17 @@ def count_tokens(stretches: np.ndarray) -> int:
     return int((stretches["end"] - stretches["start"]).sum())
 
 
-def cut_chunks(stretches: np.ndarray, limit: int, drop_tail: bool) -> np.ndarray:
-    """Each stretch in cuts of `limit` tokens."""
+def cut_chunks(stretches: np.ndarray, limit: int, min_tokens: int) -> np.ndarray:
+    """Each stretch in cuts of `limit` tokens. A last cut of under `min_tokens` is dropped."""
     cuts = np.empty(count_tokens(stretches) // limit + len(stretches), CUT)
-    return cuts[: _cut_chunks(stretches, limit, limit if drop_tail else 1, cuts)]
+    return cuts[: _cut_chunks(stretches, limit, min_tokens, cuts)]
 
 
-def cut_across(stretches: np.ndarray, limit: int, drop_tail: bool, separate: bool) -> tuple[np.ndarray, np.ndarray]:
+def cut_across(stretches: np.ndarray, limit: int, min_tokens: int, separate: bool) -> tuple[np.ndarray, np.ndarray]:
     """All as one text in rows of `limit` tokens: the cuts, and each row's first cut with a closing entry."""
     most_rows = (count_tokens(stretches) + len(stretches)) // limit + 1
     cuts, row_firsts = np.empty(most_rows + 2 * len(stretches), CUT), np.zeros(most_rows + 1, np.int32)
-    rows = _cut_across(stretches, limit, drop_tail, separate, cuts, row_firsts)
+    rows = _cut_across(stretches, limit, min_tokens, separate, cuts, row_firsts)
     return cuts[: row_firsts[rows]], row_firsts[: rows + 1]
 
 
@@ -94,7 +94,7 @@ def _cut_chunks(stretches: np.ndarray, limit: int, min_tokens: int, cuts: np.nda
 
 @kernel
 def _cut_across(
-    stretches: np.ndarray, limit: int, drop_tail: bool, separate: bool, cuts: np.ndarray, row_firsts: np.ndarray
+    stretches: np.ndarray, limit: int, min_tokens: int, separate: bool, cuts: np.ndarray, row_firsts: np.ndarray
 ) -> int:
     count, rows, filled = 0, 0, 0
     for number in range(len(stretches)):
@@ -114,7 +114,7 @@ def _cut_across(
             if filled == limit:
                 rows, filled = rows + 1, 0
                 row_firsts[rows] = count
-    if filled and not drop_tail:
+    if filled >= min_tokens:
         rows += 1
         row_firsts[rows] = count
     return rows
@@ -129,6 +129,8 @@ def _token(group: Record, place: int) -> int:
 
 @inline
 def starts_word(group: Record, place: int, flags: np.ndarray) -> bool:
+    if group["words"]:
+        return bit_at(group["words"] + place) != 0
     before, token = _token(group, place - 1), _token(group, place)
     # Ids outside the vocabulary are reported when their row is made.
     return max(before, token) >= len(flags) or not continues(flags, before, token)

@@ -9,7 +9,7 @@ from maskloom.corpus.checksums import SUM_BYTES, SUM_SHIFT
 from maskloom.examples import IGNORE, Examples, RowShape
 from maskloom.kernels.buffers import aligned_empty
 from maskloom.kernels.jit import CACHE_LINE, array_at, fill, inline, kernel, prefetch
-from maskloom.kernels.words import OrdinaryIds, count_ordinary
+from maskloom.kernels.words import NOT_STORED, STARTS_WORD, OrdinaryIds, bit_at, count_ordinary
 from maskloom.rows.checking import check_once, is_marked
 from maskloom.rows.cutting import SEPARATOR
 from maskloom.rows.spans import AHEAD, OPENS, SECOND, RowSpans
@@ -29,7 +29,7 @@ class Frame(NamedTuple):
         return sum(map(len, self))
 
 
-class _Out(NamedTuple):
+class FramedRows(NamedTuple):
     inputs: np.ndarray
     labels: np.ndarray
     token_mask: np.ndarray
@@ -47,7 +47,7 @@ class Framing(NamedTuple):
     frame: Frame
     pad_id: int
     ids: OrdinaryIds
-    out: _Out
+    out: FramedRows
     ordinary: np.ndarray
     """int32 [K]: the ordinary tokens in each sequence of the latest row, which cost least to count while copying."""
 
@@ -57,7 +57,7 @@ def start_framing(
 ) -> tuple[Examples, Framing]:
     """Examples that mean nothing until the framing is done."""
     count, sequences, dtype = len(rows.extents), shape.max_per_row, np.int64 if wide else np.int32
-    out = _Out(
+    out = FramedRows(
         inputs=aligned_empty((count, shape.seq_len), dtype),
         labels=aligned_empty((count, shape.seq_len), dtype),
         token_mask=aligned_empty((count, shape.seq_len * wide), dtype),
@@ -81,7 +81,7 @@ def frame_rows(framing: Framing) -> int:
 
 
 @inline
-def _append(row: np.ndarray, place: int, tokens: np.ndarray) -> int:
+def append(row: np.ndarray, place: int, tokens: np.ndarray) -> int:
     target = row[place:]
     for index in range(len(tokens)):
         target[index] = tokens[index]
@@ -133,9 +133,9 @@ def frame_row(framing: Framing, row: int) -> bool:
     for number in range(first, end):
         span = rows.spans[number]
         if span["role"] == OPENS:
-            place, ordinary = _append(tokens, place, frame.prefix), 0  # a template's tokens are all special
+            place, ordinary = append(tokens, place, frame.prefix), 0  # a template's tokens are all special
         elif span["role"] == SECOND:
-            place = _append(tokens, place, frame.middle)
+            place = append(tokens, place, frame.middle)
             out.second_starts[row, sequence], out.pair_labels[row, sequence] = place, span["label"]
         address, length = span["address"], span["length"]
         if span["sums"] and not check_once(span["sums"], span["marks"], address, address + length * span["width"]):
@@ -148,7 +148,7 @@ def frame_row(framing: Framing, row: int) -> bool:
         if out.origins[row, 0] < 0 and span["document"] != SEPARATOR:
             out.origins[row, 0], out.origins[row, 1] = span["document"], span["ordinal"]
         if number + 1 == end or rows.spans[number + 1]["role"] == OPENS:
-            place = _append(tokens, place, frame.suffix)
+            place = append(tokens, place, frame.suffix)
             if span["role"] != SECOND:
                 out.second_starts[row, sequence] = place
             framing.ordinary[sequence] = ordinary
@@ -161,3 +161,29 @@ def frame_row(framing: Framing, row: int) -> bool:
     fill(out.token_mask[row, :place], 1)
     fill(out.token_mask[row, place:], 0)
     return sound
+
+
+def stored_word_starts(rows: RowSpans, frame: Frame, seq_len: int) -> np.ndarray:
+    """uint8 [B, L], for the rows that `frame_row` writes: whether each token starts a word."""
+    starts = np.full((len(rows.extents), seq_len), STARTS_WORD, np.uint8)
+    _copy_word_starts(rows, frame, starts)
+    return starts
+
+
+@kernel
+def _copy_word_starts(rows: RowSpans, frame: Frame, starts: np.ndarray) -> None:
+    for row in range(len(starts)):
+        place = -len(frame.suffix)
+        for number in range(rows.extents[row, 0], rows.extents[row, 1]):
+            span = rows.spans[number]
+            if span["role"] == OPENS:
+                place += len(frame.suffix) + len(frame.prefix)
+            elif span["role"] == SECOND:
+                place += len(frame.middle)
+            own = starts[row, place : place + span["length"]]
+            if not span["words"]:
+                fill(own, NOT_STORED)
+            else:
+                for index in range(1, len(own)):
+                    own[index] = bit_at(span["words"] + index)
+            place += len(own)

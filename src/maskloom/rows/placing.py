@@ -21,6 +21,7 @@ GROUP = np.dtype(
         ("documents", "i8"),
         ("sums", "i8"),  # for `check_once`; 0 where there is nothing to check
         ("marks", "i8"),
+        ("words", "i8"),  # for `bit_at`: the address of its first token's bit; 0 where words are not stored
     ]
 )
 STRETCH = np.dtype(
@@ -86,7 +87,8 @@ class DocumentTable:
         if number not in self._marks:
             self._marks.setdefault(number, new_marks(shard.tokens.ctypes.data, shard.tokens.nbytes))
         text = tokens.ctypes.data, len(tokens), tokens.itemsize, offsets.ctypes.data, len(offsets)
-        self.groups[group] = (*text, documents.ctypes.data, shard.sums_address(), self._marks[number][1])
+        words = 8 * shard.word_bits(*offsets[[0, -1]]).ctypes.data + offsets[0] % 8 if shard.has_words else 0
+        self.groups[group] = (*text, documents.ctypes.data, shard.sums_address(), self._marks[number][1], words)
         self._placed[group] = True
 
 

@@ -14,6 +14,7 @@ SPAN = np.dtype(
         ("document", "i8"),  # its number in the corpus, or SEPARATOR
         ("sums", "i8"),  # for `check_once`; 0 where there is nothing to check
         ("marks", "i8"),
+        ("words", "i8"),  # the address of its first token's bit; 0 where words are not stored
         ("length", "i4"),
         ("width", "i4"),  # bytes per token
         ("room", "i4"),
@@ -51,6 +52,7 @@ def write_span(span: Record, group: Record, cut: Record, skip: int, length: int)
     span["document"] = cut["document"]
     span["length"], span["width"], span["room"] = length, group["width"], cut["room"] - skip
     span["sums"], span["marks"] = group["sums"], group["marks"]
+    span["words"] = group["words"] + cut["start"] + skip if group["words"] else 0
     span["ordinal"], span["role"], span["label"] = cut["ordinal"], OPENS, IGNORE
 
 

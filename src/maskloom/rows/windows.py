@@ -11,11 +11,11 @@ import numpy as np
 from maskloom.corpus.corpus import Corpus
 from maskloom.corpus.shard import BLOCK_TOKENS, Block, block_scale
 from maskloom.errors import DataError, OptionError
-from maskloom.rows.account import TokenAccount
 from maskloom.rows.cutter import BlockRows, Cutter
 from maskloom.rows.cutting import CUT, SEPARATOR, DamagedTokens, count_tokens
 from maskloom.rows.placing import stretches_of, table_of
 from maskloom.rows.spans import Window
+from maskloom.rows.token_account import TokenAccount
 from maskloom.storage import cache
 from maskloom.storage.files import usable_cores
 
@@ -82,7 +82,7 @@ class RowPlan(ABC):
             return count()
         corpus, cutter = self.corpus, self.cutter
         data = corpus.digest, corpus.tokenizer.digest, [shard.num_documents for shard in corpus.shards]
-        key = STREAM_VERSION, _FIELDS, data, cutter.rows, cutter.shape.seq_len, cutter.seed, *key
+        key = STREAM_VERSION, _FIELDS, data, cutter.rows, cutter.length, cutter.seed, *key
         return np.frombuffer(cache.cached("rows", key, lambda: count().tobytes()), BLOCK_COUNTS)
 
     def _cut(self, stretches: np.ndarray, shard: int) -> BlockRows:
@@ -200,7 +200,7 @@ def _check_rows_exist(counts: np.ndarray, cutter: Cutter) -> None:
         )
     if not counts["rows"].any():
         raise OptionError(
-            f"{cutter.rows} at seq_len={cutter.shape.seq_len} drops all {tokens:,} tokens of the corpus. "
+            f"{cutter.rows} at seq_len={cutter.length} drops all {tokens:,} tokens of the corpus. "
             'Lower seq_len or min_tokens, or use tail="pad".'
         )
     if cutter.shape.pair_task == "nsp" and counts["documents_used"].sum() < 2:

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from maskloom.errors import OptionError
-from maskloom.rows.account import TokenAccount, add_up, times
 from maskloom.rows.cutter import Cutter
 from maskloom.rows.tape import Tape, TapePlan
+from maskloom.rows.token_account import TokenAccount, add_up, times
 from maskloom.rows.windows import EpochPlan, RowPlan
 from maskloom.stream.deals import Apportionment
 from maskloom.stream.readers import DocumentReader
@@ -63,7 +63,7 @@ class Allotter:
                 return Allotment(plans, Cursor(cursor.epoch, plan.end))
             if not (cursor.place or plan.account.rows):
                 raise OptionError(
-                    f"{self._cutter.rows} at seq_len={self._cutter.shape.seq_len} drops all of its text. "
+                    f"{self._cutter.rows} at seq_len={self._cutter.length} drops all of its text. "
                     'Lower seq_len or min_tokens, or use tail="pad".'
                 )
             cursor, amount = Cursor(cursor.epoch + 1), amount - _measured(plan.account, measure)

@@ -10,7 +10,7 @@ import numpy as np
 from maskloom.errors import OptionError, StateError
 from maskloom.formats.records import Records
 from maskloom.recipe import Recipe
-from maskloom.rows.account import of_parts
+from maskloom.rows.token_account import of_parts
 from maskloom.rows.windows import EpochPlan, RowPlan
 from maskloom.storage.files import checksum
 from maskloom.stream.deals import Apportionment, Deal, QuotaDeal, ShareDeal

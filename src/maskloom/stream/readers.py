@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,9 +17,9 @@ from maskloom.kernels.words import OrdinaryIds
 from maskloom.recipe import Recipe
 from maskloom.rows.cutter import Cutter
 from maskloom.rows.cutting import SEPARATOR
-from maskloom.rows.framing import Framing, frame_rows, start_framing
-from maskloom.rows.separators import check_separators
+from maskloom.rows.framing import Framing, frame_rows, start_framing, stored_word_starts
 from maskloom.rows.spans import SPAN, RowSpans
+from maskloom.rows.text_checks import check_separators
 from maskloom.stream.order import Order, WindowTable
 from maskloom.stream.schedule import FILLER
 from maskloom.tokenizer import Tokenizer
@@ -70,6 +70,8 @@ class Reader(ABC):
     tokenizer: Tokenizer | None
     names: list[str]
     """Of the parts. Empty for data that is not a Mix."""
+    length: int | str
+    """The rows' length, as a saved state holds it."""
 
     @abstractmethod
     def read(self, selection: Selection) -> Examples:
@@ -123,8 +125,11 @@ class DocumentReader(Reader):
         assert recipe.seq_len is not None and recipe.rows is not None
         self.names, self.corpora = list(parts), list(parts.values())
         self.tokenizer = self.corpora[0].tokenizer
-        self.cutter = Cutter(recipe.rows, self.tokenizer, recipe.seq_len, recipe.seed)
-        self.shape, self._ids = self.cutter.shape, OrdinaryIds.of(self.tokenizer.token_flags)
+        text = recipe.objective.row_text(recipe.rows, self.tokenizer, recipe.seq_len) if recipe.objective else None
+        self.cutter = Cutter(recipe.rows, self.tokenizer, recipe.seq_len, recipe.seed, text)
+        self.shape, self.length = replace(self.cutter.shape, seq_len=recipe.seq_len), self.cutter.length
+        self._ids = OrdinaryIds.of(self.tokenizer.token_flags)
+        self._has_words = any(corpus.has_words for corpus in self.corpora)
         self.window_blocks = max(1, recipe.shuffle_window // block_scale(recipe.seq_len))
         if self.cutter.across:
             for corpus in list({corpus.stored.digest: corpus for corpus in self.corpora}.values())[
@@ -151,7 +156,11 @@ class DocumentReader(Reader):
         return examples
 
     def start_reading(self, selection: Selection, wide: bool) -> tuple[Examples, Framing]:
-        return start_framing(RowSpans(selection.rows, selection.spans), self.cutter.frame, self.shape, self._ids, wide)
+        spans, cutter = RowSpans(selection.rows, selection.spans), self.cutter
+        examples, framing = start_framing(spans, cutter.frame, cutter.shape, self._ids, wide)
+        if self._has_words:
+            examples.word_starts = stored_word_starts(spans, cutter.frame, cutter.shape.seq_len)
+        return examples, framing
 
     def sources(self, selection: Selection) -> list[list[Source]]:
         return [
@@ -183,6 +192,9 @@ class RecordReader(Reader):
         self.names, self.records = list(parts), list(parts.values())
         self.shape, self._unmask = self.records[0].shape, recipe.objective is not None
         self.tokenizer = next((records.tokenizer for records in self.records if records.tokenizer), None)
+        self.length, objective = self.shape.seq_len, recipe.objective
+        if objective and self.tokenizer and objective.row_text(objective.default_rows, self.tokenizer, self.length):
+            raise OptionError(f"{objective} cuts rows of its own, and records are rows already. Build a corpus.")
         if recipe.rows is not None:
             raise OptionError(f"records are rows already, so rows={recipe.rows} can't apply. Leave rows out.")
         for name, records in parts.items():

@@ -10,9 +10,10 @@ from maskloom.examples import IGNORE, Examples
 from maskloom.formats.records import Records
 from maskloom.objectives.masking.mlm import MLM, warn_if_unframed
 from maskloom.recipe import Recipe
+from maskloom.rows.text_checks import check_spacing
 from maskloom.stream.mix import Mix
 from maskloom.stream.mix_stream import MixStream
-from maskloom.stream.readers import Reader, Selection, Source
+from maskloom.stream.readers import DocumentReader, Reader, Selection, Source
 from maskloom.stream.stream import CorpusStream, RecordStream, Stream
 
 COVERAGE_TOKENS = 1 << 18
@@ -33,6 +34,8 @@ class RowMaker:
             warn_if_unframed(tokenizer)
         if self._labeller is not None:
             self.shape, self.is_slow = self._labeller.shape, self._labeller.is_slow
+            if self._labeller.uses_words and isinstance(self.reader, DocumentReader):
+                check_spacing(dict(zip(self.reader.names, self.reader.corpora, strict=True)))
             sample = self.first_positions(COVERAGE_TOKENS)
             self.word_coverage = self._labeller.word_coverage(lambda: self.reader.read(stream.select(sample)))
 
@@ -58,7 +61,7 @@ class RowMaker:
         if self._labeller is None:
             examples = self.reader.read(selection)
         else:
-            examples, framing = self.reader.start_reading(selection, wide)
+            examples, framing = self.reader.start_reading(selection, wide and not self.shape.target_len)
             examples.shape = self.shape
             if not self._labeller.label(examples, framing, selection.keys, selection.positions - self.stream.start):
                 self.reader.read(selection)  # raises, naming the row
@@ -82,7 +85,10 @@ def stream_for(data: Corpus | Records | Mix, recipe: Recipe) -> Stream:
 def find_fault(examples: Examples, vocab_size: int | None) -> tuple[int, str] | None:
     """A row that a model would fail on, far from the cause, and what is wrong with it."""
     shape, rows = examples.shape, len(examples)
-    if examples.inputs.shape != (rows, shape.seq_len) or examples.labels.shape != (rows, shape.seq_len):
+    if examples.inputs.shape != (rows, shape.seq_len) or examples.labels.shape != (
+        rows,
+        shape.target_len or shape.seq_len,
+    ):
         return 0, f"rows are {examples.inputs.shape[1]} wide, not {shape.seq_len}"
     targets, limit = examples.labels != IGNORE, vocab_size or 2**31 - 1
     vocabulary = f"outside the vocabulary of {vocab_size:,}" if vocab_size else "out of range"
@@ -90,9 +96,10 @@ def find_fault(examples: Examples, vocab_size: int | None) -> tuple[int, str] | 
         if (wrong := counted & ((ids < 0) | (ids >= limit))).any():
             row, place = np.argwhere(wrong)[0]
             return int(row), f"the {kind} id {ids[row, place]} at place {place} is {vocabulary}"
+    padding = False if shape.target_len else np.arange(shape.seq_len) >= examples.lengths[:, None]
     faults = {
         "its sequences don't lie within it": (np.diff(examples.bounds) < 0) | (examples.bounds[:, 1:] > shape.seq_len),
-        "it has a target on padding": targets & (np.arange(shape.seq_len) >= examples.lengths[:, None]),
+        "it has a target on padding": targets & padding,
         f"it has more than {shape.max_predictions} targets": targets.sum(axis=1, keepdims=True) > shape.max_predictions,
         "its pair label is neither 0 nor 1": ~np.isin(examples.pair_labels, (0, 1, IGNORE)),
     }

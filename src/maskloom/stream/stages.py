@@ -11,9 +11,9 @@ import numpy as np
 from maskloom.corpus.corpus import Corpus
 from maskloom.errors import OptionError, StateError, check_int, suggest
 from maskloom.recipe import Recipe, Stage, batch_sizes
-from maskloom.rows.account import TokenAccount, add_up, of_parts
 from maskloom.rows.row_kinds import Rows
 from maskloom.rows.tape import Tape
+from maskloom.rows.token_account import TokenAccount, add_up, of_parts
 from maskloom.storage.files import checksum
 from maskloom.stream.allotting import Allotment, Allotter, Cursor, allot
 from maskloom.stream.deals import Apportionment, ShareDeal
@@ -134,7 +134,7 @@ class StagedRun:
         drawn = {name: weight for name, weight in zip(corpora, shares.weights, strict=True) if weight}
         identity = {
             "tokens": stage.tokens,
-            "seq_len": recipe.seq_len,
+            "seq_len": reader.length,
             "rows": _written(reader.cutter.rows),
             "weights": checksum(ascii((drawn, by if len(drawn) > 1 else "")).encode()),
             "data": checksum(ascii([(name, corpora[name].digest) for name in drawn]).encode()),

@@ -28,9 +28,9 @@ class Resumable(Protocol):
     def resumed(self, state: dict[str, Any]) -> Any: ...
 
 
-def save(stream: Resumable, recipe: Recipe, position: int) -> dict[str, Any]:
-    """The recipe has the stream's own `seq_len`."""
-    settings = _settings(recipe)
+def save(stream: Resumable, recipe: Recipe, length: int | str | None, position: int) -> dict[str, Any]:
+    """`length` is the reader's, or None where each stage has its own."""
+    settings = _settings(recipe, length)
     if (rows := settings["rows"]) is not None:
         defaults, later = _defaults(recipe.rows), [name for name in rows if name not in ("kind", *_ROW_KEYS)]
         changed = {name: value for name in later if (value := rows.pop(name)) != defaults.get(name)}
@@ -38,7 +38,7 @@ def save(stream: Resumable, recipe: Recipe, position: int) -> dict[str, Any]:
     return {"stream_version": STREAM_VERSION, "position": position, **stream.identity(position), "settings": settings}
 
 
-def restore(stream: Resumable, recipe: Recipe, state: Mapping[str, Any]) -> tuple[Any, int]:
+def restore(stream: Resumable, recipe: Recipe, length: int | str | None, state: Mapping[str, Any]) -> tuple[Any, int]:
     """The stream that goes on from a state, and its position. A state of another stream is a StateError."""
     if not (isinstance(state, Mapping) and isinstance(state.get("settings"), Mapping) and "stream_version" in state):
         raise StateError("this is not a loader's state. Pass what loader.state_dict() returned.")
@@ -53,7 +53,7 @@ def restore(stream: Resumable, recipe: Recipe, state: Mapping[str, Any]) -> tupl
             f"this state is of a loader {'with' if 'stages' in state else 'without'} stages, and this one is not. "
             "Their rows come in other orders, so use the saved recipe, or start without loading the state."
         )
-    if differences := list(_differences(_with_defaults(state["settings"], recipe), _settings(recipe))):
+    if differences := list(_differences(_with_defaults(state["settings"], recipe), _settings(recipe, length))):
         raise StateError(
             f"this state is of another stream of rows: {'; '.join(differences)}. Use the saved settings, or start "
             "the new stream without loading it."
@@ -67,10 +67,10 @@ def checked_position(position: object) -> int:
     return int(position)
 
 
-def _settings(recipe: Recipe) -> dict[str, Any]:
-    settings = {name: getattr(recipe, name) for name in STREAM_OPTIONS}
+def _settings(recipe: Recipe, length: int | str | None) -> dict[str, Any]:
+    settings = {name: getattr(recipe, name) for name in STREAM_OPTIONS} | {"seq_len": length}
     if recipe.stages is not None:  # each begun stage has its own
-        return settings | {"seq_len": None, "rows": None}
+        return settings | {"rows": None}
     if recipe.rows is not None:
         rows = {name: _plain(value) for name, value in asdict(recipe.rows).items()}
         settings["rows"] = {"kind": type(recipe.rows).__name__.lower(), **rows}

@@ -8,7 +8,7 @@ import numpy as np
 from maskloom.corpus.corpus import Corpus
 from maskloom.formats.records import Records
 from maskloom.recipe import Recipe
-from maskloom.rows.account import TokenAccount
+from maskloom.rows.token_account import TokenAccount
 from maskloom.rows.windows import EpochPlan
 from maskloom.stream.order import Order, Supply, WindowTable
 from maskloom.stream.readers import DocumentReader, Reader, RecordReader, Selection

@@ -2,6 +2,7 @@
 
 Each id has one byte of flags. Bits 0-2 are the classes that the token can continue, bits 4-6 the classes that can
 continue it: token b continues the word of token a exactly when `(flags[a] >> 4) & flags[b] & 7` is not zero.
+Bit 3 is ORDINARY, and bit 7 UNSPACED.
 """
 
 import re
@@ -17,7 +18,11 @@ from maskloom.tokenizer.vocabulary import Vocabulary
 
 LETTER, DIGIT, SYMBOL = 1, 2, 4
 ANY = LETTER | DIGIT | SYMBOL
+UNSPACED = 128
+"""The token is in a script that puts no spaces between words."""
 
+# By their first bytes in UTF-8, since a token may hold no more: Thai and Lao; Myanmar and Khmer; kana and Han.
+_UNSPACED = re.compile(rb"\xe0[\xb8-\xbb]|\xe1[\x80-\x82\x9e\x9f]|\xe3[\x81-\x83]|[\xe4-\xe9]")
 _SYMBOL_BLOCKS = (b"\xc2", b"\xe2", b"\xe3\x80", b"\xef\xbc", b"\xf0\x9f")
 _RESERVED = re.compile(r"\[unused\d+\]|<unused\d+>|madeupword\d+|<\|reserved_\w+\|>|<extra_id_\d+>")
 
@@ -48,6 +53,7 @@ def token_flags(vocabulary: Vocabulary, special_ids: frozenset[int]) -> np.ndarr
     else:
         pairs = [(ANY * (not text[:1].isspace()), ANY * (text[-1:] != b"\n")) for text in vocabulary.surfaces]
     flags = np.array([ORDINARY | head | tail << 4 for head, tail in pairs], np.uint8)
+    flags[[id for id, surface in enumerate(vocabulary.surfaces) if _UNSPACED.search(surface)]] |= UNSPACED
     flags[list(vocabulary.added)] = ORDINARY
     flags[list(special_ids)] = 0
     return flags

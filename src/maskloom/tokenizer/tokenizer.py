@@ -7,6 +7,7 @@ import sys
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from functools import cached_property
+from itertools import count, takewhile
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -113,6 +114,12 @@ class Tokenizer:
     def require(self, role: str, purpose: str) -> int:
         """The id that has `role` ("mask", "pad"…). `purpose` names what needs it, as in "masking"."""
         id: int | None = self._description["roles"][role]
+        if id is None and role == "mask" and self.sentinel_ids:
+            raise OptionError(
+                f"{purpose} needs a mask token, and the tokenizer {self.name!r} has none. It has T5's sentinels: for "
+                "that objective, use ml.SpanCorruption() (objective=span_corruption). To mask for an encoder, name a "
+                "token: pass tokenizer=ml.Tokenizer(source, mask=...) to ml.build or ml.open."
+            )
         if id is None:
             raise OptionError(
                 f"{purpose} needs a {role} token, and the tokenizer {self.name!r} has none. Name one, by text or id: "
@@ -155,6 +162,13 @@ class Tokenizer:
         return self._tables[1]
 
     @cached_property
+    def sentinel_ids(self) -> list[int]:
+        """Of T5's `<extra_id_0>`, `<extra_id_1>` and so on, as far as there are any. mT5 puts a space before them."""
+        ids = self._vocabulary.ids
+        found = (ids.get(f"<extra_id_{number}>", ids.get(f"▁<extra_id_{number}>", -1)) for number in count())
+        return list(takewhile(lambda id: id >= 0, found))
+
+    @cached_property
     def spellings(self) -> list[bytes]:
         """The UTF-8 bytes that each id adds to a word, without markers or spaces; none for special tokens."""
         surfaces = self._vocabulary.surfaces
@@ -168,6 +182,10 @@ class Tokenizer:
         """Each text's ids, and where its sentences, paragraphs or lines start. The ids don't depend on `split`."""
         check_choice("special_tokens", special_tokens, SPECIAL_TOKENS)
         return (self._keeping_encoder if special_tokens == "keep" else self._encoder).encode(texts, split)
+
+    def word_starts(self, texts: Sequence[str], words: str, *, special_tokens: str = "text") -> np.ndarray:
+        """bool, for each token of `encode_documents`: whether it starts a word, as "icu" or "spaces" finds them."""
+        return (self._keeping_encoder if special_tokens == "keep" else self._encoder).word_starts(texts, words)
 
     def count_spelled_specials(self, texts: Sequence[str]) -> Counter[str]:
         """How often `texts` spell each special token."""

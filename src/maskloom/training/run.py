@@ -18,7 +18,7 @@ import torch
 
 from maskloom.errors import DataWarning, Error, OptionError, StateError
 from maskloom.examples import Batch
-from maskloom.hf.feeds import count_targets
+from maskloom.hf.feeds import loss_size
 from maskloom.hf.suitability import check_model
 from maskloom.hf.target_loss import loss as batch_loss
 from maskloom.kernels.randomness import root_key
@@ -96,7 +96,7 @@ class TrainingRun:
         with_pairs = any(isinstance(rows, Pairs) for rows in kinds) or bool(stored_shape and stored_shape.pair_task)
         self.bare = source.load(with_pairs, recipe.get("seed") or 0)
         self._attention = self.bare.config._attn_implementation
-        recipe = with_defaults(recipe, data, self.bare, source.masked, accelerator.device)
+        recipe = with_defaults(recipe, data, self.bare, source.kind, accelerator.device)
         self.data = RunData(data, recipe, options.held_out_tokens)
         self.loader = loader = self.data.loader
         check_model(self.bare.to(accelerator.device), loader, own_call=False, own_loss=False)
@@ -248,7 +248,7 @@ class TrainingRun:
         return loss, by_part
 
     def _targets(self, batch: Batch) -> Any:
-        return count_targets(batch["labels"], self.loader.shape.causal)
+        return loss_size(batch, self.loader.shape.causal)
 
     def _sums(self, *values: Any) -> list[float]:
         """Over the ranks."""
@@ -272,6 +272,8 @@ class TrainingRun:
 
     def finish(self) -> None:
         self.state.loss_after, self.state.parts_after = self._evaluate()
+        if self.loader.shape.next_token:  # so that whoever loads the model gets the encoder that it now is
+            self.bare.config.is_causal = False
         weights = self.accelerator.get_state_dict(self.model)  # under FSDP, all ranks take part
 
         def write(staged: Path) -> None:

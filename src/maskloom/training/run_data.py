@@ -24,13 +24,14 @@ from maskloom.formats.finding import kind_of_tokens
 from maskloom.formats.records import Records
 from maskloom.hf.attention import use_packed_attention
 from maskloom.hf.replicas import PAIR_LOGITS
+from maskloom.kernels import ORDINARY
 from maskloom.layouts import configs
 from maskloom.loader import Loader
 from maskloom.loader.config_data import VIEW_KEYS, apply_views, columns_named, open_data
-from maskloom.objectives import MLM, Causal
+from maskloom.objectives import MLM, Causal, Objective, SpanCorruption
 from maskloom.recipe import Recipe, batch_sizes
 from maskloom.rows import Chunks, Sentences
-from maskloom.rows.account import MixAccount
+from maskloom.rows.token_account import MixAccount
 from maskloom.stream.mix import Mix
 from maskloom.tokenizer import Tokenizer
 
@@ -38,6 +39,9 @@ HELD_OUT_TOKENS, HELD_OUT_SHARE = 200_000, 0.02
 """By default, the smaller of the two is held out."""
 
 _BY_STAGE = ("seq_len", "batch_size", "rows", "objective")
+
+_OBJECTIVES: dict[str, Objective] = {"masked": MLM(), "causal": Causal(), "encoder-decoder": SpanCorruption()}
+"""For each kind of model, by default."""
 
 Data = Corpus | Records | Mix
 
@@ -90,7 +94,7 @@ def parts_of(data: Data) -> list[Corpus | Records]:
     return [part for part, _ in data.parts.values()] if isinstance(data, Mix) else [data]
 
 
-def with_defaults(recipe: Mapping[str, Any], data: Data, model: Any, masked: bool, device: Any) -> dict[str, Any]:
+def with_defaults(recipe: Mapping[str, Any], data: Data, model: Any, kind: str, device: Any) -> dict[str, Any]:
     """The Loader's arguments for training this model. Switches the model's attention where rows are packed."""
     for name in ("epoch", "rank", "world_size"):
         if recipe.get(name) is not None:
@@ -98,7 +102,7 @@ def with_defaults(recipe: Mapping[str, Any], data: Data, model: Any, masked: boo
     given = {name: value for name, value in recipe.items() if value is not None}
     stages, fitted = (
         Recipe(stages=given.pop("stages", None)).stages,
-        partial(_fitted, parts_of(data)[0], model, masked, device),
+        partial(_fitted, parts_of(data)[0], model, kind, device),
     )
     if stages:
         own = [{name: value for name in _BY_STAGE if (value := getattr(stage, name))} for stage in stages]
@@ -116,27 +120,33 @@ def with_defaults(recipe: Mapping[str, Any], data: Data, model: Any, masked: boo
     return options | {"layout": layouts.HuggingFace(model.config), "framework": "torch", "device": device}
 
 
-def _fitted(first: Corpus | Records, model: Any, masked: bool, device: Any, given: dict[str, Any]) -> dict[str, Any]:
+def _fitted(first: Corpus | Records, model: Any, kind: str, device: Any, given: dict[str, Any]) -> dict[str, Any]:
     """The options of a run or of one stage, with what they leave open chosen for this model."""
     options = dict(given)
-    positions = max_tokens(model)
+    positions, usual = max_tokens(model), _OBJECTIVES[kind]
+    if kind == "causal" and configs.is_causal(model.config) is False:  # a decoder that was made an encoder
+        usual = MLM(next_token=True)
     if isinstance(first, Corpus):
         seq_len = options.setdefault("seq_len", min(512, positions or 512))
-        packs = isinstance(seq_len, int) and configs.packing_verdict(model.config, seq_len).status == "proven"
+        packs = isinstance(seq_len, int) and kind != "encoder-decoder"
+        packs = packs and configs.packing_verdict(model.config, seq_len).status == "proven"
         rows = Sentences(pack=True, max_per_row=max(32, seq_len // 8)) if packs else Chunks(across_documents=True)
         packed = getattr(options.setdefault("rows", rows), "pack", False)
-        options.setdefault("objective", MLM() if masked else Causal())
+        options.setdefault("objective", usual)
     else:
         seq_len, packed = first.shape.seq_len, first.shape.packed
-        if not (masked and first.shape.max_predictions):
-            options.setdefault("objective", MLM() if masked else Causal())
+        if not (kind == "masked" and first.shape.max_predictions):
+            options.setdefault("objective", usual)
     if isinstance(seq_len, int):
         if positions and seq_len > positions:
             raise OptionError(f"seq_len={seq_len}, but the model has only {positions} positions. Lower seq_len.")
         options.setdefault("batch_size", max(1, (4096 if device.type == "cpu" else 16_384) // max(1, seq_len)))
-    if isinstance(options.get("objective"), MLM if not masked else Causal):
-        kind = "a masked model, which needs ml.MLM" if masked else "a causal model, which needs ml.Causal"
-        raise OptionError(f"{model.config.model_type} is {kind}. Leave the objective out.")
+    if (suits := getattr(options.get("objective"), "model_kind", None)) not in (None, kind):
+        other = ", or give MLM next_token=True" * (kind == "causal" and isinstance(options["objective"], MLM))
+        raise OptionError(
+            f"{model.config.model_type} is a{'n' * (kind[0] == 'e')} {kind} model, and this "
+            f"{type(options['objective']).__name__} is for {suits} ones. Leave the objective out{other}."
+        )
     if packed:
         use_packed_attention(model)
     return options
@@ -157,6 +167,8 @@ class RunData:
             self._hold_records(Loader(data, **reordered), held_out_tokens)
         assert loader.tokenizer is not None
         self._not_text = [*loader.tokenizer.template.ids, loader.shape.pad_id]
+        if loader.shape.target_len:
+            self._not_text += [IGNORE, *loader.tokenizer.sentinel_ids]
 
     def _split_documents(self, data: Any, options: dict[str, Any], tokens: int | None) -> Data:
         """Each part of a Mix gives equally much. Held-out rows are as the first stage's, so that losses compare."""
@@ -217,7 +229,8 @@ class RunData:
     def count_text(self, batch: Batch) -> torch.Tensor:
         """The batch's tokens, without padding and the template's tokens."""
         inputs, labels = torch.as_tensor(batch["input_ids"]), torch.as_tensor(batch["labels"])
-        tokens = torch.where(labels == IGNORE, inputs, labels)
+        apart = self.loader.shape.target_len
+        tokens = torch.cat([inputs, labels], 1) if apart else torch.where(labels == IGNORE, inputs, labels)
         return (~torch.isin(tokens, torch.tensor(self._not_text, device=tokens.device))).sum()
 
     def training_batches(self, end: int, skipped: tuple[range, ...]) -> Generator[Batch, None, None]:
@@ -232,7 +245,7 @@ class RunData:
                 if self._held_records:
                     found = loader.sources(leg.schedule.start)
                     blank |= [(row[0].part, row[0].document) in self._held_records for row in found]
-                yield _blanked(next(batches), blank, loader.shape.pad_id)
+                yield _blanked(next(batches), blank, loader)
 
     def held_out_batches(self, part: str) -> Iterator[Batch]:
         """The same rows and masks every time, and equally many batches on every rank."""
@@ -240,13 +253,16 @@ class RunData:
         stride, own = loader.batch_size * loader.world_size, loader.rank * loader.batch_size
         loader.seek(0)
         for number, batch in enumerate(islice(loader, -(-rows // stride))):
-            yield _blanked(batch, number * stride + own + np.arange(loader.batch_size) >= rows, loader.shape.pad_id)
+            yield _blanked(batch, number * stride + own + np.arange(loader.batch_size) >= rows, loader)
 
 
-def _blanked(batch: Batch, rows: np.ndarray, pad_id: int) -> Batch:
+def _blanked(batch: Batch, rows: np.ndarray, loader: Loader) -> Batch:
     """Their tokens go too: a row that makes NaNs would spoil the gradient even with no targets."""
     if rows.any():
         for name in {"input_ids", "labels", *PAIR_LOGITS} & batch.keys():
             chosen = torch.from_numpy(rows).to(batch[name].device)
-            batch[name].view(len(rows), -1)[chosen] = pad_id if name == "input_ids" else IGNORE
+            batch[name].view(len(rows), -1)[chosen] = loader.shape.pad_id if name == "input_ids" else IGNORE
+        if "loss_denominator" in batch and loader.tokenizer:
+            tokens = torch.where(batch["labels"] == IGNORE, batch["input_ids"], batch["labels"]).cpu().numpy()
+            batch["loss_denominator"].fill_(np.count_nonzero(loader.tokenizer.token_flags[tokens] & ORDINARY))
     return batch

@@ -16,6 +16,11 @@ from maskloom.hf.saved_tokenizer import save_tokenizer
 from maskloom.tokenizer.tokenizer import Tokenizer, same_vocabulary
 
 _HAVE_PAIR_HEADS = ("albert", "bert")
+_HEADS = {
+    "masked": "AutoModelForMaskedLM",
+    "causal": "AutoModelForCausalLM",
+    "encoder-decoder": "AutoModelForSeq2SeqLM",
+}
 
 
 class RunModel:
@@ -33,10 +38,7 @@ class RunModel:
             self._given = None if from_scratch else model
         else:
             raise OptionError(f"the model must be a hub name, a folder, a model or a config, not {model!r:.80}.")
-        masked = None if self.config.is_encoder_decoder else is_masked(self.config)
-        if masked is None:
-            raise OptionError(f"{self.config.model_type} models are neither masked nor causal language models.")
-        self.masked = masked
+        self.kind = _kind_of(self.config)
         self._tokenizer_source = tokenizer
         self.tokenizer: Tokenizer | None = None if tokenizer is None else Tokenizer(tokenizer)
         """The one given, or else the model's own. None if neither is known."""
@@ -85,6 +87,8 @@ class RunModel:
             for role, id in {**roles, "eos": tokenizer.eos_id or tokenizer.sep_id}.items():
                 if hasattr(text, f"{role}_token_id"):
                     setattr(text, f"{role}_token_id", id)
+        if self.is_new and self.kind == "encoder-decoder":  # as in T5. A config made in Python names no start
+            self.config.decoder_start_token_id = tokenizer.pad_id
         if tokenizer.vocab_size > text.vocab_size:
             raise OptionError(
                 f"the tokenizer has {tokenizer.vocab_size:,} tokens, and the model only {text.vocab_size:,}. Use the "
@@ -93,7 +97,7 @@ class RunModel:
 
     def load(self, with_pairs: bool, seed: int) -> Any:
         """In float32, since mixed precision keeps the weights so."""
-        kind: Any = transformers.AutoModelForMaskedLM if self.masked else transformers.AutoModelForCausalLM
+        kind: Any = getattr(transformers, _HEADS[self.kind])
         if with_pairs and self.config.model_type in _HAVE_PAIR_HEADS:
             kind = transformers.AutoModelForPreTraining
         if self._given is not None:
@@ -123,9 +127,17 @@ class RunModel:
         except Exception as error:  # each library that reads a part of a model has error types of its own
             reason = str(error).strip().partition("\n")[0]
             raise InputError(
-                f"{self.name}: can't be loaded as a masked or causal language model ({reason}). "
+                f"{self.name}: can't be loaded as a language model ({reason}). "
                 "Give a hub name, or a folder made by save_pretrained."
             ) from error
+
+
+def _kind_of(config: Any) -> str:
+    if config.is_encoder_decoder and type(config) in transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING:
+        return "encoder-decoder"
+    if config.is_encoder_decoder or (masked := is_masked(config)) is None:
+        raise OptionError(f"{config.model_type} models are not masked, causal or encoder-decoder language models.")
+    return "masked" if masked else "causal"
 
 
 def _has_tokenizer(folder: Path) -> bool:

@@ -50,7 +50,7 @@ def train(
     progress: bool = True,
     **recipe: Any,
 ) -> TrainingResult:
-    """Train a masked or causal model on `data`, and save it in the folder `output`. docs/train.md explains each option.
+    """Train a masked, causal or T5 model on `data`, and save it in the folder `output`. See docs/train.md.
 
     `model` is a hub name, a folder, a model or a config. `data` is text, a corpus, records or a Mix; None takes the
     data of the recipe `config`. Other keywords are the Loader's, such as `seq_len`, or say how text is read, such as
@@ -58,7 +58,8 @@ def train(
     """
     given = dict(locals())
     options = RunOptions(**{field.name: given[field.name] for field in fields(RunOptions)})
-    reading = {field.name: recipe.pop(field.name) for field in fields(Reading) if field.name in recipe}
+    for_text = [*(field.name for field in fields(Reading)), "words"]
+    reading = {name: recipe.pop(name) for name in for_text if name in recipe}
     written = read_config(config, ())
     if data is None and (data := written.get("data")) is None:
         raise OptionError("no data given. Name text, a corpus or record files, or a recipe that has `data`.")

@@ -10,8 +10,8 @@ import numpy as np
 
 from maskloom.errors import DataWarning, OptionError, check_choice, check_flag, check_int, check_number
 from maskloom.examples import Examples, RowShape
-from maskloom.kernels.jit import kernel
-from maskloom.kernels.words import OrdinaryIds
+from maskloom.kernels.jit import inline, kernel
+from maskloom.kernels.words import OrdinaryIds, count_ordinary, find_words, stored_words
 from maskloom.objectives.masking.targets import (
     MaskRows,
     MaskRule,
@@ -59,6 +59,8 @@ class MLM(Objective):
     span_p: float = 0.2
     max_span: int = 10
     """Span lengths, in words, are geometric with parameter `span_p`, up to `max_span`."""
+    next_token: bool = False
+    """Score each target from the output before it, to turn a decoder into an encoder. A first token is never one."""
 
     def __post_init__(self) -> None:
         check_rate("rate", self.highest_rate)
@@ -75,6 +77,7 @@ class MLM(Objective):
             check_int("max_predictions", self.max_predictions, 1, 1 << 24)
         check_number("power", self.power, -1000, 1000)
         check_flag("all_occurrences", self.all_occurrences)
+        check_flag("next_token", self.next_token)
         check_number("span_p", self.span_p, 1e-6, 1)
         check_int("max_span", self.max_span, 1, 1 << 16)
         if self.word_weights is None:
@@ -91,6 +94,10 @@ class MLM(Objective):
 
     def labeller(self, tokenizer: Tokenizer | None, shape: RowShape) -> Labeller:
         return _MaskLabeller(self, needed_tokenizer(tokenizer), shape)
+
+    @property
+    def model_kind(self) -> str:
+        return "causal" if self.next_token else "masked"
 
 
 def warn_if_unframed(tokenizer: Tokenizer) -> None:
@@ -114,7 +121,8 @@ def warn_if_unframed(tokenizer: Tokenizer) -> None:
 class _MaskLabeller(Labeller):
     def __init__(self, options: MLM, tokenizer: Tokenizer, shape: RowShape) -> None:
         self._rate, self._all_occurrences = options.rate, options.all_occurrences
-        self.shape = replace(shape, max_predictions=_max_predictions(options, shape), causal=False)
+        most, next_token = _max_predictions(options, shape), bool(options.next_token)
+        self.shape = replace(shape, max_predictions=most, causal=False, next_token=next_token)
         if not len(tokenizer.replacement_ids):
             raise OptionError("this tokenizer has only special tokens, so nothing can be masked.")
         mask_id = tokenizer.require("mask", "masked language modelling") if options.mask_share else 0
@@ -126,7 +134,7 @@ class _MaskLabeller(Labeller):
             max_predictions=self.shape.max_predictions,
             bernoulli=options.count == "bernoulli",
         )
-        self._words = True if options.unit == "word" else None
+        self.uses_words = options.unit != "token" or options.word_weights is not None
         self._span_shares = _span_shares(options) if options.unit == "span" else None
         weights = options.word_weights
         self._weights = None if weights is None else weight_table(weights, options.power, tokenizer)
@@ -142,7 +150,10 @@ class _MaskLabeller(Labeller):
         sampler = (
             None if self._weights is None else new_sampler(self._weights, self._all_occurrences, self.shape.seq_len)
         )
-        return mask_rows(framing, rows, self._rule, scratch, self._words, self._span_shares, sampler) == len(keys)
+        by_word, starts = (True, examples.word_starts) if self.uses_words else (None, None)
+        skips = np.empty(self.shape.max_per_row, np.int32) if self.shape.next_token else None
+        done = mask_rows(framing, rows, self._rule, scratch, by_word, starts, self._span_shares, sampler, skips)
+        return done == len(keys)
 
 
 def _span_shares(options: MLM) -> np.ndarray:
@@ -161,18 +172,37 @@ def _max_predictions(options: MLM, shape: RowShape) -> int:
     return unpacked + (shape.max_per_row if shape.packed else 0)
 
 
+@inline
+def _words(
+    tokens: np.ndarray,
+    starts: np.ndarray | None,
+    row: int,
+    start: int,
+    rule: MaskRule,
+    scratch: Scratch,
+    ahead: tuple[int, ...] | None = None,
+) -> int:
+    """Fills `scratch.edges` for tokens that begin at this place of a row."""
+    if starts is not None:
+        return stored_words(tokens, starts[row, start:], rule.ids.flags, scratch.edges)
+    return find_words(tokens, rule.ids.flags, scratch.edges, ahead)
+
+
 @kernel
 def mask_rows(
     framing: Framing | None,
     rows: MaskRows,
     rule: MaskRule,
     scratch: Scratch,
-    words: bool | None,
+    by_word: bool | None,
+    starts: np.ndarray | None,
     span_shares: np.ndarray | None,
     sampler: WeightedSampler | None,
+    skips: np.ndarray | None,
 ) -> int:
     """Returns how many rows were done before the first with an id outside the vocabulary.
 
+    `starts` are the stored words. With `skips`, which is work space, each sequence's first token or word is left alone.
     Numba compiles only the branches that its arguments, being None or not, can reach.
     """
     for row in range(len(rows.inputs)):
@@ -183,15 +213,27 @@ def mask_rows(
         else:
             candidates = scratch.budgets
             count_candidates(rows, row, rule, candidates)
+        if skips is not None:
+            for number in range(len(skips)):
+                start, end = rows.bounds[row, number], rows.bounds[row, number + 1]
+                skips[number] = min(1, end - start)
+                if by_word is not None and _words(rows.inputs[row, start:end], starts, row, start, rule, scratch):
+                    skips[number] = scratch.edges[1]
+                candidates[number] -= count_ordinary(rule.ids.flags, rows.inputs[row, start : start + skips[number]])
         count, spare = set_budgets(rows, row, rule, candidates, scratch.budgets)
         for number in range(count):
-            sequence = sequence_of(rows, row, number, scratch.budgets)
-            if sampler is not None:
-                chosen = choose_weighted(sequence, spare, rule, scratch, sampler)
-            elif span_shares is not None:
-                chosen = choose_spans(sequence, spare, rule, scratch, span_shares)
-            elif words is not None:
-                chosen = choose_words(sequence, spare, rule, scratch)
+            start = rows.bounds[row, number]
+            if skips is not None:
+                start += skips[number]
+            sequence = sequence_of(rows, row, number, start, scratch.budgets)
+            if by_word is not None:
+                words = _words(sequence.tokens, starts, row, start, rule, scratch, sequence.next_row)
+                if sampler is not None:
+                    chosen = choose_weighted(sequence, words, spare, scratch, sampler)
+                elif span_shares is not None:
+                    chosen = choose_spans(sequence, words, spare, rule, scratch, span_shares)
+                else:
+                    chosen = choose_words(sequence, words, spare, rule, scratch)
             else:
                 chosen = choose_tokens(sequence, rule, scratch)
             if span_shares is not None:

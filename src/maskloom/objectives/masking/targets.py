@@ -113,9 +113,8 @@ def set_budgets(rows: MaskRows, row: int, rule: MaskRule, counts: np.ndarray, bu
 
 
 @inline
-def sequence_of(rows: MaskRows, row: int, number: int, budgets: np.ndarray) -> RowSequence:
-    start, end = rows.bounds[row, number], rows.bounds[row, number + 1]
-    key = draw(rows.keys[row], 2 * number)
+def sequence_of(rows: MaskRows, row: int, number: int, start: int, budgets: np.ndarray) -> RowSequence:
+    end, key = rows.bounds[row, number + 1], draw(rows.keys[row], 2 * number)
     offset = ((row + 1) * rows.inputs.shape[1] + start) * rows.inputs.itemsize
     next_row = (
         address_of(rows.inputs) + offset,

@@ -6,7 +6,7 @@ from numba import uint32, uint64
 from maskloom.examples import IGNORE
 from maskloom.kernels.jit import inline, prefetch_line
 from maskloom.kernels.randomness import count_up, draw, take_next, uniform
-from maskloom.kernels.words import MAX_WORD_TOKENS, find_words, is_ordinary
+from maskloom.kernels.words import MAX_WORD_TOKENS, is_ordinary
 from maskloom.objectives.masking.targets import MaskRule, RowSequence, Scratch, add_shortest, add_word, can_be_target
 
 NONE = -1
@@ -28,16 +28,19 @@ def choose_tokens(sequence: RowSequence, rule: MaskRule, scratch: Scratch) -> in
 
 
 @inline
-def choose_words(sequence: RowSequence, spare: int, rule: MaskRule, scratch: Scratch) -> int:
-    order = scratch.order[: find_words(sequence.tokens, rule.ids.flags, scratch.edges, sequence.next_row)]
+def choose_words(sequence: RowSequence, words: int, spare: int, rule: MaskRule, scratch: Scratch) -> int:
+    """`scratch.edges` holds so many `words`."""
+    order = scratch.order[:words]
     count_up(order)
     return _add_words(sequence, order, 0, spare, rule, scratch)
 
 
 @inline
-def choose_spans(sequence: RowSequence, spare: int, rule: MaskRule, scratch: Scratch, shares: np.ndarray) -> int:
+def choose_spans(
+    sequence: RowSequence, words: int, spare: int, rule: MaskRule, scratch: Scratch, shares: np.ndarray
+) -> int:
     """`shares[n]` is the share of spans with at most n + 1 words. A target's leader is its span's first."""
-    order = scratch.order[: find_words(sequence.tokens, rule.ids.flags, scratch.edges, sequence.next_row)]
+    order = scratch.order[:words]
     count_up(order)
     in_spans = _add_spans(sequence, order, shares, rule, scratch)
     count = _add_words(sequence, order, in_spans, spare, rule, scratch)  # what a crowded sequence has left

@@ -14,7 +14,8 @@ import numpy as np
 from maskloom.errors import DataWarning, InputError
 from maskloom.examples import Examples
 from maskloom.kernels.jit import kernel
-from maskloom.kernels.words import Spellings, find_slot, find_words, hash_spellings, table_size, word_hash
+from maskloom.kernels.words import Spellings, find_slot, hash_spellings, table_size, word_hash, words_of
+from maskloom.objectives.objective import word_starts
 from maskloom.tokenizer import Tokenizer
 
 LITTLE_COVERAGE = 0.5
@@ -66,7 +67,7 @@ def weight_table(
 def measure_coverage(table: WeightTable, examples: Examples, flags: np.ndarray) -> float:
     """The share of these rows' ordinary tokens that are in words with a weight. Warns when it is little."""
     edges = np.empty(examples.shape.seq_len + 1, np.int32)
-    covered, total = _count_covered(table, examples.inputs, examples.bounds, flags, edges)
+    covered, total = _count_covered(table, examples.inputs, word_starts(examples), examples.bounds, flags, edges)
     coverage = covered / max(total, 1)
     if coverage < LITTLE_COVERAGE:
         _warn(
@@ -113,13 +114,15 @@ def _insert(table: WeightTable, hashes: np.ndarray) -> None:
 
 @kernel
 def _count_covered(
-    table: WeightTable, inputs: np.ndarray, bounds: np.ndarray, flags: np.ndarray, edges: np.ndarray
+    table: WeightTable, inputs: np.ndarray, starts: np.ndarray, bounds: np.ndarray, flags: np.ndarray, edges: np.ndarray
 ) -> tuple[int, int]:
     covered, total = 0, 0
     for row in range(len(inputs)):
         for sequence in range(bounds.shape[1] - 1):
             tokens = inputs[row, bounds[row, sequence] : bounds[row, sequence + 1]]
-            for word in range(find_words(tokens, flags, edges)):
+            for word in range(
+                words_of(tokens, starts[row, bounds[row, sequence] : bounds[row, sequence + 1]], flags, edges)
+            ):
                 key = word_hash(tokens, edges[word], edges[word + 1], table.spellings)
                 total += (edges[word + 1] - edges[word]) * (key != 0)
                 covered += (edges[word + 1] - edges[word]) * (table.numbers[find_slot(table.keys, key)] != 0)

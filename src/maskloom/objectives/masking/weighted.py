@@ -12,8 +12,8 @@ from numba import int64, uint32, uint64
 
 from maskloom.kernels.jit import address_of, fill, inline, prefetch
 from maskloom.kernels.randomness import draw, take_next, uniform
-from maskloom.kernels.words import MAX_WORD_TOKENS, find_slot, find_words, first_slot, word_hash
-from maskloom.objectives.masking.targets import MaskRule, RowSequence, Scratch, add_shortest, add_word
+from maskloom.kernels.words import MAX_WORD_TOKENS, find_slot, first_slot, word_hash
+from maskloom.objectives.masking.targets import RowSequence, Scratch, add_shortest, add_word
 from maskloom.objectives.masking.weight_table import WeightTable
 
 NONE = -1
@@ -50,10 +50,8 @@ def new_sampler(table: WeightTable, all_occurrences: bool, seq_len: int) -> Weig
 
 
 @inline
-def choose_weighted(
-    sequence: RowSequence, spare: int, rule: MaskRule, scratch: Scratch, sampler: WeightedSampler
-) -> int:
-    numbers = sampler.numbers[: find_words(sequence.tokens, rule.ids.flags, scratch.edges, sequence.next_row)]
+def choose_weighted(sequence: RowSequence, words: int, spare: int, scratch: Scratch, sampler: WeightedSampler) -> int:
+    numbers = sampler.numbers[:words]
     _number_words(sequence.tokens, scratch, sampler, numbers)
     for word in range(len(numbers)):
         sampler.words[numbers[word]]["occurrences"] += 1

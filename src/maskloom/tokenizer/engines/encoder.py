@@ -13,6 +13,7 @@ import numpy as np
 from maskloom.errors import InputError, OptionError, check_choice
 from maskloom.text.joined_texts import JoinedTexts
 from maskloom.text.sentences import SPLITS, find_starts
+from maskloom.text.word_breaks import word_boundaries
 from maskloom.tokenizer.engines.byte_engine import ByteEngine, works_by_byte
 from maskloom.tokenizer.engines.engine import Encoded, EngineOutput, offsets_of
 from maskloom.tokenizer.engines.reference import Reference
@@ -66,6 +67,16 @@ class Encoder:
         sentences = np.sort(np.concatenate([bounds, *marks]), kind="stable")
         sentences = sentences[np.diff(sentences, prepend=-1) > 0]
         return Encoded(np.concatenate(ids), sentences, np.searchsorted(sentences, bounds))
+
+    def word_starts(self, texts: Sequence[str], words: str) -> np.ndarray:
+        """By the reference, which alone tells where in the text each token lies."""
+        found = [np.empty(0, bool)]
+        with self._lock:
+            for data in map(str.encode, texts):
+                for begin, end in sections(data, self._reference.ids, self._drops_spaces):
+                    part = data[begin:end]
+                    found.append(self._reference.word_starts(part, word_boundaries(part.decode(), words)))
+        return np.concatenate(found)
 
     def _encode_long(self, data: bytes, split: str) -> EngineOutput:
         ids, marks, total, done = [], [], 0, 0

@@ -55,6 +55,12 @@ class Reference:
         ends = np.maximum.accumulate(np.array([end for _, end in encoding.offsets], np.int64))
         return ids, np.searchsorted(ends, np.searchsorted(characters, marks), "right")
 
+    def word_starts(self, part: bytes, boundaries: np.ndarray) -> np.ndarray:
+        """bool for each token: whether a boundary lies before it. One that lies inside a token joins its two words."""
+        starts, ends = np.array(self._encoding(part).offsets, np.int64).reshape(-1, 2).T
+        covered = np.maximum.accumulate(np.append(0, ends))[:-1]
+        return np.searchsorted(boundaries, covered) < np.searchsorted(boundaries, starts, "right")
+
     def encode(self, texts: JoinedTexts, marks: np.ndarray) -> EngineOutput:
         own_marks = np.split(marks, np.searchsorted(marks, texts.begins[1:]))
         found = [

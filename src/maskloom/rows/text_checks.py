@@ -1,0 +1,70 @@
+"""Warning of a recipe that does not suit its text, from a sample of the documents."""
+
+import warnings
+from collections.abc import Iterator, Mapping
+
+import numpy as np
+
+from maskloom.corpus.corpus import Corpus
+from maskloom.errors import DataWarning
+from maskloom.tokenizer.token_flags import UNSPACED
+
+SAMPLED_DOCUMENTS = 128
+_NEIGHBOURS = 4
+"""Documents sampled at one place, which share their pages and checksums."""
+_COMMON = 0.1
+
+_END_ALL = 'ml.export(corpus, folder, "megatron", append_eos=True) writes a copy in which all end in eos.'
+
+
+def check_separators(corpus: Corpus, separator: np.ndarray | None) -> None:
+    """Warn of rows that would hold two separators between documents, or none."""
+    ends = np.array([(ids[0], ids[-1]) for ids in _sample(corpus, SAMPLED_DOCUMENTS)], np.int64).reshape(-1, 2)
+    name = f"{corpus.path}: " if corpus.path else ""
+    if separator is None:
+        bare = int((~np.isin(ends, list(corpus.tokenizer.special_ids))).all(axis=1).sum())
+        if bare > _COMMON * len(ends):
+            message = (
+                f"{name}{bare} of {len(ends)} sampled documents have no special token at either end, so with "
+                f"add_separator=False nothing marks where they meet. Leave that option out if none has one. "
+                f"Otherwise, {_END_ALL}"
+            )
+            warnings.warn(message, DataWarning, stacklevel=2)
+    elif (doubled := int((ends[:, 1] == separator[0]).sum())) > _COMMON * len(ends):
+        message = (
+            f"{name}{doubled} of {len(ends)} sampled documents already end in "
+            f"{corpus.tokenizer.pieces(separator.tolist())[0]!r}, and across_documents=True adds a second one. "
+            "Give ml.Chunks add_separator=False (rows.add_separator=false) to add none."
+        )
+        warnings.warn(message + f" For the others, {_END_ALL}" * (doubled < len(ends)), DataWarning, stacklevel=2)
+
+
+def check_spacing(parts: Mapping[str, Corpus]) -> None:
+    """For masks by word: warn of the first part whose tokens can't tell where its words are."""
+    unmarked = [(name, corpus) for name, corpus in parts.items() if not corpus.has_words]
+    for name, corpus in unmarked[:: -(-len(unmarked) // SAMPLED_DOCUMENTS) or 1]:
+        documents = _sample(corpus, max(_NEIGHBOURS, 32 // len(unmarked)))
+        tokens = np.concatenate([np.empty(0, np.int64), *(document[:256] for document in documents)])
+        unspaced = np.count_nonzero(corpus.tokenizer.token_flags.take(tokens, mode="clip") & UNSPACED)
+        # A third, because byte-level tokenizers spend half their tokens on the ends of characters.
+        if 3 * unspaced > len(tokens):
+            message = (
+                f"much of {f'the Mix part {name!r}' if name else 'this text'} is in a script without spaces, such as "
+                "Chinese or Thai, where tokens don't tell words apart. So a masked word will be one character, or a "
+                'whole phrase. Build the corpus with words="icu" (--words icu), or with words="spaces" if the text is '
+                "already segmented."
+            )
+            warnings.warn(message, DataWarning, stacklevel=4)
+            return
+
+
+def _sample(corpus: Corpus, wanted: int) -> Iterator[np.ndarray]:
+    """Documents from all over the corpus, unchecked, since only a warning rests on them. A split is as its corpus."""
+    count = len(corpus.stored if corpus.selected is None else corpus.selected)
+    places = np.linspace(0, count, wanted // _NEIGHBOURS, endpoint=False)
+    sample = np.unique((places.astype(np.int64)[:, None] + np.arange(_NEIGHBOURS)) % max(1, count))[:count]
+    for shard, _, documents in corpus.stored.by_shard(sample if corpus.selected is None else corpus.selected[sample]):
+        for document in documents.tolist():
+            _, offsets = shard.offsets(document, document + 1)
+            if offsets[-1] > offsets[0]:
+                yield shard.tokens[offsets[0] : offsets[-1]]
