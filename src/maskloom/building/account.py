@@ -30,12 +30,14 @@ class BuildAccount(msgspec.Struct):
     """Warnings about the first few files that could be read another way."""
     spelled_specials: dict[str, int] = {}
     """Special token → how often text spelled it and stayed text."""
+    taken_off: dict[str, int] = {}
+    """Of ready ids: what kind of token → how many were left out."""
 
     def add(self, other: "BuildAccount") -> None:
         for name in ("read", "kept", "tokens", "unknown_tokens", "long_titles"):
             setattr(self, name, getattr(self, name) + getattr(other, name))
         self.doubts = [*self.doubts, *other.doubts][: _DOUBTS_SHOWN + 1]
-        for name in ("skipped", "files", "spelled_specials"):
+        for name in ("skipped", "files", "spelled_specials", "taken_off"):
             setattr(self, name, dict(sorted((Counter(getattr(self, name)) + Counter(getattr(other, name))).items())))
 
     @property
@@ -51,7 +53,13 @@ class BuildAccount(msgspec.Struct):
 
     def lines(self) -> list[str]:
         files = [f"{counted(count, 'file')} read {how}" for how, count in self.files.items()]
-        return [*files, *[self._spelled()] * bool(self.spelled_specials), self.balance()]
+        taken = "taken off: " + " and ".join(f"{count:,} {kind}" for kind, count in self.taken_off.items())
+        return [
+            *files,
+            *[self._spelled()] * bool(self.spelled_specials),
+            *[taken] * bool(self.taken_off),
+            self.balance(),
+        ]
 
     def _spelled(self) -> str:
         commonest = Counter(self.spelled_specials).most_common(3)

@@ -2,12 +2,14 @@
 
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from maskloom.building.builder import Builder
 from maskloom.building.folder import output_folder
 from maskloom.building.input_plan import InputPlan
+from maskloom.building.unframing import known_ids_of
 from maskloom.corpus.corpus import Corpus
 from maskloom.corpus.manifest import MANIFEST
 from maskloom.corpus.stored import is_corpus, open_corpus
@@ -28,6 +30,8 @@ def build(
     *,
     tokenizer: Any = None,
     text_field: str = "text",
+    tokens_field: str | None = None,
+    dtype: str | None = None,
     id_field: str | None = None,
     keep: Sequence[str] = (),
     split: str = "sentence",
@@ -55,12 +59,15 @@ def build(
     """Tokenize `inputs` into the folder `output`, and open it. docs/building.md explains each option.
 
     `inputs` is a path, glob, folder or URL, a list of those, or an iterable of texts or records.
+    It may hold ids that `tokenizer` has made already: see `tokens_field` and `dtype`.
     Calling it again resumes a killed build or returns the finished corpus, also from many processes at once.
     Documents with no tokens are skipped; `corpus.manifest["builds"]` accounts for every one read.
     With `part=(i, n)` it returns None until all n parts are done.
     """
     reading = Reading(
         text_field=text_field,
+        tokens_field=tokens_field,
+        dtype=dtype,
         id_field=id_field,
         keep=keep,  # type: ignore[arg-type]
         skip_title=skip_title,
@@ -94,6 +101,9 @@ def build(
         tokenizer = open_corpus(folder).tokenizer
     if tokenizer is None and not training:
         raise OptionError("a build needs a --tokenizer (a hub name or a path), or --train-tokenizer to learn one.")
+    if not training:
+        tokenizer = Tokenizer(tokenizer)
+        reading = replace(reading, known_ids=known_ids_of(tokenizer))
     plan = InputPlan(
         find_inputs(inputs, lambda path: is_corpus(path) or Path(os.path.abspath(path)) == folder), reading
     )
@@ -102,7 +112,7 @@ def build(
     builder = Builder(
         folder=folder,
         plan=plan,
-        tokenizer=None if training else Tokenizer(tokenizer),
+        tokenizer=tokenizer,
         training=training,
         split=split,
         special_tokens=special_tokens,

@@ -21,7 +21,7 @@ from maskloom.corpus.stored import open_corpus, verify_corpus
 from maskloom.errors import DataError, DataWarning, InputError, OptionError
 from maskloom.progress import progress_bar
 from maskloom.storage.files import checksum, remove, write_file
-from maskloom.text.reading import Reading
+from maskloom.text.reading import LATER_OPTIONS, Reading
 from maskloom.tokenizer import Tokenizer
 
 log = logging.getLogger("maskloom")
@@ -215,7 +215,7 @@ def check_fit(folder: Path, manifest: dict[str, Any], tokenizer_digest: str, set
 
 def _with_defaults(settings: dict[str, Any]) -> dict[str, Any]:
     """A build by an earlier release does not list the options that were added since."""
-    return {**Reading().settings(), "keep": [], **_LATER_DEFAULTS, **settings}
+    return {**Reading().settings(), **LATER_OPTIONS, **_LATER_DEFAULTS, **settings}
 
 
 def _is_alike(build: dict[str, Any], settings: dict[str, Any]) -> bool:
@@ -234,7 +234,7 @@ def _difference(builds: list[dict[str, Any]], settings: dict[str, Any]) -> str:
     if len(builds) != 1:
         return "which one build did not make"
     stored = _with_defaults(builds[0]["settings"])
-    wanted: dict[str, Any] = {"keep": [], **_LATER_DEFAULTS, **settings}
+    wanted: dict[str, Any] = {**LATER_OPTIONS, **_LATER_DEFAULTS, **settings}
     changes = [
         "another tokenizer" if name == "tokenizer" else f"{name}={stored[name]!r}, not {value!r}"
         for name, value in wanted.items()

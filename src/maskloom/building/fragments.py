@@ -6,7 +6,7 @@ A fragment is named by its input and appears whole or not at all, so a task may 
 import threading
 from collections import Counter
 from dataclasses import dataclass
-from itertools import compress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,13 +18,15 @@ from maskloom.building.folder import writing
 from maskloom.building.input_plan import InputGroup, TextBatch
 from maskloom.building.kept_fields import FirstSeen, kind_of_value
 from maskloom.building.shard_writer import DocumentRun, make_origins
+from maskloom.building.unframing import known_ids_of, unframed
 from maskloom.corpus.shard import hash_documents, token_dtype
 from maskloom.corpus.stored import FILE, LINE
-from maskloom.errors import DataError
+from maskloom.errors import DataError, OptionError
 from maskloom.storage.files import atomic_path, checksum
-from maskloom.text.documents import parse
+from maskloom.text.documents import Documents, parse
 from maskloom.text.reading import Reading, Skip, place
 from maskloom.tokenizer import Tokenizer
+from maskloom.tokenizer.engines.engine import Encoded, offsets_of
 
 _loaded = threading.local()
 
@@ -100,28 +102,30 @@ class BuildFolder:
         tokenizer = self._tokenizer()
         parsed = [parse(excerpt, self.reading) for excerpt in batch.excerpts]
         texts = [text for found in parsed for text in found.texts]
-        tokens, sentences, documents = tokenizer.encode_documents(texts, self.split, special_tokens=self.special_tokens)
+        (tokens, sentences, documents), records, taken_off = self._encode(parsed, texts, tokenizer)
         origins, labels = make_origins(
-            [(excerpt.file, len(found.texts)) for excerpt, found in zip(batch.excerpts, parsed, strict=True)],
+            [(excerpt.file, len(found.lines)) for excerpt, found in zip(batch.excerpts, parsed, strict=True)],
             [line for found in parsed for line in found.lines],
             [identity for found in parsed for identity in found.ids] if self.reading.id_field else [],
         )
         kept = np.diff(documents) > 0
-        documents, origins = documents[np.append(True, kept)], origins[kept]
+        documents, origins, records = documents[np.append(True, kept)], origins[records[kept]], records[kept]
         skips = [skip for found in parsed for skip in found.skips]
         account = BuildAccount(
-            read=len(texts) + len(skips),
+            read=len(kept) + len(skips),
             kept=len(origins),
-            skipped={**Counter(skip.reason for skip in skips), EMPTY: len(texts) - len(origins)},
+            skipped={**Counter(skip.reason for skip in skips), EMPTY: len(kept) - len(origins)},
             tokens=len(tokens),
             unknown_tokens=0 if tokenizer.unk_id is None else int(np.count_nonzero(tokens == tokenizer.unk_id)),
             long_titles=sum(found.long_titles for found in parsed),
             files=dict(Counter(note for excerpt in batch.excerpts for note in excerpt.notes)),
             doubts=[doubt for excerpt in batch.excerpts for doubt in excerpt.doubts],
             spelled_specials=dict(tokenizer.count_spelled_specials(texts)) if self.special_tokens == "text" else {},
+            taken_off=taken_off,
         )
         arrays = tokens, sentences, documents, hash_documents(tokens, sentences[documents]), origins.ravel()
-        values = list(compress((values for found in parsed for values in found.kept), kept))
+        values = [values for found in parsed for values in found.kept]
+        values = [values[record] for record in records.tolist()] if values else []
         first_seen: list[FirstSeen] = [{} for _ in self.reading.keep]
         for seen, column in zip(first_seen, zip(*values, strict=True), strict=False):
             for document, kind in enumerate(map(kind_of_value, column)):
@@ -134,6 +138,32 @@ class BuildFolder:
             assert len(starts) == len(tokens), "every engine gives the reference's ids"
             fragment.word_bits = np.packbits(starts).tobytes()
         return fragment
+
+    def _encode(
+        self, parsed: list[Documents], texts: list[str], tokenizer: Tokenizer
+    ) -> tuple[Encoded, np.ndarray, dict[str, int]]:
+        """The documents, the record that each is from, and what was taken off ready ids."""
+        encode = partial(tokenizer.encode_documents, split=self.split, special_tokens=self.special_tokens)
+        if all(found.tokens is None for found in parsed):
+            return encode(texts), np.arange(len(texts)), {}
+        if self.words or self.reading.skip_title:
+            raise OptionError("--words and --skip-title need text, and these inputs hold ids. Leave them out.")
+        parts, records, taken_off, first = [], [], Counter[str](), 0
+        for found in parsed:
+            if found.tokens is None or found.ends is None:
+                parts.append(encode(found.texts))
+                records.append(first + np.arange(len(found.texts)))
+            else:
+                own = unframed(found.tokens, found.ends, known_ids_of(tokenizer), self.special_tokens == "text")
+                parts.append(Encoded(own.tokens, offsets_of(own.lengths[own.lengths > 0]), offsets_of(own.lengths > 0)))
+                records.append(first + own.records)
+                taken_off.update(own.taken_off)
+            first += len(found.lines)
+        tokens = np.concatenate(
+            [part.tokens for part in parts], dtype=token_dtype(tokenizer.vocab_size), casting="unsafe"
+        )
+        sentences, documents = (offsets_of(np.concatenate([np.diff(part[at]) for part in parts])) for at in (1, 2))
+        return Encoded(tokens, sentences, documents), np.concatenate(records), dict(taken_off)
 
     def _tokenizer(self) -> Tokenizer:
         tokenizer: Tokenizer | None = getattr(_loaded, "tokenizer", None)

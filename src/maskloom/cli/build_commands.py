@@ -10,6 +10,7 @@ from typer import Argument, Option
 
 from maskloom.errors import Error, OptionError, import_extra
 from maskloom.markup import printable
+from maskloom.storage.urls import public_name
 from maskloom.text.reading import FORMATS, MAX_DOCUMENT_BYTES, MAX_JSON_DEPTH, MAX_LINE_BYTES
 
 if TYPE_CHECKING:
@@ -20,7 +21,7 @@ def _option(metavar: str, help: str) -> Any:
     return Option(metavar=metavar, help=help)
 
 
-Output = Annotated[str, Option("--output", "-o", metavar="DIR", help="The corpus folder.")]
+Output = Annotated[str, Option("--output", "-o", metavar="DIR", help="The corpus folder. A build also takes a URL.")]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace the corpus in DIR, once the new one is whole.")]
 
 
@@ -31,6 +32,8 @@ def build(
         str | None, _option("NAME_OR_PATH", "A hub name, folder, tokenizer.json, vocab.txt or vocab.json.")
     ] = None,
     text_field: Annotated[str, _option("FIELD", "Where a record's text is; meta.body is a nested field.")] = "text",
+    tokens_field: Annotated[str | None, _option("FIELD", "Where a record's ids are, if it is tokenized.")] = None,
+    dtype: Annotated[str | None, _option("NAME", "Of bare ids, such as uint16.")] = None,
     id_field: Annotated[str | None, _option("FIELD", "Keep this field as each document's id.")] = None,
     keep: Annotated[
         list[str] | None, _option("FIELD", "Keep this field, to select or mix by. May be repeated.")
@@ -143,5 +146,5 @@ def _report(corpus: "Corpus", output: str) -> None:
 
     counts = ", ".join(counted(count, name[:-1]) for name, count in corpus.manifest["counts"].items())
     account = total_account(corpus.manifest).lines() if corpus.manifest["builds"] else []
-    for line in [*account, f"{output}: {counts}, in {counted(len(corpus.shards), 'shard')}"]:
+    for line in [*account, f"{public_name(output)}: {counts}, in {counted(len(corpus.shards), 'shard')}"]:
         print(printable(line))

@@ -29,13 +29,14 @@ def export(
     output: Annotated[str, Option("--output", "-o", metavar="DIR", help="A new folder, or an earlier export.")],
     data: Data = None,
     overrides: Overrides = None,
-    format: Annotated[str, _option("--format", "NAME", "tfrecord, hdf5, jsonl, raw or megatron.")] = "tfrecord",
+    format: Annotated[str, _option("--format", "NAME", "tfrecord, hdf5, jsonl, raw, megatron or mds.")] = "tfrecord",
     epochs: Annotated[int, _option("--epochs", "N", "Each has its own order and masks.")] = 1,
     rows_per_file: Annotated[int | None, _option("--rows-per-file", "N", "[default: up to 2^26 tokens]")] = None,
     num_rows: Annotated[int | None, _option("--num-rows", "N", "Of a mix, which has no epochs.")] = None,
     masked: Annotated[bool, Option(help="raw: input, target and mask, or tokens alone.")] = True,
     sentences: Annotated[bool, Option(help="megatron: a sequence for each sentence, or each document.")] = True,
-    append_eos: Annotated[bool, Option("--append-eos", help="megatron: end each document with EOS.")] = False,
+    documents: Annotated[bool, Option("--documents", help="mds: the corpus's documents, and not rows.")] = False,
+    append_eos: Annotated[bool, Option("--append-eos", help="Of documents: end each document with EOS.")] = False,
     threads: Annotated[int | None, _option("--threads", "N", "[default: one a core, up to 8]")] = None,
     config: Config = None,
     tokenizer: TokenizerName = None,
@@ -45,7 +46,11 @@ def export(
     """Write rows, or documents, in another tool's format."""
     from maskloom.loader import export as export_data
 
-    source = (open_data if format == "megatron" else open_loader)(data, config, overrides, tokenizer, input_format)
+    if documents and format not in ("mds", "megatron"):
+        raise OptionError(f"--documents applies to mds, and {format} holds only rows. Leave it out.")
+    source = (open_data if documents or format == "megatron" else open_loader)(
+        data, config, overrides, tokenizer, input_format
+    )
     with progress_bar("exporting") as progress:
         done = export_data(
             source,

@@ -38,6 +38,8 @@ def train(
     tokenizer: Annotated[str | None, _option("NAME_OR_PATH", "[default: the model's]")] = None,
     config: Config = None,
     text_field: Annotated[str | None, _option("FIELD", "Where a record's text is.  [default: text]")] = None,
+    tokens_field: Annotated[str | None, _option("FIELD", "Where a record's ids are, if it is tokenized.")] = None,
+    dtype: Annotated[str | None, _option("NAME", "Of bare ids, such as uint16.")] = None,
     format: Annotated[str | None, _option("NAME", f"Of text: {', '.join(FORMATS)}.")] = None,
     document_per: Annotated[str | None, _option("UNIT", "file, paragraph, line or auto.  [default: auto]")] = None,
     encoding: Annotated[str | None, _option("NAME", "Of text.  [default: utf-8]")] = None,

@@ -15,6 +15,7 @@ from maskloom.formats.exported import EXPORT_MANIFEST, EXPORT_WORK, read_export
 from maskloom.storage.files import map_file, natural_key
 from maskloom.storage.urls import public_name
 from maskloom.storage.walking import LITTER, expand_home, glob_paths, list_folder, walk
+from maskloom.text.flat_ids import is_llm_c
 
 _COMPANION = re.compile(r".*\.index|.*_metrics\.json")
 """Written beside record files, and read with them if at all."""
@@ -71,6 +72,8 @@ def _in_folder(folder: Path, format: str | None) -> Iterator[tuple[Path, str]]:
     if is_corpus(folder):
         yield folder, "corpus"
     elif manifest := read_export(folder):
+        if manifest["format"] == "mds":
+            raise DataError(f"{folder}: is MDS, which only a build reads.")
         suffix, listed = Path(manifest["data"][0]).suffix, {*manifest["files"], EXPORT_MANIFEST}
         others = [Path(entry) for entry in list_folder(folder, DataError) if entry.name not in listed]
         alike = [path for path in others if path.suffix == suffix and path.is_file()]
@@ -135,6 +138,8 @@ def _sniff(path: Path) -> str:
     head = map_file(path)[:4096].tobytes()
     if head.startswith((b"MMIDIDX", b"TNTIDX")) or (path.suffix == ".bin" and path.with_suffix(".idx").exists()):
         return "megatron"
+    if is_llm_c(head):
+        return _UNKNOWN
     if any(head.startswith(b"\x89HDF\r\n\x1a\n", at) for at in (0, 512, 1024, 2048)):
         return "hdf5"
     if path.suffix == ".npy":

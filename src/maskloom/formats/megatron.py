@@ -152,7 +152,7 @@ def write_megatron(
         index.seek(HEADER.size)
         firsts.write(bytes(8))
         for block in corpus.blocks():
-            tokens, lengths, ends = _sequences(corpus.read_block(block), sentences, eos)
+            tokens, lengths, ends = sequences_of(corpus.read_block(block), sentences, eos)
             if (highest := int(tokens.max(initial=0))) >= vocab_size:
                 raise bad_token(corpus.shards[block.shard].name, highest, vocab_size)
             data.write(tokens.astype(dtype).data)
@@ -170,7 +170,7 @@ def write_megatron(
     return f"{name}.idx", counts
 
 
-def _sequences(text: BlockText, sentences: bool, eos: int | None) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def sequences_of(text: BlockText, sentences: bool, eos: int | None) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The tokens of a block's documents, the lengths of their sequences, and the sequence at which each one ends."""
     sizes, all_lengths = text.ends - text.firsts, np.diff(text.offsets)
     ends = np.cumsum(sizes)

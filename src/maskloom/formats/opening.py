@@ -54,6 +54,17 @@ def open(
         masked=masked,
         check_crc=check_crc,
     )
+    try:
+        return _open_files(path, format, options)
+    except (DataError, OptionError) as error:
+        if format is not None or seq_len is not None:
+            raise
+        from maskloom.formats.build_advice import with_build_advice
+
+        raise with_build_advice(error, path, tokenizer) from error.__cause__
+
+
+def _open_files(path: Any, format: str | None, options: RecordOptions) -> Corpus | Records:
     if isinstance(path, str | os.PathLike) and format in (None, "corpus") and os.fspath(path) and is_corpus(path):
         found = {Path(path): "corpus"}
     else:

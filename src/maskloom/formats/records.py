@@ -201,6 +201,8 @@ class Writer(ABC):
     file_name: ClassVar[str]
     """Takes the file's number."""
     wants_user_ids: ClassVar[bool] = False
+    file_rows: int | None = None
+    """The most rows in a file by default, where the format has a custom of its own."""
 
     def __init__(self, shape: RowShape, tokenizer: Tokenizer | None, masked: bool) -> None:
         self.shape, self.tokenizer, self.masked = shape, tokenizer, masked
@@ -226,6 +228,9 @@ class Writer(ABC):
     @abstractmethod
     def write(self, path: Path, rows: int, batches: Iterator[Any]) -> None:
         """One file, and any that go beside it. Every batch but the last has `batch_rows` rows."""
+
+    def finish(self, folder: Path, names: list[str]) -> None:  # noqa: B027
+        """Write what describes all the files."""
 
     def notes(self) -> dict[str, Any]:
         """What reading the files back needs to know, besides the rows' shape."""

@@ -28,6 +28,7 @@ _WRITERS = {
     "hdf5": ("hdf5", "HDF5Writer"),
     "jsonl": ("jsonl", "JsonlWriter"),
     "raw": ("raw", "RawWriter"),
+    "mds": ("mds_writer", "MDSWriter"),
 }
 FILE_TOKENS = 1 << 26
 
@@ -62,29 +63,31 @@ def export(
     The bytes depend on the data and the recipe alone. `output` is a new or empty folder, or an earlier export, which is
     replaced once the new one is whole. A Mix has no epochs: `num_rows` says how many rows count as one. `masked=False`
     gives raw shards the tokens alone. Megatron files take a corpus's documents, not rows: a sequence for each sentence
-    or, without `sentences`, for each document. `progress(done, total)` is called now and then.
+    or, without `sentences`, for each document. MDS takes a loader's rows, or a corpus's documents.
+    `progress(done, total)` is called now and then.
     """
     check_choice("format", format, [*_WRITERS, "megatron"])
     for name, flag in (("masked", masked), ("sentences", sentences), ("append_eos", append_eos)):
         check_flag(name, flag)
     epochs = check_int("epochs", epochs, 1, 1 << 20)
     threads = min(8, usable_cores()) if threads is None else check_int("threads", threads, 0, 1024)
+    kind = "mds documents" if format == "mds" and isinstance(loader, Corpus) else format
     for name, given, formats in (
         ("epochs", epochs != 1, _WRITERS),
         ("num_rows", num_rows is not None, _WRITERS),
-        ("rows_per_file", rows_per_file is not None, ("tfrecord", "hdf5", "raw")),
+        ("rows_per_file", rows_per_file is not None, ("tfrecord", "hdf5", "raw", "mds")),
         ("masked", not masked, ("raw",)),
         ("sentences", not sentences, ("megatron",)),
-        ("append_eos", append_eos, ("megatron",)),
+        ("append_eos", append_eos, ("megatron", "mds documents")),
     ):
-        if given and format not in formats:
-            raise OptionError(f"{name} applies to {', '.join(formats)}, and not to {format}. Leave it out.")
+        if given and kind not in formats:
+            raise OptionError(f"{name} applies to {', '.join(formats)}, and not to {kind}. Leave it out.")
     folder, data = output_path(output), loader.data if isinstance(loader, Loader) else loader
     report = progress or (lambda done, total: None)
-    if format == "megatron":
+    if kind in ("megatron", "mds documents"):
         if not isinstance(data, Corpus):
             raise OptionError(f"Megatron files hold one corpus's documents, which {data!r:.200} does not have.")
-        write = partial(_write_documents, data, sentences, append_eos, report)
+        write = partial(_write_documents, data, format, sentences, append_eos, report)
     elif isinstance(loader, Loader) and loader.staged:
         raise OptionError("an export's rows are all of one shape and recipe, so it takes no stages. Leave them out.")
     elif isinstance(loader, Loader) and loader.shape.extras:
@@ -132,6 +135,7 @@ def _plan_files(
         step = per_epoch
     elif rows_per_file is None:  # of equal size, so that the last raw shard needs little filling
         step = -(-total // -(-total * loader.seq_len // FILE_TOKENS))
+        step = min(step, writer.file_rows or step)
     else:
         step = check_int("rows_per_file", rows_per_file, 1)
     positions = range(first, first + total)
@@ -164,6 +168,7 @@ def _write_rows(
             writer.write(work / name, len(rows), encoded(len(rows)))
     finally:
         results.close()
+    writer.finish(work, list(files))
     if loader.account is not None and loader.num_rows:
         counts["dropped_tokens"] = loader.account.dropped * total // loader.account.rows
     shape = loader.shape if writer.masked else replace(loader.shape, max_predictions=0, causal=False)
@@ -184,9 +189,13 @@ def _encode(maker: RowMaker, writer: Writer, selection: Selection) -> tuple[Any,
 
 
 def _write_documents(
-    corpus: Corpus, sentences: bool, append_eos: bool, progress: Callable[[int, int], None], work: Path
+    corpus: Corpus, format: str, sentences: bool, append_eos: bool, progress: Callable[[int, int], None], work: Path
 ) -> dict[str, Any]:
+    from maskloom.formats.mds_writer import write_mds_documents
     from maskloom.formats.megatron import write_megatron
 
+    if format == "mds":
+        names, counts = write_mds_documents(corpus, work, append_eos, lambda done: progress(done, len(corpus)))
+        return {"data": names, "counts": counts}
     name, counts = write_megatron(corpus, work, sentences, append_eos, lambda done: progress(done, len(corpus)))
     return {"data": [name], "counts": counts}

@@ -32,6 +32,30 @@ class Interruption(Exception):
         self.wait = wait
 
 
+class NoSuchFile(InputError):
+    """The source answered, and has no such file."""
+
+
+def with_retries(attempt: Callable[[], T], name: str, after_failure: Callable[[], None] = lambda: None) -> T:
+    failures = 0
+    while True:
+        try:
+            return attempt()
+        except Interruption as interruption:
+            reason, asked = str(interruption), interruption.wait
+        after_failure()
+        if (failures := failures + 1) == ATTEMPTS:
+            raise InputError(
+                f"{name}: can't be downloaded ({reason}), in {ATTEMPTS} attempts. "
+                "Check the URL and the connection, or try again later."
+            )
+        # Workers that failed together should not come back together.
+        jitter = random.SystemRandom().uniform(0.75, 1.25)
+        wait = min(max(asked, FIRST_WAIT * 2 ** (failures - 1) * jitter), LONGEST_WAIT)
+        log.warning("%s: %s. Trying again in %.1f s.", name, reason, wait)
+        sleep(wait)
+
+
 class Download(io.RawIOBase):
     """`read_range` gives any part of the file, and the methods of a file read it in order. For one thread.
 
@@ -62,25 +86,11 @@ class Download(io.RawIOBase):
         return b"".join(self._pieces(start, end))
 
     def with_retries(self, attempt: Callable[[], T]) -> T:
-        failures = 0
-        while True:
-            try:
-                return attempt()
-            except Interruption as interruption:
-                reason, asked = str(interruption), interruption.wait
-            self.disconnect()
-            if (failures := failures + 1) == ATTEMPTS:
-                raise InputError(
-                    f"{self.name}: can't be downloaded ({reason}), in {ATTEMPTS} attempts. "
-                    "Check the URL and the connection, or try again later."
-                )
-            # Workers that failed together should not come back together.
-            wait = min(
-                max(asked, FIRST_WAIT * 2 ** (failures - 1) * random.SystemRandom().uniform(0.75, 1.25)), LONGEST_WAIT
-            )
-            log.warning("%s: %s. Trying again in %.1f s.", self.name, reason, wait)
-            sleep(wait)
-            self._resumed = True
+        return with_retries(attempt, self.name, self._start_afresh)
+
+    def _start_afresh(self) -> None:
+        self.disconnect()
+        self._resumed = True
 
     def expect_size(self, size: int | None) -> None:
         if size is not None:

@@ -6,7 +6,7 @@ from contextlib import contextmanager, suppress
 from typing import IO, Any
 
 from maskloom.errors import Error, InputError, MissingExtraError, import_extra
-from maskloom.storage.download import Download, Interruption
+from maskloom.storage.download import Download, Interruption, NoSuchFile
 from maskloom.storage.files import checksum
 from maskloom.storage.urls import is_web, layers, public_name
 
@@ -130,4 +130,5 @@ def _failure(url: str, error: Exception) -> Error:
         return MissingExtraError(f"{name}: {error}")
     # A library may quote any part of a URL, in any spelling.
     detail = f": {error}" if url == name and not isinstance(error, FileNotFoundError) else ""
-    return InputError(f"{name}: can't be opened ({type(error).__name__}{detail}). Check the URL and your access to it.")
+    kind = NoSuchFile if isinstance(error, FileNotFoundError) else InputError
+    return kind(f"{name}: can't be opened ({type(error).__name__}{detail}). Check the URL and your access to it.")

@@ -24,7 +24,7 @@ from fsspec import AbstractFileSystem
 from fsspec.asyn import get_loop
 
 from maskloom.errors import InputError
-from maskloom.storage.download import Download, Interruption
+from maskloom.storage.download import Download, Interruption, NoSuchFile
 from maskloom.storage.urls import public_name
 
 STALL_SECONDS = 60.0
@@ -229,7 +229,8 @@ class WebDownload(Download):
         reason = f"{peer} answered {status} {responses.get(status, '')}".rstrip()
         if status in _PASSING:
             return Interruption(reason, _seconds(headers.get("Retry-After", "")))
-        return InputError(f"{self.name}: can't be opened ({reason}). {_REMEDIES.get(status, 'Check the URL.')}")
+        kind = NoSuchFile if status in (404, 410) else InputError
+        return kind(f"{self.name}: can't be opened ({reason}). {_REMEDIES.get(status, 'Check the URL.')}")
 
 
 class _Reply:

@@ -5,9 +5,10 @@ from typing import IO, Any
 
 from maskloom.errors import InputError, import_extra
 from maskloom.storage.streams import Peeked, random_access
-from maskloom.text.excerpts import Excerpt, Packer
+from maskloom.text.excerpts import Excerpt, Packer, record_excerpts
 from maskloom.text.fields import matching, missing_field, not_text, plain_id, plain_value
 from maskloom.text.reading import BadRecord, Reading
+from maskloom.text.ready_ids import MASK_FIELD
 
 _ROWS_AT_ONCE = 256
 
@@ -24,6 +25,7 @@ def column_excerpts(
                     seekable, buffer_size=1 << 20, pre_buffer=False, page_checksum_verification=True
                 )
                 paths = _paths(table.schema_arrow, file, reading) + _kept_paths(table.schema_arrow, reading)
+                paths += [_mask_path(table.schema_arrow, reading)]
                 wanted = sorted({path[0] for path in paths if path})
                 batches = table.iter_batches(_ROWS_AT_ONCE, columns=wanted, use_threads=False)
             elif stream.head.startswith(b"ARROW1"):
@@ -31,7 +33,10 @@ def column_excerpts(
                 batches = map(reader.get_batch, range(reader.num_record_batches))
             else:
                 batches = arrow.ipc.open_stream(seekable)
-            yield from _batch_excerpts(batches, file, reading, size)
+            if reading.tokens_field:
+                yield from record_excerpts(_records_of_ids(batches, file, reading), file, reading, size)
+            else:
+                yield from _batch_excerpts(batches, file, reading, size)
         except arrow.ArrowException as error:
             raise InputError(f"{file}: is damaged, or not {kind} ({error}). Copy or write it again.") from error
 
@@ -39,7 +44,10 @@ def column_excerpts(
 def _paths(schema: Any, file: str, reading: Reading) -> list[list[str]]:
     """The way to the text's column, then to the id's if there is one."""
     paths = []
-    for field, option in ((reading.text_field, "--text-field"), (reading.id_field, "--id-field")):
+    for field, option in (
+        (reading.text_field, "--tokens-field" if reading.tokens_field else "--text-field"),
+        (reading.id_field, "--id-field"),
+    ):
         if field is None:
             continue
         if not (path := _path(list(schema), field)):
@@ -52,6 +60,10 @@ def _paths(schema: Any, file: str, reading: Reading) -> list[list[str]]:
 def _kept_paths(schema: Any, reading: Reading) -> list[list[str]]:
     """Empty for a field that this file lacks."""
     return [_path(list(schema), field) for field in reading.keep]
+
+
+def _mask_path(schema: Any, reading: Reading) -> list[str]:
+    return _path(list(schema), MASK_FIELD) if reading.tokens_field else []
 
 
 def _children(column: Any) -> list[Any]:
@@ -73,6 +85,26 @@ def _values(batch: Any, path: list[str]) -> Any:
     for name in path[1:]:
         column = column.flatten()[column.type.get_field_index(name)]  # unlike `field`, keeps the outer nulls
     return column.dictionary_decode() if hasattr(column, "dictionary_decode") else column
+
+
+def _records_of_ids(batches: Iterable[Any], file: str, reading: Reading) -> Iterator[dict[str, Any]]:
+    names = [*filter(None, (reading.text_field, reading.id_field)), *reading.keep, MASK_FIELD]
+    for batch in batches:
+        batch.validate(full=True)
+        paths = [
+            *_paths(batch.schema, file, reading),
+            *_kept_paths(batch.schema, reading),
+            _mask_path(batch.schema, reading),
+        ]
+        columns = {name: _values(batch, path) for name, path in zip(names, paths, strict=True) if path}
+        for first in range(0, len(batch), _ROWS_AT_ONCE):
+            parts = (_rows(column.slice(first, _ROWS_AT_ONCE)) for column in columns.values())
+            yield from (dict(zip(columns, row, strict=True)) for row in zip(*parts, strict=True))
+
+
+def _rows(column: Any) -> Any:
+    """Lists become NumPy arrays, which spares making an object of every id."""
+    return column.to_numpy(zero_copy_only=False) if "list<" in str(column.type) else column.to_pylist()
 
 
 def _batch_excerpts(batches: Iterable[Any], file: str, reading: Reading, size: int) -> Iterator[Excerpt]:

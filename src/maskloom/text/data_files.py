@@ -1,4 +1,4 @@
-"""Which files of a folder or an archive are data: not litter, not a README, not what a saved dataset's index omits."""
+"""Which files of a folder or an archive are data: not litter, not a README, not an index or what it omits."""
 
 import logging
 import posixpath
@@ -12,6 +12,8 @@ from maskloom.errors import DataWarning, InputError
 from maskloom.storage.archives import Member
 from maskloom.storage.files import natural_key
 from maskloom.storage.walking import LITTER
+from maskloom.text import mds
+from maskloom.text.flat_ids import DATATROVE, DATATROVE_COMPANIONS
 from maskloom.text.sniff import DATA_SUFFIXES, suffix_of
 
 log = logging.getLogger("maskloom")
@@ -43,7 +45,8 @@ def data_files(folders: list[list[str]], matched: list[str], read: ReadFile) -> 
     in_folders = {name for folder in folders for name in folder}
     names = in_folders.union(matched)
     kept = {name for folder in folders for name in _without_sidecars(folder)}.union(matched)
-    kept -= _unlisted(names, in_folders, read)
+    kept -= _unlisted(names, in_folders, read) | mds.not_the_data(names, in_folders, read)
+    kept -= {name + suffix for name in names if name.endswith(DATATROVE) for suffix in DATATROVE_COMPANIONS}
     if left_out := sorted(names - kept):
         log.info(
             "left out, as they are not the data: %s", ", ".join(left_out[:10]) + " and more" * (len(left_out) > 10)

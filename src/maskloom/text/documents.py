@@ -5,13 +5,15 @@ import io
 import re
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
-from itertools import islice
+from itertools import compress, islice
 from typing import Any
 
 import msgspec
+import numpy as np
 
 from maskloom.text.excerpts import SECTION_BYTES, SECTION_SLACK, Excerpt
-from maskloom.text.fields import Id, Kept, kept_values, records_in, refuse_container, text_and_id
+from maskloom.text.fields import Id, Kept, content_and_id, kept_values, records_in, refuse_container, text_and_id
+from maskloom.text.flat_ids import FlatIds
 from maskloom.text.json_lines import decode_line, decode_whole
 from maskloom.text.reading import (
     CONTAINER,
@@ -23,6 +25,7 @@ from maskloom.text.reading import (
     skip_or_fail,
     undecodable,
 )
+from maskloom.text.ready_ids import MASKED_OUT, known_ids, outside_vocabulary
 
 _PARAGRAPH_END = re.compile(rb"\n(?:[ \t\r]*\n)+")
 _LONG_TITLE = 300
@@ -41,9 +44,12 @@ Held = tuple[Iterable[Any], bool]
 
 @dataclass
 class Documents:
-    """Texts that a tokenizer can take, each with its line and id."""
+    """Texts that a tokenizer can take, or records of ready ids. Each has its line and id."""
 
     texts: list[str] = field(default_factory=list)
+    tokens: np.ndarray | None = None
+    ends: np.ndarray | None = None
+    """In the place of `texts`: all the records' ids, which are within the vocabulary, and where each record ends."""
     lines: list[int] = field(default_factory=list)
     ids: list[Id] = field(default_factory=list)
     kept: list[list[Kept]] = field(default_factory=list)
@@ -54,10 +60,19 @@ class Documents:
 
 
 def parse(excerpt: Excerpt, reading: Reading) -> Documents:
-    found = Documents(skips=list(excerpt.skips))
-    if excerpt.layout == "records":
-        found.lines, texts, found.ids, *kept = msgspec.msgpack.decode(excerpt.data)
-        found.texts, found.kept = [text.decode() for text in texts], kept[0] if kept else []
+    found, contents = Documents(skips=list(excerpt.skips)), []
+    if excerpt.layout == "ids":
+        flat = msgspec.msgpack.decode(excerpt.data, type=FlatIds)
+        found.tokens, found.ends = np.frombuffer(flat.ids, flat.dtype), np.frombuffer(flat.ends, np.int64)
+        found.lines = list(range(excerpt.first_line, excerpt.first_line + len(found.ends)))
+        found.ids = [None for _ in found.lines]
+        found.kept = [[None for _ in reading.keep] for _ in found.lines] if reading.keep else []
+    elif excerpt.layout == "records":
+        found.lines, contents, found.ids, *kept = msgspec.msgpack.decode(excerpt.data)
+        found.texts, found.kept = (
+            [] if reading.tokens_field else [text.decode() for text in contents],
+            kept[0] if kept else [],
+        )
     else:
         cut, read = _LAYOUTS[excerpt.layout]
         has_fields = excerpt.layout in ("jsonl", "wikiextractor")
@@ -73,26 +88,52 @@ def parse(excerpt: Excerpt, reading: Reading) -> Documents:
                 found.skips.append(skip_or_fail(fault, excerpt.file, line, reading))
                 continue
             for record in records:
+                text: Any
                 try:
-                    text, identity = text_and_id(record, reading) if has_fields else (record, None)
-                    if len(data) > reading.max_document_bytes or not strict:
-                        _check_text(text, reading)
+                    if reading.tokens_field:
+                        text, identity = content_and_id(record, reading)
+                    else:
+                        text, identity = text_and_id(record, reading) if has_fields else (record, None)
+                        if len(data) > reading.max_document_bytes or not strict:
+                            _check_text(text, reading)
                     if reading.keep:
                         found.kept.append(kept_values(record, reading))
                 except BadRecord as bad:
-                    if not found.texts and not found.skips and _is_one_value(excerpt):
+                    if not found.lines and not found.skips and _is_one_value(excerpt):
                         bad = refuse_container(decode_whole(data, reading)[0], bad, reading)
                     found.skips.append(skip_or_fail(bad, excerpt.file, line, reading))
                 else:
-                    found.texts.append(text)
+                    (contents if reading.tokens_field else found.texts).append(text)
                     found.lines.append(line)
                     found.ids.append(identity)
-        found.skips.sort(key=lambda skip: skip.line)
+    if reading.tokens_field and found.tokens is None:
+        found.tokens = np.frombuffer(b"".join(contents), "<u4")
+        found.ends = np.cumsum([len(ids) // 4 for ids in contents], dtype=np.int64)
+    if found.tokens is not None:
+        _leave_out_strange_ids(found, excerpt, reading)
+    found.skips.sort(key=lambda skip: skip.line)
     if reading.skip_title:
         bodies = [_without_title(text) for text in found.texts]
         found.long_titles = sum(len(a) - len(b) > _LONG_TITLE for a, b in zip(found.texts, bodies, strict=True))
         found.texts = bodies
     return found
+
+
+def _leave_out_strange_ids(found: Documents, excerpt: Excerpt, reading: Reading) -> None:
+    tokens, ends = found.tokens, found.ends
+    assert tokens is not None and ends is not None
+    if not len(tokens) or 0 <= tokens.min() <= tokens.max() < known_ids(reading).vocab_size:
+        return
+    vocab_size, padding = known_ids(reading).vocab_size, MASKED_OUT if excerpt.layout != "ids" else 0
+    places = np.flatnonzero((tokens < 0) | (tokens >= vocab_size) & (tokens != padding))
+    records, firsts = np.unique(np.searchsorted(ends, places, "right"), return_index=True)
+    for record, id in zip(records.tolist(), tokens[places[firsts]].tolist(), strict=True):
+        bad, numbered = outside_vocabulary(id, reading), excerpt.layout != "jsonl"
+        found.skips.append(skip_or_fail(bad, excerpt.file, found.lines[record], reading, numbered))
+    sound, lengths = ~np.isin(np.arange(len(ends)), records), np.diff(ends, prepend=0)
+    found.tokens, found.ends = tokens[np.repeat(sound, lengths)], np.cumsum(lengths[sound])
+    for each in (found.lines, found.ids, found.kept):
+        each[:] = compress(each, sound)
 
 
 def _check_text(text: str, reading: Reading) -> None:

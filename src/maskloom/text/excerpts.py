@@ -9,7 +9,7 @@ from typing import IO, Any
 import msgspec
 import numpy as np
 
-from maskloom.text.fields import Id, Kept, kept_values, records_in, text_and_id
+from maskloom.text.fields import Id, Kept, content_and_id, kept_values, records_in
 from maskloom.text.reading import (
     CONTAINER,
     BadRecord,
@@ -31,7 +31,7 @@ SECTION_BYTES, SECTION_SLACK = 1 << 13, 1 << 16
 class Excerpt:
     file: str | None
     layout: str
-    """How `data` is parsed: "file", a key of `_LAST_LINE`, or "records" for `Packed`."""
+    """How `data` is parsed: "file", a key of `_LAST_LINE`, "records" for `Packed`, or "ids" for `FlatIds`."""
     first_line: int
     data: bytes
     skips: list[Skip] = field(default_factory=list)
@@ -46,7 +46,7 @@ class Excerpt:
 
 
 Packed = tuple[list[int], list[bytes], list[Id], list[list[Kept]]]
-"""Lines, texts in UTF-8, ids, and the kept fields. The last list is left out where none are kept."""
+"""Lines, contents as `content_and_id` gives them, ids, and the kept fields if any are kept."""
 
 
 class Packer:
@@ -92,8 +92,7 @@ def record_excerpts(records: Iterable[Any], file: str | None, reading: Reading, 
     for number, value in enumerate(records, 1):
         for record in records_in(value, reading.text_field):
             try:
-                text, identity = text_and_id(record, reading)
-                packer.add(number, text.encode(), identity, kept_values(record, reading))
+                packer.add(number, *content_and_id(record, reading), kept_values(record, reading))
             except BadRecord as bad:
                 packer.reject(number, bad)
             except UnicodeEncodeError:

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from maskloom.text.reading import CONTAINER, BadRecord, Reading, too_deep
+from maskloom.text.ready_ids import ids_of_field
 
 Id = str | int | None
 Kept = str | float | bool | bytes | None
@@ -29,7 +30,8 @@ def matching(names: Iterable[Any], wanted: str) -> list[str]:
 def missing_field(field: str, names: Iterable[Any], option: str, holder: str = "this record") -> BadRecord:
     shown = [str(name)[:40] for name in names]
     listed = f"{shown[:20]}{' and more' * (len(shown) > 20)}"
-    return BadRecord("missing field", f"no field {field!r}; {holder} has {listed}. Choose one with {option}.")
+    ids = " For ids, give --tokens-field input_ids." * (option == "--text-field" and "input_ids" in shown)
+    return BadRecord("missing field", f"no field {field!r}; {holder} has {listed}. Choose one with {option}.{ids}")
 
 
 def look_up(record: Mapping[Any, Any], field: str, option: str) -> Any:
@@ -135,10 +137,22 @@ def text_and_id(record: Any, reading: Reading) -> tuple[str, Id]:
     return text, None if reading.id_field is None else plain_id(look_up(record, reading.id_field, "--id-field"))
 
 
+def content_and_id(record: Any, reading: Reading) -> tuple[bytes, Id]:
+    """A record's text in UTF-8, or with `tokens_field` its ids in uint32."""
+    if reading.tokens_field is None:
+        text, identity = text_and_id(record, reading)
+        return text.encode(), identity
+    if not isinstance(record, Mapping):
+        raise BadRecord("not ids", f"this is {_describe(record)}, not a record with {reading.tokens_field!r}.")
+    ids = ids_of_field(look_up(record, reading.tokens_field, "--tokens-field"), record, reading)
+    return ids, None if reading.id_field is None else plain_id(look_up(record, reading.id_field, "--id-field"))
+
+
 def not_text(value: Any, reading: Reading) -> BadRecord:
     return BadRecord(
         "null text" if value is None else "not text",
-        f"the field {reading.text_field!r} is {_describe(value)}, not text. Choose another with --text-field.",
+        f"the field {reading.text_field!r} is {_describe(value)}, not text. Choose another with --text-field."
+        + " For ids, use --tokens-field." * isinstance(value, list | np.ndarray),
     )
 
 

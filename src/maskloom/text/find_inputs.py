@@ -2,20 +2,23 @@
 
 import io
 import os
+import posixpath
 import sys
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from collections.abc import Set as AbstractSet
 from dataclasses import replace
+from functools import cache, partial
 from itertools import chain, islice
 from typing import Any
 
 from maskloom.errors import DataWarning, InputError, OptionError
 from maskloom.storage.files import natural_key
-from maskloom.storage.remote import open_url, public_name
+from maskloom.storage.remote import public_name
 from maskloom.storage.walking import FolderTest, FoundFile, find_files
+from maskloom.text import mds
 from maskloom.text.data_files import data_files
-from maskloom.text.inputs import Input
+from maskloom.text.inputs import Input, read_if_there
 from maskloom.text.sniff import DATA_SUFFIXES, suffix_of
 
 _SAY_WHICH = "Give files as pathlib.Path objects, or texts as {'text': ...} records."
@@ -109,7 +112,7 @@ def _names_files(text: str) -> bool:
 def _spelled_like_path(text: str) -> bool:
     if len(text) > 4096 or "\n" in text or "\0" in text:
         return False
-    return suffix_of(text) in (*DATA_SUFFIXES, ".txt") or (os.sep in text and " " not in text and len(text) > 1)
+    return suffix_of(text) in (*DATA_SUFFIXES, ".txt", ".bin") or (os.sep in text and " " not in text and len(text) > 1)
 
 
 def _path_inputs(paths: Iterable[Any], exclude: FolderTest) -> list[Input]:
@@ -137,6 +140,8 @@ def _path_inputs(paths: Iterable[Any], exclude: FolderTest) -> list[Input]:
 def _inputs_at(path: str, exclude: FolderTest) -> list[Input]:
     if path == "-":
         return [Input("<stdin>", stream=sys.stdin.buffer)]
+    if posixpath.basename(path) == mds.INDEX and mds.listed_shards([path], partial(_read_index, None)):
+        path = posixpath.dirname(path) or "."
     if (matches := find_files(path, exclude)) is None:
         hint = "Check the path." if _spelled_like_path(path) or " " not in path else "To give a text, put it in a list."
         raise InputError(f"{public_name(path)[:200]}: no such file or folder. {hint}")
@@ -144,19 +149,15 @@ def _inputs_at(path: str, exclude: FolderTest) -> list[Input]:
     files = {file.name: file for match in matches for file in match.files}
     folders = [[file.name for file in match.files] for match in matches if match.is_folder]
     by_name = [file.name for match in matches if not match.is_folder for file in match.files]
-    if folders or len(files) > 1:
-        kept = data_files(folders, by_name, lambda name: _read_index(files.get(name), name))
-        files = {name: file for name, file in files.items() if name in kept}
-    return list({file.location: Input(*file) for file in files.values()}.values())
+    read = cache(lambda name: _read_index(files.get(name), name))
+    kept = data_files(folders, by_name, read) if folders or len(files) > 1 else set(files)
+    listed = {name: shard.raw_data for name, shard in mds.listed_shards(kept, read).items()}
+    inputs = (Input(*file, listed=listed.get(mds.raw_name(name))) for name, file in files.items() if name in kept)
+    return list({each.location: each for each in inputs}.values())
 
 
 def _read_index(file: FoundFile | None, name: str) -> bytes | None:
     """A glob such as `*.arrow` does not match the index beside its files."""
-    location = file.location if file else name
     if file is None and ("://" in name or not os.path.isfile(name)):
         return None
-    try:
-        with open_url(location) if "://" in location else open(location, "rb") as opened:
-            return opened.read()
-    except OSError as error:
-        raise InputError(f"{name}: can't be read ({error.strerror}). Check its permissions.") from error
+    return read_if_there(file.location if file else name)

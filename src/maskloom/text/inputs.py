@@ -9,14 +9,16 @@ from dataclasses import dataclass
 from typing import IO, Any
 
 from maskloom.errors import Error, InputError
-from maskloom.storage.archives import Opener, archive_kind, open_archive
+from maskloom.storage.archives import ARCHIVE_SUFFIXES, Opener, archive_kind, open_archive
+from maskloom.storage.download import NoSuchFile
 from maskloom.storage.remote import open_url
 from maskloom.storage.streams import Peeked, as_utf8, decompressed, random_access
-from maskloom.text import sniff
+from maskloom.text import mds, sniff
 from maskloom.text.arrow_tables import column_excerpts
 from maskloom.text.csv_tables import table_excerpts
 from maskloom.text.data_files import data_members
 from maskloom.text.excerpts import Excerpt, file_excerpts, line_excerpts, record_excerpts
+from maskloom.text.flat_ids import DATATROVE, NUMPY_MAGIC, flat_excerpts, is_llm_c
 from maskloom.text.json_values import json_excerpts
 from maskloom.text.reading import CONTAINER, BadRecord, Reading, skip_or_fail
 
@@ -28,6 +30,7 @@ _NOTES = {
     "parquet": "as Parquet",
     "arrow": "as Arrow",
     "wikiextractor": "as WikiExtractor pages",
+    "mds": "as MDS",
 }
 _DEEPEST_ARCHIVE = 4
 
@@ -45,6 +48,8 @@ class Input:
     """The `members` that earlier inputs took from the same archive."""
     stream: IO[bytes] | None = None
     records: Iterable[Any] | None = None
+    listed: mds.StoredFile | None = None
+    """What an MDS index says of this shard."""
 
     def excerpts(self, reading: Reading, size: int) -> Iterator[Excerpt]:
         """Excerpts of about `size` bytes: the same ones every time."""
@@ -60,6 +65,9 @@ class Input:
             return nullcontext(self.stream)  # type: ignore[arg-type]
         return open_url(self.location) if "://" in self.location else open(self.location, "rb")
 
+    def _beside(self, suffix: str) -> bytes | None:
+        return None if self.location is None else read_if_there(self.location + suffix)
+
     def _file_excerpts(
         self, opener: Opener, can_seek: bool, reading: Reading, size: int, depth: int
     ) -> Iterator[Excerpt]:
@@ -68,22 +76,34 @@ class Input:
         try:
             with opener() as file:
                 stored = Peeked(file)
-                stream = decompressed(stored)
+                # Numbers can start with any bytes, so in these files only a name tells of compression.
+                binary = _binary_kind(name, reading)
+                is_bare = binary and not name.lower().endswith((*sniff.COMPRESSED_SUFFIXES, *ARCHIVE_SUFFIXES))
+                stream = stored if is_bare else decompressed(stored)
                 seekable = file if can_seek and stream is stored else None
-                sniff.refuse_stand_ins(stream.head, name)
-                if kind := archive_kind(stream.head, sniff.suffix_of(name)):
+                if not (binary and stream.head.startswith(NUMPY_MAGIC)):
+                    sniff.refuse_stand_ins(stream.head, name)
+                if not is_bare and (kind := archive_kind(stream.head, sniff.suffix_of(name))):
                     with random_access(stream, seekable) as archive:
                         stored_size = self.size or stored.position
                         yield from self._archive_excerpts(archive, kind, stored_size, reading, size, depth)
                     return
                 if self.members:
                     raise InputError(f"{name}: is not a tar or ZIP archive, so it has no {self.members!r} in it.")
-                for excerpt in _cut(stream, seekable, name, reading, size):
+                if binary == "ids" or is_llm_c(stream.head):
+                    excerpts = flat_excerpts(stream, name, self._beside, reading, size)
+                elif binary == "mds":
+                    excerpts = _noted(mds.mds_excerpts(stream, name, self.listed, reading, size), _NOTES["mds"], [])
+                else:
+                    excerpts = _cut(stream, seekable, name, reading, size)
+                for excerpt in excerpts:
                     position = max(len(stored.head), file.tell() if can_seek else stored.position)
                     excerpt.progress = max(0, position - done)
                     done += excerpt.progress
                     yield excerpt
         except BadRecord as bad:
+            if bad.reason == CONTAINER and _binary_kind(name, reading):  # these have no lines
+                raise InputError(f"{name}: {bad.message}") from None
             yield Excerpt(name, "line", 1, b"", [skip_or_fail(bad, name, 1, reading)])
         except (Error, MemoryError):
             raise
@@ -121,6 +141,8 @@ def _cut(stream: Peeked, seekable: IO[bytes] | None, name: str, reading: Reading
         stream, seekable = as_utf8(stream, reading.encoding), None
         if kind is None:
             kind, doubt = sniff.text_format(stream, name, reading)
+    if reading.tokens_field and kind not in ("jsonl", "json", "parquet", "arrow"):
+        raise BadRecord(CONTAINER, "--tokens-field needs JSON, Parquet, Arrow or MDS. Name this file's real --format.")
     note = _NOTES.get(kind, "as a table")
     if kind in ("parquet", "arrow"):
         excerpts = column_excerpts(stream, seekable, name, kind, reading, size)
@@ -134,11 +156,35 @@ def _cut(stream: Peeked, seekable: IO[bytes] | None, name: str, reading: Reading
     else:
         head = stream.head.decode(errors="replace")
         excerpts = table_excerpts(io.BufferedReader(stream), head, name, kind, reading, size)
+    return _noted(excerpts, note, [f"{name}: {doubt}"] if doubt else [])
+
+
+def _noted(excerpts: Iterator[Excerpt], note: str, doubts: list[str]) -> Iterator[Excerpt]:
     for number, excerpt in enumerate(excerpts):
         if number == 0:
             excerpt.notes.append(note)
-            excerpt.doubts += [f"{name}: {doubt}"] if doubt else []
+            excerpt.doubts += doubts
         yield excerpt
+
+
+def _binary_kind(name: str, reading: Reading) -> str | None:
+    """ "ids" or "mds", by the options or the name. A dtype means bare ids, unless it is of a field."""
+    if reading.format:
+        return reading.format if reading.format in ("ids", "mds") else None
+    if mds.SHARD_NAME.fullmatch(name):
+        return "mds"
+    return "ids" if name.endswith(DATATROVE) or (reading.dtype and not reading.tokens_field) else None
+
+
+def read_if_there(location: str) -> bytes | None:
+    """A small file that goes with the data, from a path or a URL."""
+    try:
+        with open_url(location) if "://" in location else open(location, "rb") as file:
+            return file.read()
+    except (FileNotFoundError, IsADirectoryError, NotADirectoryError, NoSuchFile):
+        return None
+    except OSError as error:
+        raise InputError(f"{location}: can't be read ({error.strerror}). Check its permissions.") from error
 
 
 def _text_excerpts(stream: io.BufferedReader, name: str, reading: Reading, size: int) -> Iterator[Excerpt]:

@@ -9,6 +9,7 @@ import numpy as np
 
 from maskloom.text.fields import check_depth, matching
 from maskloom.text.reading import BadRecord, Reading, line_too_long, too_deep
+from maskloom.text.ready_ids import MASK_FIELD
 
 LONG_LINE = 1 << 18
 """Objects take up to 30 times the bytes that spell them, which for a shorter line is little."""
@@ -49,6 +50,7 @@ def decode_line(data: bytes, reading: Reading) -> tuple[Any, bool]:
         except msgspec.DecodeError as error:
             raise _not_json(error) from None
     fields = [field for field in (reading.text_field, reading.id_field, *reading.keep) if field]
+    fields += [MASK_FIELD] * bool(reading.tokens_field)
     return _LongLine(data, strict_data, reading).select(value, fields), strict_data is data
 
 

@@ -12,7 +12,7 @@ from typing import IO, Any
 
 from maskloom.errors import InputError
 from maskloom.text.excerpts import Excerpt, Packer
-from maskloom.text.fields import check_depth, kept_values, matching, records_in, refuse_container, text_and_id
+from maskloom.text.fields import check_depth, content_and_id, kept_values, matching, records_in, refuse_container
 from maskloom.text.reading import BadRecord, Reading, line_too_long, lone_surrogate, too_deep, undecodable
 
 _BETWEEN = re.compile(r"[ \t\r\n,]*")
@@ -90,8 +90,7 @@ def json_excerpts(stream: IO[bytes], file: str, reading: Reading, size: int, one
             packer.numbered |= record is not value and record != value
             place = number if packer.numbered else line
             try:
-                text, identity = text_and_id(record, reading)
-                packer.add(place, text.encode(), identity, kept_values(record, reading))
+                packer.add(place, *content_and_id(record, reading), kept_values(record, reading))
             except BadRecord as bad:
                 packer.reject(place, refuse_container(value, bad, reading) if alone and number == 1 else bad)
             except UnicodeEncodeError as error:

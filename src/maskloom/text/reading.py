@@ -1,20 +1,32 @@
 """How inputs are read: the options, and what can be wrong with one record."""
 
 import codecs
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from maskloom.errors import InputError, OptionError, check_choice, check_flag, check_int
 
-FORMATS = ("jsonl", "json", "parquet", "arrow", "csv", "tsv", "tsv-unquoted", "text", "wikiextractor")
+FORMATS = ("jsonl", "json", "parquet", "arrow", "csv", "tsv", "tsv-unquoted", "text", "wikiextractor", "mds", "ids")
+ID_DTYPES = ("uint16", "uint32", "int16", "int32", "int64", "uint64")
 DOCUMENT_PER = ("file", "line", "paragraph", "auto")
 MAX_DOCUMENT_BYTES = 1 << 27
 MAX_LINE_BYTES = 1 << 28
 MAX_JSON_DEPTH = 100
 DEEPEST_JSON = 700
 """The parsers recurse, and Python allows them about a thousand levels."""
+LATER_OPTIONS: dict[str, Any] = {"keep": [], "tokens_field": None, "dtype": None}
+"""With their defaults."""
 CONTAINER = "container"
 """The reason of a bad record that stands for an unknown number of records, and so is never skipped."""
+
+
+class KnownIds(NamedTuple):
+    """What reading ready-made ids needs of their tokenizer."""
+
+    vocab_size: int
+    separators: tuple[int, ...]
+    """These mark where documents meet."""
+    padding: tuple[int, ...]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,8 +44,20 @@ class Reading:
     max_document_bytes: int = MAX_DOCUMENT_BYTES
     max_line_bytes: int = MAX_LINE_BYTES
     max_json_depth: int = MAX_JSON_DEPTH
+    tokens_field: str | None = None
+    """It takes the place of `text_field`, which is then the same."""
+    dtype: str | None = None
+    known_ids: KnownIds | None = None
+    """Not an option: a build fills it in, unless it has yet to train its tokenizer."""
 
     def __post_init__(self) -> None:
+        if self.tokens_field is not None:
+            if self.text_field not in ("text", self.tokens_field):
+                raise OptionError("--text-field names text, and --tokens-field names ids. Choose one.")
+            object.__setattr__(self, "text_field", self.tokens_field)
+        if self.dtype is not None:
+            object.__setattr__(self, "dtype", getattr(self.dtype, "__name__", str(self.dtype)))
+            check_choice("dtype", self.dtype, ID_DTYPES)
         for name in ("text_field", "id_field"):
             value = getattr(self, name)
             if not (isinstance(value, str) and value) and (name, value) != ("id_field", None):
@@ -66,14 +90,14 @@ class Reading:
             object.__setattr__(self, "encoding", codecs.lookup(self.encoding).name)
 
     def settings(self) -> dict[str, Any]:
-        """As a manifest stores them. `keep` is listed only where it is set, as the first release had no such option."""
-        settings = asdict(self) | {"keep": list(self.keep)}
-        return {name: value for name, value in settings.items() if name != "keep" or value}
+        """As a manifest stores them. An option that the first release lacks is listed only where it is set."""
+        settings = vars(self) | {"keep": list(self.keep), "known_ids": None}
+        return {name: value for name, value in settings.items() if value or name not in (*LATER_OPTIONS, "known_ids")}
 
     @property
     def named_field(self) -> str | None:
         """A field that the user asked for, which implies records."""
-        return self.id_field or (self.text_field if self.text_field != "text" else None)
+        return self.id_field or self.tokens_field or (self.text_field if self.text_field != "text" else None)
 
     @property
     def says_text(self) -> bool:

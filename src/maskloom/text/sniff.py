@@ -11,7 +11,7 @@ from maskloom.text.reading import CONTAINER, BadRecord, Reading
 
 COMPRESSED_SUFFIXES = (".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz")
 RECORD_SUFFIXES = (".jsonl", ".ndjson", ".json", ".parquet", ".arrow", ".feather", ".csv", ".tsv")
-DATA_SUFFIXES = (*RECORD_SUFFIXES, *ARCHIVE_SUFFIXES)
+DATA_SUFFIXES = (*RECORD_SUFFIXES, *ARCHIVE_SUFFIXES, ".mds", ".ds")
 
 _BINARY = {b"PAR1": "parquet", b"ARROW1\0\0": "arrow", b"\xff\xff\xff\xff": "arrow"}
 _UNPACK, _EXPORT = "Unpack it first.", "Export its text as JSON Lines, CSV or Parquet."
@@ -33,13 +33,14 @@ _NOT_DATA = [
         rb"\x1f\x9d[\x89-\x90]": f"compressed with `compress`. {_UNPACK}",
         rb"SQLite format 3\0": f"an SQLite database. {_EXPORT}",
         rb"\x89HDF\r\n": f"an HDF5 file. {_EXPORT}",
-        rb"\x93NUMPY": f"a NumPy array. {_EXPORT}",
+        rb"\x93NUMPY": f"a NumPy array. If it holds ids, give --format ids. Otherwise: {_EXPORT}",
         rb"Obj\x01": f"an Avro file. {_EXPORT}",
     }.items()
 ]
 _DOCUMENT_PARTS = ("word/document.xml", "ppt/presentation.xml", "META-INF/container.xml")
 _PACKAGE_PART = re.compile(r"META-INF/MANIFEST\.MF|[^/]+/data\.pkl|[^/]+\.dist-info/WHEEL")
-_CONTAINER_SUFFIXES = (".xls", ".orc", ".tfrecord", ".tfrecords", ".mds", ".pkl", ".pickle", ".br", ".lzma", ".snappy")
+_CONTAINER_SUFFIXES = (".xls", ".orc", ".tfrecord", ".tfrecords", ".pkl", ".pickle", ".br", ".lzma", ".snappy")
+_IF_IDS = " If it is bare ids, give --format ids and their --dtype."
 _WEB_PAGE = re.compile(r"<(!doctype html|html[\s>])", re.IGNORECASE)
 _WIKIEXTRACTOR = re.compile(r'<doc id="[^\n]*>[ \t\r]*\n')
 _OBJECT = re.compile(r'\{\s*"(?:[^"\\\n]|\\.)*"\s*:')
@@ -109,7 +110,7 @@ def text_format(stream: Peeked, name: str, reading: Reading) -> tuple[str, str |
         raise BadRecord(
             CONTAINER if suffix in (*DATA_SUFFIXES, *_CONTAINER_SUFFIXES) else "not a text file",
             "this file is binary, and in no format that maskloom reads. If it is text, "
-            "name its --encoding or its --format.",
+            "name its --encoding or its --format." + _IF_IDS * (suffix in (".bin", ".npy")),
         )
     if suffix in (".csv", ".tsv"):
         return suffix[1:], None

@@ -57,7 +57,7 @@ def open_run_data(
         opened = data
     elif isinstance(data, Mapping) and data.keys() & {"path", "mix"}:
         opened = open_data(data)
-    elif kind := kind_of_tokens(data):
+    elif "dtype" not in reading and reading.get("format") != "ids" and (kind := kind_of_tokens(data)):
         opened = formats.open(data, None if kind == "corpus" else tokenizer)
     else:
         reading = {"document_per": "auto", "keep": columns_named(views), **reading}
