@@ -59,7 +59,7 @@ def test_mistakes_get_their_remedy(tmp_path):
         (tmp_path / "wiki.jsonl", {"format": "hdf5"}, "can't be read as HDF5"),
         (tmp_path / "wiki.jsonl", {"format": "corpus"}, "not a corpus"),
         (tmp_path, {"format": "tfrecords"}, "Did you mean 'tfrecord'"),
-        ("s3://bucket/a.tfrecord", {}, "mounted file system"),
+        ("s3://bucket/a.tfrecord", {"format": "tfrecord"}, "mounted file system"),
         ([], {}, "must be a path"),
         (None, {}, "must be a path"),
         (corpus, {"seq_len": 128}, "holds documents"),

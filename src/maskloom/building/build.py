@@ -1,7 +1,7 @@
 """`ml.build`: its arguments and their checks."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -54,12 +54,14 @@ def build(
     max_document_bytes: int = MAX_DOCUMENT_BYTES,
     max_line_bytes: int = MAX_LINE_BYTES,
     max_json_depth: int = MAX_JSON_DEPTH,
+    storage_options: Mapping[str, Any] | None = None,
     progress: bool = True,
 ) -> Corpus | Any:
     """Tokenize `inputs` into the folder `output`, and open it. docs/building.md explains each option.
 
     `inputs` is a path, glob, folder or URL, a list of those, or an iterable of texts or records.
     It may hold ids that `tokenizer` has made already: see `tokens_field` and `dtype`.
+    `output` may be a URL too, whose fsspec file system takes `storage_options`.
     Calling it again resumes a killed build or returns the finished corpus, also from many processes at once.
     Documents with no tokens are skipped; `corpus.manifest["builds"]` accounts for every one read.
     With `part=(i, n)` it returns None until all n parts are done.
@@ -94,6 +96,18 @@ def build(
     shard_tokens, part = check_int("shard_tokens", shard_tokens, 1), _checked_part(part)
     training = _checked_training(tokenizer, train_tokenizer, vocab_size)
 
+    target = None
+    if isinstance(output, str) and "://" in output:
+        from maskloom.building import upload
+        from maskloom.corpus.remote_corpus import open_remote
+        from maskloom.storage.remote_folder import RemoteFolder
+
+        if append or part or executor:
+            raise OptionError(
+                "--append, --part and an executor need an output folder. Build in one, and copy it to the URL with "
+                "manifest.json last."
+            )
+        output = upload.staging_folder(target := RemoteFolder(output, storage_options))
     folder = output_folder(output)
     if append and tokenizer is None and (folder / MANIFEST).exists():
         if training:
@@ -125,6 +139,9 @@ def build(
         executor=executor,
         progress=progress,
     )
+    if target:
+        upload.build_and_upload(builder, target)
+        return open_remote(target)
     if part is None:
         builder.run()
     elif not builder.run_part(part):

@@ -107,22 +107,26 @@ class Builder:
     def _is_done(self) -> bool:
         """Whether the folder holds this very build. Another corpus that may not be touched is an error."""
         manifest = existing_manifest(self.folder, self.overwrite)
-        if manifest is None:
+        if manifest is None or not self.has_made(manifest, str(self.folder)):
             return False
+        sweep_after_crash(self.folder)
+        return True
+
+    def has_made(self, manifest: dict[str, Any], where: str) -> bool:
         builds, settings, may_change = manifest["builds"], self._settings(), self.overwrite or self.append
         alike = [build for build in builds if _is_alike(build, settings) and (self.append or len(builds) == 1)]
         digests = [build["inputs"]["digest"] for build in alike if build["inputs"]["bytes"] == self.plan.size]
         if digests and (self.plan.repeatable or not may_change) and self.plan.digest in digests:
             if self.overwrite and not _is_sound(self.folder):
                 return False
-            log.info("%s already holds these inputs, built with these settings", self.folder)
-            sweep_after_crash(self.folder)
+            log.info("%s already holds these inputs, built with these settings", where)
             return True
         if may_change:
             return False
+        adding = "" if "://" in where else "add to it with --append, "
         error = OtherCorpusError(
-            f"{self.folder}: already holds a corpus, {(difference := _difference(builds, settings))}. "
-            "Replace it with --overwrite, add to it with --append, or choose another folder."
+            f"{where}: already holds a corpus, {(difference := _difference(builds, settings))}. "
+            f"Replace it with --overwrite, {adding}or choose another folder."
         )
         error.difference = difference
         raise error

@@ -4,7 +4,7 @@ import dataclasses
 import json
 import sys
 from collections.abc import Iterable, Iterator
-from contextlib import nullcontext
+from contextlib import ExitStack, nullcontext
 from dataclasses import asdict
 from itertools import pairwise
 from pathlib import Path
@@ -206,12 +206,23 @@ def plan(
     tokenizer: TokenizerName = None,
     format: Format = None,
     as_json: Json = False,
+    save_counts: Annotated[
+        bool, typer.Option("--save-counts", help="Store the counts of rows with the corpus, so that runs start sooner.")
+    ] = False,
 ) -> None:
     """Count a run's optimizer steps, epochs, rows and tokens. Give the number of ranks as world_size=N."""
     from maskloom.loader import plan_steps
     from maskloom.report.run_summary import parts_of_run, stages_of
+    from maskloom.rows.saved_counts import saving_counts
 
-    loader = open_loader(data, config, overrides, tokenizer, format)
+    with ExitStack() as stack:
+        saved = stack.enter_context(saving_counts()) if save_counts else ()
+        loader = open_loader(data, config, overrides, tokenizer, format)
+    if save_counts:
+        note = f"saved {len(saved):,} file{'s' * (len(saved) > 1)} of counts"
+        print(note if saved else "this data is so small that it needs no saved counts", file=sys.stderr)
+        if num_steps is None and max_steps is None and num_epochs is None:
+            return
     planned = plan_steps(loader, initial_step, num_steps, max_steps, num_epochs, steps_per_epoch, grad_accum_steps)
     figures = dataclasses.asdict(planned)
     stages, parts = stages_of(loader, grad_accum_steps), parts_of_run(loader, planned.rows)

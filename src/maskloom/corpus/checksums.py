@@ -10,9 +10,10 @@ import hashlib
 import numpy as np
 import xxhash
 
+from maskloom.storage.range_cache import RANGE_BYTES
+
 TABLES = ("checksums", "token_sums")
 
-RANGE_BYTES = 1 << 16
 SUM_SHIFT = 9
 SUM_BYTES = 1 << SUM_SHIFT
 SUM_START = 0x1E3779B97F4A7C15

@@ -26,7 +26,7 @@ Split = tuple[int, float, bool]
 
 
 class Corpus:
-    """Documents as token ids, read from memory maps. Made by `ml.build` or `ml.open`.
+    """Documents as token ids. Made by `ml.build` or `ml.open`.
 
     `where`, `select` and `split` give views, which are corpora too. They chain, and copy no tokens.
     """
@@ -39,6 +39,7 @@ class Corpus:
         digest: str,
         path: Path | None = None,
         manifest: dict[str, Any] | None = None,
+        url: str | None = None,
     ) -> None:
         self.stored = StoredDocuments(shards, digest)
         self.shards = self.stored.shards
@@ -46,6 +47,8 @@ class Corpus:
         self.digest = digest
         """Identifies the content, wherever it lies."""
         self.path = path
+        self.url = url
+        """Of a remote corpus, without its credentials."""
         self.manifest = manifest or {}
         self.splits: tuple[Split, ...] = ()
         self.selected: np.ndarray | None = None
@@ -64,7 +67,7 @@ class Corpus:
         return (self[index] for index in range(len(self)))
 
     def __repr__(self) -> str:
-        name = f"{str(self.path)!r}, " if self.path else ""
+        name = f"{self.location!r}, " if self.location else ""
         return f"Corpus({name}{len(self):,} documents, {self.num_tokens:,} tokens)"
 
     def _repr_html_(self) -> str:
@@ -83,7 +86,12 @@ class Corpus:
             return int(self.stored.lengths[self.selected].sum())
         if not self.splits:
             return self.stored.num_tokens
-        return sum(int(self._lengths(*some).sum()) for some in self.stored.ranges())
+        return sum(int(self.lengths_in(*some).sum()) for some in self.stored.ranges())
+
+    @property
+    def location(self) -> str | None:
+        """Its `path` or its `url`."""
+        return str(self.path) if self.path else self.url
 
     @property
     def has_words(self) -> bool:
@@ -192,7 +200,7 @@ class Corpus:
         if self.selected is None:
             for number, first, end in self.stored.ranges():
                 hashes = self.shards[number].read("hashes", first, end)[self.kept(number, first, end) - first]
-                yield Draws(draws_of(hashes, seed, len(self.splits)), partial(self._lengths, number, first, end))
+                yield Draws(draws_of(hashes, seed, len(self.splits)), partial(self.lengths_in, number, first, end))
             return
         for start in range(0, len(self.selected), DOCUMENTS_AT_ONCE):
             stored = self.selected[start : start + DOCUMENTS_AT_ONCE]
@@ -231,15 +239,14 @@ class Corpus:
                 edges.update(np.minimum(starts, shard.num_documents).tolist())
             yield from (Block(number, first, end) for first, end in pairwise(sorted(edges)))
 
-    def read_block(self, block: Block, *, check_tokens: bool = True) -> BlockText:
-        """Without `check_tokens`, no token is touched here, and none may be trusted."""
+    def read_block(self, block: Block) -> BlockText:
         shard = self.shards[block.shard]
         documents, offsets = shard.offsets(block.first, block.end)
         if offsets[-1] - offsets[0] > MAX_BLOCK_TOKENS:
             raise too_long_for_a_block(shard, block.first)
         kept = self.kept(*block) - block.first
         start, end = int(offsets[0]), int(offsets[-1])
-        tokens = shard.read("tokens", start, end) if check_tokens else shard.tokens[start:end]
+        tokens = shard.read("tokens", start, end)
         firsts, ends = documents[kept] - documents[0], documents[kept + 1] - documents[0]
         return BlockText(tokens, offsets, firsts, ends, shard.word_starts(start, end))
 
@@ -254,7 +261,7 @@ class Corpus:
             documents = documents[(draws < fraction) == held_out]
         return documents
 
-    def _lengths(self, shard: int, first: int, end: int) -> np.ndarray:
+    def lengths_in(self, shard: int, first: int, end: int) -> np.ndarray:
         return self.shards[shard].lengths(first, end)[self.kept(shard, first, end) - first]
 
     @cached_property

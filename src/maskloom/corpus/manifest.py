@@ -35,7 +35,7 @@ def has_manifest(folder: Path) -> bool:
     """Whether the folder's manifest is ours, whole or damaged. Other tools write a `manifest.json` too."""
     try:
         with open(folder / MANIFEST, "rb") as file:
-            if f'"{FORMAT}"'.encode() in file.read(200):
+            if is_ours(file.read(200)):
                 return True
         return any((folder / SHARDS).glob("*/sentences.npy"))
     except OSError:
@@ -54,8 +54,21 @@ def read_manifest(folder: Path) -> dict[str, Any]:
         ) from None
     except OSError as error:
         raise DataError(f"{path}: can't be read ({error.strerror}). Check its permissions.") from error
+    return parse_manifest(text, str(folder))
+
+
+def is_ours(text: bytes) -> bool:
+    return f'"{FORMAT}"'.encode() in text[:200]
+
+
+def is_sealed(text: bytes) -> bool:
     sealed = _SEAL.search(text, max(0, len(text) - 64))
-    if not sealed or checksum(memoryview(text)[: sealed.start()]) != sealed[1].decode():
+    return sealed is not None and checksum(memoryview(text)[: sealed.start()]) == sealed[1].decode()
+
+
+def parse_manifest(text: bytes, folder: str) -> dict[str, Any]:
+    path = f"{folder}/{MANIFEST}"
+    if not is_sealed(text):
         raise DataError(f"{path}: does not match its own checksum, so it was damaged or edited. {REPAIR}")
     manifest: dict[str, Any] = msgspec.json.decode(text)
     unknown = sorted(set(manifest["required_features"]) - FEATURES)

@@ -1,6 +1,6 @@
 """Numbering documents: through all of a corpus's shards, and within a view of them."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -9,6 +9,7 @@ import numpy as np
 from maskloom.corpus.columns import Column, join_columns
 from maskloom.corpus.shard import Shard
 from maskloom.errors import OptionError, suggest
+from maskloom.storage.parallel import Answer, Item, in_parallel
 
 DOCUMENTS_AT_ONCE = 1 << 16
 
@@ -21,6 +22,7 @@ class StoredDocuments:
         self.firsts = np.cumsum([0, *(shard.num_documents for shard in shards)])
         """The stored number of each shard's first document, with a closing entry."""
         self.num_tokens = sum(shard.num_tokens for shard in shards)
+        self.is_remote = any(shard.is_remote for shard in shards)
         self._columns: dict[str, Column] = {}
 
     def __len__(self) -> int:
@@ -28,6 +30,10 @@ class StoredDocuments:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return StoredDocuments, (self.shards, self.digest)
+
+    def each(self, read: Callable[[Item], Answer], items: Sequence[Item]) -> list[Answer]:
+        """As `map`, with many at once where reading means waiting for a server."""
+        return in_parallel(read, items, 16 if self.is_remote else 1)
 
     def ranges(self) -> Iterator[tuple[int, int, int]]:
         """Some documents at a time: their shard's number, and their first and end in it."""
@@ -45,12 +51,12 @@ class StoredDocuments:
     @cached_property
     def lengths(self) -> np.ndarray:
         """int64: every document's tokens."""
-        parts = [self.shards[number].lengths(first, end) for number, first, end in self.ranges()]
+        parts = self.each(lambda some: self.shards[some[0]].lengths(*some[1:]), list(self.ranges()))
         return np.concatenate([np.empty(0, np.int64), *parts])
 
     @cached_property
     def hashes(self) -> np.ndarray:
-        parts = [shard.read("hashes", 0, shard.num_documents) for shard in self.shards]
+        parts = self.each(lambda shard: shard.read("hashes", 0, shard.num_documents), self.shards)
         return parts[0] if len(parts) == 1 else np.concatenate(parts)
 
     @property
@@ -67,7 +73,7 @@ class StoredDocuments:
         if name == "tokens":
             return Column("number", self.lengths, [])
         if name not in self._columns:
-            self._columns[name] = join_columns(name, [shard.column(name) for shard in self.shards])
+            self._columns[name] = join_columns(name, self.each(lambda shard: shard.column(name), self.shards))
         return self._columns[name]
 
 

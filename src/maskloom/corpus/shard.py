@@ -30,6 +30,8 @@ class Origin:
 class Shard(ABC):
     """Arrays are loaded on first use. Take their values through `read`, which checks them."""
 
+    is_remote = False
+
     def __init__(self, name: str, num_documents: int, num_tokens: int) -> None:
         self.name = name
         self.num_documents = num_documents
@@ -63,6 +65,13 @@ class Shard(ABC):
     def read(self, name: str, first: int, end: int) -> np.ndarray:
         """`array(name)[first:end]`, checked against whatever checksums the shard has for parts of it."""
         return self.array(name)[first:end]
+
+    def length(self, name: str) -> int:
+        return len(self.array(name))
+
+    def glance(self, start: int, end: int) -> np.ndarray:
+        """Tokens on which no more than a warning rests, unchecked if that is quicker."""
+        return self.tokens[start:end]
 
     def word_bits(self, start: int, end: int) -> np.ndarray:
         """uint8: the bytes that hold the bits of these tokens, checked."""
@@ -104,9 +113,9 @@ class Shard(ABC):
     def offsets(self, first: int, end: int) -> tuple[np.ndarray, np.ndarray]:
         """Checked views of `documents[first:end + 1]` and of the `sentences` that they span."""
         documents = self.read("documents", first, end + 1)
-        self._check("document", documents, len(self.sentences) - 1, first == 0, end == self.num_documents)
+        self._check("document", documents, self.length("sentences") - 1, first == 0, end == self.num_documents)
         sentences = self.read("sentences", int(documents[0]), int(documents[-1]) + 1)
-        self._check("sentence", sentences, len(self.tokens), first == 0, end == self.num_documents)
+        self._check("sentence", sentences, self.length("tokens"), first == 0, end == self.num_documents)
         return documents, sentences
 
     def lengths(self, first: int, end: int) -> np.ndarray:

@@ -2,7 +2,6 @@
 
 import math
 import os
-import re
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import cached_property
@@ -27,7 +26,6 @@ FILE, LINE, NUMBER, LABEL = range(4)
 """The columns of `origins`. FILE and LABEL are offsets into `labels`; -1 means none."""
 
 _MAKE_TABLES = "Run `maskloom verify --add-checksums` on the corpus: it makes this file again."
-_LABEL = re.compile(rb"[^\n]*")
 
 
 def npy_header(dtype: np.dtype, shape: tuple[int, ...]) -> bytes:
@@ -81,7 +79,7 @@ class StoredShard(Shard):
         return array_types(self.entry, self.token_dtype)
 
     @cached_property
-    def _first_ranges(self) -> dict[str, int]:
+    def first_ranges(self) -> dict[str, int]:
         """Where each file's checksums start in their table, and last the table's length."""
         counts = (-(-file_size(*kind) // RANGE_BYTES) for kind in self.types.values())
         return dict(zip([*self.types, "end"], accumulate(counts, initial=0), strict=True))
@@ -89,7 +87,7 @@ class StoredShard(Shard):
     def _type_of(self, name: str) -> tuple[np.dtype, tuple[int, ...]]:
         if name == "token_sums":
             return np.dtype("<u4"), (-(-file_size(*self.types["tokens"]) // SUM_BYTES),)
-        return (np.dtype("<u8"), (self._first_ranges["end"],)) if name == "checksums" else self.types[name]
+        return (np.dtype("<u8"), (self.first_ranges["end"],)) if name == "checksums" else self.types[name]
 
     def load(self, name: str) -> np.ndarray:
         path, remedy = Path(f"{self.name}/{name}.npy"), _MAKE_TABLES if name in TABLES else REPAIR
@@ -121,7 +119,7 @@ class StoredShard(Shard):
             checked = self._checked[name] = bytearray(-(-len(data) // RANGE_BYTES))
         for number in range(first, end):
             if not checked[number]:
-                if range_checksum(data, number) != self.array("checksums").item(self._first_ranges[name] + number):
+                if range_checksum(data, number) != self.array("checksums").item(self.first_ranges[name] + number):
                     raise DataError(
                         f"{self.name}/{name}.npy: does not match its checksums near byte {number * RANGE_BYTES:,}, so "
                         f"it or they are damaged. `maskloom verify` tells which. {REPAIR}"
@@ -179,15 +177,20 @@ class StoredShard(Shard):
             )
             return Column("string", values, list(numbers))
         values_file, strings_file = column_files(list(self.column_kinds).index(name))
-        self.check_files((values_file, strings_file))
-        values = map_file(Path(self.name, values_file))[HEADER_BYTES:].view("<f8")
-        return Column(self.column_kinds[name], values, msgspec.json.decode(Path(self.name, strings_file).read_bytes()))
+        values = self.whole_file(values_file)[HEADER_BYTES:].view("<f8")
+        return Column(self.column_kinds[name], values, msgspec.json.decode(self.whole_file(strings_file).data))
+
+    def whole_file(self, name: str) -> np.ndarray:
+        """uint8, and checked."""
+        self.check_files([name])
+        return map_file(Path(self.name, name))
 
     def _label(self, offset: int) -> Any:
-        found = _LABEL.match(self.array("labels").data, offset)
+        size = 256
+        while b"\n" not in (text := self.read("labels", offset, offset + size).tobytes()) and len(text) == size:
+            size *= 16
         try:
-            label = self.read("labels", offset, found.end() + 1 if found else offset)
-            return msgspec.json.decode(label.data, type=str | int)
+            return msgspec.json.decode(text.partition(b"\n")[0], type=str | int)
         except (msgspec.DecodeError, UnicodeDecodeError):
             raise DataError(f"{self.name}: its origins or labels are damaged. {REPAIR}") from None
 
@@ -203,15 +206,20 @@ def open_corpus(path: str | os.PathLike[str], tokenizer: Tokenizer | None = None
     manifest = read_manifest(folder)
     stored = Tokenizer.restore(checked_file(folder, manifest, "tokenizer.json"), manifest["tokenizer"])
     _ = stored.json  # read now, so that a later overwrite can't slip another tokenizer under this corpus
-    if tokenizer is not None and not same_vocabulary(stored, tokenizer):
-        raise OptionError(
-            f"{path}: was built with another vocabulary than the given tokenizer's. Leave `tokenizer` out, "
-            f"or give roles to the corpus's own: ml.Tokenizer({str(path)!r}, mask=...)."
-        )
+    chosen = chosen_tokenizer(stored, tokenizer, str(path))
     prefix = f"{folder}/{SHARDS}/"
     shards = [StoredShard(prefix + entry["name"], entry, manifest["token_dtype"]) for entry in manifest["shards"]]
-    chosen = stored if tokenizer is None else tokenizer
     return Corpus(shards, chosen, digest=manifest["digest"], path=folder, manifest=manifest)
+
+
+def chosen_tokenizer(stored: Tokenizer, given: Tokenizer | None, name: str) -> Tokenizer:
+    if given is not None and not same_vocabulary(stored, given):
+        own = "ml.open(url).tokenizer" if "://" in name else repr(name)
+        raise OptionError(
+            f"{name}: was built with another vocabulary than the given tokenizer's. Leave `tokenizer` out, "
+            f"or give roles to the corpus's own: ml.Tokenizer({own}, mask=...)."
+        )
+    return stored if given is None else given
 
 
 def checked_file(folder: Path, manifest: dict[str, Any], name: str) -> Path:

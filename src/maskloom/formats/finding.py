@@ -9,13 +9,14 @@ from pathlib import Path
 from typing import Any
 
 from maskloom.corpus.stored import is_corpus
-from maskloom.errors import DataError, DataWarning, OptionError
+from maskloom.errors import DataError, DataWarning, InputError, OptionError
 from maskloom.formats.compression import decoded_head
 from maskloom.formats.exported import EXPORT_MANIFEST, EXPORT_WORK, read_export
 from maskloom.storage.files import map_file, natural_key
 from maskloom.storage.urls import public_name
 from maskloom.storage.walking import LITTER, expand_home, glob_paths, list_folder, walk
 from maskloom.text.flat_ids import is_llm_c
+from maskloom.text.sniff import DATA_SUFFIXES, suffix_of
 
 _COMPANION = re.compile(r".*\.index|.*_metrics\.json")
 """Written beside record files, and read with them if at all."""
@@ -51,9 +52,7 @@ def find_data(path: Any, format: str | None) -> dict[Path, str]:
 
 def _expand(name: str, format: str | None) -> Iterator[tuple[Path, str]]:
     if "://" in name or not name:
-        raise OptionError(
-            f"{public_name(name)!r}: data is read in any order, so it must be on a mounted file system. Give its path."
-        )
+        raise OptionError(f"{public_name(name)!r}: this needs the data on a mounted file system. Give its path.")
     path = Path(expand_home(name)).absolute()
     if os.path.isdir(path):
         yield from _in_folder(path, format)
@@ -166,11 +165,26 @@ def _sniff(path: Path) -> str:
 def kind_of_tokens(data: Any) -> str | None:
     """The format of the first corpus or record file that `data` names. None for text, and for anything but paths."""
     first = data[0] if isinstance(data, list | tuple) and data else data
-    if not isinstance(first, str | os.PathLike) or "://" in (name := os.fspath(first)) or "\0" in name:
+    if not isinstance(first, str | os.PathLike) or "\0" in (name := os.fspath(first)):
         return None
+    if "://" in name:
+        return "corpus" if _is_remote_corpus(name) else None
     if os.path.exists(name) and not (os.path.isfile(name) or os.path.isdir(name)):
         return None  # a pipe
     with warnings.catch_warnings(), suppress(DataError, OptionError):
         warnings.simplefilter("ignore", DataWarning)
         return next((kind for _, kind in _expand(name, None)), None)
     return "corpus" if is_corpus(expand_home(name)) else None
+
+
+def _is_remote_corpus(url: str) -> bool:
+    from maskloom.corpus.remote_corpus import remote_manifest
+    from maskloom.storage.remote_folder import RemoteFolder
+
+    name = public_name(url)
+    if any(mark in name for mark in ("*", "::", " ")) or suffix_of(name) in (*DATA_SUFFIXES, ".txt"):
+        return False
+    try:
+        return remote_manifest(RemoteFolder(url)) is not None
+    except InputError:  # reading it as text says what is wrong
+        return False

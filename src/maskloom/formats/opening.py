@@ -1,6 +1,7 @@
 """`ml.open`. A format's module is imported only when its files are met."""
 
 import os
+from collections.abc import Mapping
 from dataclasses import replace
 from importlib import import_module
 from pathlib import Path
@@ -36,12 +37,17 @@ def open(
     max_predictions: int | None = None,
     masked: bool | None = None,
     check_crc: bool = True,
+    storage_options: Mapping[str, Any] | None = None,
+    cache_limit: int | str | None = None,
 ) -> Corpus | Records:
     """The data at a path, a glob or a list of them: a Corpus for corpus folders and Megatron files, else Records.
 
     `format` is told by content. Megatron files and epoch JSON Lines need their `tokenizer`, and so does masking records
     anew. Raw shards need `seq_len`, and `masked`: whether rows hold input, target and mask, or tokens alone. Other
     records must have any `seq_len` and `max_predictions` that are given. What `ml.export` wrote needs no arguments.
+
+    A corpus may also lie at a URL. It is read through a disk cache of at most `cache_limit` ("20GB"), and
+    `storage_options` go to its fsspec file system. Both do nothing for a path.
     """
     if format is not None:
         check_choice("format", format, FORMATS)
@@ -54,6 +60,15 @@ def open(
         masked=masked,
         check_crc=check_crc,
     )
+    if urls := urls_in(path):
+        from maskloom.corpus.remote_corpus import open_remote
+        from maskloom.storage.remote_folder import RemoteFolder
+
+        folders = [RemoteFolder(url, storage_options, cache_limit) for url in urls]
+        if format not in (None, "corpus"):
+            raise OptionError(f"{folders[0].name}: {format} files must be on a mounted file system. Copy them there.")
+        _refuse_record_options(options, folders[0].name)
+        return _joined([open_remote(folder, options.tokenizer) for folder in folders])
     try:
         return _open_files(path, format, options)
     except (DataError, OptionError) as error:
@@ -62,6 +77,14 @@ def open(
         from maskloom.formats.build_advice import with_build_advice
 
         raise with_build_advice(error, path, tokenizer) from error.__cause__
+
+
+def urls_in(path: Any) -> list[str]:
+    named = list(dict.fromkeys(map(str, path))) if isinstance(path, list | tuple) else [path]
+    urls = [name for name in named if isinstance(name, str) and "://" in name]
+    if urls and len(urls) < len(named):
+        raise OptionError("URLs and paths can't be opened as one corpus. Open them apart, and put them in an ml.Mix.")
+    return urls
 
 
 def _open_files(path: Any, format: str | None, options: RecordOptions) -> Corpus | Records:
@@ -126,16 +149,23 @@ def _open_records(found: dict[Path, str], options: RecordOptions, exports: Expor
 
 
 def _open_corpora(found: dict[Path, str], options: RecordOptions) -> Corpus:
+    _refuse_record_options(options, next(iter(found)))
+    return _joined([_open_corpus(path, kind, options.tokenizer) for path, kind in found.items()])
+
+
+def _refuse_record_options(options: RecordOptions, corpus: object) -> None:
     for name in ("seq_len", "max_predictions", "masked"):
         if getattr(options, name) is not None:
-            raise OptionError(f"{name} describes records, and {next(iter(found))} holds documents. Leave it out here.")
-    corpora = [_open_corpus(path, kind, options.tokenizer) for path, kind in found.items()]
+            raise OptionError(f"{name} describes records, and {corpus} holds documents. Leave it out here.")
+
+
+def _joined(corpora: list[Corpus]) -> Corpus:
     first = corpora[0]
     if len(corpora) == 1:
         return first
     for corpus in corpora:
         if corpus.tokenizer != first.tokenizer:
-            raise OptionError(f"{corpus.path} and {first.path} have different tokenizers, so they can't be one corpus.")
+            raise OptionError(f"{corpus.location} and {first.location} have different tokenizers. Open them apart.")
     digest = checksum(" ".join(corpus.digest for corpus in corpora).encode())
     return Corpus([shard for corpus in corpora for shard in corpus.shards], first.tokenizer, digest=digest)
 

@@ -26,6 +26,8 @@ def verify(
     path: Any, tokenizer: Any = None, format: str | None = None, progress: Progress | None = None, **options: Any
 ) -> dict[str, Any]:
     """Read everything afresh; the first fault is a DataError. Returns counts, and what went `unchecked`."""
+    if opening.urls_in(path):
+        return _verify_remote(opening.open(path, tokenizer, format, **options), progress)
     found = find_data(path, format)
     files = [file for file, kind in found.items() if kind != "corpus"]
     files += [file.with_suffix(".bin") for file, kind in found.items() if kind == "megatron"]
@@ -52,13 +54,22 @@ def verify(
     return {"format": " and ".join(sorted(set(found.values()))), **counts, "unchecked": unchecked}
 
 
+def _verify_remote(corpus: Any, progress: Progress | None) -> dict[str, Any]:
+    from maskloom.corpus.remote_corpus import verify_remote
+
+    counts = Counter[str]()
+    for folder in dict.fromkeys(shard.folder for shard in corpus.shards):
+        counts.update(verify_remote(folder, progress))
+    return {"format": "corpus", **counts, "unchecked": []}
+
+
 def check_whole_files(data: Corpus | Records) -> None:
     """Those that have a checksum, but none that a reader tests: an older corpus's, and an earlier export's."""
     files = list(data.paths) if isinstance(data, FileRecords) else []
     for shard in data.shards if isinstance(data, Corpus) else ():
         if isinstance(shard, MegatronShard):
             files += Path(shard.name), Path(shard.name).with_suffix(".idx")
-        elif isinstance(shard, StoredShard) and not shard.has_checksums:
+        elif isinstance(shard, StoredShard) and not (shard.has_checksums or shard.is_remote):
             shard.check_files(shard.data_files)
     _verify_checksums(opening.find_exports(files), files)
 

@@ -148,3 +148,26 @@ def prefetch_line(addresses: tuple[int, ...], line: int) -> None:
     """That cache line after each address. Called once a turn, it lets memory work while the processor does."""
     for address in addresses:
         prefetch(address + line * CACHE_LINE)
+
+
+@intrinsic
+def copy_memory(context: Any, target: Any, source: Any, size: Any) -> Any:
+    """Between addresses that don't overlap."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        pointers = [builder.inttoptr(address, cgutils.voidptr_t) for address in arguments[:2]]
+        cgutils.raw_memcpy(builder, *pointers, arguments[2], 1)
+        return context.get_dummy_value()
+
+    return types.void(types.int64, types.int64, types.int64), generate
+
+
+@intrinsic
+def finish_reading(context: Any) -> Any:
+    """No later read happens before an earlier one: for memory that another process writes."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        builder.fence("acquire")
+        return context.get_dummy_value()
+
+    return types.void(), generate

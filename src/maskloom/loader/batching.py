@@ -11,13 +11,17 @@ from functools import cache, partial
 from queue import SimpleQueue
 from typing import Any, Generic, TypeVar
 
+import numpy as np
+
 from maskloom.examples import Batch
 from maskloom.frameworks.delivery import Delivery
 from maskloom.recipe import Recipe
 from maskloom.storage.files import usable_cores
+from maskloom.storage.parallel import in_parallel
 from maskloom.stream.readers import Selection
 from maskloom.stream.row_maker import RowMaker
 from maskloom.stream.schedule import Schedule
+from maskloom.stream.stream import Stream
 
 Result = TypeVar("Result")
 
@@ -26,6 +30,9 @@ JOB_TOKENS = 1 << 18
 SELECTION_ROWS = 1 << 13
 SELECTION_POSITIONS = 1 << 18
 """Rows are selected many jobs at a time, but on many ranks not so far ahead that later windows get cut."""
+_STEPS_BEFORE_CHORES = 4
+"""A loop that ends sooner was only a look at the data."""
+_DOWNLOADING_THREADS = 16
 CLOSE_SECONDS = 0.5
 """How long closing waits for running jobs. A slower one ends by itself, and its result is dropped."""
 
@@ -46,9 +53,13 @@ class BatchMaker:
         threads = min(4, max(1, usable_cores() // 8)) if recipe.threads is None else recipe.threads
         per_job = 1 if self._rows.is_slow else max(1, JOB_TOKENS // (self._batch_size * self._rows.shape.seq_len))
         ahead = max(threads if recipe.prefetch else 0, -(-recipe.prefetch // per_job))
-        return Prefetcher(self._jobs(schedule, steps, per_job), threads, ahead)
+        stopping = threading.Event()
+        selector = _Selector(self._rows.stream, stopping, threads > 0)
+        return Prefetcher(self._jobs(schedule, steps, per_job, selector), threads, ahead, stopping)
 
-    def _jobs(self, schedule: Schedule, steps: range, per_job: int) -> Iterator[Callable[[], list[Any]]]:
+    def _jobs(
+        self, schedule: Schedule, steps: range, per_job: int, selector: "_Selector"
+    ) -> Iterator[Callable[[], list[Any]]]:
         most = min(SELECTION_ROWS // schedule.batch_size, SELECTION_POSITIONS // (schedule.stride * steps.step))
         per_job = max(1, min(per_job, most))
         per_selection, job_rows = per_job * max(1, most // per_job), per_job * schedule.batch_size
@@ -60,9 +71,12 @@ class BatchMaker:
                 selection = select()
             return self.stage(selection.take(slice(start, start + job_rows)))
 
-        for first in range(0, len(steps), per_selection):
-            positions = schedule.positions(steps[first : first + per_selection])
-            select = cache(partial(self._rows.stream.select, positions))
+        first = 0
+        while first < len(steps):
+            count = min(per_selection, selector.most_steps(first, schedule.stride * steps.step))
+            positions = schedule.positions(steps[first : first + count])
+            select = cache(partial(selector.select, positions, looks_ahead=first >= _STEPS_BEFORE_CHORES))
+            first += count
             for start in range(0, len(positions), job_rows):
                 yield partial(job, select, start)
 
@@ -78,19 +92,46 @@ class BatchMaker:
         return self._layout.finish(self._delivery.receive(staged), self._rows.shape)
 
 
+class _Selector:
+    """Selects one loop's rows, and has the chores that lie ahead done on other threads until the loop is `stopping`."""
+
+    def __init__(self, stream: Stream, stopping: threading.Event, may_use_threads: bool) -> None:
+        self._stream, self._stopping = stream, stopping
+        self._remote = stream.table if stream.table and stream.table.is_remote else None
+        self._threads = _DOWNLOADING_THREADS if self._remote else int(may_use_threads)
+        self._given: weakref.WeakSet[Any] = weakref.WeakSet()
+
+    def most_steps(self, taken: int, stride: int) -> int:
+        """A remote loop's first rows each wait for a download, and its cache has room for only two windows."""
+        return max(1, min(taken, self._remote.window_rows // 4 // stride)) if self._remote else sys.maxsize
+
+    def select(self, positions: np.ndarray, looks_ahead: bool) -> Selection:
+        selection, table = self._stream.select(positions), self._stream.table
+        if looks_ahead and self._threads and table and (chores := table.chores(self._given)):
+            threading.Thread(target=in_parallel, args=(self._do, chores, self._threads), daemon=True).start()
+        return selection
+
+    def _do(self, chore: Callable[[], None]) -> None:
+        if not self._stopping.is_set():
+            with suppress(Exception):  # the batch that needs this work will do it again, and report the fault
+                chore()
+
+
 class Prefetcher(Generic[Result]):
     """The results of `jobs`, in order. A job's exception is raised where its result would have been.
 
     Threads end after the last job, on `close`, when this object is dropped, and at exit.
     """
 
-    def __init__(self, jobs: Iterator[Callable[[], Result]], threads: int, ahead: int) -> None:
+    def __init__(
+        self, jobs: Iterator[Callable[[], Result]], threads: int, ahead: int, stopping: threading.Event | None = None
+    ) -> None:
         self._jobs, self._ahead, self._pid = jobs, ahead, os.getpid()
         self._queues: list[tuple[SimpleQueue[Any], SimpleQueue[Any]]] = [
             (SimpleQueue(), SimpleQueue()) for _ in range(threads)
         ]
         self._sent = self._received = 0
-        self._stopping = threading.Event()
+        self._stopping = stopping or threading.Event()
         workers = [
             threading.Thread(target=_work, args=(*queues, self._stopping), name="maskloom-prefetch", daemon=True)
             for queues in self._queues

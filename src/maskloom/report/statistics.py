@@ -110,15 +110,14 @@ def _data(loader: Loader) -> Statistics:
     if not isinstance(data, Corpus):
         return {"kind": "records", "name": repr(data), "records": len(data)}
     blocks = list(data.blocks())
-    texts = [data.read_block(block, check_tokens=False) for block in blocks[:: -(-len(blocks) // SAMPLE_BLOCKS)]]
-    lengths = np.concatenate([text.offsets[text.ends] - text.offsets[text.firsts] for text in texts])
+    lengths = np.concatenate([data.lengths_in(*block) for block in blocks[:: -(-len(blocks) // SAMPLE_BLOCKS)]])
     edges = 1 << np.arange(
         max(int(lengths.min(initial=1 << 30)).bit_length() - 1, 0), int(lengths.max(initial=1)).bit_length() + 1
     )
     account = loader.account
     return {
         "kind": "corpus",
-        "name": str(data.path or "corpus"),
+        "name": data.location or "corpus",
         "documents": len(data),
         "tokens": account.used + account.dropped if account and not loader.staged else data.num_tokens,
         "vocab_size": data.tokenizer.vocab_size,

@@ -129,8 +129,8 @@ def _token(group: Record, place: int) -> int:
 
 @inline
 def starts_word(group: Record, place: int, flags: np.ndarray) -> bool:
-    if group["words"]:
-        return bit_at(group["words"] + place) != 0
+    if group["starts"]:
+        return bit_at(group["starts"] + place) != 0
     before, token = _token(group, place - 1), _token(group, place)
     # Ids outside the vocabulary are reported when their row is made.
     return max(before, token) >= len(flags) or not continues(flags, before, token)

@@ -1,6 +1,6 @@
 """Documents as kernels see them: stretches of text, in groups that have been checked and placed in memory."""
 
-from typing import NoReturn
+from typing import Any, NamedTuple, NoReturn
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -13,7 +13,7 @@ from maskloom.rows.checking import new_marks
 
 GROUP = np.dtype(
     [
-        ("tokens", "i8"),  # an address, as are `offsets` and `documents`
+        ("tokens", "i8"),  # an address, as are `offsets` and `documents`; below 0 if it is remote
         ("num_tokens", "i8"),
         ("width", "i8"),  # bytes per token
         ("offsets", "i8"),  # sentence s starts at token `offsets[s] - offsets[0]`
@@ -22,6 +22,7 @@ GROUP = np.dtype(
         ("sums", "i8"),  # for `check_once`; 0 where there is nothing to check
         ("marks", "i8"),
         ("words", "i8"),  # for `bit_at`: the address of its first token's bit; 0 where words are not stored
+        ("starts", "i8"),  # likewise, for cutting, which can't tell words from remote tokens
     ]
 )
 STRETCH = np.dtype(
@@ -36,6 +37,13 @@ STRETCH = np.dtype(
     ]
 )
 """A document, or a part of one."""
+
+
+class Placed(NamedTuple):
+    stretches: np.ndarray
+    groups: np.ndarray
+    fetched: list[Any] | None = None
+    """Where the corpus is remote: for each group, the copies that it points into."""
 
 
 class DocumentTable:
@@ -66,6 +74,10 @@ class DocumentTable:
             self._place(int(out["group"][done]))
         return out
 
+    def groups_of(self, stored: np.ndarray) -> np.ndarray:
+        shards = np.searchsorted(self._firsts, stored, "right") - 1
+        return self._first_groups[shards] + (stored - self._firsts[shards]) // self._sizes[shards]
+
     def _block(self, group: int) -> Block:
         number = int(np.searchsorted(self._first_groups, group, "right")) - 1
         first = (group - int(self._first_groups[number])) * (size := int(self._sizes[number]))
@@ -88,7 +100,7 @@ class DocumentTable:
             self._marks.setdefault(number, new_marks(shard.tokens.ctypes.data, shard.tokens.nbytes))
         text = tokens.ctypes.data, len(tokens), tokens.itemsize, offsets.ctypes.data, len(offsets)
         words = 8 * shard.word_bits(*offsets[[0, -1]]).ctypes.data + offsets[0] % 8 if shard.has_words else 0
-        self.groups[group] = (*text, documents.ctypes.data, shard.sums_address(), self._marks[number][1], words)
+        self.groups[group] = (*text, documents.ctypes.data, shard.sums_address(), self._marks[number][1], words, words)
         self._placed[group] = True
 
 
@@ -100,8 +112,14 @@ def table_of(corpus: Corpus) -> DocumentTable:
     return _tables.get(corpus.stored) or _tables.setdefault(corpus.stored, DocumentTable(corpus.stored))
 
 
-def stretches_of(corpus: Corpus, documents: np.ndarray) -> np.ndarray:
-    return table_of(corpus).stretches(corpus.members.at(documents), documents)
+def spread_of(stretches: np.ndarray) -> tuple[int, int]:
+    """How many runs of stretches share a group, and how many stored tokens those runs span."""
+    if not len(stretches):
+        return 0, 0
+    groups = stretches["group"]
+    firsts = np.append(0, np.flatnonzero(groups[1:] != groups[:-1]) + 1)
+    spans = np.maximum.reduceat(stretches["end"], firsts) - np.minimum.reduceat(stretches["start"], firsts)
+    return len(firsts), int(spans.sum())
 
 
 @kernel

@@ -20,9 +20,9 @@ from maskloom.corpus.shard import BLOCK_TOKENS, Block, block_scale
 from maskloom.kernels.randomness import permute, root_key
 from maskloom.rows import windows
 from maskloom.rows.cutter import Cutter
-from maskloom.rows.placing import stretches_of
-from maskloom.rows.windows import ANY_SHARD, STREAM_VERSION, RowPlan
-from maskloom.storage import cache
+from maskloom.rows.placing import Placed
+from maskloom.rows.saved_counts import counted_once
+from maskloom.rows.windows import ANY_SHARD, STREAM_VERSION, RowPlan, stretches_of
 
 LONG_DOCUMENT = 1 << 17
 """A document of more tokens, and of more than two runs, is divided among runs too, in parts of at least half this."""
@@ -44,7 +44,7 @@ class Tape:
         if self.corpus.stored.num_tokens < windows.MIN_CACHED_TOKENS:
             return _find_runs(self.corpus)
         key = STREAM_VERSION, "runs", self.corpus.digest
-        return np.frombuffer(cache.cached("rows", key, lambda: _find_runs(self.corpus).tobytes()), RUN)
+        return np.frombuffer(counted_once(self.corpus, key, lambda: _find_runs(self.corpus).tobytes()), RUN)
 
     @property
     def length(self) -> int:
@@ -60,14 +60,14 @@ class Tape:
             latest = self._latest = epoch, runs, np.concatenate([[0], np.cumsum(np.diff(self._runs["token"])[runs])])
         return latest[1:]
 
-    def stretches(self, epoch: int, start: int, end: int) -> np.ndarray:
+    def stretches(self, epoch: int, start: int, end: int) -> Placed:
         order, places = self.order(epoch)
         first, after = np.searchsorted(places, start, "right") - 1, np.searchsorted(places, end)
         opening, closing = self._runs[order[first:after]], self._runs[order[first:after] + 1]
         counts = closing["document"] + (closing["skip"] > 0) - opening["document"]
         firsts = np.cumsum(counts) - counts
         documents = np.repeat(opening["document"] - firsts, counts) + np.arange(counts.sum())
-        stretches = stretches_of(self.corpus, documents)
+        stretches = (placed := stretches_of(self.corpus, documents)).stretches
         lasts = (firsts + counts - 1)[closing["skip"] > 0]
         stretches["end"][lasts] = stretches["start"][lasts] + closing["skip"][closing["skip"] > 0]
         stretches["start"][firsts] += opening["skip"]
@@ -75,11 +75,11 @@ class Tape:
         ends = places[first] + np.cumsum(lengths)
         stretches["start"] += np.clip(start - (ends - lengths), 0, lengths)
         stretches["end"] -= np.clip(ends - end, 0, lengths)
-        return stretches[stretches["end"] > stretches["start"]]
+        return placed._replace(stretches=stretches[stretches["end"] > stretches["start"]])
 
     def sentence_ends_near(self, epoch: int, place: int) -> list[int]:
         """The places before and after this one, the nearer first."""
-        (stretch,) = self.stretches(epoch, place - 1, place)
+        (stretch,) = self.stretches(epoch, place - 1, place).stretches
         ends = _sentence_ends(self.corpus, stretch["document"])
         within = ends[-1] - (stretch["document_end"] - stretch["end"])
         return [place + shift for shift in _shifts(ends, within)]
@@ -101,7 +101,7 @@ def _find_runs(corpus: Corpus) -> np.ndarray:
     size = math.isqrt(corpus.num_tokens) + 1
     long, found, total = max(LONG_DOCUMENT, 2 * size), [], 0
     for first in range(0, len(corpus), DOCUMENTS_AT_ONCE):
-        stretches = stretches_of(corpus, np.arange(first, min(first + DOCUMENTS_AT_ONCE, len(corpus))))
+        stretches = stretches_of(corpus, np.arange(first, min(first + DOCUMENTS_AT_ONCE, len(corpus)))).stretches
         lengths = stretches["end"].astype(np.int64) - stretches["start"]
         starts = total + np.cumsum(lengths) - lengths
         opens = np.flatnonzero(np.diff(starts // size, prepend=-1))
@@ -126,7 +126,7 @@ class TapePlan(RowPlan):
         self._tape, self.epoch, self._start = tape, epoch, start
         self._known: dict[Block, tuple[int, ...]] = {}
 
-    def stretches(self, block: Block) -> np.ndarray:
+    def stretches(self, block: Block) -> Placed:
         return self._tape.stretches(self.epoch, block.first, block.end)
 
     def _count(self, block: Block) -> tuple[int, ...]:

@@ -1,11 +1,12 @@
 """Warning of a recipe that does not suit its text, from a sample of the documents."""
 
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 
 import numpy as np
 
 from maskloom.corpus.corpus import Corpus
+from maskloom.corpus.shard import Shard
 from maskloom.errors import DataWarning
 from maskloom.tokenizer.token_flags import UNSPACED
 
@@ -20,7 +21,7 @@ _END_ALL = 'ml.export(corpus, folder, "megatron", append_eos=True) writes a copy
 def check_separators(corpus: Corpus, separator: np.ndarray | None) -> None:
     """Warn of rows that would hold two separators between documents, or none."""
     ends = np.array([(ids[0], ids[-1]) for ids in _sample(corpus, SAMPLED_DOCUMENTS)], np.int64).reshape(-1, 2)
-    name = f"{corpus.path}: " if corpus.path else ""
+    name = f"{corpus.location}: " if corpus.location else ""
     if separator is None:
         bare = int((~np.isin(ends, list(corpus.tokenizer.special_ids))).all(axis=1).sum())
         if bare > _COMMON * len(ends):
@@ -58,13 +59,16 @@ def check_spacing(parts: Mapping[str, Corpus]) -> None:
             return
 
 
-def _sample(corpus: Corpus, wanted: int) -> Iterator[np.ndarray]:
+def _sample(corpus: Corpus, wanted: int) -> list[np.ndarray]:
     """Documents from all over the corpus, unchecked, since only a warning rests on them. A split is as its corpus."""
     count = len(corpus.stored if corpus.selected is None else corpus.selected)
     places = np.linspace(0, count, wanted // _NEIGHBOURS, endpoint=False)
     sample = np.unique((places.astype(np.int64)[:, None] + np.arange(_NEIGHBOURS)) % max(1, count))[:count]
-    for shard, _, documents in corpus.stored.by_shard(sample if corpus.selected is None else corpus.selected[sample]):
-        for document in documents.tolist():
-            _, offsets = shard.offsets(document, document + 1)
-            if offsets[-1] > offsets[0]:
-                yield shard.tokens[offsets[0] : offsets[-1]]
+    by_shard = corpus.stored.by_shard(sample if corpus.selected is None else corpus.selected[sample])
+    documents = [(shard, document) for shard, _, numbers in by_shard for document in numbers.tolist()]
+    return [ids for ids in corpus.stored.each(_glance, documents) if len(ids)]
+
+
+def _glance(place: tuple[Shard, int]) -> np.ndarray:
+    shard, document = place
+    return shard.glance(*shard.offsets(document, document + 1)[1][[0, -1]].tolist())

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
@@ -13,11 +13,14 @@ from maskloom.corpus.shard import BLOCK_TOKENS, Block, block_scale
 from maskloom.errors import DataError, OptionError
 from maskloom.rows.cutter import BlockRows, Cutter
 from maskloom.rows.cutting import CUT, SEPARATOR, DamagedTokens, count_tokens
-from maskloom.rows.placing import stretches_of, table_of
+from maskloom.rows.placing import GROUP, Placed, spread_of, table_of
+from maskloom.rows.row_kinds import Chunks
+from maskloom.rows.saved_counts import counted_once
 from maskloom.rows.spans import Window
 from maskloom.rows.token_account import TokenAccount
-from maskloom.storage import cache
 from maskloom.storage.files import usable_cores
+from maskloom.storage.parallel import in_parallel
+from maskloom.storage.range_cache import RANGE_BYTES
 
 STREAM_VERSION = 1
 """Names the rules of cutting, packing, ordering and masking. Saved states and cached counts carry it."""
@@ -38,12 +41,29 @@ _FIELDS = (
     "tokens",
     "tokens_used",
     "separators",
+    "cuts",
+    "groups",
+    "spread",
 )
 BLOCK_COUNTS = np.dtype([(name, "<i8") for name in _FIELDS])
 
 
 _BLOCKS_TO_A_TASK = 64
 _DONORS = 64
+_PARTS_OF_A_WINDOW = ("rows", "cuts", "groups")
+
+
+def place(corpus: Corpus, stored: np.ndarray, documents: np.ndarray) -> Placed:
+    """Whole documents, given by their stored numbers and by their numbers in a view."""
+    if corpus.stored.is_remote:
+        from maskloom.rows.fetching import fetch_stretches
+
+        return fetch_stretches(corpus, stored, documents)
+    return Placed(table_of(corpus).stretches(stored, documents), table_of(corpus).groups)
+
+
+def stretches_of(corpus: Corpus, documents: np.ndarray) -> Placed:
+    return place(corpus, corpus.members.at(documents), documents)
 
 
 class RowPlan(ABC):
@@ -65,16 +85,16 @@ class RowPlan(ABC):
         return self._counts["rows"]
 
     @abstractmethod
-    def stretches(self, block: Block) -> np.ndarray: ...
+    def stretches(self, block: Block) -> Placed: ...
 
     def count(self, blocks: Sequence[Block]) -> np.ndarray:
         def count_some(first: int) -> np.ndarray:
             return np.array(list(map(self._count, blocks[first : first + _BLOCKS_TO_A_TASK])), BLOCK_COUNTS)
 
-        if len(blocks) <= _BLOCKS_TO_A_TASK:
-            return count_some(0)
-        with ThreadPoolExecutor(min(8, usable_cores())) as pool:
-            return np.concatenate(list(pool.map(count_some, range(0, len(blocks), _BLOCKS_TO_A_TASK))))
+        if self.corpus.stored.is_remote:
+            return np.array(self.corpus.stored.each(self._count, blocks), BLOCK_COUNTS)
+        firsts = range(0, max(1, len(blocks)), _BLOCKS_TO_A_TASK)
+        return np.concatenate(in_parallel(count_some, firsts, min(8, usable_cores())))
 
     def cached(self, tokens: int, key: tuple[Any, ...], count: Callable[[], np.ndarray]) -> np.ndarray:
         """Counts that take a pass over the offsets of so many tokens."""
@@ -83,16 +103,24 @@ class RowPlan(ABC):
         corpus, cutter = self.corpus, self.cutter
         data = corpus.digest, corpus.tokenizer.digest, [shard.num_documents for shard in corpus.shards]
         key = STREAM_VERSION, _FIELDS, data, cutter.rows, cutter.length, cutter.seed, *key
-        return np.frombuffer(cache.cached("rows", key, lambda: count().tobytes()), BLOCK_COUNTS)
+        return np.frombuffer(counted_once(corpus, key, lambda: count().tobytes()), BLOCK_COUNTS)
 
-    def _cut(self, stretches: np.ndarray, shard: int) -> BlockRows:
+    def cut(self, placed: Placed, shard: int, to_use: bool = False) -> BlockRows:
+        """Cutting looks for words in over-long sentences, and pairs that are `to_use` may look in any."""
+        cutter = self.cutter
+        if placed.fetched is not None and not isinstance(cutter.rows, Chunks):
+            from maskloom.rows.fetching import mark_word_starts
+
+            longer_than = 0 if to_use and cutter.shape.pair_task else cutter.limit
+            mark_word_starts(placed.fetched, cutter.tokenizer.token_flags, longer_than)
         try:
-            return self.cutter.cut(table_of(self.corpus).groups, stretches, shard)
+            return cutter.cut(placed.groups, placed.stretches, shard)
         except DamagedTokens as damage:
             table_of(self.corpus).report_damage(damage.group)
 
     def _count(self, block: Block) -> tuple[int, ...]:
-        cuts, row_firsts = self._cut(stretches := self.stretches(block), block.shard)
+        placed = self.stretches(block)
+        stretches, (cuts, row_firsts) = placed.stretches, self.cut(placed, block.shard)
         rows, text = len(row_firsts) - 1, cuts[cuts["document"] != SEPARATOR] if self.cutter.across else cuts
         return (
             *block,
@@ -104,39 +132,99 @@ class RowPlan(ABC):
             count_tokens(stretches),
             text["length"].sum(),
             len(cuts) - len(text),
+            len(cuts),
+            *spread_of(stretches),
         )
 
-    def window(self, numbers: list[int]) -> Window:
-        """These blocks' rows, numbered through the blocks."""
-        counts = self._counts[numbers]
-        cut_counts = counts["sequences"]
-        if self.cutter.across:
-            cut_counts = counts["rows"] + counts["documents_used"] + counts["separators"]  # at most
-        if cut_counts.sum() >= 1 << 31:
-            raise OptionError(f"a window of {len(numbers):,} blocks has too many sequences. Lower shuffle_window.")
-        all_cuts, all_firsts = np.empty(cut_counts.sum(), CUT), np.zeros(counts["rows"].sum() + 1, np.int32)
-        row = cut = 0
-        for index, (shard, first, end, rows) in enumerate(counts[[*Block._fields, "rows"]].tolist()):
-            cuts, row_firsts = self._cut(self.stretches(Block(shard, first, end)), shard)
-            if len(row_firsts) != rows + 1 or len(cuts) > cut_counts[index]:
-                name = self.corpus.path if shard == ANY_SHARD else self.corpus.shards[shard].name
-                raise DataError(f"{name} has changed since its rows were counted. Run `maskloom verify` on the data.")
-            all_cuts[cut : cut + len(cuts)].view(np.int32)[:] = cuts.view(np.int32)
-            all_firsts[row : row + rows + 1] = cut + row_firsts
-            row, cut = row + rows, cut + len(cuts)
-        all_cuts = all_cuts[:cut]
-        if self.cutter.shape.pair_task == "nsp" and (all_cuts["document"] == all_cuts["document"][0]).all():
-            all_cuts = np.concatenate([all_cuts, self.donors(all_cuts["document"][0])])
-        return Window(table_of(self.corpus).groups, all_cuts, all_firsts)
+    def window(self, numbers: list[int]) -> "BlockWindow":
+        return BlockWindow(self, self._counts[numbers])
 
-    def donors(self, document: int) -> np.ndarray:
+    def donors(self, document: int) -> tuple[Placed, np.ndarray]:
         """Cuts of other documents. A window of a single document draws its random Bs from them."""
         documents = np.unique(np.linspace(0, len(self.corpus) - 1, _DONORS).astype(np.int64))
-        stretches = stretches_of(self.corpus, documents[documents != document])
+        placed = stretches_of(self.corpus, documents[documents != document])
+        stretches = placed.stretches
         stretches["end"] = np.minimum(stretches["end"], stretches["start"] + np.int64(4 * self.cutter.limit))
-        if not len(cuts := self._cut(stretches, ANY_SHARD).cuts):
+        if not len(cuts := self.cut(placed, ANY_SHARD, to_use=True).cuts):
             raise _one_document()
-        return cuts
+        return placed, cuts
+
+    def bytes_to_hold(self, blocks: int) -> int:
+        """About how much of a remote corpus two windows of so many blocks read."""
+        shards: Any = self.corpus.shards
+        per_token = sum(shard.bytes_for_rows for shard in shards) / self.corpus.stored.num_tokens
+        sizes = self._counts["spread"] * per_token + self._counts["groups"] * RANGE_BYTES
+        return int(min(sizes.sum(), 2 * blocks * sizes.mean()))
+
+
+class BlockWindow:
+    """Some blocks' rows, numbered through the blocks. Any thread may cut any block: twice does no harm."""
+
+    def __init__(self, plan: RowPlan, counts: np.ndarray) -> None:
+        if counts["cuts"].sum() >= 1 << 31:
+            raise OptionError(f"a window of {len(counts):,} blocks has too many sequences. Lower shuffle_window.")
+        self._plan, self._blocks = plan, [Block(*block) for block in counts[list(Block._fields)].tolist()]
+        self._rows, self._cuts, self._groups = (np.append(0, np.cumsum(counts[name])) for name in _PARTS_OF_A_WINDOW)
+        self.is_remote, self._is_paired = plan.corpus.stored.is_remote, plan.cutter.shape.pair_task is not None
+        groups = np.zeros(self._groups[-1], GROUP) if self.is_remote else table_of(plan.corpus).groups
+        self.arrays = Window(groups, np.empty(self._cuts[-1], CUT), np.zeros(self._rows[-1] + 1, np.int32))
+        self._uncut = np.ones(len(counts), bool)
+        self._memory: list[Any] = []
+
+    def begin(self) -> None:
+        """Before the first row is drawn. A remote block waits until it is needed, unless pairs draw on all."""
+        if self.is_remote and not self._is_paired:
+            return
+        self._plan.corpus.stored.each(self._cut, np.flatnonzero(self._uncut).tolist())
+        groups, cuts, row_firsts = self.arrays
+        if self._plan.cutter.shape.pair_task == "nsp" and (cuts["document"] == cuts["document"][0]).all():
+            placed, donors = self._plan.donors(cuts["document"][0])
+            if placed.fetched is not None:
+                donors["group"] += len(groups)
+                groups = np.concatenate([groups, placed.groups])
+            self._memory.append(placed.fetched)
+            self.arrays = Window(groups, np.concatenate([cuts, donors]), row_firsts)
+
+    @property
+    def is_whole(self) -> bool:
+        return not self._uncut.any()
+
+    def errands(self, rows: np.ndarray) -> list[Callable[[], None]]:
+        """What it takes to draw these rows."""
+        indices = np.unique(np.searchsorted(self._rows, rows, "right") - 1)
+        return [partial(self._cut, index) for index in indices[self._uncut[indices]].tolist()]
+
+    def chores(self) -> list[Callable[[], None]]:
+        """What spares all rows any waiting."""
+        return [partial(self._prepare, index) for index in range(len(self._blocks))]
+
+    def _prepare(self, index: int) -> None:
+        self._cut(index)
+        if self.is_remote:
+            from maskloom.rows.fetching import fetch_cuts
+
+            fetch_cuts(self.arrays.groups, self.arrays.cuts[self._cuts[index] : self._cuts[index + 1]])
+
+    def _cut(self, index: int) -> None:
+        if not self._uncut[index]:
+            return
+        block, corpus = self._blocks[index], self._plan.corpus
+        cuts, row_firsts = self._plan.cut(placed := self._plan.stretches(block), block.shard, to_use=True)
+        (row, row_end), (cut, cut_end), (group, group_end) = (
+            firsts[index : index + 2].tolist() for firsts in (self._rows, self._cuts, self._groups)
+        )
+        if (len(row_firsts), len(cuts)) != (row_end - row + 1, cut_end - cut):
+            name = corpus.location if block.shard == ANY_SHARD else corpus.shards[block.shard].name
+            raise DataError(f"{name} has changed since its rows were counted. Run `maskloom verify` on the data.")
+        if placed.fetched is not None:
+            first = placed.stretches["group"][0]
+            self.arrays.groups[group:group_end] = placed.groups[first : first + group_end - group]
+            cuts["group"] += group - first
+            if self._is_paired or corpus.has_words:
+                self._memory.append(placed.fetched if self._is_paired else [each.bits for each in placed.fetched])
+        self.arrays.cuts[cut:cut_end].view(np.int32)[:] = cuts.view(np.int32)
+        self.arrays.row_firsts[row : row_end + 1] = cut + row_firsts
+        self._uncut[index] = False
 
 
 class EpochPlan(RowPlan):
@@ -167,16 +255,16 @@ class EpochPlan(RowPlan):
         )
         return [Block(ANY_SHARD, first, end) for first, end in pairwise(edges)]
 
-    def stretches(self, block: Block) -> np.ndarray:
+    def stretches(self, block: Block) -> Placed:
         corpus = self.corpus
         if block.shard == ANY_SHARD:
             return stretches_of(corpus, np.arange(block.first, block.end))
         stored = corpus.stored.firsts[block.shard] + corpus.kept(*block)
         if self._first_documents is None:  # a side of a split is numbered once it is counted
-            return table_of(corpus).stretches(stored, stored)
-        return table_of(corpus).stretches(stored, self._first_documents[block[:2]] + np.arange(len(stored)))
+            return place(corpus, stored, stored)
+        return place(corpus, stored, self._first_documents[block[:2]] + np.arange(len(stored)))
 
-    def window(self, numbers: list[int]) -> Window:
+    def window(self, numbers: list[int]) -> BlockWindow:
         if self.cutter.shape.pair_task == "nsp" and self._counts["documents_used"][numbers].sum() < 2:
             numbers = [*numbers, (numbers[0] + 1) % len(self._counts)]  # only to draw random Bs from
         return super().window(numbers)

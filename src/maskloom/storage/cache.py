@@ -42,18 +42,20 @@ def _writable(folder: Path) -> Path:
     return folder
 
 
-def entry_path(kind: str, key: object) -> Path | None:
+def entry_name(key: object) -> str:
     """`key` is made of plain values, and names all that the content depends on."""
+    return checksum(ascii(key).encode())
+
+
+def entry_path(kind: str, key: object) -> Path | None:
     folder = cache_folder(kind)
-    return folder and folder / checksum(ascii(key).encode())
+    return folder and folder / entry_name(key)
 
 
 def load(kind: str, key: object) -> bytes | None:
     if (path := entry_path(kind, key)) is not None:
         with suppress(OSError):
-            stored = path.read_bytes()
-            if stored[-SEAL_BYTES:] == seal(path, content := stored[:-SEAL_BYTES]):
-                return content
+            return unsealed(path, path.read_bytes())
     return None
 
 
@@ -72,6 +74,11 @@ def cached(kind: str, key: object, make: Callable[[], bytes]) -> bytes:
 def seal(path: Path, content: bytes) -> bytes:
     """What an entry ends in."""
     return xxhash.xxh3_128_digest(content, xxhash.xxh3_64_intdigest(os.fsencode(path.name)))
+
+
+def unsealed(path: Path, stored: bytes) -> bytes | None:
+    content = stored[:-SEAL_BYTES]
+    return content if stored[-SEAL_BYTES:] == seal(path, content) else None
 
 
 def source_digest() -> str:

@@ -2,15 +2,18 @@
 
 import io
 import logging
+import math
 import random
 from collections.abc import Callable, Iterator
 from functools import partial
-from time import sleep
+from threading import current_thread
+from time import monotonic, sleep
 from typing import Any, TypeVar
 
 import xxhash
 
 from maskloom.errors import InputError
+from maskloom.storage.parallel import FETCHING
 
 log = logging.getLogger("maskloom")
 
@@ -36,6 +39,18 @@ class NoSuchFile(InputError):
     """The source answered, and has no such file."""
 
 
+_spoke_at = -math.inf
+
+
+def _may_speak() -> bool:
+    """Dozens of fetching threads fail together, and one line says it for all."""
+    global _spoke_at
+    if current_thread().name == FETCHING and monotonic() < _spoke_at + 5:
+        return False
+    _spoke_at = monotonic()
+    return True
+
+
 def with_retries(attempt: Callable[[], T], name: str, after_failure: Callable[[], None] = lambda: None) -> T:
     failures = 0
     while True:
@@ -52,7 +67,8 @@ def with_retries(attempt: Callable[[], T], name: str, after_failure: Callable[[]
         # Workers that failed together should not come back together.
         jitter = random.SystemRandom().uniform(0.75, 1.25)
         wait = min(max(asked, FIRST_WAIT * 2 ** (failures - 1) * jitter), LONGEST_WAIT)
-        log.warning("%s: %s. Trying again in %.1f s.", name, reason, wait)
+        if _may_speak():
+            log.warning("%s: %s. Trying again in %.1f s.", name, reason, wait)
         sleep(wait)
 
 

@@ -16,7 +16,7 @@ _ATTEMPTS = 20
 
 
 @contextmanager
-def locked(path: Path, *, wait: bool = True) -> Iterator[None]:
+def locked(path: Path, *, wait: bool = True, quietly: bool = False) -> Iterator[None]:
     """Hold the lock file `path`, which is made here and removed afterwards. The lock dies with its process.
 
     Without `wait`, a lock that another holds is a BlockingIOError.
@@ -29,7 +29,8 @@ def locked(path: Path, *, wait: bool = True) -> Iterator[None]:
                 if not filelock.lock_descriptor(descriptor, blocking=False):
                     if not wait:
                         raise BlockingIOError(errno.EAGAIN, "another process holds this lock", str(path))
-                    log.info("waiting for another process, which holds %s", path)
+                    level = logging.DEBUG if quietly else logging.INFO
+                    log.log(level, "waiting for another process, which holds %s", path)
                     filelock.lock_descriptor(descriptor)
             except OSError as error:
                 if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):

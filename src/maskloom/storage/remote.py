@@ -1,7 +1,7 @@
 """Opening URLs: web addresses by `web`, and all others by fsspec. No error from here holds a credential."""
 
 import io
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import IO, Any
 
@@ -22,11 +22,11 @@ _EXTRAS = {
 
 
 @contextmanager
-def file_system(url: str) -> Iterator[tuple[Any, str]]:
+def file_system(url: str, options: Mapping[str, Any] | None = None) -> Iterator[tuple[Any, str]]:
     """A URL's file system and its path there. Any failure inside the block is reported as this URL's."""
     try:
-        yield _url_to_file_system(url)
-    except Error:
+        yield _url_to_file_system(url, options)
+    except (Error, Interruption):
         raise
     except Exception as error:
         raise _failure(url, error) from (error if url == public_name(url) else None)
@@ -41,14 +41,14 @@ def open_url(url: str) -> Iterator[IO[bytes]]:
         yield file
 
 
-def open_download(url: str) -> Download:
+def open_download(url: str, headers: Mapping[str, str] | None = None) -> Download:
     """For ranges of the bytes as they are stored. The caller closes it."""
     if not is_web(url):
         return StoreDownload(url)
     _check_extras(url)
     from maskloom.storage.web import WebDownload
 
-    return WebDownload(url)
+    return WebDownload(url, headers)
 
 
 class StoreDownload(Download):
@@ -88,12 +88,12 @@ class StoreDownload(Download):
         self._system = self._file = None
 
 
-def _url_to_file_system(url: str) -> tuple[Any, str]:
+def _url_to_file_system(url: str, given: Mapping[str, Any] | None = None) -> tuple[Any, str]:
     import fsspec
 
     _check_extras(url)
     *outer, inner = layers(url)
-    options = {}
+    options = dict(given or {})
     if is_web(inner):
         from maskloom.storage.web import WebFileSystem
 

@@ -5,15 +5,17 @@ redirects and proxies too, so neither their text nor the errors themselves leave
 """
 
 import asyncio
+import atexit
 import concurrent.futures
 import gzip
 import io
 import os
 import re
 import time
-from collections.abc import Coroutine
+from collections.abc import Coroutine, Mapping
 from contextlib import suppress
 from email.utils import mktime_tz, parsedate_tz
+from functools import cache
 from http.client import responses
 from typing import IO, Any, TypeVar
 from urllib.parse import quote
@@ -31,6 +33,7 @@ STALL_SECONDS = 60.0
 """How long a connection may stay silent. A download as a whole has no limit."""
 _SKIP_BYTES = 1 << 20
 """Reading on through a gap of this size is quicker than a new request."""
+_CONNECTIONS = 128
 _BUSY = (429, 503)
 _PASSING = (408, 425, 500, 502, 504, *_BUSY, *range(520, 525))
 _REMEDIES = {
@@ -77,11 +80,12 @@ class WebFileSystem(AbstractFileSystem):
 class WebDownload(Download):
     """The bytes as they are sent: ranges and sizes count those, whatever the Content-Encoding."""
 
-    def __init__(self, url: str) -> None:
+    def __init__(self, url: str, headers: Mapping[str, str] | None = None) -> None:
         super().__init__(public_name(url))
         self.coding: str | None = None
+        self.ignores_ranges = False
+        self._headers = dict(headers or {})
         self._url, self._loop = url, get_loop()
-        self._session: aiohttp.ClientSession | None = None
         self._marks: dict[str, str] = {}
         self._reply: _Reply | None = None
         self._pending = memoryview(b"")
@@ -122,6 +126,7 @@ class WebDownload(Download):
         response = self._run(self._reply.next())
         if response.status == 200:  # also from a server that ignores ranges
             self._at, self._until, size = 0, None, response.content_length
+            self.ignores_ranges = start > 0
         elif response.status in (206, 416) and (
             sent := _CONTENT_RANGE.match(response.headers.get("Content-Range", ""))
         ):
@@ -142,13 +147,6 @@ class WebDownload(Download):
         if self._reply:
             self._loop.call_soon_threadsafe(self._reply.task.cancel)
         self._reply, self._pending = None, memoryview(b"")
-
-    def close(self) -> None:
-        super().close()
-        if session := self._session:
-            self._session = None
-            # The wait is limited since this also runs as Python exits, when the loop's thread has stopped.
-            concurrent.futures.wait([asyncio.run_coroutine_threadsafe(session.close(), self._loop)], timeout=1)
 
     def _head(self) -> aiohttp.ClientResponse | None:
         """The answer to HEAD, if it gives a size. Pages that are made on demand often give 0."""
@@ -178,17 +176,10 @@ class WebDownload(Download):
         self.versioned = exact and marks == self._marks and (first or self.versioned)
 
     async def _request(self, method: str, headers: dict[str, str]) -> "_Reply":
-        self._session = self._session or aiohttp.ClientSession(
-            headers={"Accept-Encoding": "identity"},
-            auto_decompress=False,
-            timeout=aiohttp.ClientTimeout(total=None, connect=STALL_SECONDS, sock_read=STALL_SECONDS),
-            trust_env=True,
-            requote_redirect_url=False,
-            middlewares=(_quote_unsendable,),
-        )
+        timeout = aiohttp.ClientTimeout(total=None, sock_connect=STALL_SECONDS, sock_read=STALL_SECONDS)
         origin, rest = re.split(r"(?<![:/])(?=[/?#]|$)", self._url, maxsplit=1)
         url = yarl.URL(str(yarl.URL(origin)) + rest, encoded=True)  # quoting it anew would break a signature
-        return _Reply(self._session.request(method, url, headers=headers))
+        return _Reply(_session(self._loop).request(method, url, headers=self._headers | headers, timeout=timeout))
 
     def _run(self, coroutine: Coroutine[Any, Any, T]) -> T:
         try:
@@ -231,6 +222,29 @@ class WebDownload(Download):
             return Interruption(reason, _seconds(headers.get("Retry-After", "")))
         kind = NoSuchFile if status in (404, 410) else InputError
         return kind(f"{self.name}: can't be opened ({reason}). {_REMEDIES.get(status, 'Check the URL.')}")
+
+
+@cache
+def _session(loop: asyncio.AbstractEventLoop) -> aiohttp.ClientSession:
+    """One for each process, so that connections serve many requests. fsspec starts a new loop after a fork."""
+    session = aiohttp.ClientSession(
+        connector=aiohttp.TCPConnector(limit=_CONNECTIONS),
+        headers={"Accept-Encoding": "identity"},
+        auto_decompress=False,
+        read_bufsize=1 << 19,
+        trust_env=True,
+        requote_redirect_url=False,
+        middlewares=(_quote_unsendable,),
+    )
+    atexit.register(_close, session, loop, os.getpid())
+    return session
+
+
+def _close(session: aiohttp.ClientSession, loop: asyncio.AbstractEventLoop, pid: int) -> None:
+    if pid == os.getpid():
+        concurrent.futures.wait([asyncio.run_coroutine_threadsafe(session.close(), loop)], timeout=1)
+    else:  # the connections are the parent's
+        session.detach()
 
 
 class _Reply:

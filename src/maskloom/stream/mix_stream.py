@@ -72,7 +72,7 @@ class MixStream(Stream):
                 supplies[part] = Supply(
                     plan, Order(plan.rows_per_block, recipe.seed, reader.names[part], recipe.shuffle, window)
                 )
-            self._table = WindowTable(supplies, reader.cutter)
+            self.table = WindowTable(supplies, reader.cutter)
 
     def select(self, positions: np.ndarray) -> Selection:
         self._check_known(int(positions[0]))
@@ -80,7 +80,8 @@ class MixStream(Stream):
         own += self._offsets[parts]
         if isinstance(self.reader, RecordReader):
             return self.reader.selection(positions, parts, own)
-        return self.reader.selection(self._table, positions, parts, parts, own)
+        assert self.table is not None
+        return self.reader.selection(self.table, positions, parts, parts, own)
 
     def drawn(self, position: int) -> np.ndarray:
         """How many rows each part has given before `position`."""

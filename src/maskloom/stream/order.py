@@ -4,11 +4,15 @@ An epoch permutes the blocks, deals them into windows of equal size, and permute
 this for thousands of parts in one kernel call, and finds the rows' spans in a second.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
+from operator import attrgetter
 from typing import Any, NamedTuple
+from weakref import WeakSet
 
 import numpy as np
 
+from maskloom.errors import OptionError
 from maskloom.kernels.jit import Record, array_at, inline, kernel
 from maskloom.kernels.randomness import draw, draws, permute, permuted, root_key
 from maskloom.rows.cutter import Cutter
@@ -16,9 +20,12 @@ from maskloom.rows.cutting import CUT
 from maskloom.rows.pairs import pair_spans
 from maskloom.rows.placing import GROUP
 from maskloom.rows.spans import SPAN, RowSpans, Window, single_spans
-from maskloom.rows.windows import RowPlan
+from maskloom.rows.windows import BlockWindow, RowPlan
+from maskloom.storage.parallel import in_parallel
+from maskloom.storage.range_cache import limit_for
 
 _ALWAYS = np.iinfo(np.int64).max
+_BLOCKS_AT_ONCE = 64
 
 
 class Turn(NamedTuple):
@@ -37,6 +44,7 @@ class Order:
     def __init__(self, rows_per_block: np.ndarray, seed: int, purpose: str, shuffle: bool, window: int) -> None:
         self.rows, self.shuffle = np.ascontiguousarray(rows_per_block, np.int64), shuffle
         self.num_rows, self._windows = int(self.rows.sum()), -(-len(self.rows) // window)
+        self.window_blocks, self.window_rows = -(-len(self.rows) // self._windows), self.num_rows // self._windows
         self._block_key, self.row_key, self.mask_key = (
             root_key(seed, f"{purpose}/{use}") for use in ("blocks", "rows", "masks")
         )
@@ -92,24 +100,36 @@ class WindowTable:
 
     def __init__(self, supplies: Sequence[Supply | None], cutter: Cutter) -> None:
         self._supplies, self._cutter = supplies, cutter
+        self.is_remote = any(supply.plan.corpus.stored.is_remote for supply in supplies if supply)
+        if self.is_remote:
+            _check_room([supply for supply in supplies if supply and supply.plan.corpus.stored.is_remote])
+        self.window_rows = sum(order.window_rows for _, order in filter(None, supplies))
         self.forget()
 
     def forget(self) -> None:
         # The slots, and what they point into. Replaced as a whole, and never changed.
         self._latest: tuple[np.ndarray, list[Any]] = np.zeros(len(self._supplies), _SLOT), [None] * len(self._supplies)
+        self._reached = np.zeros(len(self._supplies), np.int64)
+        self._coming: dict[int, tuple[Turn, BlockWindow]] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         return WindowTable, (self._supplies, self._cutter)  # without addresses
 
-    def find(self, supplies: np.ndarray, own: np.ndarray, count: int) -> tuple[np.ndarray, RowSpans]:
+    def find(self, supplies: np.ndarray, own: np.ndarray, count: int) -> tuple[np.ndarray, RowSpans, Any]:
         """Random keys and spans of `count` rows: those at each supply's `own` positions, which ascend, and then filler.
 
-        A key depends on the seed, the epoch and the row alone.
+        A key depends on the seed, the epoch and the row alone. Last comes the memory that remote spans point into.
         """
-        slots, slot_of, _held = self._slots_for(supplies, own)
+        slots, slot_of, held = self._slots_for(supplies, own)
+        self._reached[supplies] = own
         rows, keys, extents = np.empty(len(own), np.int64), np.zeros(count, np.int64), np.zeros((count, 2), np.int64)
         cutter, task = self._cutter, self._cutter.shape.pair_task
-        out = RowSpans(extents, np.empty(_find_rows(slots, slot_of, own, 2 if task else 1, rows, keys, extents), SPAN))
+        find_rows = partial(_find_rows, slots, slot_of, own, 2 if task else 1, rows, keys, extents)
+        if self.is_remote and (uncut := [slot for slot in np.unique(slot_of).tolist() if not held[slot][0].is_whole]):
+            find_rows()  # which tells the blocks that are needed
+            errands = [errand for slot in uncut for errand in held[slot][0].errands(rows[slot_of == slot])]
+            in_parallel(lambda errand: errand(), errands, _BLOCKS_AT_ONCE)
+        out = RowSpans(extents, np.empty(find_rows(), SPAN))
         swap = task == "sop" if task else None
         separator = 0 if cutter.separator is None else cutter.separator.ctypes.data
         _find_spans(
@@ -123,10 +143,39 @@ class WindowTable:
             separator,
             out,
         )
-        return keys, out
+        return keys, out, held if self.is_remote else None
+
+    def chores(self, given: "WeakSet[BlockWindow]") -> list[Callable[[], None]]:
+        """Work that spares later rows their waiting, on windows that were not `given` out before.
+
+        A remote window in use is fetched whole. From halfway through any window, the next is made ready.
+        """
+        slots, held = self._latest
+        windows = [each[0] for each in held if each and each[0].is_remote] if self.is_remote else []
+        halfway = slots["first"] + (slots["end"] - slots["first"]) // 2
+        for supply in np.flatnonzero((slots["end"] > 0) & (self._reached >= halfway)).tolist():
+            end, (plan, order) = int(slots["end"][supply]), self._supply(supply)
+            if end % order.num_rows or not plan.corpus.stored.is_remote:  # there may be no next epoch to download
+                self._coming[supply] = coming = self._window_at(supply, end)
+                windows.append(coming[1])
+        windows = [window for window in windows if window not in given]
+        given.update(windows)
+        return [chore for window in windows for chore in window.chores()]
+
+    def _supply(self, number: int) -> Supply:
+        supply = self._supplies[number]
+        assert supply is not None, "a part without weight is never drawn"
+        return supply
+
+    def _window_at(self, supply: int, position: int) -> tuple[Turn, BlockWindow]:
+        coming, (plan, order) = self._coming.pop(supply, None), self._supply(supply)
+        if coming and position in coming[0].positions:
+            return coming
+        turn = order.turn_at(position)
+        return turn, plan.window(turn.blocks.tolist())
 
     def _slots_for(self, supplies: np.ndarray, own: np.ndarray) -> tuple[np.ndarray, np.ndarray, list[Any]]:
-        """Slots, each row's slot, and the memory that they point into."""
+        """Slots, each row's slot, and each slot's window and the memory that it points into."""
         slots, held = self._latest
         missed = np.flatnonzero((own < slots["first"][supplies]) | (own >= slots["end"][supplies]))
         if not len(missed):
@@ -150,21 +199,39 @@ class WindowTable:
         for supply, slot, memory in new:
             newest_slots[supply], newest_held[supply] = slot, memory
         self._latest = newest_slots, newest_held
-        return np.concatenate([slots, np.array([slot for _, slot, _ in new], _SLOT)]), slot_of, [held, new]
+        return (
+            np.concatenate([slots, np.array([slot for _, slot, _ in new], _SLOT)]),
+            slot_of,
+            held + [memory for *_, memory in new],
+        )
 
     def _cut(self, supply: int, position: int) -> tuple[tuple[int, ...], Any]:
-        given = self._supplies[supply]
-        assert given is not None, "a part without weight is never drawn"
-        plan, order = given
-        turn = order.turn_at(position)
-        window, sizes = plan.window(turn.blocks.tolist()), order.rows[turn.blocks]
+        order, (turn, block_window) = self._supply(supply).order, self._window_at(supply, position)
+        block_window.begin()
+        window, sizes = block_window.arrays, order.rows[turn.blocks]
         blocks = np.concatenate([np.cumsum(sizes) - sizes, np.cumsum(order.rows)[turn.blocks] - sizes])
         return (
             *(turn.positions.start, turn.positions.stop, turn.start, int(sizes.sum()), turn.number),
             *(order.num_rows, order.shuffle, order.row_key, order.mask_key),
             *(window.groups.ctypes.data, len(window.groups), window.cuts.ctypes.data, len(window.cuts)),
             *(window.row_firsts.ctypes.data, blocks.ctypes.data, len(sizes)),
-        ), (window, blocks)
+        ), (block_window, window, blocks)
+
+
+def _check_room(supplies: Sequence[Supply]) -> None:
+    """Shuffled rows come back to each range many times, so a cache that can't hold a window fetches without end."""
+    needed: dict[str, int] = {}
+    for plan, order in supplies:
+        stored: Any = plan.corpus.stored
+        most = sum(shard.bytes_for_rows for shard in stored.shards)
+        needed[stored.digest] = min(most, needed.get(stored.digest, 0) + plan.bytes_to_hold(order.window_blocks))
+    shard: Any = min((plan.corpus.shards[0] for plan, _ in supplies), key=attrgetter("folder.limit"))
+    if (least := limit_for(sum(needed.values()))) > shard.folder.limit:
+        raise OptionError(
+            f"{shard.folder.name}: this recipe needs a cache_limit of {-(-least // 10**6):,} MB, and it is "
+            f'{shard.folder.limit / 1e6:,.0f} MB. Give cache_limit="{-(-least // 10**6)}MB" to ml.open, or lower '
+            "shuffle_window: the cache holds two windows, of that many million tokens each."
+        )
 
 
 @inline

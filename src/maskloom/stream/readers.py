@@ -77,8 +77,12 @@ class Reader(ABC):
     def read(self, selection: Selection) -> Examples:
         """The rows, without targets unless they were stored with them. Safe on any thread."""
 
+    def fetched(self, selection: Selection) -> Selection:
+        """The same rows, with their tokens in this process's memory."""
+        return selection
+
     def start_reading(self, selection: Selection, wide: bool) -> tuple[Examples, Framing | None]:
-        """As `read`, but the writing of the rows may be left to the caller."""
+        """As `read`, for rows that are `fetched`. Their writing may be left to the caller, who holds them till then."""
         return self.read(selection), None
 
     @abstractmethod
@@ -130,6 +134,7 @@ class DocumentReader(Reader):
         self.shape, self.length = replace(self.cutter.shape, seq_len=recipe.seq_len), self.cutter.length
         self._ids = OrdinaryIds.of(self.tokenizer.token_flags)
         self._has_words = any(corpus.has_words for corpus in self.corpora)
+        self._is_remote = any(corpus.stored.is_remote for corpus in self.corpora)
         self.window_blocks = max(1, recipe.shuffle_window // block_scale(recipe.seq_len))
         if self.cutter.across:
             for corpus in list({corpus.stored.digest: corpus for corpus in self.corpora}.values())[
@@ -141,10 +146,19 @@ class DocumentReader(Reader):
         self, table: WindowTable, positions: np.ndarray, parts: np.ndarray, supplies: np.ndarray, own: np.ndarray
     ) -> Selection:
         """The last three arrays leave out the filler."""
-        keys, found = table.find(supplies, own, len(positions))
-        return Selection(positions, keys, _filled(parts, len(positions), 0), *found, memory=self)
+        keys, found, memory = table.find(supplies, own, len(positions))
+        return Selection(positions, keys, _filled(parts, len(positions), 0), *found, memory=(self, memory))
+
+    def fetched(self, selection: Selection) -> Selection:
+        if not self._is_remote:
+            return selection
+        from maskloom.rows.fetching import gathered
+
+        rows, copies = gathered(RowSpans(selection.rows, selection.spans))
+        return selection._replace(rows=rows.extents, spans=rows.spans, memory=(selection.memory, copies))
 
     def read(self, selection: Selection) -> Examples:
+        selection = self.fetched(selection)
         examples, framing = self.start_reading(selection, wide=False)
         if (row := frame_rows(framing)) < len(examples):
             # This reads the row's documents in Python, which names a damaged file.

@@ -61,6 +61,7 @@ class RowMaker:
         if self._labeller is None:
             examples = self.reader.read(selection)
         else:
+            selection = self.reader.fetched(selection)
             examples, framing = self.reader.start_reading(selection, wide and not self.shape.target_len)
             examples.shape = self.shape
             if not self._labeller.label(examples, framing, selection.keys, selection.positions - self.stream.start):

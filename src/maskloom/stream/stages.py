@@ -34,6 +34,7 @@ class StageStream(Stream):
     """Each part gives the rows of its allotment's plans, one plan after the other."""
 
     reader: DocumentReader
+    table: WindowTable
     num_rows: int
     account: TokenAccount
 

@@ -22,6 +22,8 @@ class Stream(ABC):
     num_rows: int | None
     """In an epoch; None where there are no epochs."""
     account: TokenAccount | None = None
+    table: WindowTable | None = None
+    """Of documents."""
     start = 0
     """Its first position. Only a stage has another."""
 
@@ -41,17 +43,18 @@ class Stream(ABC):
 
 class CorpusStream(Stream):
     reader: DocumentReader
+    table: WindowTable
 
     def __init__(self, corpus: Corpus, recipe: Recipe) -> None:
         self.reader = DocumentReader({"": corpus}, recipe)
         plan = EpochPlan(corpus, self.reader.cutter)
         order = Order(plan.rows_per_block, recipe.seed, "", recipe.shuffle, self.reader.window_blocks)
-        self._table = WindowTable([Supply(plan, order)], self.reader.cutter)
+        self.table = WindowTable([Supply(plan, order)], self.reader.cutter)
         self.num_rows, self.account = order.num_rows, plan.account
 
     def select(self, positions: np.ndarray) -> Selection:
         parts = np.zeros_like(own := positions[positions != FILLER])
-        return self.reader.selection(self._table, positions, parts, parts, own)
+        return self.reader.selection(self.table, positions, parts, parts, own)
 
 
 class RecordStream(Stream):

@@ -132,8 +132,8 @@ def _leave_out_strange_ids(found: Documents, excerpt: Excerpt, reading: Reading)
         found.skips.append(skip_or_fail(bad, excerpt.file, found.lines[record], reading, numbered))
     sound, lengths = ~np.isin(np.arange(len(ends)), records), np.diff(ends, prepend=0)
     found.tokens, found.ends = tokens[np.repeat(sound, lengths)], np.cumsum(lengths[sound])
-    for each in (found.lines, found.ids, found.kept):
-        each[:] = compress(each, sound)
+    found.lines, found.ids = list(compress(found.lines, sound)), list(compress(found.ids, sound))
+    found.kept = list(compress(found.kept, sound))
 
 
 def _check_text(text: str, reading: Reading) -> None:

@@ -66,11 +66,11 @@ class Tokenizer:
         self._adopt(found.name, *identify(found, given))
 
     @classmethod
-    def restore(cls, json_path: str | os.PathLike[str], description: dict[str, Any]) -> "Tokenizer":
-        """The tokenizer whose `json` was saved and whose `describe()` was kept. The file is read when first needed."""
+    def restore(cls, json_path: str | os.PathLike[str], description: dict[str, Any], json: str = "") -> "Tokenizer":
+        """The tokenizer whose `json` was saved and whose `describe()` was kept. The file is read if it is needed."""
         tokenizer = cls.__new__(cls)
         try:
-            tokenizer._adopt(os.fspath(json_path), Path(json_path).absolute(), description)
+            tokenizer._adopt(os.fspath(json_path), sys.intern(json) or Path(json_path).absolute(), description)
         except (KeyError, TypeError, ValueError, AttributeError) as error:
             raise DataError(f"{json_path}: its description is damaged ({error!r}). Build the corpus again.") from None
         return tokenizer

@@ -115,13 +115,13 @@ class _NoYaml(Exception):
 def _data_spec(folder: RunFolder, number: int, data: Any) -> dict[str, Any]:
     if isinstance(data, Corpus) and data.manifest and data.selected is not None:
         np.save(numbers := io.BytesIO(), data.selected)
-        return {"path": str(data.path), "select": str(folder.write(f"part-{number}.npy", numbers.getvalue()))}
+        return {"path": data.location, "select": str(folder.write(f"part-{number}.npy", numbers.getvalue()))}
     if isinstance(data, Corpus) and data.manifest:
         splits = [
             {"fraction": fraction, "seed": seed, "side": "held_out" if held_out else "train"}
             for seed, fraction, held_out in data.splits
         ]
-        return {"path": str(data.path), "split": splits}
+        return {"path": data.location, "split": splits}
     if getattr(data, "format", None) in ("tfrecord", "hdf5") and not data.tokenizer:
         return {"path": list(map(str, data.paths))}
     raise _NoYaml
