@@ -14,12 +14,12 @@ lint: .venv/test
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-interop: .venv/test .venv-interop/tensorflow
+interop: .venv/test .venv-interop/tensorflow .venv-peers/loaders
 	$(BIN)/python -m pytest -m interop -q
 	sh tests/evaluation/with_neural_compressor.sh
 	$(BIN)/python tests/with_lowest_versions.py
 
-bench: .venv/bench .venv-interop/tensorflow
+bench: .venv/bench .venv-interop/tensorflow .venv-peers/loaders
 	$(BIN)/python -m benchmarks $(ARGS)
 
 $(BIN)/python:
@@ -41,4 +41,11 @@ $(BIN)/python:
 .venv-interop/tensorflow:
 	$(PYTHON) -m venv .venv-interop
 	.venv-interop/bin/python -m pip install -q $(if $(filter Linux-x86_64,$(shell uname -s)-$(shell uname -m)),tensorflow-cpu,tensorflow)
+	touch $@
+
+# So do the other loaders. Only their image datasets need torchvision, which does not load beside every build of torch.
+.venv-peers/loaders:
+	$(PYTHON) -m venv .venv-peers
+	.venv-peers/bin/python -m pip install -q torch==2.13.0 mosaicml-streaming litdata megatron-core
+	.venv-peers/bin/python -m pip uninstall -qy torchvision
 	touch $@

@@ -9,7 +9,19 @@ from pathlib import Path
 from benchmarks.chart import draw
 from benchmarks.harness import Bench
 
-SUITES = ["loader", "build", "scale", "runs", "records", "training", "steps", "evaluation", "startup"]
+SUITES = [
+    "loader",
+    "peers",
+    "build",
+    "scale",
+    "runs",
+    "remote",
+    "records",
+    "training",
+    "steps",
+    "evaluation",
+    "startup",
+]
 HEADER = "| measurement | ours | baseline | ratio | target | met |\n|---|---|---|---|---|---|"
 
 

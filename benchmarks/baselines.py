@@ -8,6 +8,7 @@ import numba
 import numpy as np
 
 from benchmarks.harness import BERT
+from benchmarks.masks import numpy_masks
 
 
 def shuffled_indices(count, batch_size):
@@ -43,18 +44,6 @@ def copy_on_threads(rows, batch_size, batches, threads):
 
     with ThreadPoolExecutor(threads) as pool:
         list(pool.map(copy, [batches // threads] * threads))
-
-
-def numpy_masks(rows, tokenizer, rng):
-    """Vectorised coin flips. One float32 draw for each token decides both whether it is a target and its fate."""
-    inputs = rows.astype(np.int64)
-    coins = rng.random(inputs.shape, np.float32)
-    targets = (coins < 0.15) & (inputs > tokenizer.mask_id)  # BERT's special ids end with its mask
-    labels = np.where(targets, inputs, -100)
-    inputs[targets & (coins < 0.12)] = tokenizer.mask_id
-    replaced = targets & (coins >= 0.135)
-    inputs[replaced] = rng.integers(tokenizer.vocab_size, size=np.count_nonzero(replaced))
-    return {"input_ids": inputs, "attention_mask": np.ones_like(inputs), "labels": labels}
 
 
 def numpy_batches(rows, batch_size, tokenizer):

@@ -9,6 +9,8 @@ import sys
 from functools import partial
 from itertools import chain
 
+import numpy as np
+
 import maskloom as ml
 from benchmarks.harness import BERT, Figure, Result, race
 
@@ -216,7 +218,23 @@ def unused_fields(bench):
         )
 
 
+def ready_ids(bench):
+    """Wikipedia's ids ten times over, with a separator after each document."""
+    corpus, path = bench.corpus, bench.scratch / "train.bin"
+    (shard,) = corpus.shards
+    ids = np.tile(np.insert(shard.tokens, shard.sentences[shard.documents[1:]], corpus.tokenizer.sep_id), 10)
+    ids.tofile(path)
+
+    def build():
+        options = {"tokenizer": corpus.tokenizer, "dtype": "uint16", "workers": 1, "progress": False}
+        return ml.build(path, emptied(bench.scratch / "build"), **options).num_tokens / 1e6
+
+    rate = race({"ids": build}, bench.rounds)["ids"]
+    yield Result(name="build, from a flat file of ids", unit="M tokens/CPU-s", ours=rate, at_least=100)
+
+
 def run(bench):
+    yield from ready_ids(bench)
     yield from speeds(bench, "WordPiece", BERT, "tokie", bare_tokie)
     yield from speeds(bench, "BPE", ROBERTA, "gigatoken", bare_gigatoken)
     yield from scaling(bench)

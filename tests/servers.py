@@ -10,6 +10,8 @@ from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 FAULTS = ("refused", "stalled", "cut", "corrupted")
+_USUAL_HEADERS = {"Accept-Ranges": "bytes", "ETag": '"1"', "Last-Modified": "Thu, 01 Jan 2026 00:00:00 GMT"}
+"""With these, S3 clients can read from it too."""
 
 
 class _Handler(BaseHTTPRequestHandler):
@@ -43,7 +45,7 @@ class _Handler(BaseHTTPRequestHandler):
 
     def _start(self, status, size, headers=()):
         self.send_response(status)
-        for name, value in {"Content-Length": size, "Accept-Ranges": "bytes", **dict(headers)}.items():
+        for name, value in {"Content-Length": size, **_USUAL_HEADERS, **dict(headers)}.items():
             self.send_header(name, str(value))
         self.end_headers()
 
@@ -86,17 +88,23 @@ class FolderServer(ThreadingHTTPServer):
         self.server_close()
 
 
+def s3_environment(endpoint):
+    """Keeps every client from looking for a cloud or for real keys."""
+    settings = {"ACCESS_KEY_ID": "a", "SECRET_ACCESS_KEY": "b", "DEFAULT_REGION": "us-east-1", "ENDPOINT_URL": endpoint}
+    named = {f"AWS_{name}": value for name, value in {**settings, "EC2_METADATA_DISABLED": "true"}.items()}
+    return named | {"S3_ENDPOINT_URL": endpoint}
+
+
 @contextmanager
 def s3_server(monkeypatch):
-    """With an empty `bucket`. The variables keep every client from looking for a cloud or for real keys."""
+    """With an empty `bucket`."""
     import s3fs
     from moto.server import ThreadedMotoServer
 
     (server := ThreadedMotoServer("127.0.0.1", 0, verbose=False)).start()
     endpoint = f"http://127.0.0.1:{server.get_host_and_port()[1]}"
-    settings = {"ACCESS_KEY_ID": "a", "SECRET_ACCESS_KEY": "b", "DEFAULT_REGION": "us-east-1", "ENDPOINT_URL": endpoint}
-    for name, value in {**settings, "EC2_METADATA_DISABLED": "true"}.items():
-        monkeypatch.setenv(f"AWS_{name}", value)
+    for name, value in s3_environment(endpoint).items():
+        monkeypatch.setenv(name, value)
     s3fs.S3FileSystem.clear_instance_cache()
     try:
         (system := s3fs.S3FileSystem(endpoint_url=endpoint)).call_s3("create_bucket", Bucket="bucket")

@@ -239,7 +239,9 @@ def test_the_real_writers_files_give_the_documents_of_their_text(name, tokenizer
 
 
 READ_MDS = """
-import json, sys
+import json, sys, types
+
+sys.modules["streaming.vision"] = types.SimpleNamespace()  # it needs torchvision
 from streaming import LocalDataset
 
 samples = LocalDataset(sys.argv[1])
@@ -263,7 +265,7 @@ def test_exported_rows_hold_the_loaders_inputs(tmp_path):
 
 
 @pytest.mark.interop
-@pytest.mark.parametrize("recipe", [{}, {"rows": ml.Pairs(pack=True), "layout": "segments"}])
+@pytest.mark.parametrize("recipe", [{}, {"rows": ml.Chunks(pack=True), "layout": "segments"}])
 def test_mosaicml_streaming_reads_our_documents_and_rows(recipe, tmp_path):
     def read(folder):
         return json.loads(subprocess.check_output([ROOT / ".venv-peers/bin/python", "-c", READ_MDS, folder]))
