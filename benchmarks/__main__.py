@@ -13,6 +13,7 @@ SUITES = [
     "loader",
     "peers",
     "build",
+    "engines",
     "scale",
     "runs",
     "remote",

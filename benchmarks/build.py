@@ -6,13 +6,14 @@ import os
 import shutil
 import subprocess
 import sys
+import time
 from functools import partial
 from itertools import chain
 
 import numpy as np
 
 import maskloom as ml
-from benchmarks.harness import BERT, Figure, Result, race
+from benchmarks.harness import BERT, Figure, Result, cpu_seconds, race
 
 ROBERTA = "FacebookAI/roberta-base"
 SLICE = 16
@@ -121,7 +122,7 @@ def speeds(bench, kind, name, bare_name, bare):
         bench.rounds,
     )
     for label, contender, baseline, target in (
-        ("with sentences, from .jsonl.gz", "sentences", "datasets.map", 20),
+        ("with sentences, from .jsonl.gz", "sentences", "datasets.map", 50),
         ("with sentences, from .jsonl.gz", "sentences", "datatrove", 1),
         ('split="none", from .jsonl.gz', "file", bare_name, 0.7),
         ('split="none", from memory', "memory", bare_name, 0.7),
@@ -183,6 +184,19 @@ def scaling(bench):
     yield Result(name="peak memory of any process of that build", unit="MB", ours=peaks["tenfold"], at_most=1000)
 
 
+def serial_share(bench):
+    """The CPU time of the process that leads a build of many files, as a share of everyone's."""
+    (folder := bench.scratch / "many").mkdir()
+    for number in range(40):
+        shutil.copy(bench.wikipedia, folder / f"{number}.jsonl.gz")
+    tokenizer, output = bench.corpus.tokenizer, emptied(bench.scratch / "build")
+    own, everyone = time.process_time(), cpu_seconds()
+    ml.build(folder, output, tokenizer=tokenizer, workers=2, progress=False)
+    share = Figure([100 * (time.process_time() - own) / (cpu_seconds() - everyone)])
+    emptied(folder)
+    yield Result(name="40 files: the leading process's share of CPU time", unit="%", ours=share, at_most=0.3)
+
+
 def giants(bench):
     with gzip.open(bench.wikipedia) as file:
         text = "\n\n".join(json.loads(line)["text"] for line in file)
@@ -238,5 +252,6 @@ def run(bench):
     yield from speeds(bench, "WordPiece", BERT, "tokie", bare_tokie)
     yield from speeds(bench, "BPE", ROBERTA, "gigatoken", bare_gigatoken)
     yield from scaling(bench)
+    yield from serial_share(bench)
     yield from giants(bench)
     yield from unused_fields(bench)

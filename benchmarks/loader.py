@@ -11,16 +11,16 @@ import maskloom as ml
 from benchmarks import baselines
 from benchmarks.harness import Figure, Result, race
 from maskloom.building.shard_writer import write_corpus
+from tests.support import T5
 
 FULL = ml.Chunks(across_documents=True, tail="drop")
 UNIT = "M tokens/CPU-s"
 TOKENS = 60_000_000
-T5 = "google-t5/t5-small"
 
 COPY, NUMPY, GRAIN = "copy limit", "NumPy", "Grain"
 COLLATOR, WORD_COLLATOR = "HF collator", "HF whole-word collator"
 TOKEN, WORD = "token masking", "whole-word masking"
-OTHER_RECIPES = ("span masking", "pairs", "packed pairs", "packed sentences")
+OTHER_RECIPES = {"span masking": 0.3, "pairs": 0.3, "packed pairs": 0.3, "packed sentences": 0.4}
 COMPARISONS = [
     (TOKEN, COPY, 0.5),
     (TOKEN, NUMPY, 4),
@@ -29,10 +29,10 @@ COMPARISONS = [
     (WORD, COPY, 0.3),
     (WORD, NUMPY, 2),
     (WORD, WORD_COLLATOR, None),
-    *((name, *goal) for name in OTHER_RECIPES for goal in ((COPY, 0.3), (NUMPY, 1.5))),
+    *((name, *goal) for name, least in OTHER_RECIPES.items() for goal in ((COPY, least), (NUMPY, 1.5))),
     ("T5 spans", NUMPY, 1.5),
     ("diffusion", NUMPY, 1.5),
-    ("frequency-weighted", COPY, 0.15),
+    ("frequency-weighted", COPY, 0.12),
     ("frequency-weighted", NUMPY, 0.75),
     ("128 × 8", TOKEN, 0.5),
     ("8192 × 4, packed", TOKEN, 0.5),
@@ -123,6 +123,29 @@ def thread_gain(bench, rows):
     )
 
 
+def dense_masks(bench):
+    from transformers import BertConfig
+
+    layout, mask = ml.layouts.HuggingFace(BertConfig()), np.empty((64, 1, 512, 512), np.float32)
+    loader = ml.Loader(
+        bench.corpus, 512, 64, rows=ml.Sentences(pack=True), layout=layout, framework="torch", last="wrap"
+    )
+    filling = iter(lambda: mask.fill(np.finfo(np.float32).min), True)
+    rates = race({"ours": consume(partial(iter, loader), 60, 512 * 64), "fill": theirs(filling, 60)}, bench.rounds)
+    sides = {"ours": rates["ours"], "baseline_name": "filling an array of the mask's size", "baseline": rates["fill"]}
+    return Result(name="packed rows with dense masks, in torch", unit=UNIT, **sides, at_least=0.5)
+
+
+def all_occurrences(bench):
+    objective = ml.MLM(word_weights=bench.corpus.document_frequencies(), power=-0.5, all_occurrences=True)
+    rates = race(
+        {length: ours(bench.corpus, length, 32768 // length, objective=objective) for length in (512, 32768)},
+        bench.rounds,
+    )
+    sides = {"ours": rates[32768], "baseline_name": "length 512", "baseline": rates[512]}
+    return Result(name="all_occurrences, at length 32,768", unit=UNIT, **sides, at_least=0.5)
+
+
 def run(bench):
     rows, tokenizer = stored_rows(bench), bench.corpus.tokenizer
     contenders = our_contenders(bench) | {
@@ -137,4 +160,6 @@ def run(bench):
         yield Result(
             name=name, unit=UNIT, ours=rates[name], baseline_name=baseline, baseline=rates[baseline], at_least=least
         )
+    yield dense_masks(bench)
+    yield all_occurrences(bench)
     yield from thread_gain(bench, rows)

@@ -55,7 +55,9 @@ def masked(samples):
 
 def litdata(place, cache):
     from litdata import StreamingDataset, TokensLoader
+    from litdata.streaming import downloader
 
+    downloader._OBSTORE_CLIENT_OPTIONS["allow_http"] = True  # the server is on this machine
     options = {"cache_dir": cache, "max_pre_download": 8} if "://" in place else {}
     dataset = StreamingDataset(place, item_loader=TokensLoader(LENGTH), shuffle=True, **options)
     return masked(lambda: iter(dataset))

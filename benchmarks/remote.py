@@ -95,7 +95,7 @@ def against_peers(bench, server):
     runs = {"maskloom": [], "litdata": [], "mosaic": []}
     for _ in range(3):
         for kind, found in runs.items():
-            environment = s3_environment(server.url) | new_cache(bench) | {"AWS_ALLOW_HTTP": "true"}
+            environment = s3_environment(server.url) | new_cache(bench)
             with peers.reader(kind, f"s3://bucket/{kind}", bench.scratch / "cache" / kind, **environment) as reader:
                 tokens, seconds, _ = reader[1](10, COPIES * bench.corpus.num_tokens)
                 found.append((reader[0], tokens / seconds))

@@ -110,6 +110,22 @@ def first_reads(bench):
         )
 
 
+def window_change(folder):
+    """Steps of 20 ms, from 4 s before each of three changes until 1 s after."""
+    loader, change, waits = ml.Loader(ml.open(folder), 512, 64), 0, []
+    for _ in range(3):
+        change = loader.row_maker.stream.table._supply(0).order.turn_at(change).positions.stop
+        loader.seek(change - 64 * 200)
+        batches, own = iter(loader), []
+        for _ in range(250):
+            start = time.perf_counter()
+            next(batches)
+            own.append(1000 * (time.perf_counter() - start))
+            time.sleep(0.02)
+        waits.append(max(own[1:]))
+    return Result(name="5B tokens: the longest wait around a window change", unit="ms", ours=Figure(waits), at_most=20)
+
+
 def start_at(folder, position):
     start = time.perf_counter()
     with subprocess.Popen([sys.executable, "-c", RUN, folder, str(position)], stdout=subprocess.PIPE) as process:
@@ -145,5 +161,6 @@ def run(bench):
         at_most=1.1,
     )
     yield Result(name="5B tokens: cutting another window", unit="s", ours=window)
+    yield window_change(folder)
     yield Result(name="5B tokens: peak private memory", unit="MB", ours=memory, at_most=500)
     yield from first_reads(bench)

@@ -11,6 +11,7 @@ from pydoc_data.topics import topics
 os.environ.setdefault("LOGLEVEL", "ERROR")  # Neural Compressor reads it on import
 
 import torch
+from neural_compressor.torch.algorithms.weight_only.modules import WeightOnlyLinear
 from neural_compressor.torch.quantization import GPTQConfig, convert, prepare
 from transformers import AutoModelForCausalLM
 
@@ -44,11 +45,16 @@ def report(title, model):
 
 device = "cuda" if torch.cuda.is_available() else "cpu"
 model = AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.float32).to(device)
+# GPTQ takes the torch.nn.Linear layers inside the blocks. GPT-2's blocks have layers of another class.
+if not any(isinstance(layer, torch.nn.Linear) for layer in model.base_model.modules()):
+    parser.error(f"{options.model} has no linear layers that GPTQ can quantize. Choose a model such as Llama or Qwen.")
 before = report("float32", model)
 
 model = prepare(model, GPTQConfig(bits=4, group_size=32, use_sym=False), example_inputs=calibration.example_inputs)
 calibration.run_fn(model)
 model = convert(model).to(device)
+if not any(isinstance(layer, WeightOnlyLinear) for layer in model.modules()):
+    parser.error(f"GPTQ quantized no layer of {options.model}. Choose a model such as Llama or Qwen.")
 # Neural Compressor's own layers unpack their weights to floats. Speed comes with a runtime that has 4-bit kernels.
 after = report("4-bit GPTQ", model)
 

@@ -1,5 +1,6 @@
 """Rows as people read them: text with its targets, pairs and pack boundaries marked."""
 
+import re
 from collections.abc import Iterator
 from itertools import pairwise
 from typing import NamedTuple
@@ -47,13 +48,20 @@ def row_runs(examples: Examples, row: int, tokenizer: Tokenizer | None) -> Itera
         texts = _texts(np.where(labels == IGNORE, inputs, labels), tokenizer)
         for place, (text, token, label) in enumerate(zip(texts, inputs.tolist(), labels.tolist(), strict=True), start):
             kind = _kind(token, IGNORE if shape.causal else label, tokenizer)
+            if kind in ("masked", "replaced", "kept"):
+                text = _visible(text)
             if kind == "replaced":
-                text += "→" + _texts(np.array([token]), tokenizer)[0].strip()
+                text += "→" + _visible(_texts(np.array([token]), tokenizer)[0]).strip(" ")
             yield Run(text, kind, bool(place >= examples.second_starts[row, sequence]))
         if (label := examples.pair_labels[row, sequence]) != IGNORE:
             yield Run(("swapped" if shape.pair_task == "sop" else "random B") if label else "true B", "note")
     if padding := shape.seq_len - bounds[-1]:
         yield Run(f"{padding} padding", "note")
+
+
+def _visible(text: str) -> str:
+    """A target that is all spaces, or only part of a character, would not be seen. Line breaks are escaped later."""
+    return text if text.strip() else re.sub(r"[^\n\r\t]", "␣", text) or "…"
 
 
 def _written_runs(examples: Examples, row: int, tokenizer: Tokenizer | None) -> Iterator[Run]:

@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import subprocess
 import sys
 
@@ -9,7 +10,7 @@ from typer.testing import CliRunner
 import maskloom as ml
 from maskloom.cli import app
 from tests import toy
-from tests.support import GPT2, ROOT, maskloom
+from tests.support import BERT, GPT2, ROBERTA, ROOT, maskloom
 
 HOSTILE = "<script>alert(1)</script> [bold red]x[/] \x1b[2J\x1b]0;title\x07 \u202eevil $a$ &amp;"
 
@@ -36,6 +37,26 @@ def test_show_marks_targets_and_traces_rows_to_their_lines(tmp_path):
         f"  {tmp_path / 'in.jsonl'}:3, document 1, tokens 0:3",
         " [CLS] ⟦w6⟧ ⟦w7⟧⟦p205⟧ [SEP] ‹3 padding›",
     ]
+
+
+@pytest.mark.filterwarnings("ignore:the whole file is one document")
+@pytest.mark.parametrize("tokenizer", [BERT, GPT2])
+@pytest.mark.parametrize("per", ["file", "paragraph"])
+def test_show_gives_a_rows_own_line_in_plain_text_or_none(tokenizer, per, tmp_path):
+    lines = [f"Line {number} is here." * (number % 7 != 1) for number in range(1, 90)]
+    (path := tmp_path / "novel.txt").write_bytes("\r\n".join(lines).encode())
+    ml.build(path, tmp_path / "c", tokenizer=tokenizer, document_per=per)
+    command = "show", tmp_path / "c", "seq_len=16", "objective=causal", "-n", 30, "--json"
+    for row in json.loads(run(*command)):
+        assert row["sources"][0]["line"] == int(re.search(r"\d+", row["text"])[0])
+    path.write_text("Another text.\n" * 90)
+    assert {row["sources"][0]["line"] for row in json.loads(run(*command))} == {None}
+
+
+def test_show_makes_whitespace_targets_visible(tmp_path):
+    ml.build(["a  b\nc"], tmp_path / "c", tokenizer=ROBERTA)
+    recipe = ["seq_len=7", "objective.rate=1", "objective.mask_share=1", "objective.random_share=0"]
+    assert "⟦a⟧⟦␣⟧ ⟦b⟧⟦\\n⟧⟦c⟧" in run("show", tmp_path / "c", "-n", 1, *recipe)
 
 
 def test_show_prints_what_the_loader_gives(tmp_path):

@@ -93,3 +93,9 @@ def test_the_example_prints_accuracy_and_latency_before_and_after(version_3, lla
     assert done.returncode == 0, done.stderr
     before, after = re.findall(r"of 20\), perplexity (\S+)\nper batch +mean", done.stdout)
     assert before != after
+
+
+def test_the_example_refuses_a_model_in_which_it_would_quantize_nothing(version_3, tmp_path):
+    command = [sys.executable, ROOT / "examples" / "quantize.py", "--model", "distilbert/distilgpt2", "--limit", "5"]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=300, cwd=tmp_path)
+    assert done.returncode and "no linear layers" in done.stderr and "4-bit" not in done.stdout

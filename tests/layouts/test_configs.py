@@ -65,7 +65,8 @@ def test_nested_windows_chunks_and_windows_that_a_model_ignores_are_right(kind, 
 def test_a_decoder_made_bidirectional_keeps_its_window(kind, value):
     model = proof.small_model(kind, True, use_bidirectional_attention=value, sliding_window=10)
     ml.hf.check_packing(model)
-    loader(model.config, causal=False)
+    with pytest.warns(ml.DataWarning, match="scores each label one place early"):
+        loader(model.config, causal=False)
 
 
 @pytest.mark.parametrize("config", [hf.Gemma3Config, hf.Llama4TextConfig])

@@ -15,10 +15,9 @@ from hypothesis import strategies as st
 
 import maskloom as ml
 from tests import toy
-from tests.support import PROSE
+from tests.support import PROSE, T5
 from tests.tokenizer.support import load
 
-T5 = "google-t5/t5-small"
 EOS, SENTINELS = 1, range(32_099, 31_999, -1)
 
 

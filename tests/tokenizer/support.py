@@ -14,7 +14,8 @@ from maskloom.tokenizer.loading import read_tokenizer
 from tests.support import BERT, GPT2, MBERT, MODERNBERT, PROSE, ROBERTA, SMOLLM, XLMR, real_data
 
 SEVEN = [BERT, MBERT, ROBERTA, XLMR, MODERNBERT, GPT2, SMOLLM]
-VARIATIONS = ["llama 3", "qwen 2", "llama 2", "end of word", "added words"]
+FALLBACK_BPE = ["llama 2", "mistral", "gemma", "mmbert"]
+VARIATIONS = ["llama 3", "qwen 2", *FALLBACK_BPE, "end of word", "added words"]
 THOROUGH = bool(os.environ.get("MASKLOOM_THOROUGH"))
 """All of Wikipedia and every code point, which takes a quarter of an hour."""
 
@@ -22,8 +23,13 @@ THOROUGH = bool(os.environ.get("MASKLOOM_THOROUGH"))
 @cache
 def definition(name):
     """A hub tokenizer's own JSON, or that of a small one built like a family that the seven leave out."""
-    if name in ("llama 2", "end of word"):
-        return _trained_like(name).to_str()
+    if name in FALLBACK_BPE:
+        return sentencepiece_bpe(name, PROSE[:20], 1200)
+    if name == "end of word":
+        live = tokenizers.Tokenizer(tokenizers.models.BPE(unk_token="<unk>", end_of_word_suffix="</w>"))
+        live.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+        live.train_from_iterator(PROSE[:20], _trainer(600, end_of_word_suffix="</w>"))
+        return live.to_str()
     if name == "added words":
         live = tokenizers.Tokenizer.from_str(definition(BERT))
         live.add_tokens(["covid-19", "foo.bar"])
@@ -41,25 +47,40 @@ def definition(name):
     return read_tokenizer(name).json
 
 
-def _trained_like(name):
+def _trainer(size, **options):
     specials = ["<unk>", "<s>", "</s>"]
-    if name == "end of word":
-        live = tokenizers.Tokenizer(tokenizers.models.BPE(unk_token="<unk>", end_of_word_suffix="</w>"))
-        live.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
-        options = {"end_of_word_suffix": "</w>"}
-    else:
-        live = tokenizers.Tokenizer(tokenizers.models.BPE(unk_token="<unk>", byte_fallback=True))
-        live.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace()
-        options = {}
-    trainer = tokenizers.trainers.BpeTrainer(vocab_size=600, special_tokens=specials, show_progress=False, **options)
-    live.train_from_iterator(PROSE[:20], trainer)
-    if name == "end of word":
-        return live
+    return tokenizers.trainers.BpeTrainer(vocab_size=size, special_tokens=specials, show_progress=False, **options)
+
+
+def sentencepiece_bpe(family, texts, size):
+    """The JSON of a tokenizer with the family's steps, and a vocabulary trained on `texts`."""
+    live = tokenizers.Tokenizer(tokenizers.models.BPE(unk_token="<unk>", byte_fallback=True, fuse_unk=True))
+    # Like the real ones, it has tokens for runs of spaces, and one with a space inside.
+    live.pre_tokenizer = tokenizers.pre_tokenizers.Split(tokenizers.Regex(">▁</|▁*[^▁\\n]+|▁+"), "isolated")
+    extra = ["▁" * 9, "the▁" * 3 + "▁▁x", ">▁</"] * 300
+    live.train_from_iterator(
+        [*(text.replace(" ", "▁") for text in texts), *extra], _trainer(size, limit_alphabet=size // 10)
+    )
     found = json.loads(live.to_str())
-    found["model"]["vocab"] |= {f"<0x{byte:02X}>": 600 + byte for byte in range(256)}
-    marks = [{"type": "Prepend", "prepend": "▁"}, {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}]
-    found |= {"pre_tokenizer": None, "normalizer": {"type": "Sequence", "normalizers": marks}}
-    return tokenizers.Tokenizer.from_str(json.dumps(found))
+    found["model"]["vocab"] |= {f"<0x{byte:02X}>": live.get_vocab_size() + byte for byte in range(256)}
+    replace = {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}
+    marks = {"type": "Metaspace", "replacement": "▁"}
+    found["normalizer"], found["pre_tokenizer"] = {
+        "llama 2": ({"type": "Sequence", "normalizers": [{"type": "Prepend", "prepend": "▁"}, replace]}, None),
+        "mistral": (None, marks | {"prepend_scheme": "first", "split": False}),
+        "gemma": (
+            replace,
+            {"type": "Split", "pattern": {"String": " "}, "behavior": "MergedWithPrevious", "invert": False},
+        ),
+        "mmbert": (replace, marks | {"prepend_scheme": "always", "split": True}),
+    }[family]
+    live = tokenizers.Tokenizer.from_str(json.dumps(found))
+    if family in ("gemma", "mmbert"):
+        words = ["\n", "\n\n", "\t", "▁▁", "▁▁▁", "<table>", "[unused1]"]
+        live.add_tokens([tokenizers.AddedToken(word, normalized=False) for word in words])
+    if family == "mmbert":
+        live.add_special_tokens([tokenizers.AddedToken("<mask>", normalized=False, lstrip=True)])
+    return live.to_str()
 
 
 @cache

@@ -11,9 +11,10 @@ from hypothesis import strategies as st
 
 import maskloom as ml
 from maskloom.text.sentences import CHARACTERS, SPLITS
-from maskloom.tokenizer.engines import byte_engine, encoder, word_engine
-from tests.support import BERT, GPT2, MBERT, MODERNBERT, PROSE, ROBERTA, SMOLLM, XLMR
+from maskloom.tokenizer.engines import byte_engine, encoder, word_cache
+from tests.support import BERT, GPT2, MBERT, MODERNBERT, PROSE, ROBERTA, SMOLLM, T5, XLMR
 from tests.tokenizer.support import (
+    FALLBACK_BPE,
     SEVEN,
     THOROUGH,
     VARIATIONS,
@@ -32,7 +33,18 @@ AWKWARD = [
     *("the", "Word", "unbelievably", "a" * 15, "x" * 101, "1", "2024", "²", "٣", "İ", "ΟΔΟΣ", "ß", "ﬁ", "한", "中文"),
     *("\u0301", "\u0338", "\u0340", "\u1100\u1161", "\u212b", "\u200d", "\u200b", "\u0600", "\xa8", "\ufeff", "\ufffd"),
     *("\x04", "\u07fd", "\u0890", "\u2e45", "\u088f", "😀", "\U00050000", "\U00011de0", "covid-19", "foo.bar"),
-    *("[MASK]", "[UNK]", "<|endoftext|>", "<|im_end|>", "[unused1]", "|||IP_ADDRESS|||"),
+    *(
+        "[MASK]",
+        "[UNK]",
+        "<|endoftext|>",
+        "<|im_end|>",
+        "[unused1]",
+        "<mask>",
+        "<table>",
+        "> </",
+        "<s>",
+        "|||IP_ADDRESS|||",
+    ),
 ]
 TEXTS = st.lists(st.lists(st.sampled_from(AWKWARD) | st.text(max_size=3), max_size=30).map("".join), max_size=8)
 
@@ -60,14 +72,26 @@ def assert_exact(name, texts, split="sentence"):
             assert ours == theirs, ascii(text[:300])
 
 
-@pytest.mark.parametrize("name", [*SEVEN, "llama 3", "qwen 2"])
-def test_a_fast_engine_is_in_use(name):
-    engine = load(name)._encoder.engine
-    assert type(engine).__name__ == ("WordEngine" if name in (BERT, MBERT, XLMR) else "ByteEngine")
-    assert bool(getattr(engine, "tokie", None)) == (name in (BERT, MBERT))
+@pytest.mark.parametrize("name", [*SEVEN, T5, "llama 3", "qwen 2", *FALLBACK_BPE])
+def test_a_fast_engine_is_in_use(name, monkeypatch):
+    assert load(name).has_fast_engine()
+    for slow in ("encode", "encode_words"):
+        monkeypatch.delattr(type(load(name)._encoder._reference), slow)
+    assert len(load(name).encode("Words that were never seen: quagga, zyzzyva."))
 
 
-@pytest.mark.parametrize("name", SEVEN + VARIATIONS)
+@pytest.mark.filterwarnings("ignore:.*unknown token")
+def test_a_build_without_a_fast_engine_says_so_once(tmp_path, caplog):
+    live = tokenizers.Tokenizer.from_str(definition(BERT))
+    live.pre_tokenizer = tokenizers.pre_tokenizers.Split("e", "isolated")
+    for tokenizer, count in ((BERT, 0), (live, 1)):
+        for number, text in enumerate(PROSE[:3]):
+            (tmp_path / f"{number}.txt").write_text(text)
+        ml.build(tmp_path / "*.txt", tmp_path / f"corpus{count}", tokenizer=tokenizer, workers=1)
+        assert caplog.text.count("no fast engine") == count
+
+
+@pytest.mark.parametrize("name", [*SEVEN, T5, *VARIATIONS])
 @settings(max_examples=1500 if THOROUGH else 50)
 @given(texts=TEXTS, split=st.sampled_from(SPLITS))
 def test_any_text_gets_the_references_ids_and_sentences_whatever_the_batch(name, texts, split):
@@ -80,18 +104,18 @@ def test_any_text_gets_the_references_ids_and_sentences_whatever_the_batch(name,
     assert encoded.sentences[[0, -1]].tolist() == [0, len(encoded.tokens)]
     assert (np.diff(encoded.sentences) > 0).all()
     # The library's offsets are shifted when SentencePiece's normalizer deletes a text's first character.
-    if name != XLMR or all(text[:1].isprintable() for text in texts):
+    if name not in (XLMR, T5) or all(text[:1].isprintable() for text in texts):
         assert_same(encoded, by_reference(tokenizer, texts, split))
     alone = [size for text in texts for size in np.diff(tokenizer.encode_documents([text], split).sentences)]
     assert np.diff(encoded.sentences).tolist() == alone
 
 
-@pytest.mark.parametrize("name", SEVEN)
+@pytest.mark.parametrize("name", [*SEVEN, T5, *FALLBACK_BPE])
 def test_wikipedia_gets_the_references_ids(name):
     assert_exact(name, [record["text"] for record in real_records("wikipedia", None if THOROUGH else 300)])
 
 
-@pytest.mark.parametrize("name", SEVEN)
+@pytest.mark.parametrize("name", [*SEVEN, T5, "llama 2", "mmbert"])
 def test_every_script_gets_the_references_ids_and_sentences(name):
     records = real_records("udhr")
     one_a_script = {record["script"]: record for record in records}
@@ -101,7 +125,7 @@ def test_every_script_gets_the_references_ids_and_sentences(name):
     assert_same(load(name).encode_documents(texts, "sentence"), by_reference(load(name), texts, "sentence"))
 
 
-@pytest.mark.parametrize("name", [BERT, MBERT, XLMR, MODERNBERT, GPT2, SMOLLM, "llama 3", "qwen 2"])
+@pytest.mark.parametrize("name", [BERT, MBERT, XLMR, T5, MODERNBERT, GPT2, SMOLLM, "llama 3", "qwen 2", "gemma"])
 def test_characters_from_all_over_unicode_get_the_references_ids(name):
     codes = [*range(0x300), *range(0x300, 0x33500, 1 if THOROUGH else 211), *range(0xE0000, 0xE0200, 7), 0x10FFFF]
     characters = [chr(code) for code in codes if not 0xD800 <= code < 0xE000]
@@ -185,19 +209,19 @@ def test_long_runs_without_a_space_get_the_references_ids(name):
 
 @pytest.mark.parametrize("name", [BERT, GPT2])
 def test_caches_that_overflow_change_nothing(name, monkeypatch):
-    monkeypatch.setattr(word_engine, "SLOT_BITS", 4)
-    monkeypatch.setattr(word_engine, "POOL_TOKENS", 100)
+    monkeypatch.setattr(word_cache, "SLOT_BITS", 4)
+    monkeypatch.setattr(word_cache, "POOL_TOKENS", 100)
+    monkeypatch.setattr(word_cache, "TAIL_BYTES", 10)
     monkeypatch.setattr(byte_engine, "TOKENS_PER_LOAD", 8000)
     monkeypatch.setattr(encoder, "BATCH_BYTES", 5000)
     texts = [text[:2000] for text in PROSE[:50]]
     assert documents(ml.Tokenizer(library(name)).encode_documents(texts, "sentence")) == expected_ids(name, texts)
 
 
-@pytest.mark.parametrize(("name", "package"), [(BERT, "tokie"), (GPT2, "gigatoken")])
-def test_results_are_the_same_without_the_fast_engines(name, package, monkeypatch):
+def test_results_are_the_same_without_gigatoken(monkeypatch, name=GPT2):
     texts = [*PROSE[:8], "".join(AWKWARD)]
     expected = load(name).encode_documents(texts, "sentence")
-    monkeypatch.setitem(sys.modules, package, None)
+    monkeypatch.setitem(sys.modules, "gigatoken", None)
     assert_same(ml.Tokenizer(library(name)).encode_documents(texts, "sentence"), expected)
 
 

@@ -3,6 +3,8 @@
 import warnings
 from collections import Counter
 from collections.abc import Iterable
+from itertools import chain
+from operator import attrgetter
 from typing import Any
 
 import msgspec
@@ -33,12 +35,16 @@ class BuildAccount(msgspec.Struct):
     taken_off: dict[str, int] = {}
     """Of ready ids: what kind of token → how many were left out."""
 
-    def add(self, other: "BuildAccount") -> None:
+    def add(self, *others: "BuildAccount") -> None:
+        every = self, *others
         for name in ("read", "kept", "tokens", "unknown_tokens", "long_titles"):
-            setattr(self, name, getattr(self, name) + getattr(other, name))
-        self.doubts = [*self.doubts, *other.doubts][: _DOUBTS_SHOWN + 1]
+            setattr(self, name, sum(map(attrgetter(name), every)))
+        self.doubts = [doubt for each in every for doubt in each.doubts][: _DOUBTS_SHOWN + 1]
         for name in ("skipped", "files", "spelled_specials", "taken_off"):
-            setattr(self, name, dict(sorted((Counter(getattr(self, name)) + Counter(getattr(other, name))).items())))
+            counts = Counter[str]()
+            for kind, count in chain.from_iterable(map(dict.items, map(attrgetter(name), every))):
+                counts[kind] += count
+            setattr(self, name, dict(sorted((+counts).items())))
 
     @property
     def bad_records(self) -> int:

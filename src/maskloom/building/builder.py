@@ -60,7 +60,9 @@ class Builder:
                 return
             tokenizer, work = self._set_up()
             try:
-                self._finish(tokenizer, self._tokenize(tokenizer, work, (0, 1)))
+                with TaskRunner(self.plan, work, self.workers, self.executor) as runner:
+                    self._tokenize(tokenizer, runner, (0, 1))
+                    self._finish(tokenizer, runner)
             except BaseException:
                 if not any(work.folder.glob("*.fragment")):
                     remove(work.folder)
@@ -74,16 +76,18 @@ class Builder:
             if self._is_done():
                 return True
             tokenizer, work = self._set_up()
-        try:
-            runner = self._tokenize(tokenizer, work, part)
-        except DataError:
-            # The others may have finished and cleared the fragments away, if this part was run twice.
-            with holding(self.folder):
-                if self._is_done():
-                    return True
-            raise
-        with holding(self.folder):
-            return self._is_done() or self._finish(tokenizer, runner, may_wait=True)
+        with TaskRunner(self.plan, work, self.workers, self.executor) as runner:
+            try:
+                self._tokenize(tokenizer, runner, part)
+            except DataError:
+                runner.close()
+                # The others may have finished and cleared the fragments away, if this part was run twice.
+                with holding(self.folder):
+                    if self._is_done():
+                        return True
+                raise
+            with holding(self.folder), runner:
+                return self._is_done() or self._finish(tokenizer, runner, may_wait=True)
 
     def _settings(self) -> dict[str, Any]:
         """What the corpus depends on, beside its inputs."""
@@ -154,15 +158,13 @@ class Builder:
         how = self.split, tokenizer.describe(), self.special_tokens, self.words
         return tokenizer, BuildFolder(path, self.plan.reading, *how)
 
-    def _tokenize(self, tokenizer: Tokenizer, work: BuildFolder, part: tuple[int, int]) -> TaskRunner:
+    def _tokenize(self, tokenizer: Tokenizer, runner: TaskRunner, part: tuple[int, int]) -> None:
         lend_tokenizer(tokenizer)
         try:
             with progress_bar("tokenizing", unit="bytes", say=log.info, enabled=self.progress) as progress:
-                runner = TaskRunner(self.plan, work, progress)
-                runner.run(self.workers, self.executor, part)
+                runner.tokenize(part, progress)
         finally:
             lend_tokenizer(None)
-        return runner
 
     def _finish(self, tokenizer: Tokenizer, runner: TaskRunner, may_wait: bool = False) -> bool:
         names = runner.fragments()
@@ -181,11 +183,9 @@ class Builder:
             return True
 
         join = Join(runner.work, names, open_corpus(self.folder).shards if base["shards"] else [], self.dedupe)
+        kinds = dict.fromkeys(self.plan.reading.keep) | kinds_in(base)
         with writing(self.folder):
-            shards = [
-                *base["shards"],
-                *join.write(self.folder, self.shard_tokens, dict.fromkeys(self.plan.reading.keep) | kinds_in(base)),
-            ]
+            shards = [*base["shards"], *join.write(self.folder, self.shard_tokens, kinds, runner.run_all)]
         if not shards:
             remove(runner.work.folder)
             first = msgspec.json.decode(join.skipped.partition(b"\n")[0] or b"{}").get("message")

@@ -3,12 +3,16 @@
 A fragment is named by its input and appears whole or not at all, so a task may run twice, late, or beside its twin.
 """
 
+import logging
+import os
+import struct
 import threading
 from collections import Counter
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import IO, Any, NoReturn
 
 import msgspec
 import numpy as np
@@ -28,18 +32,31 @@ from maskloom.text.reading import Reading, Skip, place
 from maskloom.tokenizer import Tokenizer
 from maskloom.tokenizer.engines.engine import Encoded, offsets_of
 
+log = logging.getLogger("maskloom")
+
 _loaded = threading.local()
+
+
+class Summary(msgspec.Struct):
+    """The start of a fragment's file: all that the process which leads a build needs of most fragments."""
+
+    account: BuildAccount
+    skips: list[Skip]
+    first_seen: list[FirstSeen]
+    body_checksum: str = ""
 
 
 class Fragment(msgspec.Struct):
     arrays: list[memoryview]
     labels: list[bytes]
-    account: BuildAccount
-    skips: list[Skip]
     kept: list[list[Any]] = []
     """Each document's kept fields."""
-    first_seen: list[FirstSeen] = []
     word_bits: bytes = b""
+
+
+_HEAD = struct.Struct("<32sQ")
+"""The summary's checksum and size."""
+_SUMMARIES = msgspec.msgpack.Decoder(Summary)
 
 
 @dataclass(frozen=True)
@@ -63,11 +80,16 @@ class BuildFolder:
 
     def tokenize(self, batch: TextBatch) -> None:
         if not self.has(batch.name):
-            data = msgspec.msgpack.encode(self._fragment(batch))
-            self._write(f"{batch.name}.fragment", checksum(data).encode(), data)
+            summary, fragment = self._fragment(batch)
+            summary.body_checksum = checksum(body := msgspec.msgpack.encode(fragment))
+            start = msgspec.msgpack.encode(summary)
+            self._write(f"{batch.name}.fragment", _HEAD.pack(checksum(start).encode(), len(start)), start, body)
 
     def has(self, name: str) -> bool:
-        return (self.folder / f"{name}.fragment").exists()
+        return os.path.exists(self._path(name))
+
+    def _path(self, name: str) -> str:
+        return f"{self.folder}/{name}.fragment"
 
     def list_fragments(self, group: InputGroup, names: list[str]) -> None:
         """Lets a rerun know that a group is done without reading it."""
@@ -80,15 +102,20 @@ class BuildFolder:
             return None
         return names if all(map(self.has, names)) else None
 
-    def read(self, name: str) -> tuple[DocumentRun, Fragment]:
-        path = self.folder / f"{name}.fragment"
-        data = memoryview(path.read_bytes())
-        if not _is_whole(data):
-            for other in list(self.folder.glob("*.fragment")):
-                if not _is_whole(memoryview(other.read_bytes())):
+    def summary(self, name: str) -> Summary:
+        with open(self._path(name), "rb") as file:
+            return _summary_in(file) or self._refuse(name)
+
+    def _refuse(self, name: str) -> NoReturn:
+        for other in list(self.folder.glob("*.fragment")):
+            with suppress(FileNotFoundError):  # another worker has found damage too
+                if _body_of(other) is None:
                     other.unlink()
-            raise DataError(f"{path}: was damaged, perhaps by a power cut. Rerun the build to make it again.")
-        fragment = msgspec.msgpack.decode(data[32:], type=Fragment)
+        raise DataError(f"{self._path(name)}: was damaged, perhaps by a power cut. Rerun the build to make it again.")
+
+    def read(self, name: str) -> DocumentRun:
+        body = _body_of(self._path(name)) if self.has(name) else None
+        fragment = msgspec.msgpack.decode(body or self._refuse(name), type=Fragment)
         dtypes = token_dtype(self.description["vocab_size"]), "<i8", "<i8", "<u8", "<i8"
         tokens, sentences, documents, hashes, origins = map(np.frombuffer, fragment.arrays, dtypes)
         kept = (
@@ -96,9 +123,9 @@ class BuildFolder:
         )
         starts = np.unpackbits(np.frombuffer(fragment.word_bits, np.uint8), count=len(tokens)) if self.words else None
         arrays = tokens, sentences, documents, hashes, origins.reshape(-1, 4)
-        return DocumentRun(*arrays, fragment.labels, kept, starts), fragment
+        return DocumentRun(*arrays, fragment.labels, kept, starts)
 
-    def _fragment(self, batch: TextBatch) -> Fragment:
+    def _fragment(self, batch: TextBatch) -> tuple[Summary, Fragment]:
         tokenizer = self._tokenizer()
         parsed = [parse(excerpt, self.reading) for excerpt in batch.excerpts]
         texts = [text for found in parsed for text in found.texts]
@@ -132,12 +159,12 @@ class BuildFolder:
                 if kind and kind not in seen:
                     file, line = origins[document, [FILE, LINE]].tolist()
                     seen[kind] = place(batch.excerpts[file].file if file >= 0 else None, line)
-        fragment = Fragment([array.view(np.uint8).data for array in arrays], labels, account, skips, values, first_seen)
+        fragment = Fragment([array.view(np.uint8).data for array in arrays], labels, values)
         if self.words:
             starts = tokenizer.word_starts(texts, self.words, special_tokens=self.special_tokens)
             assert len(starts) == len(tokens), "every engine gives the reference's ids"
             fragment.word_bits = np.packbits(starts).tobytes()
-        return fragment
+        return Summary(account, skips, first_seen), fragment
 
     def _encode(
         self, parsed: list[Documents], texts: list[str], tokenizer: Tokenizer
@@ -145,6 +172,7 @@ class BuildFolder:
         """The documents, the record that each is from, and what was taken off ready ids."""
         encode = partial(tokenizer.encode_documents, split=self.split, special_tokens=self.special_tokens)
         if all(found.tokens is None for found in parsed):
+            self._say_once_if_slow(tokenizer)
             return encode(texts), np.arange(len(texts)), {}
         if self.words or self.reading.skip_title:
             raise OptionError("--words and --skip-title need text, and these inputs hold ids. Leave them out.")
@@ -165,6 +193,15 @@ class BuildFolder:
         sentences, documents = (offsets_of(np.concatenate([np.diff(part[at]) for part in parts])) for at in (1, 2))
         return Encoded(tokens, sentences, documents), np.concatenate(records), dict(taken_off)
 
+    def _say_once_if_slow(self, tokenizer: Tokenizer) -> None:
+        if not tokenizer.has_fast_engine(special_tokens=self.special_tokens):
+            with suppress(OSError):
+                (self.folder / "slow").touch(exist_ok=False)  # one worker of all gets past this
+                log.warning(
+                    "no fast engine is exact for this tokenizer, so the `tokenizers` library does the work, at about "
+                    "1 MB a second on each worker."
+                )
+
     def _tokenizer(self) -> Tokenizer:
         tokenizer: Tokenizer | None = getattr(_loaded, "tokenizer", None)
         if tokenizer is None or tokenizer.digest != self.description["digest"]:
@@ -180,8 +217,18 @@ class BuildFolder:
             file.writelines(contents)
 
 
-def _is_whole(fragment: memoryview) -> bool:
-    return fragment[:32] == checksum(fragment[32:]).encode()
+def _summary_in(file: IO[bytes]) -> Summary | None:
+    """None if it is damaged."""
+    stored, size = _HEAD.unpack(file.read(_HEAD.size).ljust(_HEAD.size))
+    start = file.read(min(size, os.fstat(file.fileno()).st_size))
+    return _SUMMARIES.decode(start) if checksum(start).encode() == stored else None
+
+
+def _body_of(path: str | Path) -> bytes | None:
+    """None if any of the file is damaged."""
+    with open(path, "rb") as file:
+        summary, body = _summary_in(file), file.read()
+    return body if summary and checksum(body) == summary.body_checksum else None
 
 
 def lend_tokenizer(tokenizer: Tokenizer | None) -> None:

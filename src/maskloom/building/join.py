@@ -1,20 +1,43 @@
-"""Joining fragments into shards, in the order of the input."""
+"""Joining fragments into shards, in the order of the input.
 
-from collections.abc import Iterable, Iterator, Sequence
+Where each shard starts follows from the fragments' counts, so a shard is a task that any worker can do.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import msgspec
 import numpy as np
 
 from maskloom.building.account import DUPLICATE, BuildAccount
+from maskloom.building.folder import writing
 from maskloom.building.fragments import BuildFolder
 from maskloom.building.kept_fields import Kinds, settle_kinds
 from maskloom.building.shard_writer import DocumentRun, Entry, ShardWriter
 from maskloom.corpus.manifest import SHARDS
 from maskloom.corpus.shard import Shard, token_dtype
-from maskloom.storage.files import checksum, remove
+from maskloom.storage.files import checksum, remove, write_file
 from maskloom.text.reading import BadRecord, skip_or_fail
+
+RunAll = Callable[[list[Callable[[], None]]], None]
+
+
+class Share(NamedTuple):
+    """What one fragment gives to a shard: of its documents that are not `dropped`, those from `first` up to `end`."""
+
+    name: str
+    dropped: list[int]
+    first: int
+    end: int
+
+    def read(self, work: BuildFolder) -> DocumentRun:
+        run = work.read(self.name)
+        keep = np.ones(len(run.hashes), bool)
+        keep[self.dropped] = False
+        return run.select(keep).cut(self.first, self.end)
 
 
 class Join:
@@ -26,60 +49,67 @@ class Join:
         self.skipped = bytearray()
         """A line of JSON for each bad record."""
 
-    def write(self, folder: Path, shard_tokens: int, kinds: Kinds) -> list[Entry]:
+    def write(self, folder: Path, shard_tokens: int, kinds: Kinds, run_all: RunAll) -> list[Entry]:
         """`kinds` are those of the kept fields so far."""
-        if kinds:
-            kinds = settle_kinds(kinds, (self.work.read(name)[1].first_seen for name in self.names))
-        recipe = self.names, [Path(shard.name).name for shard in self.earlier], self.dedupe, shard_tokens
-        journal = self.work.folder / f"{checksum(msgspec.json.encode(recipe))}.journal"
+        summaries = list(map(self.work.summary, self.names))
+        kinds = kinds and settle_kinds(kinds, (summary.first_seen for summary in summaries))
+        self.account.add(*(summary.account for summary in summaries))
+        for skip in (skip for summary in summaries for skip in summary.skips):
+            # The fragment may be from an earlier run that was told to skip.
+            skip_or_fail(BadRecord(skip.reason, skip.message), skip.file, skip.line, self.work.reading)
+            self.skipped += msgspec.json.encode(skip._asdict()) + b"\n"
         for left_by_a_kill in filter(Path.is_dir, self.work.folder.glob("*.tmp")):
             remove(left_by_a_kill)
-        entries = _finished_shards(journal, folder)
-        journal.write_bytes(b"".join(msgspec.json.encode(entry) + b"\n" for entry in entries))
-        runs = _after(self._runs(), sum(entry["documents"] for entry in entries))
-        dtype = token_dtype(self.work.description["vocab_size"])
-        run = next(runs, None)
-        while run is not None:
-            with ShardWriter(folder, self.work.folder, dtype, kinds, bool(self.work.words)) as writer:
-                while run is not None and (room := shard_tokens - writer.counts["tokens"]) > 0:
-                    count = len(run.hashes)
-                    end = count if len(run.tokens) <= room else int(np.searchsorted(run.starts, room))
-                    writer.add(run.cut(0, end))
-                    run = run.cut(end, count) if end < count else next(runs, None)
-                entries.append(writer.finish(len(self.earlier) + len(entries)))
-            with open(journal, "ab") as file:
-                file.write(msgspec.json.encode(entries[-1]) + b"\n")
-        return entries
+        recipe = self.names, [Path(shard.name).name for shard in self.earlier], self.dedupe, shard_tokens
+        key, notes, tasks = checksum(msgspec.json.encode(recipe)), [], []
+        sizes = [(summary.account.kept, summary.account.tokens) for summary in summaries]
+        for number, shares in enumerate(self._shards(sizes, shard_tokens), len(self.earlier)):
+            notes.append(note := self.work.folder / f"{key}-{number}.shard")
+            if not _is_written(note, folder):
+                tasks.append(partial(_write_shard, self.work, shares, folder, number, kinds, note))
+        run_all(list(tasks))
+        return [msgspec.json.decode(note.read_bytes()) for note in notes]
 
-    def _runs(self) -> Iterator[DocumentRun]:
-        firsts = self._first_occurrences() if self.dedupe else None
-        seen = 0
-        for name in self.names:
-            run, fragment = self.work.read(name)
-            self.account.add(fragment.account)
-            for skip in fragment.skips:
-                # The fragment may be from an earlier run that was told to skip.
-                skip_or_fail(BadRecord(skip.reason, skip.message), skip.file, skip.line, self.work.reading)
-                self.skipped += msgspec.json.encode(skip._asdict()) + b"\n"
-            if firsts is not None:
-                keep = firsts[seen : seen + len(run.hashes)]
-                seen += len(keep)
-                run, dropped = run.select(keep), int((~keep).sum())
-                self.account.add(BuildAccount(kept=-dropped, skipped={DUPLICATE: dropped}))
-            yield run
+    def _shards(self, sizes: list[tuple[int, int]], shard_tokens: int) -> Iterator[list[Share]]:
+        """A shard ends with the document that fills it. `sizes` are each fragment's documents and tokens."""
+        shares: list[Share] = []
+        room = shard_tokens
+        for name, (count, tokens), (dropped, lost) in zip(self.names, sizes, self._duplicates(sizes), strict=True):
+            whole, tokens = Share(name, dropped, 0, count - len(dropped)), tokens - lost
+            first, starts = 0, whole.read(self.work).starts if tokens >= room else np.empty(0)
+            while tokens >= room:
+                end = int(np.searchsorted(starts, starts[first] + room))
+                yield [*shares, whole._replace(first=first, end=end)]
+                shares, room, first, tokens = [], shard_tokens, end, int(starts[-1] - starts[end])
+            if first < whole.end:
+                shares.append(whole._replace(first=first) if first else whole)
+                room -= tokens
+        if shares:
+            yield shares
 
-    def _first_occurrences(self) -> np.ndarray:
-        """bool, for each new document: no earlier one has its hash and its length."""
+    def _duplicates(self, sizes: list[tuple[int, int]]) -> Iterator[tuple[list[int], int]]:
+        """For each fragment, the documents to drop, and their tokens."""
+        if not self.dedupe or not sizes:
+            yield from (([], 0) for _ in sizes)
+            return
+        firsts, lengths = self._first_occurrences()
+        self.account.add(BuildAccount(kept=-int((~firsts).sum()), skipped={DUPLICATE: int((~firsts).sum())}))
+        start = 0
+        for count, _ in sizes:
+            dropped = np.flatnonzero(~firsts[start : start + count])
+            yield dropped.tolist(), int(lengths[start + dropped].sum())
+            start += count
+
+    def _first_occurrences(self) -> tuple[np.ndarray, np.ndarray]:
+        """For each new document: whether no earlier one has its hash and its length, and that length."""
         hashes, lengths = [], []
         for shard in self.earlier:
             hashes.append(shard.read("hashes", 0, shard.num_documents))
             lengths.append(shard.lengths(0, shard.num_documents).astype(np.uint32))
         for name in self.names:
-            run, _ = self.work.read(name)
+            run = self.work.read(name)
             hashes.append(run.hashes.copy())
             lengths.append(np.diff(run.starts).astype(np.uint32))
-        if not hashes:
-            return np.zeros(0, bool)
         keys = np.concatenate(lengths), np.concatenate(hashes)
         del hashes, lengths
         order = np.lexsort(keys)  # stable, so the first of equals is the earliest
@@ -88,24 +118,21 @@ class Join:
         for key in keys:
             ordered = key[order]
             firsts[order[1:][ordered[1:] != ordered[:-1]]] = True
-        return firsts[sum(shard.num_documents for shard in self.earlier) :]
+        old = sum(shard.num_documents for shard in self.earlier)
+        return firsts[old:], keys[0][old:]
 
 
-def _finished_shards(journal: Path, folder: Path) -> list[Entry]:
-    entries = []
-    with suppress(OSError, msgspec.DecodeError):  # a kill can tear the last line
-        for line in journal.read_bytes().splitlines():
-            entry = msgspec.json.decode(line)
-            if not all((folder / SHARDS / entry["name"] / name).exists() for name in entry["files"]):
-                break
-            entries.append(entry)
-    return entries
+def _write_shard(work: BuildFolder, shares: list[Share], folder: Path, number: int, kinds: Kinds, note: Path) -> None:
+    """Its entry goes into the file `note`, which also tells a rerun that it is done."""
+    dtype = token_dtype(work.description["vocab_size"])
+    with writing(folder), ShardWriter(folder, work.folder, dtype, kinds, bool(work.words)) as writer:
+        for share in shares:
+            writer.add(share.read(work))
+        write_file(note, msgspec.json.encode(writer.finish(number)))
 
 
-def _after(runs: Iterable[DocumentRun], documents: int) -> Iterator[DocumentRun]:
-    """What is left after so many documents, without empty runs."""
-    for run in runs:
-        count = len(run.hashes)
-        if documents < count:
-            yield run.cut(documents, count)
-        documents = max(0, documents - count)
+def _is_written(note: Path, folder: Path) -> bool:
+    with suppress(OSError, msgspec.DecodeError):
+        entry = msgspec.json.decode(note.read_bytes())
+        return all((folder / SHARDS / entry["name"] / name).exists() for name in entry["files"])
+    return False

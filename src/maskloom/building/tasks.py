@@ -11,7 +11,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, wait
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from itertools import chain, islice
 from typing import Any, NamedTuple
@@ -39,44 +39,63 @@ class Task(NamedTuple):
     progress: int
 
 
-class TaskRunner:
-    """Makes the fragments that are missing. Who makes a fragment has no bearing on its bytes."""
+class TaskRunner(ExitStack):
+    """Makes the fragments that are missing, and then the shards. Who does a task has no bearing on its bytes.
 
-    def __init__(self, plan: InputPlan, work: BuildFolder, progress: Progress) -> None:
-        self.plan, self.work, self.progress = plan, work, progress
+    Local workers end when this is closed.
+    """
+
+    def __init__(self, plan: InputPlan, work: BuildFolder, workers: int | None, executor: Any) -> None:
+        super().__init__()
+        if hasattr(executor, "get_executor"):  # a Dask client
+            workers = workers or _cluster_size(executor)
+            executor = executor.get_executor(pure=False)
+        self.plan, self.work, self._workers, self._executor = plan, work, workers or usable_cores(), executor
+        self._progress: Progress = _unshown
+        self._submit: Callable[..., Future[None]] | None = None
+        """To the local workers, once they have started."""
         self._cut_here: dict[InputGroup, list[str]] = {}
         self._running: dict[Future[None], Task] = {}
         self._attempts: Counter[Task] = Counter()
         """Of the tasks that were handed out and have not finished."""
         self._reused = self._bytes_done = 0
 
-    def run(self, workers: int | None, executor: Any, part: tuple[int, int]) -> None:
-        if hasattr(executor, "get_executor"):  # a Dask client
-            workers = workers or _cluster_size(executor)
-            executor = executor.get_executor(pure=False)
-        workers = workers or usable_cores()
-        tasks = self._tasks(workers if executor is not None or workers > 1 else 0, *part)
-        first = _take(tasks, _FEW_BATCHES * self.plan.batch_bytes)
-        is_small = sum(task.size for task in first) < _FEW_BATCHES * self.plan.batch_bytes
-        if executor is None and not is_small:
-            first += islice(tasks, max(0, workers - len(first)))
-            workers = min(workers, len(first))  # loky starts all of them at once
+    def tokenize(self, part: tuple[int, int], progress: Progress) -> None:
+        self._progress, workers = progress, self._workers
+        tasks = self._tasks(workers if self._executor is not None or workers > 1 else 0, *part)
+        first = _take(tasks, few := _FEW_BATCHES * self.plan.batch_bytes)
+        if self._executor is None:
+            if sum(task.size for task in first) >= few:
+                first += islice(tasks, max(0, workers - len(first)))
+                self._workers = min(workers, len(first))  # loky starts all of them at once
+            elif self._bytes_done < few:  # or a resumed build has many shards to write
+                self._workers = 1
+            if multiprocessing.current_process().daemon:  # which may have no children
+                self._workers = 1
         tasks = chain(iter(first), tasks)
         del first
-        if executor is not None:
+        self._run(tasks)
+        self._progress = _unshown
+        if self._reused:
+            log.info("resumed: %s fragments were already done", f"{self._reused:,}")
+
+    def run_all(self, functions: list[Callable[[], None]]) -> None:
+        self._run(Task(function, 0, 0) for function in functions)
+
+    def _run(self, tasks: Iterator[Task]) -> None:
+        workers = self._workers
+        if self._executor is not None:
             try:
-                self._spread(tasks, executor.submit, workers)
+                self._spread(tasks, self._executor.submit, workers)
             finally:
                 for future in self._running:
                     future.cancel()
-        elif workers == 1 or is_small or multiprocessing.current_process().daemon:  # a daemon may have no children
+        elif workers == 1:
             for task in tasks:
                 task.run()
                 self._advance(task.progress)
         else:
             self._spread_locally(tasks, workers)
-        if self._reused:
-            log.info("resumed: %s fragments were already done", f"{self._reused:,}")
 
     def fragments(self) -> list[str] | None:
         """All fragments in order, or None while other parts have work left."""
@@ -118,7 +137,7 @@ class TaskRunner:
 
     def _advance(self, size: int) -> None:
         self._bytes_done += size
-        self.progress(self._bytes_done, self.plan.size)
+        self._progress(self._bytes_done, self.plan.size)
 
     def _spread(self, tasks: Iterable[Task], submit: Callable[..., Future[None]], workers: int) -> None:
         running = self._running = {}
@@ -143,14 +162,20 @@ class TaskRunner:
 
         while True:
             try:
-                with _local_pool(workers) as submit:
-                    return self._spread(chain(list(self._attempts), tasks), submit, workers)
+                self._submit = self._submit or self.enter_context(_local_pool(workers))
+                return self._spread(chain(list(self._attempts), tasks), self._submit, workers)
             except TerminatedWorkerError as error:
+                self.close()
+                self._submit = None
                 if max(self._attempts.values()) >= _ATTEMPTS:
                     raise Error(
                         f"a worker died {_ATTEMPTS} times on the same task, most likely for lack of memory. "
                         "Rerun with fewer --workers: finished work is kept."
                     ) from error
+
+
+def _unshown(done: int, total: int | None) -> None:
+    pass
 
 
 @contextmanager

@@ -3,31 +3,51 @@
 import io
 import sys
 import warnings
-from typing import Any
+from typing import Annotated, Any
 
 import typer
 
+from maskloom.__about__ import __version__
 from maskloom.cli import build_commands, eval_command, file_commands, recipe_commands, train_command
+from maskloom.cli.help import RECIPE_KEYS, Command
 from maskloom.errors import Error
 from maskloom.markup import printable
 
 app = typer.Typer(
-    help="Text in, training batches out, for masked and causal language models.",
+    help="Pretrain language models on your own text. Start with `maskloom train --help`.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-app.command("train")(train_command.train)
-app.command("build")(build_commands.build)
-app.command("merge")(build_commands.merge)
-app.command("show")(recipe_commands.show)
-app.command("stats")(recipe_commands.stats)
-app.command("plan")(recipe_commands.plan)
-app.command("export")(file_commands.export)
-app.command("verify")(file_commands.verify)
-app.command("bench")(recipe_commands.bench)
-app.command("eval")(eval_command.evaluate)
+_TRAINING_KEYS = (
+    f"{RECIPE_KEYS}\nTraining has its own defaults for the size, the rows and the objective, to suit the model."
+)
+app.command("train", cls=Command, epilog=_TRAINING_KEYS)(train_command.train)
+app.command("build", cls=Command)(build_commands.build)
+app.command("merge", cls=Command)(build_commands.merge)
+app.command("show", cls=Command, epilog=RECIPE_KEYS)(recipe_commands.show)
+app.command("stats", cls=Command, epilog=RECIPE_KEYS)(recipe_commands.stats)
+app.command("plan", cls=Command, epilog=RECIPE_KEYS)(recipe_commands.plan)
+app.command("export", cls=Command, epilog=RECIPE_KEYS)(file_commands.export)
+app.command("verify", cls=Command)(file_commands.verify)
+app.command("bench", cls=Command, epilog=RECIPE_KEYS)(recipe_commands.bench)
+app.command("eval", cls=Command)(eval_command.evaluate)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"maskloom {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version and exit.")
+    ] = False,
+) -> None:
+    pass
 
 
 def _show_warning(message: Warning | str, *details: Any, **more: Any) -> None:

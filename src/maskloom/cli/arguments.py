@@ -13,18 +13,34 @@ if TYPE_CHECKING:
     from maskloom.loader import Loader
 
 
-Data = Annotated[str | None, typer.Argument(help="A corpus folder, record files or a glob.", show_default=False)]
+Data = Annotated[str | None, typer.Argument(metavar="[DATA]", help="A corpus folder or URL, record files, or a glob.")]
 Overrides = Annotated[
     list[str] | None,
-    typer.Argument(metavar="[KEY=VALUE]...", help="The recipe, by its Python names: seq_len=128 rows.kind=pairs."),
+    typer.Argument(metavar="[KEY=VALUE]...", help="Recipe keys, such as rows.pack=true objective.rate=0.3."),
 ]
-Config = Annotated[Path | None, typer.Option("--config", help="A recipe in YAML. KEY=VALUE overrides it.")]
-TokenizerName = Annotated[str | None, typer.Option("--tokenizer", help="For files that store no tokenizer.")]
-Format = Annotated[str | None, typer.Option("--input-format", help="For files whose content does not tell.")]
+Config = Annotated[
+    Path | None, typer.Option("--config", metavar="FILE", help="A recipe in YAML. KEY=VALUE overrides it.")
+]
+TokenizerName = Annotated[
+    str | None, typer.Option("--tokenizer", metavar="NAME_OR_PATH", help="The tokenizer, if the files store none.")
+]
+Format = Annotated[
+    str | None, typer.Option("--input-format", metavar="NAME", help="The data's format, if it can't be detected.")
+]
+SeqLen = Annotated[int | None, typer.Option("--seq-len", metavar="N", help="Tokens in a row. The same as seq_len=N.")]
+BatchSize = Annotated[
+    int | None, typer.Option("--batch-size", metavar="N", help="Rows in each rank's batch. The same as batch_size=N.")
+]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 ANY_ROWS = "layout=null"
 """The override of commands that lay out no batch, and so should not be held to the recipe's layout."""
+
+
+def with_sizes(overrides: list[str] | None, seq_len: int | None, batch_size: int | None) -> list[str]:
+    """The overrides, with `--seq-len` and `--batch-size` among them."""
+    sizes = {"seq_len": seq_len, "batch_size": batch_size}
+    return [*(overrides or ()), *(f"{key}={size}" for key, size in sizes.items() if size is not None)]
 
 
 def open_loader(

@@ -31,9 +31,13 @@ def build(
     tokenizer: Annotated[
         str | None, _option("NAME_OR_PATH", "A hub name, folder, tokenizer.json, vocab.txt or vocab.json.")
     ] = None,
-    text_field: Annotated[str, _option("FIELD", "Where a record's text is; meta.body is a nested field.")] = "text",
-    tokens_field: Annotated[str | None, _option("FIELD", "Where a record's ids are, if it is tokenized.")] = None,
-    dtype: Annotated[str | None, _option("NAME", "Of bare ids, such as uint16.")] = None,
+    text_field: Annotated[
+        str, _option("FIELD", "The field that holds a record's text. It may be nested, as in meta.body.")
+    ] = "text",
+    tokens_field: Annotated[
+        str | None, _option("FIELD", "The field that holds a record's ids, if it is tokenized.")
+    ] = None,
+    dtype: Annotated[str | None, _option("NAME", "The type of ids in a file with no header, such as uint16.")] = None,
     id_field: Annotated[str | None, _option("FIELD", "Keep this field as each document's id.")] = None,
     keep: Annotated[
         list[str] | None, _option("FIELD", "Keep this field, to select or mix by. May be repeated.")
@@ -46,18 +50,21 @@ def build(
         str | None, _option("icu|spaces", "Store where words start, for word masks in Chinese, Japanese or Thai.")
     ] = None,
     skip_title: Annotated[bool, Option("--skip-title", help="Drop each document's first paragraph.")] = False,
-    workers: Annotated[int | None, _option("N", "Processes.  [default: one a core]")] = None,
-    format: Annotated[str | None, _option("NAME", f"{', '.join(FORMATS)}.  [default: told by content]")] = None,
+    workers: Annotated[int | None, _option("N", "How many processes to use.  [default: one a core]")] = None,
+    format: Annotated[str | None, _option("NAME", f"{', '.join(FORMATS)}.  [default: detected]")] = None,
     document_per: Annotated[
-        str | None, _option("UNIT", "In plain text: file, line, paragraph or auto.  [default: file]")
+        str | None,
+        _option("UNIT", "What makes a document in plain text: file, line, paragraph or auto.  [default: file]"),
     ] = None,
-    encoding: Annotated[str | None, _option("NAME", "Of files with no byte-order mark.  [default: utf-8]")] = None,
+    encoding: Annotated[
+        str | None, _option("NAME", "The encoding of files with no byte-order mark.  [default: utf-8]")
+    ] = None,
     on_error: Annotated[str, _option("fail|skip", "Stop at a bad record, or count and list it.")] = "fail",
     dedupe: Annotated[bool, Option("--dedupe", help="Drop documents whose tokens equal an earlier one's.")] = False,
     overwrite: Overwrite = False,
     append: Annotated[bool, Option("--append", help="Add to the corpus in DIR.")] = False,
     train_tokenizer: Annotated[str | None, _option("wordpiece|bpe", "Learn a tokenizer from the input.")] = None,
-    vocab_size: Annotated[int | None, _option("N", "Of the tokenizer to learn.  [default: 32768]")] = None,
+    vocab_size: Annotated[int | None, _option("N", "The size of the tokenizer to learn.  [default: 32768]")] = None,
     scheduler: Annotated[str | None, _option("ADDRESS", "Run on this Dask cluster, over a shared file system.")] = None,
     part: Annotated[str | None, _option("I/N", "Do part I (from 0) of N; the last to end makes the corpus.")] = None,
     shard_tokens: Annotated[int, _option("N", "Start a new shard after so many tokens.")] = 1 << 28,

@@ -23,17 +23,21 @@ def evaluate(
     model: Annotated[str, Argument(metavar="MODEL", help="A causal or masked model: a hub name or a folder.")],
     file: Annotated[str, Argument(metavar="FILE", help="Passages: text with one a line, records, or a corpus.")],
     target: Annotated[str, Option(metavar="token|word", help="What to predict at each passage's end.")] = "token",
-    ending: Annotated[str, Option(metavar="TEXT", help="For a masked model: what follows the target, as '.'")] = "",
+    ending: Annotated[
+        str, Option(metavar="TEXT", help="For a masked model: text to put after the target, such as '.'")
+    ] = "",
     limit: Annotated[int | None, Option(metavar="N", help="Use only the first N passages.")] = None,
     batch_size: Annotated[int, Option(metavar="N", help="Passages at a time.")] = 8,
     seq_len: Annotated[int, Option(metavar="N", help="Cut longer passages from the left.")] = 512,
     device: Annotated[str | None, Option(metavar="NAME", help="[default: cuda if there is one, else cpu]")] = None,
     dtype: Annotated[str, Option(metavar="NAME", help="float32, bfloat16, float16, or auto: as saved.")] = "float32",
     tokenizer: Annotated[str | None, Option(metavar="NAME_OR_PATH", help="[default: the model's]")] = None,
-    text_field: Annotated[str, Option(metavar="FIELD", help="Where a record's text is.")] = "text",
+    text_field: Annotated[str, Option(metavar="FIELD", help="The field that holds a record's text.")] = "text",
     format: Annotated[str | None, Option(metavar="NAME", help=f"{', '.join(FORMATS)}.")] = None,
-    document_per: Annotated[str, Option(metavar="UNIT", help="In plain text: line, paragraph or file.")] = "line",
-    encoding: Annotated[str | None, Option(metavar="NAME", help="Of the file.  [default: utf-8]")] = None,
+    document_per: Annotated[
+        str, Option(metavar="UNIT", help="What makes a passage in plain text: line, paragraph or file.")
+    ] = "line",
+    encoding: Annotated[str | None, Option(metavar="NAME", help="The file's encoding.  [default: utf-8]")] = None,
     on_error: Annotated[str, Option(metavar="fail|skip", help="Stop at a bad record, or leave it out.")] = "fail",
     passages: Annotated[Path | None, Option(metavar="FILE", help="Write each passage's result, as JSON Lines.")] = None,
     as_json: Json = False,

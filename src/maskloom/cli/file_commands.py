@@ -6,15 +6,18 @@ from typing import Annotated, Any
 from typer import Option
 
 from maskloom.cli.arguments import (
+    BatchSize,
     Config,
     Data,
     Format,
     Json,
     Overrides,
+    SeqLen,
     TokenizerName,
     open_data,
     open_loader,
     read_recipe,
+    with_sizes,
 )
 from maskloom.errors import OptionError
 from maskloom.markup import printable
@@ -30,14 +33,18 @@ def export(
     data: Data = None,
     overrides: Overrides = None,
     format: Annotated[str, _option("--format", "NAME", "tfrecord, hdf5, jsonl, raw, megatron or mds.")] = "tfrecord",
-    epochs: Annotated[int, _option("--epochs", "N", "Each has its own order and masks.")] = 1,
+    epochs: Annotated[int, _option("--epochs", "N", "How many epochs to write. Each has its own order and masks.")] = 1,
     rows_per_file: Annotated[int | None, _option("--rows-per-file", "N", "[default: up to 2^26 tokens]")] = None,
-    num_rows: Annotated[int | None, _option("--num-rows", "N", "Of a mix, which has no epochs.")] = None,
-    masked: Annotated[bool, Option(help="raw: input, target and mask, or tokens alone.")] = True,
-    sentences: Annotated[bool, Option(help="megatron: a sequence for each sentence, or each document.")] = True,
-    documents: Annotated[bool, Option("--documents", help="mds: the corpus's documents, and not rows.")] = False,
-    append_eos: Annotated[bool, Option("--append-eos", help="Of documents: end each document with EOS.")] = False,
+    num_rows: Annotated[int | None, _option("--num-rows", "N", "How many rows of a mix count as an epoch.")] = None,
+    masked: Annotated[bool, Option(help="For raw: write input, target and mask, or tokens alone.")] = True,
+    sentences: Annotated[
+        bool, Option(help="For megatron: write a sequence for each sentence, or for each document.")
+    ] = True,
+    documents: Annotated[bool, Option("--documents", help="For mds: write whole documents instead of rows.")] = False,
+    append_eos: Annotated[bool, Option("--append-eos", help="When writing documents, end each with EOS.")] = False,
     threads: Annotated[int | None, _option("--threads", "N", "[default: one a core, up to 8]")] = None,
+    seq_len: SeqLen = None,
+    batch_size: BatchSize = None,
     config: Config = None,
     tokenizer: TokenizerName = None,
     input_format: Format = None,
@@ -49,7 +56,7 @@ def export(
     if documents and format not in ("mds", "megatron"):
         raise OptionError(f"--documents applies to mds, and {format} holds only rows. Leave it out.")
     source = (open_data if documents or format == "megatron" else open_loader)(
-        data, config, overrides, tokenizer, input_format
+        data, config, with_sizes(overrides, seq_len, batch_size), tokenizer, input_format
     )
     with progress_bar("exporting") as progress:
         done = export_data(

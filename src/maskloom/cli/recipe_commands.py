@@ -14,14 +14,17 @@ import typer
 
 from maskloom.cli.arguments import (
     ANY_ROWS,
+    BatchSize,
     Config,
     Data,
     Format,
     Json,
     Overrides,
+    SeqLen,
     TokenizerName,
     open_data,
     open_loader,
+    with_sizes,
 )
 from maskloom.errors import DataError, OptionError, check_int, check_number
 from maskloom.markup import printable
@@ -44,8 +47,12 @@ _BRACKETS = {"masked": ("⟦", "⟧"), "replaced": ("⟦", "⟧"), "kept": ("⟨
 def show(
     data: Data = None,
     overrides: Overrides = None,
-    position: Annotated[int, typer.Option(help="Of the first row: loader.position before a batch is taken.")] = 0,
-    count: Annotated[int, typer.Option("--count", "-n", help="How many rows.")] = 4,
+    position: Annotated[
+        int, typer.Option(metavar="N", help="The first row to show. A step starts at the loader.position before it.")
+    ] = 0,
+    count: Annotated[int, typer.Option("--count", "-n", metavar="N", help="How many rows.")] = 4,
+    seq_len: SeqLen = None,
+    batch_size: BatchSize = None,
     config: Config = None,
     tokenizer: TokenizerName = None,
     format: Format = None,
@@ -53,13 +60,15 @@ def show(
 ) -> None:
     """Print decoded rows, with their targets and sources."""
     first, count = check_int("--position", position, 0, 2**62), check_int("--count", count, 1, 1 << 20)
-    loader = open_loader(data, config, [*(overrides or ()), ANY_ROWS], tokenizer, format)
+    loader = open_loader(data, config, [*with_sizes(overrides, seq_len, batch_size), ANY_ROWS], tokenizer, format)
     (_print_json if as_json else print_rows)(loader, range(first, first + count))
 
 
 def _rows_at(loader: "Loader", positions: range) -> Iterator[tuple[int, int | None, Any, int, list[Any]]]:
     """Each row's position and stage, the Examples that hold it and its number there, and its sources."""
     import numpy as np
+
+    from maskloom.report.source_lines import with_real_lines
 
     by_stage: dict[int | None, range] = {None: positions}
     if loader.staged:
@@ -72,7 +81,7 @@ def _rows_at(loader: "Loader", positions: range) -> Iterator[tuple[int, int | No
         if own:
             examples = (maker := loader.maker_of(stage)).at(np.array(own))
             for row, sources in enumerate(maker.sources(np.array(own))):
-                yield own[row], stage, examples, row, sources
+                yield own[row], stage, examples, row, with_real_lines(sources, loader.data)
 
 
 def print_rows(loader: "Loader", positions: range) -> None:
@@ -133,13 +142,19 @@ def _print_json(loader: "Loader", positions: range) -> None:
 def stats(
     data: Data = None,
     overrides: Overrides = None,
+    seq_len: SeqLen = None,
+    batch_size: BatchSize = None,
     config: Config = None,
     tokenizer: TokenizerName = None,
     format: Format = None,
     as_json: Json = False,
-    html: Annotated[Path | None, typer.Option(help="Also write a report, as one self-contained page.")] = None,
-    df: Annotated[Path | None, typer.Option(help="Write each word's document frequency as JSON, instead.")] = None,
-    stage: Annotated[int, typer.Option(help="Whose rows to sample, in a recipe with stages.")] = 0,
+    html: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Also write a report, as one self-contained page.")
+    ] = None,
+    df: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Write how many documents hold each word, as JSON.")
+    ] = None,
+    stage: Annotated[int, typer.Option(metavar="N", help="The stage to sample, if the recipe has stages.")] = 0,
 ) -> None:
     """Measure data under a recipe, and say what looks wrong."""
     from maskloom.corpus import Corpus
@@ -154,7 +169,9 @@ def stats(
         _write(df, json.dumps(corpus.document_frequencies(), ensure_ascii=False, indent=0))
         if not as_json and html is None:
             return
-    loader = open_loader(data, config, [*(overrides or ()), "shuffle=true", ANY_ROWS], tokenizer, format)
+    loader = open_loader(
+        data, config, [*with_sizes(overrides, seq_len, batch_size), "shuffle=true", ANY_ROWS], tokenizer, format
+    )
     starts = (loader.stage_positions or [0, 0])[:-1]
     if check_int("--stage", stage, 0, len(starts) - 1):
         loader.seek(starts[stage])
@@ -196,12 +213,16 @@ def _write(path: Path, text: str) -> None:
 def plan(
     data: Data = None,
     overrides: Overrides = None,
-    num_steps: Annotated[int | None, typer.Option(help="Optimizer steps, counted from now.")] = None,
-    num_epochs: Annotated[int | None, typer.Option(help="Epochs, counted from now.")] = None,
-    max_steps: Annotated[int | None, typer.Option(help="The step at which the whole run ends.")] = None,
-    initial_step: Annotated[int, typer.Option(help="Steps taken so far.")] = 0,
-    steps_per_epoch: Annotated[int | None, typer.Option(help="Batches in an epoch, if not all.")] = None,
-    grad_accum_steps: Annotated[int, typer.Option(help="Batches in an optimizer step.")] = 1,
+    num_steps: Annotated[int | None, typer.Option(metavar="N", help="Run so many more optimizer steps.")] = None,
+    num_epochs: Annotated[int | None, typer.Option(metavar="N", help="Run so many more epochs.")] = None,
+    max_steps: Annotated[int | None, typer.Option(metavar="N", help="The step at which the whole run ends.")] = None,
+    initial_step: Annotated[int, typer.Option(metavar="N", help="Steps taken so far.")] = 0,
+    steps_per_epoch: Annotated[
+        int | None, typer.Option(metavar="N", help="End each epoch after so many batches.")
+    ] = None,
+    grad_accum_steps: Annotated[int, typer.Option(metavar="N", help="Batches in an optimizer step.")] = 1,
+    seq_len: SeqLen = None,
+    batch_size: BatchSize = None,
     config: Config = None,
     tokenizer: TokenizerName = None,
     format: Format = None,
@@ -217,7 +238,7 @@ def plan(
 
     with ExitStack() as stack:
         saved = stack.enter_context(saving_counts()) if save_counts else ()
-        loader = open_loader(data, config, overrides, tokenizer, format)
+        loader = open_loader(data, config, with_sizes(overrides, seq_len, batch_size), tokenizer, format)
     if save_counts:
         note = f"saved {len(saved):,} file{'s' * (len(saved) > 1)} of counts"
         print(note if saved else "this data is so small that it needs no saved counts", file=sys.stderr)
@@ -244,7 +265,9 @@ def plan(
 def bench(
     data: Data = None,
     overrides: Overrides = None,
-    seconds: Annotated[float, typer.Option(help="How long to measure.")] = 3.0,
+    seconds: Annotated[float, typer.Option(metavar="N", help="How long to measure.")] = 3.0,
+    seq_len: SeqLen = None,
+    batch_size: BatchSize = None,
     config: Config = None,
     tokenizer: TokenizerName = None,
     format: Format = None,
@@ -252,7 +275,9 @@ def bench(
 ) -> None:
     """Measure how fast this recipe's NumPy batches come on this machine."""
     seconds = check_number("--seconds", seconds, 0)
-    loader = open_loader(data, config, [*(overrides or ()), "epoch=null"], tokenizer, format, last="wrap")
+    loader = open_loader(
+        data, config, [*with_sizes(overrides, seq_len, batch_size), "epoch=null"], tokenizer, format, last="wrap"
+    )
     print_speed(loader, seconds, as_json)
 
 

@@ -13,8 +13,11 @@ import numpy as np
 from maskloom.kernels.jit import CACHE_LINE
 
 KEPT_SIZES = range(1 << 16, 1 << 23)
-"""Bytes. Allocators keep smaller blocks themselves, and NumPy asks for huge pages for larger ones."""
+"""Bytes. Allocators keep smaller blocks themselves."""
 KEPT_BLOCKS = 16
+LARGE_SIZES = range(1 << 23, 1 << 28)
+LARGE_BLOCKS = 2
+"""Enough for the dense masks of a batch."""
 
 
 class _Block:
@@ -25,13 +28,18 @@ class _Block:
 
 # No lock, since a block can come back from the garbage collector at any moment. Each deque operation is atomic.
 _spare: deque[_Block] = deque(maxlen=KEPT_BLOCKS)
+_spare_large: deque[_Block] = deque(maxlen=LARGE_BLOCKS)
+
+
+def _home_of(size: int) -> deque[_Block] | None:
+    return _spare if size in KEPT_SIZES else _spare_large if size in LARGE_SIZES else None
 
 
 class _Loan:
     """The base of an array, so it lives as long as any view of that or tensor over it."""
 
     def __init__(self, block: _Block, shape: tuple[int, ...], dtype: np.dtype) -> None:
-        self._block, self._home = block, _spare if block.size in KEPT_SIZES else None
+        self._block, self._home = block, _home_of(block.size)
         self.__array_interface__ = {"data": (block.address, False), "shape": shape, "typestr": dtype.str, "version": 3}
 
     def __del__(self) -> None:
@@ -46,9 +54,10 @@ def aligned_empty(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
 
 
 def _take(size: int) -> _Block:
-    for block in reversed(_spare.copy()):  # the latest is the likeliest to be in the processor's cache
-        if block.size == size:
-            with suppress(ValueError, IndexError):  # another thread was quicker
-                _spare.remove(block)
-                return block
+    if spare := _home_of(size):
+        for block in reversed(spare.copy()):  # the latest is the likeliest to be in the processor's cache
+            if block.size == size:
+                with suppress(ValueError, IndexError):  # another thread was quicker
+                    spare.remove(block)
+                    return block
     return _Block(size)

@@ -9,6 +9,7 @@ import numpy as np
 from maskloom.errors import DataWarning, OptionError, check_choice
 from maskloom.examples import EXTRAS, Batch, Examples, RowShape
 from maskloom.layouts import configs, model_types
+from maskloom.layouts.dense_masks import dense_masks
 from maskloom.layouts.layout import Layout, first_places, loss_arrays, numbered_columns, token_types, wide_columns
 from maskloom.layouts.packed import Varlen
 
@@ -162,52 +163,3 @@ def sets_attention(shape: RowShape) -> bool:
 
 def _name(dtype: Any) -> str:
     return str(getattr(dtype, "__name__", dtype)).removeprefix("torch.")
-
-
-def dense_masks(segments: Any, positions: Any, config: Any, shape: RowShape, dtype: str) -> Any:
-    """[B, 1, L, L] from segment ids and positions [B, L], on their device; a dict by kind of layer where those differ.
-
-    A model given one ready mask would silently use it in every layer.
-    """
-    text, places = configs.text_config(config), _arange(segments)
-    allowed = _same(segments)
-    if shape.causal:
-        allowed &= places[:, None] >= places[None, :]
-    local = {}
-    reach = configs.sliding_reach(text, of_decoder=shape.causal or shape.next_token)
-    # One mask is enough for a window as wide as the row. Flat configs get two even then, as they always have.
-    if reach is not None and (text is config or reach < len(places) - 1):
-        near = allowed & (places[:, None] <= places[None, :] + reach) & (places[None, :] <= places[:, None] + reach)
-        if not getattr(text, "layer_types", None):  # every layer slides
-            return _additive(near, dtype)
-        local["sliding_attention"] = near
-    if "chunked_attention" in configs.layer_kinds(text) and text.attention_chunk_size < len(places):
-        local["chunked_attention"] = allowed & _same(positions // text.attention_chunk_size)
-    if not local:
-        return _additive(allowed, dtype)
-    return {kind: _additive(mask, dtype) for kind, mask in {"full_attention": allowed, **local}.items()}
-
-
-def _same(values: Any) -> Any:
-    return values[:, None, :, None] == values[:, None, None, :]
-
-
-def _arange(segments: Any) -> Any:
-    if isinstance(segments, np.ndarray):
-        return np.arange(segments.shape[1])
-    import torch
-
-    return torch.arange(segments.shape[1], device=segments.device)
-
-
-def _additive(allowed: Any, dtype: str) -> Any:
-    if isinstance(allowed, np.ndarray):
-        import ml_dtypes
-
-        kind = np.dtype(dtype)
-        return np.where(allowed, kind.type(0), kind.type(ml_dtypes.finfo(kind).min))
-    import torch
-
-    torch_kind = getattr(torch, dtype)
-    mask = torch.full(allowed.shape, torch.finfo(torch_kind).min, dtype=torch_kind, device=allowed.device)
-    return mask.masked_fill_(allowed, 0)

@@ -7,6 +7,7 @@ from maskloom.loader import Loader
 from maskloom.markup import escape, table
 from maskloom.report.findings import findings, largest, summary
 from maskloom.report.run_summary import part_table, stage_table
+from maskloom.report.source_lines import with_real_lines
 from maskloom.report.statistics import Statistics
 
 SAMPLE_ROWS = 6
@@ -119,5 +120,6 @@ def _sample_rows(loader: Loader) -> Iterator[str]:
     examples = loader.row_maker.at(positions)
     for row, sources in enumerate(loader.row_maker.sources(positions)):
         more = f", and {len(sources) - 3} more" if len(sources) > 3 else ""
-        yield f"<h3>position {positions[row]}: {escape('; '.join(map(str, sources[:3])))}{more}</h3>"
+        named = "; ".join(map(str, with_real_lines(sources[:3], loader.data)))
+        yield f"<h3>position {positions[row]}: {escape(named)}{more}</h3>"
         yield row_html(examples, row, loader.tokenizer)

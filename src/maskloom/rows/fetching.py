@@ -111,9 +111,10 @@ def errands_for(addresses: np.ndarray, sizes: np.ndarray) -> list[Callable[[], N
 
 
 def fetch_cuts(groups: np.ndarray, cuts: np.ndarray) -> None:
-    cuts = cuts[cuts["document"] != SEPARATOR]
-    widths = groups["width"][cuts["group"]]
-    run_errands(errands_for(groups["tokens"][cuts["group"]] + cuts["start"] * widths, cuts["length"] * widths))
+    is_text = cuts["document"] != SEPARATOR
+    own, starts, lengths = (cuts[name][is_text] for name in ("group", "start", "length"))
+    widths = groups["width"][own]
+    run_errands(errands_for(groups["tokens"][own] + starts * widths, lengths * widths))
 
 
 def _counting_from(firsts: np.ndarray, counts: np.ndarray) -> np.ndarray:

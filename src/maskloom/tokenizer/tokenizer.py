@@ -135,7 +135,8 @@ class Tokenizer:
         """The tokenizer_config.json with which `transformers.AutoTokenizer` loads `json`."""
         roles = {role: id for role, id in self._description["roles"].items() if id is not None}
         inputs = ["input_ids", *["token_type_ids"] * bool(self.template.second_type), "attention_mask"]
-        tokens = {f"{role}_token": self._vocabulary.pieces[id] for role, id in roles.items()}
+        added = {token["id"]: token["content"] for token in self._added_tokens}  # which spares reading the vocabulary
+        tokens = {f"{role}_token": added.get(id) or self._vocabulary.pieces[id] for role, id in roles.items()}
         return {"tokenizer_class": "PreTrainedTokenizerFast", "model_input_names": inputs, **tokens}
 
     @cached_property
@@ -182,6 +183,10 @@ class Tokenizer:
         """Each text's ids, and where its sentences, paragraphs or lines start. The ids don't depend on `split`."""
         check_choice("special_tokens", special_tokens, SPECIAL_TOKENS)
         return (self._keeping_encoder if special_tokens == "keep" else self._encoder).encode(texts, split)
+
+    def has_fast_engine(self, *, special_tokens: str = "text") -> bool:
+        """Otherwise the `tokenizers` library does all the work."""
+        return (self._keeping_encoder if special_tokens == "keep" else self._encoder).is_fast
 
     def word_starts(self, texts: Sequence[str], words: str, *, special_tokens: str = "text") -> np.ndarray:
         """bool, for each token of `encode_documents`: whether it starts a word, as "icu" or "spaces" finds them."""
@@ -255,10 +260,13 @@ class Tokenizer:
         return Encoder(self.json, self.vocab_size, keeps_specials=True)
 
     @cached_property
+    def _added_tokens(self) -> list[dict[str, Any]]:
+        return msgspec.json.decode(self.json, type=_AddedTokens).added_tokens
+
+    @cached_property
     def _special_patterns(self) -> list[tuple[str, int, re.Pattern[str]]]:
         """For each character that starts special tokens: it, the length of the longest, and a pattern for them."""
-        added = msgspec.json.decode(self.json, type=_AddedTokens).added_tokens
-        specials = sorted((token["content"] for token in added if token["special"]), key=len, reverse=True)
+        specials = sorted((token["content"] for token in self._added_tokens if token["special"]), key=len, reverse=True)
         groups = [[token for token in specials if token[0] == first] for first in {token[0] for token in specials}]
         return [(group[0][0], len(group[0]), re.compile("|".join(map(re.escape, group)))) for group in groups]
 

@@ -33,6 +33,8 @@ class WeightedSampler(NamedTuple):
     numbers: np.ndarray
     """Of each word of the sequence."""
     hashes: np.ndarray
+    chains: np.ndarray
+    """int32 [words, 2]: the first occurrence of the same word, and the next one."""
     sums: np.ndarray
     """Running sums of the occurrences' weights, up to a power of two of them."""
     points: np.ndarray
@@ -43,7 +45,8 @@ def new_sampler(table: WeightTable, all_occurrences: bool, seq_len: int) -> Weig
     if getattr(_per_thread, "weights", None) is not table.weights:  # too large to copy for every batch
         _per_thread.weights, _per_thread.words = table.weights, np.zeros(len(table.weights), LISTED_WORD)
         _per_thread.words["weight"] = table.weights
-    per_word = np.empty(seq_len, np.uint32), np.empty(seq_len, np.int64), np.empty(2 * seq_len)
+    chains = np.empty((seq_len * all_occurrences, 2), np.int32)
+    per_word = np.empty(seq_len, np.uint32), np.empty(seq_len, np.int64), chains, np.empty(2 * seq_len)
     return WeightedSampler(
         table, all_occurrences, _per_thread.words, *per_word, np.empty(DRAWS), np.empty(DRAWS, np.uint64)
     )
@@ -53,6 +56,8 @@ def new_sampler(table: WeightTable, all_occurrences: bool, seq_len: int) -> Weig
 def choose_weighted(sequence: RowSequence, words: int, spare: int, scratch: Scratch, sampler: WeightedSampler) -> int:
     numbers = sampler.numbers[:words]
     _number_words(sequence.tokens, scratch, sampler, numbers)
+    if sampler.all_occurrences:
+        _chain_occurrences(numbers, sampler)
     for word in range(len(numbers)):
         sampler.words[numbers[word]]["occurrences"] += 1
     count = _add_words(sequence, numbers, sampler, spare, scratch)
@@ -109,12 +114,23 @@ def _search(sampler: WeightedSampler, levels: int, total: float, key: int) -> No
 
 
 @inline
-def _list_occurrences(numbers: np.ndarray, number: int, out: np.ndarray) -> int:
-    count = uint64(0)
+def _chain_occurrences(numbers: np.ndarray, sampler: WeightedSampler) -> None:
+    """Meanwhile `occurrences` holds the earliest occurrence that was met, plus 1."""
+    for word in range(len(numbers) - 1, -1, -1):
+        listed = sampler.words[numbers[word]]
+        sampler.chains[word, 1], listed["occurrences"] = listed["occurrences"] - 1, word + 1
     for word in range(len(numbers)):
-        out[count] = word
-        count += uint64(numbers[word] == number)
-    return int64(count)
+        sampler.chains[word, 0] = sampler.words[numbers[word]]["occurrences"] - 1
+    for word in range(len(numbers)):
+        sampler.words[numbers[word]]["occurrences"] = 0
+
+
+@inline
+def _list_occurrences(chains: np.ndarray, word: int, out: np.ndarray) -> int:
+    count, word = 0, int64(chains[word, 0])
+    while word != NONE:
+        out[count], count, word = word, count + 1, int64(chains[word, 1])
+    return count
 
 
 @inline
@@ -148,7 +164,7 @@ def _add_words(
         for index in range(fresh):
             word, occurrences = int64(drawn[index]), 1
             if sampler.all_occurrences:
-                occurrences = _list_occurrences(numbers, numbers[word], scratch.order)
+                occurrences = _list_occurrences(sampler.chains, word, scratch.order)
             for place in range(occurrences):
                 if sampler.all_occurrences:
                     word = take_next(scratch.order, place, occurrences, draw(key, DRAWS * (place + 1) + index))

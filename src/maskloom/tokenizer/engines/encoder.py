@@ -17,8 +17,8 @@ from maskloom.text.word_breaks import word_boundaries
 from maskloom.tokenizer.engines.byte_engine import ByteEngine, works_by_byte
 from maskloom.tokenizer.engines.engine import Encoded, EngineOutput, offsets_of
 from maskloom.tokenizer.engines.reference import Reference
-from maskloom.tokenizer.engines.special_engine import SpecialEngine, works_between_specials
-from maskloom.tokenizer.engines.word_engine import WordEngine, works_by_word
+from maskloom.tokenizer.engines.special_engine import SpecialEngine, works_between_added, works_between_specials
+from maskloom.tokenizer.engines.word_engine import CachingEngine, MarkedEngine, WordEngine, marking_of, works_by_word
 
 BATCH_BYTES = 1 << 19
 """Enough to hide the cost of calling NumPy, and little enough for the arrays to stay in the processor's cache."""
@@ -29,24 +29,35 @@ class Encoder:
         self._dtype: type[np.unsignedinteger] = np.uint16 if vocab_size <= 65536 else np.uint32
         self._lock = threading.Lock()
         self._reference = Reference(json, matches=keeps_specials, looks_up=keeps_specials)
-        self.engine: Reference | WordEngine | ByteEngine | SpecialEngine = self._reference
         definition = msgspec.json.decode(json)
-        if not keeps_specials:
-            self.engine = self._fast_engine(definition, self._reference, vocab_size) or self._reference
-        elif works_between_specials(definition):
-            between = self._fast_engine(definition, Reference(json, looks_up=True), vocab_size)
-            self.engine = SpecialEngine(definition, between) if between else self._reference
+        self.engine = self._fast_engine(definition, vocab_size, keeps_specials) or self._reference
         self._drops_spaces = works_by_word(definition)
 
+    @property
+    def is_fast(self) -> bool:
+        return self.engine is not self._reference
+
     def _fast_engine(
-        self, definition: dict[str, Any], reference: Reference, vocab_size: int
-    ) -> WordEngine | ByteEngine | None:
+        self, definition: dict[str, Any], vocab_size: int, keeps_specials: bool
+    ) -> CachingEngine | ByteEngine | SpecialEngine | None:
+        added = definition["added_tokens"]
+        plain = Reference(self._reference.json, looks_up=True) if keeps_specials else self._reference
+        engine: CachingEngine | ByteEngine | None = None
+        if marking_of(definition):
+            engine = MarkedEngine(definition, plain, self._dtype)
+            if not added or (not keeps_specials and all(token["special"] for token in added)):
+                return engine
+            return SpecialEngine(added, engine, keeps_specials) if works_between_added(definition) else None
+        if keeps_specials and not works_between_specials(definition):
+            return None
         if works_by_word(definition):
-            return WordEngine(definition, reference, self._dtype)
-        if works_by_byte(definition):
+            engine = WordEngine(definition, plain, self._dtype)
+        elif works_by_byte(definition):
             with suppress(Exception):
-                return ByteEngine(definition, reference, vocab_size)
-        return None
+                engine = ByteEngine(definition, plain, vocab_size)
+        if engine and keeps_specials:
+            return SpecialEngine([token for token in added if token["special"]], engine, keeps_specials)
+        return engine
 
     def encode(self, texts: Sequence[str], split: str) -> Encoded:
         check_choice("split", split, SPLITS)

@@ -20,7 +20,7 @@ class Reference:
     """
 
     def __init__(self, json: str, *, matches: bool = False, looks_up: bool = False) -> None:
-        self.json, self._matches, self._looks_up = json, matches, looks_up
+        self.json, self._matches, self.looks_up = json, matches, looks_up
         self._remembered = lru_cache(1 << 18)(self.ids)
 
     @cached_property
@@ -30,7 +30,7 @@ class Reference:
 
         definition = msgspec.json.decode(self.json)
         definition["post_processor"] = None
-        if definition["model"]["type"] != "BPE" and not self._looks_up:
+        if definition["model"]["type"] != "BPE" and not self.looks_up:
             _rename_specials(definition)
         library = tokenizers.Tokenizer.from_str(msgspec.json.encode(definition).decode())
         library.encode_special_tokens = not self._matches

@@ -1,6 +1,8 @@
-"""The engine that keeps special tokens: it finds them in the text, and a fast engine encodes what lies between."""
+"""The engine that finds special or other added tokens in the text. A fast engine encodes what lies between."""
 
 import re
+from collections.abc import Iterator
+from itertools import groupby
 from typing import Any
 
 import numpy as np
@@ -8,7 +10,7 @@ import numpy as np
 from maskloom.text.joined_texts import JoinedTexts
 from maskloom.tokenizer.engines.byte_engine import ByteEngine
 from maskloom.tokenizer.engines.engine import EngineOutput, offsets_of
-from maskloom.tokenizer.engines.word_engine import WordEngine
+from maskloom.tokenizer.engines.word_engine import CachingEngine
 from maskloom.tokenizer.vocabulary import steps
 
 _BRACKETED = re.compile(r"<[^\s<>\[\]]+>|\[[^\s<>\[\]]+\]")
@@ -40,14 +42,33 @@ def works_between_specials(definition: dict[str, Any]) -> bool:
     )
 
 
+def works_between_added(definition: dict[str, Any]) -> bool:
+    """Whether the library finds all added tokens in one pass over the text as it is, and each stretch is as a text."""
+    added, splitters = definition["added_tokens"], steps(definition["pre_tokenizer"])
+    return not any(token["single_word"] or token["normalized"] or token["rstrip"] for token in added) and all(
+        step.get("prepend_scheme") != "first" for step in splitters
+    )
+
+
 class SpecialEngine:
-    def __init__(self, definition: dict[str, Any], between: WordEngine | ByteEngine) -> None:
+    def __init__(self, added: list[dict[str, Any]], between: CachingEngine | ByteEngine, keeps_specials: bool) -> None:
+        """A special token that is not kept stays text, and hides any other token that it overlaps."""
         self._between = between
-        self._specials = {token["content"].encode(): token for token in definition["added_tokens"] if token["special"]}
-        self._pattern = re.compile(b"|".join(map(re.escape, self._specials)))
+        spelled = {token["content"].encode(): token for token in added}
+        self._specials = {text: token for text, token in spelled.items() if keeps_specials or not token["special"]}
+        self._pattern = re.compile(_any_of(list(spelled)))
+        self._is_first = bytes(np.isin(np.arange(256), [text[0] for text in spelled]))
+
+    def _matches(self, data: bytes) -> Iterator[re.Match[bytes]]:
+        """As `finditer`, which takes ten times as long to pass over text."""
+        end = 0
+        for start in np.flatnonzero(np.frombuffer(data.translate(self._is_first), bool)).tolist():
+            if start >= end and (match := self._pattern.match(data, start)):
+                end = match.end()
+                yield match
 
     def encode(self, texts: JoinedTexts, marks: np.ndarray) -> EngineOutput:
-        matches = list(self._pattern.finditer(texts.data))
+        matches = [match for match in self._matches(texts.data) if match[0] in self._specials]
         if not matches:
             return self._between.encode(texts, marks)
         tokens = [self._specials[match[0]] for match in matches]
@@ -75,3 +96,11 @@ class SpecialEngine:
         ids = np.insert(ids, bounds[before + 1], [token["id"] for token in tokens])
         firsts = np.append(np.searchsorted(begins, texts.begins), len(begins))
         return EngineOutput(ids, (bounds + earlier)[firsts], token_marks + earlier[owners])
+
+
+def _any_of(texts: list[bytes]) -> bytes:
+    """A pattern for the longest of these. Branching on the first byte spares trying each at every place."""
+    groups = groupby(sorted(texts, key=lambda text: (text[0], -len(text))), lambda text: text[:1])
+    return b"|".join(
+        re.escape(first) + b"(?:%s)" % b"|".join(re.escape(text[1:]) for text in group) for first, group in groups
+    )

@@ -1,0 +1,81 @@
+"""Additive attention masks [B, 1, L, L] that keep a packed row's sequences apart."""
+
+from typing import Any
+
+import numpy as np
+
+from maskloom.examples import RowShape
+from maskloom.kernels.buffers import aligned_empty
+from maskloom.kernels.jit import fill, kernel
+from maskloom.layouts import configs
+
+
+def dense_masks(segments: Any, positions: Any, config: Any, shape: RowShape, dtype: str) -> Any:
+    """From segment ids and positions [B, L], on their device; a dict by kind of layer where those differ.
+
+    A model given one ready mask would silently use it in every layer.
+    """
+    text, length = configs.text_config(config), segments.shape[1]
+
+    def mask(groups: Any, reach: int = length) -> Any:
+        return _mask(groups, reach, 0 if shape.causal else reach, dtype)
+
+    local = {}
+    reach = configs.sliding_reach(text, of_decoder=shape.causal or shape.next_token)
+    # One mask is enough for a window as wide as the row. Flat configs get two even then, as programs expect.
+    if reach is not None and (text is config or reach < length - 1):
+        if not getattr(text, "layer_types", None):  # every layer slides
+            return mask(segments, reach)
+        local["sliding_attention"] = mask(segments, reach)
+    if "chunked_attention" in configs.layer_kinds(text) and text.attention_chunk_size < length:
+        local["chunked_attention"] = mask(positions // text.attention_chunk_size * (2 * length + 1) + segments)
+    return {"full_attention": mask(segments), **local} if local else mask(segments)
+
+
+def _mask(groups: Any, before: int, after: int, dtype: str) -> Any:
+    """A token sees the run of equal `groups` that it is in, as far as so many places before and after it."""
+    import ml_dtypes
+
+    kind = np.dtype(dtype)
+    hidden = np.array(ml_dtypes.finfo(kind).min, kind).view(f"i{kind.itemsize}")[()]
+    if isinstance(groups, np.ndarray):
+        return _bits_on_host(groups, before, after, hidden).view(kind)
+    import torch
+
+    if groups.device.type != "cpu":
+        return mask_on_device(groups, before, after, getattr(torch, dtype))
+    return torch.from_numpy(_bits_on_host(groups.numpy(), before, after, hidden)).view(getattr(torch, dtype))
+
+
+def mask_on_device(groups: Any, before: int, after: int, dtype: Any) -> Any:
+    import torch
+
+    places = torch.arange(groups.shape[1], device=groups.device)
+    allowed = groups[:, None, :, None] == groups[:, None, None, :]
+    allowed &= (places[:, None] - before <= places) & (places <= places[:, None] + after)
+    mask = torch.full(allowed.shape, torch.finfo(dtype).min, dtype=dtype, device=groups.device)
+    return mask.masked_fill_(allowed, 0)
+
+
+def _bits_on_host(groups: np.ndarray, before: int, after: int, hidden: Any) -> np.ndarray:
+    """As integers, since Numba has no floats of 16 bits."""
+    rows, length = groups.shape
+    out = aligned_empty((rows, 1, length, length), hidden.dtype)
+    _write_mask(groups.astype(np.int64), before, after, hidden, out)
+    return out
+
+
+@kernel
+def _write_mask(groups: np.ndarray, before: int, after: int, hidden: int, out: np.ndarray) -> None:
+    length = groups.shape[1]
+    for row in range(len(groups)):
+        start = end = 0
+        for place in range(length):
+            if place == end:
+                start = place
+                while end < length and groups[row, end] == groups[row, start]:
+                    end += 1
+            line, low, high = out[row, 0, place], max(start, place - before), min(end, place + after + 1)
+            fill(line[:low], hidden)
+            fill(line[low:high], 0)
+            fill(line[high:], hidden)
