@@ -51,7 +51,7 @@ def main():
     with tempfile.TemporaryDirectory() as scratch:
         bench = Bench(options.data.resolve(), Path(scratch), options.rounds)
         if not bench.wikipedia.exists():
-            parser.error(f"{bench.wikipedia} is missing; docs/performance.md says what data is needed")
+            parser.error(f"{bench.wikipedia} is missing; docs/reference/performance.md says what data is needed")
         for suite in options.suites:
             print(f"\n### {suite}\n\n{HEADER}", flush=True)
             module, results = import_module(f"benchmarks.{suite}"), []

@@ -34,22 +34,16 @@ model = BertForMaskedLM(BertConfig(vocab_size=corpus.tokenizer.vocab_size, **siz
 optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3, fused=True)
 
 
-def target_losses(batch):
-    """As `model(**batch).loss` before its mean, but with logits for the targets alone: several times quicker."""
-    hidden = model.bert(batch["input_ids"], attention_mask=batch["attention_mask"]).last_hidden_state
-    targets = batch["labels"] != -100
-    return torch.nn.functional.cross_entropy(model.cls(hidden[targets]), batch["labels"][targets], reduction="none")
-
-
 @torch.no_grad()
 def report(step):
-    loss = torch.cat([target_losses(batch) for batch in islice(validation, 8)]).mean()
+    losses = [(ml.hf.loss(model, batch), (batch["labels"] != -100).sum()) for batch in islice(validation, 8)]
+    loss = sum(loss * targets for loss, targets in losses) / sum(targets for _, targets in losses)
     print(f"step {step:4}  epoch {loader.epoch:3}  held-out loss {loss:.3f}", flush=True)
 
 
 report(0)
 for step, batch in enumerate(islice(loader, options.steps), 1):
-    target_losses(batch).mean().backward()
+    ml.hf.loss(model, batch).backward()
     optimizer.step()
     optimizer.zero_grad()
     if step % 100 == 0 or step == options.steps:

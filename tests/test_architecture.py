@@ -9,7 +9,7 @@ SOURCE = ROOT / "src" / "maskloom"
 
 
 def module_order():
-    table = (ROOT / "docs" / "architecture.md").read_text().split("## Modules")[1].split("\n## ")[0]
+    table = (ROOT / "docs" / "reference" / "architecture.md").read_text().split("## Modules")[1].split("\n## ")[0]
     return [name for cell in re.findall(r"^\| (`.*?) \|", table, re.M) for name in re.findall(r"`(\w+)`", cell)]
 
 

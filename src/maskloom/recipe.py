@@ -85,7 +85,7 @@ def batch_sizes(size: int | Ramp) -> list[tuple[int, int]]:
 
 @dataclass(frozen=True, kw_only=True)
 class Recipe:
-    """docs/api.md explains each option. None leaves one to the data, the process group or the machine."""
+    """docs/reference/api.md explains each option. None leaves one to the data, the process group or the machine."""
 
     seq_len: int | None = None
     batch_size: Any = 64

@@ -138,6 +138,7 @@ def test_the_demo_shows_masked_rows_and_a_speed():
     assert "per CPU-second" in output
 
 
+@pytest.mark.interop
 def test_the_example_model_learns():
     losses = [float(line.split()[-1]) for line in example("pretrain_bert.py", "--steps", "25").splitlines()]
     assert losses[-1] < losses[0] - 1.5

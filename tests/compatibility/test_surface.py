@@ -14,7 +14,7 @@ import maskloom as ml
 from maskloom.cli import app
 
 SURFACE = Path(__file__).with_name("surface.txt")
-API = Path(__file__).parents[2] / "docs" / "api.md"
+API = Path(__file__).parents[2] / "docs" / "reference" / "api.md"
 
 
 def parameters(name, function):

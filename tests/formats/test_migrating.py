@@ -1,4 +1,4 @@
-"""Runs the recipes of docs/migrating.md as they are printed, and checks what they make."""
+"""Runs the recipes of docs/how-to/migrating.md as they are printed, and checks what they make."""
 
 import json
 import re
@@ -17,7 +17,9 @@ def recipes(tmp_path_factory):
     folder, results = tmp_path_factory.mktemp("recipes"), []
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(folder)
-        for code in re.findall(r"```python\n(.*?)```", (ROOT / "docs/migrating.md").read_text("utf-8"), re.DOTALL):
+        for code in re.findall(
+            r"```python\n(.*?)```", (ROOT / "docs/how-to/migrating.md").read_text("utf-8"), re.DOTALL
+        ):
             exec(code, variables := {})
             results.append(variables)
     return dict(zip(("samples", "google", "feeder", "cramming", "weighted"), results, strict=True), folder=folder)

@@ -165,6 +165,7 @@ def accuracies(loader, steps):
     return found
 
 
+@pytest.mark.interop
 def test_pretrained_bert_predicts_our_targets_on_wikipedia(tmp_path):
     corpus = ml.build(real_data("text/wikipedia.jsonl.gz"), tmp_path / "c", tokenizer=BERT)
     assert 0.55 < accuracies(ml.Loader(corpus, 128, 16, framework="torch"), 8)[0] < 0.75

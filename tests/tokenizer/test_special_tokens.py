@@ -22,8 +22,8 @@ from tests.tokenizer.test_encoder import AWKWARD, assert_same
 
 pytestmark = pytest.mark.filterwarnings("error::maskloom.DataWarning")
 
-FAST = [BERT, ROBERTA, XLMR, MODERNBERT, GPT2, SMOLLM, "added words", "stripping"]
-SLOW = ["llama 2", "qwen 2", "normalized", "overlapping"]
+FAST = [BERT, ROBERTA, XLMR, MODERNBERT, GPT2, SMOLLM, "added words", "stripping", "llama 2", "gemma", "mmbert"]
+SLOW = ["mistral", "qwen 2", "normalized", "overlapping"]
 LARGE = [XLMR, GPT2, MODERNBERT, SMOLLM, "qwen 2", "added words"]
 ADDED = {
     "stripping": [tokenizers.AddedToken("<x>", lstrip=True, rstrip=True), tokenizers.AddedToken("[y]", rstrip=True)],

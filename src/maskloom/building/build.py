@@ -57,7 +57,7 @@ def build(
     storage_options: Mapping[str, Any] | None = None,
     progress: bool = True,
 ) -> Corpus | Any:
-    """Tokenize `inputs` into the folder `output`, and open it. docs/building.md explains each option.
+    """Tokenize `inputs` into the folder `output`, and open it. docs/reference/building.md explains each option.
 
     `inputs` is a path, glob, folder or URL, a list of those, or an iterable of texts or records.
     It may hold ids that `tokenizer` has made already: see `tokens_field` and `dtype`.

@@ -2,7 +2,7 @@
 
 `checksums.npy` covers every file in ranges of 64 KiB. That is too coarse for shuffled rows, which are about 1 KiB and
 lie far apart. So `token_sums.npy` covers the tokens again in ranges of 512 bytes, with a sum that a kernel can take
-while it copies them. docs/corpus-format.md defines both.
+while it copies them. docs/reference/corpus-format.md defines both.
 """
 
 import hashlib

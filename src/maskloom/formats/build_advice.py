@@ -16,7 +16,6 @@ from maskloom.storage.streams import Peeked, decompressed
 from maskloom.storage.walking import expand_home, glob_paths, walk
 from maskloom.text import mds
 from maskloom.text.flat_ids import DATATROVE, NUMPY_MAGIC, is_llm_c
-from maskloom.text.reading import BadRecord
 from maskloom.text.ready_ids import likely_dtype
 
 _FILES_TRIED = 8
@@ -39,7 +38,7 @@ def build_command(given: object, tokenizer: object) -> list[str] | None:
     given = given[0] if isinstance(given, list | tuple) and given else given
     if not isinstance(given, str | os.PathLike) or "\0" in (name := expand_home(os.fspath(given))):
         return None
-    with suppress(OSError, Error, BadRecord, ValueError, EOFError):
+    with suppress(Exception):  # damage, for which each decompressor has errors of its own
         folder = os.path.dirname(name) or "." if os.path.basename(name) == mds.INDEX else name
         if os.path.isdir(folder) and (is_corpus(folder) or (read_export(Path(folder)) or _MDS)["format"] != "mds"):
             return None

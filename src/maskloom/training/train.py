@@ -50,7 +50,7 @@ def train(
     progress: bool = True,
     **recipe: Any,
 ) -> TrainingResult:
-    """Train a masked, causal or T5 model on `data`, and save it in the folder `output`. See docs/train.md.
+    """Train a masked, causal or T5 model on `data`, and save it in the folder `output`. See docs/reference/train.md.
 
     `model` is a hub name, a folder, a model or a config. `data` is text, a corpus, records or a Mix; None takes the
     data of the recipe `config`. Other keywords are the Loader's, such as `seq_len`, or say how text is read, such as
