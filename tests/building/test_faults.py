@@ -247,6 +247,11 @@ def test_dask_gives_the_local_bytes_even_when_a_worker_is_killed(tmp_path, unbro
             build(tmp_path / "in", tmp_path / name, executor=executor, keep=["id"])
         assert contents(tmp_path / "kept-by-dask") == contents(tmp_path / "kept") != unbroken
 
+        ids = ml.export(open_corpus(tmp_path / "dask"), tmp_path / "mds", "mds").files[0].parent
+        for name, executor in (("ids-by-dask", client), ("ids", None)):
+            build(ids, tmp_path / name, executor=executor, tokens_field="input_ids")
+        assert contents(tmp_path / "ids-by-dask") == contents(tmp_path / "ids")
+
         options = "--tokenizer", tmp_path / "unbroken", "--scheduler", cluster.scheduler_address
         assert maskloom("build", tmp_path / "in", "-o", tmp_path / "command", *options).returncode == 0
         assert len(open_corpus(tmp_path / "command")) == len(TEXTS)

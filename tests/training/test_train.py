@@ -15,7 +15,8 @@ from typer.testing import CliRunner
 import maskloom as ml
 from maskloom.cli import app
 from tests import toy
-from tests.support import BERT, GPT2, MODERNBERT, PROSE, ROOT, XLMR
+from tests.servers import FolderServer
+from tests.support import BERT, GPT2, MODERNBERT, PROSE, ROOT, XLMR, move_cache
 from tests.training.small_run import STEPS, Interrupting, config, outcome, train
 
 DISTILBERT = "distilbert/distilbert-base-uncased"
@@ -263,3 +264,19 @@ def test_a_tracker_gets_the_losses(tmp_path):
         found |= {value.tag: value.simple_value for value in Event.FromString(data[12:end]).summary.value}
         data = data[end + 4 :]
     assert found["held_out_loss"] == pytest.approx(result.loss_after)
+
+
+def test_a_corpus_at_a_url_and_its_exported_ids_train_like_the_local_corpus(tmp_path, monkeypatch):
+    move_cache(monkeypatch, tmp_path / "cache")
+    corpus = toy.sample()
+    ml.export(corpus, tmp_path / "mds", "mds")
+
+    def losses(data, name, **options):
+        sizes = {"steps": 3, "seq_len": 32, "batch_size": 4, "rows": ml.Chunks(pack=True), "held_out_tokens": 300}
+        result = ml.train(config(), data, tmp_path / name, tokenizer=corpus.tokenizer, **sizes, **options)
+        return result.loss_before, result.loss_after
+
+    expected = losses(corpus, "local")
+    with FolderServer(corpus.path.parent) as server:
+        assert losses(f"{server.url}/{corpus.path.name}", "remote") == expected
+    assert losses(tmp_path / "mds", "ids", tokens_field="input_ids") == expected
