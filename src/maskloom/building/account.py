@@ -33,7 +33,7 @@ class BuildAccount(msgspec.Struct):
     spelled_specials: dict[str, int] = {}
     """Special token → how often text spelled it and stayed text."""
     taken_off: dict[str, int] = {}
-    """Of ready ids: what kind of token → how many were left out."""
+    """For inputs that are already ids: kind of token (special, padding) → how many were removed."""
 
     def add(self, *others: "BuildAccount") -> None:
         every = self, *others
@@ -103,7 +103,7 @@ def counted(count: int, noun: str) -> str:
 
 
 def total_account(manifest: dict[str, Any]) -> BuildAccount:
-    """Of all the builds that a corpus was appended or merged from."""
+    """The sum of the accounts of all the builds that were appended or merged into a corpus."""
     total = BuildAccount()
     for build in manifest["builds"]:
         total.add(msgspec.convert(build["account"], BuildAccount))

@@ -105,7 +105,7 @@ class Builder:
         }
 
     def _later_options(self) -> dict[str, Any]:
-        """Those that are not at their default. At it, an option that release 1 lacks changes no build's identity."""
+        """The options added after release 1 that are not at their default. A default changes no build's identity."""
         return {name: getattr(self, name) for name, value in _LATER_DEFAULTS.items() if getattr(self, name) != value}
 
     def _is_done(self) -> bool:
@@ -145,7 +145,7 @@ class Builder:
         if self.append and (manifest := existing_manifest(self.folder, False)):
             check_fit(self.folder, manifest, tokenizer.digest, self._settings())
             check_columns(self.folder, manifest, dict.fromkeys(self.plan.reading.keep))
-        # A fragment with no bad records serves either way of treating them.
+        # `on_error` is left out of the key: a fragment with no bad records is the same under "fail" and "skip".
         options = {**self.plan.reading.settings(), "on_error": None, **self._later_options()}
         key = options, self.split, tokenizer.digest, library_versions()
         path = self.folder / WORK / checksum(msgspec.json.encode(key))

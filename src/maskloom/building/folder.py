@@ -1,4 +1,4 @@
-"""The output folder: whose it is, who may write to it, and the one moment at which it becomes a corpus."""
+"""The output folder: checking that it is ours, locking it, and the commit that turns it into a corpus."""
 
 import os
 import re
@@ -53,7 +53,7 @@ def existing_manifest(folder: Path, overwrite: bool) -> dict[str, Any] | None:
 
 @contextmanager
 def holding(folder: Path, *, wait: bool = True) -> Iterator[None]:
-    """Be the folder's only writer, once any commit that was cut short is finished."""
+    """Hold the folder's write lock. First finishes any commit that was interrupted."""
     is_new = not folder.exists()
     try:
         with ExitStack() as stack:

@@ -38,7 +38,7 @@ _loaded = threading.local()
 
 
 class Summary(msgspec.Struct):
-    """The start of a fragment's file: all that the process which leads a build needs of most fragments."""
+    """The start of a fragment's file. For most fragments, the build's main process reads only this."""
 
     account: BuildAccount
     skips: list[Skip]
@@ -67,7 +67,7 @@ class BuildFolder:
     reading: Reading
     split: str
     description: dict[str, Any]
-    """Of the tokenizer."""
+    """The tokenizer's `describe()`."""
     special_tokens: str = "text"
     words: str | None = None
 
@@ -208,7 +208,7 @@ class BuildFolder:
             if not (self.folder / "tokenizer.json").exists():
                 raise DataError(f"{self.folder}: a worker can't see this folder. All must share the file system.")
             tokenizer = Tokenizer.restore(self.folder / "tokenizer.json", self.description)
-            _ = tokenizer.json  # the file goes with this build, and the worker may serve another
+            _ = tokenizer.json  # read it now: this build will remove the file, and the worker may outlive it
             lend_tokenizer(tokenizer)
         return tokenizer
 
@@ -232,5 +232,5 @@ def _body_of(path: str | Path) -> bytes | None:
 
 
 def lend_tokenizer(tokenizer: Tokenizer | None) -> None:
-    """Spares this thread the loading of a tokenizer that it already has."""
+    """Give this thread a tokenizer that is already loaded, so that its tasks don't load it again."""
     _loaded.tokenizer = tokenizer

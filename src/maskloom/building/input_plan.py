@@ -55,7 +55,7 @@ class InputGroup:
         facts = [(each.name, each.location, each.stamp, *_selection(each)) for each in inputs]
         stamped = all(each.stamp for each in inputs)
         self.stamp = checksum(ascii((facts, batch_bytes)).encode()) if stamped else None
-        """Without one, only this process can read the group, and perhaps only once."""
+        """Identifies the files and their versions. If None, only this process can read the group, perhaps only once."""
         self._begun: Iterator[TextBatch] | None = None
 
     def batches(self) -> Iterator[TextBatch]:

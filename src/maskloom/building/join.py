@@ -26,7 +26,7 @@ RunAll = Callable[[list[Callable[[], None]]], None]
 
 
 class Share(NamedTuple):
-    """What one fragment gives to a shard: of its documents that are not `dropped`, those from `first` up to `end`."""
+    """One fragment's part of a shard: documents `first` up to `end`, counted after `dropped` are removed."""
 
     name: str
     dropped: list[int]
@@ -50,7 +50,7 @@ class Join:
         """A line of JSON for each bad record."""
 
     def write(self, folder: Path, shard_tokens: int, kinds: Kinds, run_all: RunAll) -> list[Entry]:
-        """`kinds` are those of the kept fields so far."""
+        """Write the shards, and return their manifest entries. `kinds` is what is known so far of the kept fields."""
         summaries = list(map(self.work.summary, self.names))
         kinds = kinds and settle_kinds(kinds, (summary.first_seen for summary in summaries))
         self.account.add(*(summary.account for summary in summaries))
@@ -123,7 +123,7 @@ class Join:
 
 
 def _write_shard(work: BuildFolder, shares: list[Share], folder: Path, number: int, kinds: Kinds, note: Path) -> None:
-    """Its entry goes into the file `note`, which also tells a rerun that it is done."""
+    """Write one shard, and its manifest entry to the file `note`, which tells a rerun that the shard is done."""
     dtype = token_dtype(work.description["vocab_size"])
     with writing(folder), ShardWriter(folder, work.folder, dtype, kinds, bool(work.words)) as writer:
         for share in shares:

@@ -24,7 +24,7 @@ _KINDS = {str: "string", float: "number", bool: "boolean"}
 _NUMBER = re.compile(rb"[-+]?((0|[1-9][0-9]{0,14})(\.[0-9]*)?|\.[0-9]+)([eE][-+]?[0-9]{1,2})?")
 _BOOLEANS = {b"true": 1.0, b"false": 0.0}
 _BLANKS = (b"", b"na", b"n/a", b"nan", b"null", b"none")
-"""Missing among numbers or booleans. Among strings they are strings: nan is a language."""
+"""Cells that count as missing in a column of numbers or booleans. Among strings they stay: "nan" is a language code."""
 
 
 def kind_of_value(value: Kept) -> str | None:
@@ -73,7 +73,7 @@ def kinds_in(manifest: dict[str, Any]) -> Kinds:
 
 
 def check_columns(folder: Path, manifest: dict[str, Any], others: Kinds) -> Kinds:
-    """The kinds of a corpus that joins this one to documents with the `others`."""
+    """Check that this corpus's columns fit columns of the kinds `others`. Returns the kinds of the two combined."""
     own = kinds_in(manifest)
     if own.keys() != others.keys():
         raise OptionError(

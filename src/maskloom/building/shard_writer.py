@@ -154,7 +154,10 @@ class ShardWriter(ExitStack):
             self.counts[count] += len(arrays[name])
 
     def _place_labels(self, run: DocumentRun) -> tuple[np.ndarray, bytes]:
-        """In the order of first use; a file's name is written once for all its documents in a row."""
+        """The run's origins with offsets into the shard's labels, and the label bytes to append.
+
+        Labels are in order of first use. A file's name is written once for consecutive documents from it.
+        """
         origins, labels = run.origins.copy(), bytearray()
         firsts = np.flatnonzero(np.diff(origins[:, FILE], prepend=-2)).tolist()
         for first, end in zip(firsts, [*firsts[1:], len(origins)], strict=False):
@@ -201,7 +204,7 @@ def with_tables(folder: Path, entry: Entry, dtype: str, *, to: Path | None = Non
 
 
 def shard_name(number: int, files: dict[str, str]) -> str:
-    """By content, so that a new corpus can be written beside the one that it will replace. Tables don't count."""
+    """Named by content, so a new corpus can be written beside the one it replaces. Checksum tables don't count."""
     content = "".join(digest for name, digest in files.items() if name.removesuffix(".npy") not in TABLES)
     return f"{number:05d}-{checksum(content.encode())[:12]}"
 

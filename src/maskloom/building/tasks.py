@@ -25,7 +25,7 @@ from maskloom.storage.files import usable_cores
 log = logging.getLogger("maskloom")
 
 _FEW_BATCHES = 4
-"""So little is done sooner than a process starts."""
+"""Fewer batches than this are tokenized in the main process, which is quicker than starting workers."""
 _ATTEMPTS = 3
 _WORKER_ENVIRONMENT = {
     **dict.fromkeys(("RAYON_NUM_THREADS", "OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1"),
@@ -53,11 +53,11 @@ class TaskRunner(ExitStack):
         self.plan, self.work, self._workers, self._executor = plan, work, workers or usable_cores(), executor
         self._progress: Progress = _unshown
         self._submit: Callable[..., Future[None]] | None = None
-        """To the local workers, once they have started."""
+        """Submits a task to the local workers. None until they have started."""
         self._cut_here: dict[InputGroup, list[str]] = {}
         self._running: dict[Future[None], Task] = {}
         self._attempts: Counter[Task] = Counter()
-        """Of the tasks that were handed out and have not finished."""
+        """How many times each unfinished task has been handed out."""
         self._reused = self._bytes_done = 0
 
     def tokenize(self, part: tuple[int, int], progress: Progress) -> None:
@@ -68,9 +68,9 @@ class TaskRunner(ExitStack):
             if sum(task.size for task in first) >= few:
                 first += islice(tasks, max(0, workers - len(first)))
                 self._workers = min(workers, len(first))  # loky starts all of them at once
-            elif self._bytes_done < few:  # or a resumed build has many shards to write
+            elif self._bytes_done < few:  # a large resumed build keeps its workers, to write the shards
                 self._workers = 1
-            if multiprocessing.current_process().daemon:  # which may have no children
+            if multiprocessing.current_process().daemon:  # a daemon process may not start children
                 self._workers = 1
         tasks = chain(iter(first), tasks)
         del first
@@ -108,7 +108,7 @@ class TaskRunner(ExitStack):
         return names
 
     def _tasks(self, workers: int, part: int, parts: int) -> Iterator[Task]:
-        """A worker reads a file itself, unless it is so large a share that it must be cut up here."""
+        """This part's tasks. A worker reads a file itself, unless it is so large that it must be cut up here."""
         owners = _owners(self.plan.groups, parts)
         total = sum(group.size for group in self.plan.groups)
         whole = max(self.plan.batch_bytes, total / parts / workers / 8) if workers else -1

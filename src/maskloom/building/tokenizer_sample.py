@@ -19,7 +19,7 @@ _PLACES_SAMPLED = 64
 
 
 def trained_tokenizer(plan: InputPlan, kind: str, vocab_size: int, work: Path) -> Tokenizer:
-    """Kept in `work`, for a rerun and for the other parts. Needs the lock."""
+    """Train a tokenizer, or load the one that an earlier run or another part saved in `work`. Needs the lock."""
     sample = None if plan.stamp else _sample(plan)
     identity = plan.stamp if sample is None else (plan.reading, [batch.name for batch in sample])
     path = work / f"trained-{checksum(ascii((identity, kind, vocab_size)).encode())}.json"

@@ -15,7 +15,7 @@ class Unframed(NamedTuple):
     lengths: np.ndarray
     """Of each document. A record with nothing left is one empty document."""
     records: np.ndarray
-    """Which one each document is from."""
+    """The index of the record that each document comes from."""
     taken_off: dict[str, int]
 
 
@@ -30,7 +30,11 @@ def known_ids_of(tokenizer: Tokenizer) -> KnownIds:
 
 
 def unframed(tokens: np.ndarray, ends: np.ndarray, known: KnownIds, cuts_records: bool) -> Unframed:
-    """A run of separators and padding goes if it is at a record's end or, with `cuts_records`, has a separator."""
+    """Remove the runs of separators and padding at either end of each record, and those that hold `MASKED_OUT`.
+
+    With `cuts_records`, a run inside a record is removed too if it has a separator. A record is cut into documents
+    where a run is removed.
+    """
     places, starts = places_of(tokens, known.separators + known.padding), np.append(0, ends[:-1])[: len(ends)]
     owners = np.searchsorted(ends, places, "right")
     opens = (np.diff(places, prepend=-2) > 1) | (np.diff(owners, prepend=-1) > 0)

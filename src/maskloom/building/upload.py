@@ -31,7 +31,7 @@ def staging_folder(target: RemoteFolder) -> Path:
 
 
 def build_and_upload(builder: Builder, target: RemoteFolder) -> None:
-    """The old manifest goes first and the new one comes last, so the URL holds a whole corpus or none."""
+    """The old manifest is removed first and the new one uploaded last, so the URL holds a whole corpus or none."""
     with locked(builder.folder.with_suffix(".lock")):
         present = set(target.names())
         try:

@@ -22,7 +22,7 @@ SUM_FACTORS = np.frombuffer(hashlib.shake_128(b"maskloom token sums").digest(SUM
 
 
 def range_checksum(data: np.ndarray, number: int) -> int:
-    """Of that range of a file's bytes."""
+    """The checksum of the 64 KiB range with this `number` in a file's bytes."""
     return xxhash.xxh3_64_intdigest(data[number * RANGE_BYTES : (number + 1) * RANGE_BYTES])  # type: ignore[arg-type]
 
 

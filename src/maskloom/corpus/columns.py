@@ -23,7 +23,7 @@ class Column(NamedTuple):
         return self._replace(values=self.values[documents])
 
     def as_array(self) -> np.ndarray:
-        """Strings, and booleans of which some are missing, are objects, with None for a missing one."""
+        """The values as an array. Strings, and booleans with missing values, give objects, with None for missing."""
         if self.kind == "number":
             return self.values.copy()
         if self.kind == "boolean" and not np.isnan(self.values).any():
@@ -35,7 +35,7 @@ class Column(NamedTuple):
         return (False, True) if self.kind == "boolean" else self.strings
 
     def codes(self) -> np.ndarray:
-        """Of strings or booleans, with -1 for a missing value."""
+        """int64: each document's index into `strings`, or 0 and 1 for booleans. -1 for a missing value."""
         return np.fmax(self.values, -1).astype(np.int64)
 
     def distinct(self) -> tuple[list[Any], np.ndarray]:
@@ -118,7 +118,7 @@ def _listed(condition: Any) -> list[Any]:
 
 
 def join_columns(name: str, parts: Sequence[Column]) -> Column:
-    """Each shard numbers its strings in its own way."""
+    """Concatenate the shards' columns. Strings are renumbered, since each shard numbers its own."""
     if len(parts) == 1:
         return parts[0]
     if len(kinds := sorted({part.kind for part in parts if part.kind})) > 1:

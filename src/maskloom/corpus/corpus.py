@@ -48,7 +48,7 @@ class Corpus:
         """Identifies the content, wherever it lies."""
         self.path = path
         self.url = url
-        """Of a remote corpus, without its credentials."""
+        """A remote corpus's URL, without its credentials."""
         self.manifest = manifest or {}
         self.splits: tuple[Split, ...] = ()
         self.selected: np.ndarray | None = None
@@ -196,7 +196,7 @@ class Corpus:
         return self._view(splits[0], self.selected[~held]), self._view(splits[1], self.selected[held])
 
     def draws(self, seed: int) -> Iterator[Draws]:
-        """For a new split, in the documents' order."""
+        """Each document's number in [0, 1) for a new split, in the documents' order. The lowest are held out."""
         if self.selected is None:
             for number, first, end in self.stored.ranges():
                 hashes = self.shards[number].read("hashes", first, end)[self.kept(number, first, end) - first]
@@ -228,7 +228,7 @@ class Corpus:
         return float(np.prod([fraction if held_out else 1 - fraction for _, fraction, held_out in self.splits]))
 
     def blocks(self, scale: int = 1) -> Iterator[Block]:
-        """Equal parts of each shard. The small side of a split gets longer ones, so that they hold as much."""
+        """Cut each shard into about equal blocks. A small view gets longer ones, to hold as many of its own tokens."""
         size = min(BLOCK_TOKENS * scale / self.share, 1 << 28)
         for number, shard in enumerate(self.shards):
             count = max(1, round(shard.num_tokens / size))

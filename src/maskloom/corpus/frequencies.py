@@ -80,7 +80,7 @@ def _commonest(words: np.ndarray, count: int) -> np.ndarray:
 
 
 def _total(tables: Iterator[np.ndarray], max_words: int) -> tuple[np.ndarray, bool]:
-    """The sum of the tables, cut back to `max_words` as it grows, and whether it ever was."""
+    """The sum of the tables, pruned to `max_words` as it grows, and whether any word was pruned."""
     pending, size, pruned = [np.empty(0, WORD)], 0, False
     for table in tables:
         pending.append(table)

@@ -36,7 +36,7 @@ class StoredDocuments:
         return in_parallel(read, items, 16 if self.is_remote else 1)
 
     def ranges(self) -> Iterator[tuple[int, int, int]]:
-        """Some documents at a time: their shard's number, and their first and end in it."""
+        """All documents in chunks, each as (shard number, first document, end) within that shard."""
         for number, shard in enumerate(self.shards):
             for first in range(0, shard.num_documents, DOCUMENTS_AT_ONCE):
                 yield number, first, min(first + DOCUMENTS_AT_ONCE, shard.num_documents)
@@ -50,7 +50,7 @@ class StoredDocuments:
 
     @cached_property
     def lengths(self) -> np.ndarray:
-        """int64: every document's tokens."""
+        """int64: every document's length in tokens."""
         parts = self.each(lambda some: self.shards[some[0]].lengths(*some[1:]), list(self.ranges()))
         return np.concatenate([np.empty(0, np.int64), *parts])
 
@@ -83,7 +83,7 @@ class Members(NamedTuple):
     listed: np.ndarray
     size: int
     gaps: np.ndarray | None = None
-    """Where `listed` are the others: how many members come before each of them."""
+    """Set if `listed` holds the documents outside the view: how many members come before each of those."""
 
     @classmethod
     def all_but(cls, others: np.ndarray, total: int) -> "Members":

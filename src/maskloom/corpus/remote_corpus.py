@@ -43,7 +43,7 @@ class RemoteShard(StoredShard):
 
     @cached_property
     def bytes_for_rows(self) -> int:
-        """Of the files that a loader reads."""
+        """The cache space that the files a loader reads would take."""
         names = {"tokens", "sentences", "documents", "words"} & self.types.keys()
         return sum(len(ranges_of(0, file_size(*self.types[name]))) for name in names) * RANGE_BYTES
 
@@ -62,7 +62,7 @@ class RemoteShard(StoredShard):
         return values
 
     def errands(self, name: str, first: int, end: int) -> list[Callable[[], None]]:
-        """What it takes for the cache to hold the values of such a `read`."""
+        """Functions that download into the cache what `read` needs for the same arguments."""
         return self.file(name).errands(ranges_of(*self._bytes(name, first, end)))
 
     def array(self, name: str) -> np.ndarray:
@@ -89,7 +89,7 @@ class RemoteShard(StoredShard):
             self.size_if_sound(name)
 
     def size_if_sound(self, name: str) -> int:
-        """Of the file as the server has it now, whatever the cache holds."""
+        """Download the file, bypassing the cache, check it against the manifest, and return its size."""
         kind = self.types.get(name.removesuffix(".npy"))
         return _size_if_sound(self.folder, self._prefix + name, self.entry["files"][name], kind and file_size(*kind))
 
@@ -107,7 +107,7 @@ def _size_if_sound(folder: RemoteFolder, name: str, expected: str, size: int | N
 
 def remote_manifest(folder: RemoteFolder) -> dict[str, Any] | None:
     """None where there is no corpus."""
-    for _ in range(4):  # it may be damaged on its way
+    for _ in range(4):  # retry, since the download may have damaged it
         if (text := folder.optional(MANIFEST)) is None or is_sealed(text):
             break
     return parse_manifest(text, folder.name) if text is not None and is_ours(text) else None

@@ -37,7 +37,7 @@ class Shard(ABC):
         self.num_documents = num_documents
         self.num_tokens = num_tokens
         self.column_kinds: dict[str, str | None] = {}
-        """Of the fields that were kept."""
+        """Kept field → "string", "number" or "boolean"; None if every value is missing."""
         self.has_words = False
         """Whether it stores which tokens start a word."""
         self._arrays: dict[str, np.ndarray] = {}
@@ -70,7 +70,7 @@ class Shard(ABC):
         return len(self.array(name))
 
     def glance(self, start: int, end: int) -> np.ndarray:
-        """Tokens on which no more than a warning rests, unchecked if that is quicker."""
+        """Tokens that may be unchecked, if that is quicker. Use them only to decide on a warning."""
         return self.tokens[start:end]
 
     def word_bits(self, start: int, end: int) -> np.ndarray:
@@ -119,7 +119,7 @@ class Shard(ABC):
         return documents, sentences
 
     def lengths(self, first: int, end: int) -> np.ndarray:
-        """int64: the tokens of each of these documents."""
+        """int64: the length in tokens of each of these documents."""
         documents, sentences = self.offsets(first, end)
         return np.diff(sentences[documents - documents[0]])
 

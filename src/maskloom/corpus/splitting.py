@@ -8,7 +8,7 @@ import numpy as np
 
 
 class Draws(NamedTuple):
-    """Of some documents."""
+    """The draws of some documents, and a function that reads their lengths in tokens."""
 
     values: np.ndarray
     lengths: Callable[[], np.ndarray]
@@ -45,7 +45,7 @@ def fraction_for(draws: Iterable[Draws], tokens: int, most: int | None = None) -
             lowest, lengths = np.append(lowest, some.values[near]), np.append(lengths, some.lengths()[near])
             order = np.argsort(lowest)
             last = lowest[order[min(int(np.searchsorted(np.cumsum(lengths[order]), tokens)), len(order) - 1)]]
-            order = order[lowest[order] <= last]  # with the last one's copies
+            order = order[lowest[order] <= last]  # duplicates of the last document stay with it
             lowest, lengths = lowest[order], lengths[order]
     too_high = highest if most is None else lowest[np.cumsum(lengths) > most].min(initial=highest)
     return float(np.nextafter(lowest[lowest < too_high][-1], 1)) if (lowest < too_high).any() else 0.0

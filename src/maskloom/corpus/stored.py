@@ -29,7 +29,7 @@ _MAKE_TABLES = "Run `maskloom verify --add-checksums` on the corpus: it makes th
 
 
 def npy_header(dtype: np.dtype, shape: tuple[int, ...]) -> bytes:
-    """Of a fixed length, so that it can be filled in after the data and checked without parsing."""
+    """A `.npy` header of fixed length, so that it can be filled in after the data and checked without parsing."""
     fields = f"{{'descr': '{dtype.str}', 'fortran_order': False, 'shape': {shape}, }}"
     return b"\x93NUMPY\x01\x00\x76\x00" + fields.ljust(HEADER_BYTES - 11).encode() + b"\n"
 
@@ -48,7 +48,7 @@ def array_types(entry: dict[str, Any], token_dtype: str) -> dict[str, tuple[np.d
 
 
 def column_files(number: int) -> tuple[str, str]:
-    """Of a shard's kept field: its values, and the strings that they stand for."""
+    """The file names of a shard's kept field: its values, and the strings that they stand for."""
     return f"column-{number}.npy", f"column-{number}.json"
 
 
@@ -113,7 +113,7 @@ class StoredShard(Shard):
         return array[first:end]
 
     def _check_ranges(self, name: str, first: int, end: int) -> None:
-        """Each only once, in this process."""
+        """Check these ranges of a file against their checksums. Each is checked only once per process."""
         data = self._files[name]
         if (checked := self._checked.get(name)) is None:
             checked = self._checked[name] = bytearray(-(-len(data) // RANGE_BYTES))
@@ -144,14 +144,14 @@ class StoredShard(Shard):
         return {f"{name}.npy": npy_header(*self._type_of(name)) + table.tobytes() for name, table in tables}
 
     def check_files(self, names: Iterable[str]) -> None:
-        """Whole, against the manifest."""
+        """Check these whole files against the manifest's checksums."""
         for name in names:
             remedy = _MAKE_TABLES if name.removesuffix(".npy") in TABLES else REPAIR
             check_file(Path(self.name, name), self.entry["files"][name], remedy)
 
     @property
     def data_files(self) -> list[str]:
-        """All but the tables, which can be made again from these."""
+        """The shard's files except the checksum tables, which can be made again from them."""
         return [name for name in self.entry["files"] if name.removesuffix(".npy") not in TABLES]
 
     def origin(self, document: int) -> Origin:
@@ -181,7 +181,7 @@ class StoredShard(Shard):
         return Column(self.column_kinds[name], values, msgspec.json.decode(self.whole_file(strings_file).data))
 
     def whole_file(self, name: str) -> np.ndarray:
-        """uint8, and checked."""
+        """uint8: all of a file, checked against the manifest."""
         self.check_files([name])
         return map_file(Path(self.name, name))
 
@@ -223,7 +223,7 @@ def chosen_tokenizer(stored: Tokenizer, given: Tokenizer | None, name: str) -> T
 
 
 def checked_file(folder: Path, manifest: dict[str, Any], name: str) -> Path:
-    """A file beside the manifest. One that replaces another is moved there just after the manifest itself."""
+    """The path of a file that the manifest lists, checked. During a commit it may still be in the work folder."""
     for path in (folder / name, folder / WORK / name):
         with suppress(OSError):
             if file_checksum(path) == manifest["files"][name]:
@@ -257,7 +257,7 @@ def verify_corpus(path: str | os.PathLike[str], progress: Callable[[int, int], N
     for shard in cast(list[StoredShard], corpus.shards):
         shard.check_files(shard.entry["files"])
         files += [Path(shard.name, name) for name in shard.entry["files"]]
-        # A copy, whose maps end with it.
+        # Check a copy of the shard, so that its memory maps are released afterwards.
         _check_values(StoredShard(shard.name, shard.entry, shard.token_dtype), corpus.tokenizer.vocab_size)
         done += shard.num_tokens
         if progress:

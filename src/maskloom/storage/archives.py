@@ -1,4 +1,4 @@
-"""Tar and ZIP archives as files by path. Members are read in place: nothing is written under a member's name."""
+"""Tar and ZIP archives as a mapping from path to member. Members are read in place, not unpacked to disk."""
 
 import os
 import posixpath
@@ -25,7 +25,7 @@ class Member(NamedTuple):
 
 
 Entries = dict[str, Member | str]
-"""A link is the path that it points to. Of two entries with one path the later counts, as when they are unpacked."""
+"""Path → member or, for a link, the path it points to. If a path occurs twice the later entry wins, as in unpacking."""
 
 
 def archive_kind(head: bytes, suffix: str) -> str | None:
@@ -78,7 +78,7 @@ def _tar_entries(archive: Any) -> Entries:
 
 
 def _check_end(file: IO[bytes], offset: int) -> None:
-    """tarfile takes a damaged or missing header for the end of the archive."""
+    """Check that only zeros follow the last member. tarfile silently stops at a damaged or missing header."""
     file.seek(offset)
     if len(rest := file.read(1 << 20)) < _TAR_BLOCK:
         raise EOFError("the archive is cut short")
@@ -98,7 +98,10 @@ def _target(path: str, link: str) -> str:
 
 
 def _followed(entries: Entries) -> dict[str, Member]:
-    """A link to a folder is left out, since its files are there under their own paths. A broken one fails when read."""
+    """Resolve links. A broken link fails when it is read.
+
+    A link to a folder is left out, since the folder's files are listed under their own paths.
+    """
     folders = {"."} | {path[: slash.start()] for path in entries for slash in re.finditer("/", path)}
     members = {}
     for path, entry in entries.items():

@@ -43,7 +43,7 @@ def _writable(folder: Path) -> Path:
 
 
 def entry_name(key: object) -> str:
-    """`key` is made of plain values, and names all that the content depends on."""
+    """The file name for `key`, which must be plain values that cover everything the content depends on."""
     return checksum(ascii(key).encode())
 
 
@@ -72,7 +72,7 @@ def cached(kind: str, key: object, make: Callable[[], bytes]) -> bytes:
 
 
 def seal(path: Path, content: bytes) -> bytes:
-    """What an entry ends in."""
+    """The checksum at the end of an entry. It covers the content and the file's name."""
     return xxhash.xxh3_128_digest(content, xxhash.xxh3_64_intdigest(os.fsencode(path.name)))
 
 
@@ -82,7 +82,7 @@ def unsealed(path: Path, stored: bytes) -> bytes | None:
 
 
 def source_digest() -> str:
-    """Of the whole package, for the keys of what its code makes: any file may bear on that."""
+    """A hash of all the package's source, for cache keys: a change to any file may change what is cached."""
     package = resources.files("maskloom")
     return checksum(b"\0".join(_source_files(package)))
 

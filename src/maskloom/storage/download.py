@@ -18,17 +18,17 @@ from maskloom.storage.parallel import FETCHING
 log = logging.getLogger("maskloom")
 
 ATTEMPTS = 8
-"""In a row, without a new byte. The waits between them double, and add up to about a minute."""
+"""The most attempts in a row that bring no new byte. The waits between them double, to about a minute in all."""
 FIRST_WAIT = 0.5
 LONGEST_WAIT = 600.0
-"""In seconds, whatever a server asks for."""
+"""Seconds. The limit holds even if a server asks for a longer wait."""
 _PIECE_BYTES = 1 << 22
 
 T = TypeVar("T")
 
 
 class Interruption(Exception):
-    """A failure that may pass. Its text is shown, so it never holds a URL."""
+    """A temporary failure, worth a retry. Its text is shown to the user, so it must never hold a URL."""
 
     def __init__(self, reason: str, wait: float = 0.0) -> None:
         super().__init__(reason)
@@ -43,7 +43,7 @@ _spoke_at = -math.inf
 
 
 def _may_speak() -> bool:
-    """Dozens of fetching threads fail together, and one line says it for all."""
+    """Whether to log a retry. Dozens of fetching threads fail together, so they share one warning every 5 seconds."""
     global _spoke_at
     if current_thread().name == FETCHING and monotonic() < _spoke_at + 5:
         return False
@@ -64,7 +64,7 @@ def with_retries(attempt: Callable[[], T], name: str, after_failure: Callable[[]
                 f"{name}: can't be downloaded ({reason}), in {ATTEMPTS} attempts. "
                 "Check the URL and the connection, or try again later."
             )
-        # Workers that failed together should not come back together.
+        # Jitter keeps workers that failed together from retrying together.
         jitter = random.SystemRandom().uniform(0.75, 1.25)
         wait = min(max(asked, FIRST_WAIT * 2 ** (failures - 1) * jitter), LONGEST_WAIT)
         if _may_speak():
@@ -147,7 +147,11 @@ class Download(io.RawIOBase):
         return len(piece)
 
     def _follow(self, piece: bytes) -> None:
-        """Before the last piece is given out, what came before the last interruption must prove to be unchanged."""
+        """Hash each piece that is read in order, to notice a file that changed during an interruption.
+
+        Unless the source is `versioned`, all that came before the last interruption is downloaded again and compared,
+        before the last piece is returned.
+        """
         if self._resumed and not self.versioned:
             self._unconfirmed = self._hashed, self._hash.digest()
         self._hash.update(piece)

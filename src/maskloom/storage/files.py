@@ -22,7 +22,7 @@ from maskloom.errors import DataError, OptionError
 
 @contextmanager
 def atomic_path(path: Path) -> Iterator[Path]:
-    """A temporary name beside `path` that becomes `path` if the block ends well, and vanishes if not."""
+    """Yield a temporary path beside `path`. It is renamed to `path` if the block succeeds, and removed if not."""
     temporary = path.with_name(f".{path.name}.{secrets.token_hex(6)}.tmp")
     try:
         yield temporary
@@ -84,7 +84,7 @@ def output_path(output: Any) -> Path:
 
 
 def names_in(folder: Path) -> set[str]:
-    """Without what the system itself leaves in an empty folder."""
+    """The names in a folder, except those that the operating system puts in an empty one."""
     return set(os.listdir(folder)) - {"lost+found", ".DS_Store"}
 
 

@@ -1,4 +1,4 @@
-"""Waiting for many things at once. Threads last for one call, so none are missed after a fork or awaited at exit."""
+"""A threaded `map` for I/O. Threads last for one call, so there is no pool to lose in a fork or to wait for at exit."""
 
 import threading
 from collections.abc import Callable, Sequence
@@ -11,7 +11,7 @@ Answer = TypeVar("Answer")
 
 
 def in_parallel(function: Callable[[Item], Answer], items: Sequence[Item], threads: int) -> list[Answer]:
-    """As `map`. After an error no more items are begun, and it is raised once the others have ended."""
+    """Like `map`. After an error no new item is started, and the error is raised once the running ones end."""
     if min(threads, len(items)) <= 1:
         return [function(item) for item in items]
     answers: list[Any] = [None] * len(items)

@@ -52,13 +52,13 @@ def limit_for(size: int) -> int:
 
 
 def keys_of(file: str, numbers: Sequence[int] | np.ndarray) -> np.ndarray:
-    """For these ranges of the file that this text identifies."""
+    """uint64: the cache keys of the ranges with these `numbers`. `file` is any text that identifies the file."""
     first = np.uint64(int(checksum(file.encode())[:16], 16))
     return first + np.asarray(numbers, np.uint64) * np.uint64(0x9E3779B97F4A7C15)
 
 
 def now() -> int:
-    """For `used`: about milliseconds."""
+    """The time in roughly milliseconds, for a slot's `used` field."""
     return time.time_ns() >> 20
 
 
@@ -77,7 +77,7 @@ class RangeCache:
         self._oldest: list[tuple[int, int]] = []
 
     def _open(self, size: int) -> int:
-        """Removes the caches of other limits that no process holds, and holds this one."""
+        """Open this cache file under a shared lock, after removing the caches of other sizes that no process uses."""
         import fcntl
 
         for other in {*self._path.parent.glob("*.ranges"), *self._path.parent.glob(".*.tmp")}:
@@ -105,7 +105,7 @@ class RangeCache:
         slots = (entries * (self._keys[entries] == keys[:, None])).max(axis=1, initial=0)
         stamps = self._stamps[slots]
         self._used[slots] = now()
-        # The key again, since a writer clears it before it changes the stamp.
+        # Check the key again: a writer may have taken the slot, and it clears the key before it changes the stamp.
         return np.where((self._keys[slots] == keys) & (stamps % (1 << SLOT_BITS) == slots), stamps, 0)
 
     def content(self, stamp: int) -> np.ndarray:
@@ -116,7 +116,7 @@ class RangeCache:
         return bool(self._stamps[stamp % (1 << SLOT_BITS)] == stamp)
 
     def put(self, keys: np.ndarray, data: bytes) -> list[int]:
-        """A range of `data` under each key. Returns their stamps."""
+        """Cut `data` into ranges, and store one under each key. Returns their stamps."""
         stamps, view = [], memoryview(data)
         with self.lock(self._path.stem):
             found = self.find(keys).tolist()
@@ -150,7 +150,7 @@ class RangeCache:
                 return slot
 
     def get_whole(self, file: str) -> bytes:
-        """As much as is here of what `put_whole` stored. The caller checks it."""
+        """What `put_whole` stored, cut short if a part was evicted. The caller must check it."""
         parts: list[bytes] = []
         while True:
             for stamp in self.find(keys_of(file, range(len(parts), len(parts) + 64))).tolist():

@@ -42,7 +42,7 @@ def open_url(url: str) -> Iterator[IO[bytes]]:
 
 
 def open_download(url: str, headers: Mapping[str, str] | None = None) -> Download:
-    """For ranges of the bytes as they are stored. The caller closes it."""
+    """Open a URL to read byte ranges as they are stored, without decoding. The caller closes it."""
     if not is_web(url):
         return StoreDownload(url)
     _check_extras(url)
@@ -111,7 +111,7 @@ def _url_to_file_system(url: str, given: Mapping[str, Any] | None = None) -> tup
 
 
 def _last_name(url: str) -> str:
-    """`tar://` tells compression by it."""
+    """The URL's file name. `tar://` needs it to detect the compression."""
     return public_name(url).rpartition("/")[2].replace(":", "")
 
 
@@ -128,7 +128,7 @@ def _failure(url: str, error: Exception) -> Error:
     name = public_name(url)
     if isinstance(error, ImportError):
         return MissingExtraError(f"{name}: {error}")
-    # A library may quote any part of a URL, in any spelling.
+    # If the URL may hold credentials, leave out the library's message: it may quote any part, in any spelling.
     detail = f": {error}" if url == name and not isinstance(error, FileNotFoundError) else ""
     kind = NoSuchFile if isinstance(error, FileNotFoundError) else InputError
     return kind(f"{name}: can't be opened ({type(error).__name__}{detail}). Check the URL and your access to it.")

@@ -1,4 +1,4 @@
-"""A large remote file, read by ranges through the cache. No byte is believed without its checksum."""
+"""A large remote file, read by ranges through the cache. Every range is checked against its checksum."""
 
 from collections.abc import Callable, Sequence
 from functools import cache, partial
@@ -14,7 +14,7 @@ from maskloom.storage.range_cache import RANGE_BYTES, keys_of
 from maskloom.storage.remote_folder import REQUESTS, RemoteFolder
 
 OFFSET_BITS = 44
-"""Kernels know a remote byte by an address below 0: its offset, less its file's number shifted by this."""
+"""Kernels refer to a remote byte by a negative address: `offset - (file number << OFFSET_BITS)`."""
 KNOWN_HEAD = 2
 
 _SEGMENT = 16
@@ -29,7 +29,7 @@ def file_at(number: int) -> "RemoteFile":
 
 
 class RemoteFile:
-    """Safe on any thread. Without the `checksums` of its ranges, it is first read whole."""
+    """Thread-safe. If `checksums` is None, the whole file is first downloaded to compute its ranges' checksums."""
 
     def __init__(
         self, folder: RemoteFolder, name: str, size: int, whole: str, checksums: Callable[[], np.ndarray] | None
@@ -52,7 +52,7 @@ class RemoteFile:
         return out.reshape(-1)[start % RANGE_BYTES :][: end - start]
 
     def errands(self, numbers: Sequence[int]) -> list[Callable[[], None]]:
-        """What it takes for the cache to hold these ranges, which ascend."""
+        """Functions that download whichever of these ranges the cache lacks. `numbers` must ascend."""
         return self._errands(numbers, {})
 
     def _errands(self, numbers: Sequence[int], places: dict[int, np.ndarray]) -> list[Callable[[], None]]:
@@ -60,7 +60,7 @@ class RemoteFile:
         return [partial(self._fetch, list(missing), places) for _, missing in segments]
 
     def _not_cached(self, numbers: Sequence[int], places: dict[int, np.ndarray]) -> list[int]:
-        """The others are checked, if this process has yet to, and copied to their places."""
+        """The ranges that the cache lacks. Cached ones are checked, once per process, and copied into `places`."""
         missing, known = [], self.known[KNOWN_HEAD:]
         for number, stamp in zip(numbers, self._cache.find(keys_of(self._identity, numbers)).tolist(), strict=True):
             if stamp:

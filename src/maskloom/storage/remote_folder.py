@@ -18,7 +18,7 @@ from maskloom.storage.urls import is_web, public_name
 log = logging.getLogger("maskloom")
 
 REQUESTS = 64
-"""How many one read has open at once."""
+"""The most requests that one read has open at once."""
 _STREAMED_BYTES = 1 << 25
 _TO_THE_END = 1 << 50
 
@@ -32,7 +32,7 @@ class RemoteFolder:
         self._options = dict(options or {})
         if is_web(url) and self._options.keys() - {"headers"}:
             raise OptionError("the only storage option of a web address is `headers`. Leave the others out.")
-        if url.startswith(("s3://", "s3a://")):  # whose default is 10
+        if url.startswith(("s3://", "s3a://")):  # the S3 client allows only 10 connections by default
             given = self._options.get("config_kwargs", {})
             self._options["config_kwargs"] = {"max_pool_connections": REQUESTS, **given}
         path = re.split(r"[?#]", url)[0] if is_web(url) else url
@@ -52,7 +52,7 @@ class RemoteFolder:
         return f"{self._url}/{name}{self._query}"
 
     def download(self, name: str, start: int = 0, end: int = _TO_THE_END) -> bytes:
-        """Unchecked, and shorter where the file is."""
+        """The bytes from `start` up to `end`, or to the file's end if that comes first. They are not checked."""
         url = self._url_of(name)
         if not is_web(url):
             return with_retries(partial(self._from_store, url, start, end), f"{self.name}/{name}")
@@ -80,7 +80,7 @@ class RemoteFolder:
             return None
 
     def checked(self, name: str, attempt: Callable[[], Checked | None]) -> Checked:
-        """The first result that is not None, which stands for bytes that fail their checksum."""
+        """Call `attempt` until it gives a result. It returns None for bytes that fail their checksum."""
         problem = "does not match its checksums"
         try:
             for _ in range(ATTEMPTS):
@@ -96,7 +96,7 @@ class RemoteFolder:
         )
 
     def whole(self, name: str, expected: str) -> bytes:
-        """A small file."""
+        """All of a small file, through the cache, checked against the `expected` checksum."""
 
         def if_sound(data: bytes) -> bytes | None:
             return data if checksum(data) == expected else None
@@ -104,7 +104,7 @@ class RemoteFolder:
         return self.made_once(expected, lambda: self.checked(name, lambda: if_sound(self.download(name))))
 
     def made_once(self, identity: str, make: Callable[[], bytes]) -> bytes:
-        """By whichever process asks first, for as long as the cache keeps it."""
+        """The result of `make`, cached under `identity`. The first process to ask makes it, while others wait."""
         key = checksum(identity.encode())
 
         def stored() -> bytes | None:

@@ -1,4 +1,4 @@
-"""From stored bytes to UTF-8: decompressing and transcoding, told by content."""
+"""From stored bytes to UTF-8. Compression and encoding are detected from the content."""
 
 import codecs
 import io
@@ -66,7 +66,7 @@ class _Transcoded(io.RawIOBase):
 
 
 def decompressed(stream: Peeked) -> Peeked:
-    """`stream` itself, if it is not compressed."""
+    """The decompressed stream, or `stream` itself if it is not compressed."""
     from xopen import xopen
 
     # Two layers, because a download of a compressed file is sometimes compressed again.
@@ -82,7 +82,7 @@ def decompressed(stream: Peeked) -> Peeked:
 
 
 def as_utf8(stream: Peeked, encoding: str | None) -> Peeked:
-    """Without a byte-order mark, which overrules `encoding`."""
+    """The stream as UTF-8 with no byte-order mark. A byte-order mark in the input overrules `encoding`."""
     head, told = stream.head, json.detect_encoding(stream.head)
     if told in ("utf-8-sig", "utf-16", "utf-32"):
         encoding = told
@@ -102,7 +102,7 @@ def as_utf8(stream: Peeked, encoding: str | None) -> Peeked:
 
 @contextmanager
 def random_access(stream: Peeked, seekable: IO[bytes] | None) -> Iterator[IO[bytes]]:
-    """`seekable` is the same bytes as `stream`, where they can be had that way. Otherwise a temporary file is."""
+    """A seekable file with the bytes of `stream`: `seekable` if the caller has one, or else a temporary copy."""
     if seekable is not None:
         seekable.seek(0)
         yield seekable

@@ -24,12 +24,12 @@ def layers(url: str) -> list[str]:
 
 
 def public_name(url: str) -> str:
-    """Without a user, a password or a query: for corpora and messages. What is no URL stays as it is."""
+    """The URL without user, password or query, safe to store and show. Text that is not a URL is unchanged."""
     return "::".join(map(_public_layer, layers(url)))
 
 
 def _public_layer(layer: str) -> str:
-    """A password may hold a bare /, ?, # or @. Where a URL can be read both ways, the name loses more, not less."""
+    """A password may hold an unescaped /, ?, # or @. Where that makes a URL ambiguous, remove more, not less."""
     if not (parts := _LAYER.fullmatch(layer)):
         return layer
     scheme, rest, authority = parts.groups()

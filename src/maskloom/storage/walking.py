@@ -67,7 +67,7 @@ def find_files(name: str, exclude: FolderTest) -> list[Match] | None:
 
 
 def expand_home(path: str) -> str:
-    """A file that is really named `~x` comes first."""
+    """Expand a leading `~`, unless a file really has that name."""
     return path if "\0" in path or os.path.lexists(path) else os.path.expanduser(path)
 
 
@@ -77,7 +77,7 @@ def glob_paths(pattern: str) -> list[str]:
 
 
 def list_folder(folder: str | os.PathLike[str], error_type: type[Error]) -> list[os.DirEntry[str]]:
-    """In natural order, without litter."""
+    """A folder's entries in natural order, without those that match `LITTER`."""
     try:
         with os.scandir(folder) as listing:
             entries = [entry for entry in listing if not LITTER.fullmatch(entry.name)]
@@ -89,7 +89,7 @@ def list_folder(folder: str | os.PathLike[str], error_type: type[Error]) -> list
 def walk(
     folder: str, stop: FolderTest, error_type: type[Error], above: frozenset[str] = frozenset()
 ) -> Iterator[os.DirEntry[str]]:
-    """All under a folder, depth first. A folder that passes `stop` is given, not entered. Links are followed."""
+    """Every file under a folder, depth first, following links. A folder that passes `stop` is yielded, not entered."""
     if (real := os.path.realpath(folder)) in above:
         return
     for entry in list_folder(folder, error_type):

@@ -48,7 +48,7 @@ T = TypeVar("T")
 
 
 class WebFileSystem(AbstractFileSystem):
-    """The one file at a URL, under any path. So the outer layers of a chained URL never see its credentials."""
+    """Serves one URL's file under any path, so that the outer layers of a chained URL never see its credentials."""
 
     protocol = "maskloom-web"
     cachable = False
@@ -113,7 +113,7 @@ class WebDownload(Download):
         return b""
 
     def find_size(self) -> None:
-        """Signed URLs are often good for GET alone."""
+        """Ask with HEAD, and fall back on GET: signed URLs often allow only GET."""
         if (head := self._head()) is None:
             self.connect(0, None)
         else:
@@ -170,7 +170,7 @@ class WebDownload(Download):
             self._marks, self.coding = marks, coding
         if coding != self.coding or any(self._marks.get(name, mark) != mark for name, mark in marks.items()):
             raise self.changed()
-        # A weak tag allows other bytes, and a file that was written in this very second can be written again in it.
+        # A weak ETag can stay the same when the bytes change. So can a Last-Modified that is the current second.
         tag, written, now = marks.get("ETag", "W/"), marks.get("Last-Modified"), response.headers.get("Date")
         exact = not tag.startswith("W/") or (None not in (written, now) and written != now)
         self.versioned = exact and marks == self._marks and (first or self.versioned)
@@ -248,7 +248,10 @@ def _close(session: aiohttp.ClientSession, loop: asyncio.AbstractEventLoop, pid:
 
 
 class _Reply:
-    """A response, then its body's chunks, then b"". They are taken early: aiohttp drops what it holds at a failure."""
+    """`next` gives the response, then its body's chunks, then b"".
+
+    Chunks are read ahead into a queue, because aiohttp drops the data it has buffered when a connection fails.
+    """
 
     def __init__(self, request: Any) -> None:
         self._queue: asyncio.Queue[Any] = asyncio.Queue(8)

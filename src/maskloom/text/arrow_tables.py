@@ -16,7 +16,7 @@ _ROWS_AT_ONCE = 256
 def column_excerpts(
     stream: Peeked, seekable: IO[bytes] | None, file: str, kind: str, reading: Reading, size: int
 ) -> Iterator[Excerpt]:
-    """`seekable` is the same bytes as `stream`, where they can be had that way."""
+    """Excerpts of a Parquet or Arrow file. `seekable`, if given, is a seekable file with the bytes of `stream`."""
     arrow = import_extra("pyarrow", "pyarrow")
     with random_access(stream, seekable) as seekable:  # both formats keep their index at the end
         try:
@@ -42,7 +42,7 @@ def column_excerpts(
 
 
 def _paths(schema: Any, file: str, reading: Reading) -> list[list[str]]:
-    """The way to the text's column, then to the id's if there is one."""
+    """The path of nested names to the text column, then the path to the id column if there is one."""
     paths = []
     for field, option in (
         (reading.text_field, "--tokens-field" if reading.tokens_field else "--text-field"),
@@ -58,7 +58,7 @@ def _paths(schema: Any, file: str, reading: Reading) -> list[list[str]]:
 
 
 def _kept_paths(schema: Any, reading: Reading) -> list[list[str]]:
-    """Empty for a field that this file lacks."""
+    """The path to each kept field's column. It is empty for a field that this file lacks."""
     return [_path(list(schema), field) for field in reading.keep]
 
 

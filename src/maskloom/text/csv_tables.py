@@ -27,7 +27,7 @@ class Header(NamedTuple):
 
 
 def looks_like_table(head: str, reading: Reading) -> bool:
-    """For files whose name does not say so, where prose must not pass for a table."""
+    """Whether a file is a table, though its name does not say so. Strict, so that prose does not pass for one."""
     if reading.text_field.casefold() not in head[:4096].casefold():
         return False
     header = _find_header(head, "csv", reading)
@@ -99,12 +99,12 @@ def _bounded_lines(stream: IO[bytes], file: str, reading: Reading, given: list[s
 
 
 class _TabQuotes:
-    """Looks for signs that a tab-separated file's quotes are text, and so were wrongly taken off."""
+    """Looks for signs that the quotes in a tab-separated file are part of the text, and were wrongly removed."""
 
     def __init__(self, width: int) -> None:
         self.width = width
         self.swallowing = self.quoted = self.bare = 0
-        """The first line with each sign."""
+        """The first line where quotes joined whole rows, where a cell lost its quotes, and where one kept them."""
 
     def see(self, line: int, lines: list[str], row: list[str]) -> None:
         if len(lines) > 1:
@@ -136,7 +136,7 @@ def table_excerpts(
 ) -> Iterator[Excerpt]:
     if not head.strip():
         return
-    # The limit is the whole process's, so it is only ever raised.
+    # This limit is global to the process, so never lower it.
     csv.field_size_limit(max(csv.field_size_limit(), reading.max_document_bytes + 1))
     header = _find_header(head, kind, reading) or _first_row(head)
     where = f"{file}:{header.lines_above + 1}"
@@ -206,7 +206,7 @@ def _first_row(head: str) -> Header:
 
 
 def _broken(error: csv.Error, where: str, header: Header, reading: Reading) -> InputError:
-    """Never skipped: after a stray quote there is no telling which lines are rows."""
+    """The error for bad quoting. It can't be skipped: after a stray quote, there is no telling where rows start."""
     if "field limit" in str(error):
         return InputError(f"{where}: {document_too_long(reading).message} A stray quote has this effect too.")
     remedy = "If quotes in this file are just text, use --format tsv-unquoted."

@@ -1,4 +1,4 @@
-"""Which files of a folder or an archive are data: not litter, not a README, not an index or what it omits."""
+"""Which files of a folder or an archive are data. System files, READMEs, indexes and files they omit are not."""
 
 import logging
 import posixpath
@@ -84,21 +84,21 @@ def data_members(archive: str, members: Mapping[str, Member], pattern: str, read
 
 
 def _parents(name: str) -> Iterator[str]:
-    """From the nearest outwards."""
+    """The folders above `name`, the nearest first."""
     while name := name.rpartition("/")[0]:
         yield name
 
 
 def _without_sidecars(names: list[str]) -> list[str]:
-    """Beside record files and archives, a README describes the data. Among texts it is one of them."""
+    """Drop READMEs, licences and the like if the folder holds record files or archives. Among plain texts they stay."""
     data = [name for name in names if not _SIDECAR.fullmatch(posixpath.basename(name))]
     return data if len(data) < len(names) and any(suffix_of(name) in DATA_SUFFIXES for name in data) else names
 
 
 def _unlisted(names: set[str], in_folders: set[str], read: ReadFile) -> set[str]:
-    """What lies in saved Hugging Face datasets but is not in their indexes."""
+    """The files in the folders of saved Hugging Face datasets that their indexes don't list."""
     listed: dict[str, set[str]] = {}
-    """A dataset's folder → its files; the folder of several splits → theirs."""
+    """A dataset's folder → its files. A folder of several splits → the files of all of them."""
     unlisted = set()
     for folder in sorted({posixpath.dirname(name) for name in names if name.endswith((".arrow", "state.json"))}):
         index_name = posixpath.join(folder, "state.json")

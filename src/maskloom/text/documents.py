@@ -49,11 +49,11 @@ class Documents:
     texts: list[str] = field(default_factory=list)
     tokens: np.ndarray | None = None
     ends: np.ndarray | None = None
-    """In the place of `texts`: all the records' ids, which are within the vocabulary, and where each record ends."""
+    """For ready ids, instead of `texts`: all records' ids, each within the vocabulary, and where each record ends."""
     lines: list[int] = field(default_factory=list)
     ids: list[Id] = field(default_factory=list)
     kept: list[list[Kept]] = field(default_factory=list)
-    """Each one's kept fields, where there are any."""
+    """Each document's kept fields. Empty if no field is kept."""
     skips: list[Skip] = field(default_factory=list)
     long_titles: int = 0
     """How many of the titles dropped were too long to look like one."""
@@ -187,7 +187,7 @@ def _sections(excerpt: Excerpt) -> Iterator[Unit]:
 
 
 def _wiki_pages(excerpt: Excerpt) -> Iterator[Unit]:
-    """Whatever lies between pages is a unit too, so that it is refused and not lost."""
+    """Text between pages is yielded too, so that it is reported as a bad record and not silently lost."""
     held: list[bytes] = []
     first = 0
     for number, line in enumerate(io.BytesIO(excerpt.data), excerpt.first_line):
@@ -221,7 +221,10 @@ def _read_wiki_page(data: bytes, reading: Reading) -> Held:
 
 
 def _unescaped(page: dict[str, Any]) -> dict[str, Any]:
-    """Only whole entities: older versions escape nothing, and `html.unescape` would change "?a=1&copy=2"."""
+    """Unescape only entities that end in ";".
+
+    Older versions of WikiExtractor escape nothing, and `html.unescape` alone would change "?a=1&copy=2".
+    """
     return {
         name: _ENTITY.sub(lambda entity: html.unescape(entity[0]), value) if isinstance(value, str) else value
         for name, value in page.items()

@@ -22,7 +22,7 @@ from maskloom.text.reading import (
 )
 
 RECORD_BYTES = 32
-"""What a record counts for beside its text, so that an excerpt of empty texts ends too."""
+"""Added to each record's size, so that an excerpt fills up even if all its texts are empty."""
 SECTION_BYTES, SECTION_SLACK = 1 << 13, 1 << 16
 """A section ends at the first blank line after so many bytes or, if none comes within the slack, at a line's end."""
 
@@ -39,7 +39,7 @@ class Excerpt:
     notes: list[str] = field(default_factory=list)
     """What was assumed about the file, for the account."""
     progress: int = 0
-    """The bytes of input, as stored, that this excerpt stands for."""
+    """How many bytes of the stored input this excerpt covers, for the progress bar."""
     doubts: list[str] = field(default_factory=list)
     """Warnings that the file could be read another way."""
     whole_file: bool = False
@@ -112,7 +112,7 @@ _LAST_LINE = {
 }
 """The line that ends a document."""
 _MARKUP_BYTES = 1 << 12
-"""Allowed for what surrounds a document. The exact limit is applied when it is parsed."""
+"""Extra bytes allowed for the markup around a document. The exact limit is applied when it is parsed."""
 
 
 def file_excerpts(stream: IO[bytes], file: str, reading: Reading) -> Iterator[Excerpt]:

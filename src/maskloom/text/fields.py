@@ -19,7 +19,7 @@ _CONTAINERS = frozenset((dict, list))
 
 
 def matching(names: Iterable[Any], wanted: str) -> list[str]:
-    """The names that are `wanted`: exactly if any is, else but for case and surrounding space."""
+    """The names equal to `wanted` or, if there are none, those that differ only in case and surrounding space."""
     spelled = [name for name in names if isinstance(name, str)]
     folded = wanted.strip().casefold()
     return [name for name in spelled if name == wanted] or [
@@ -35,7 +35,7 @@ def missing_field(field: str, names: Iterable[Any], option: str, holder: str = "
 
 
 def look_up(record: Mapping[Any, Any], field: str, option: str) -> Any:
-    """A key with dots in it comes before the nested field of that name."""
+    """The value of `field`. For "a.b", a key spelled "a.b" wins over the field "b" inside "a"."""
     if field in record:
         return record[field]
     if len(found := matching(record, field)) == 1:
@@ -50,7 +50,7 @@ def look_up(record: Mapping[Any, Any], field: str, option: str) -> Any:
 
 
 def _paths(record: Mapping[Any, Any], levels: int = 3) -> list[Any]:
-    """Outer fields first. A list shows the fields of its first record."""
+    """A record's field names for an error message, outer ones first. A list shows the fields of its first record."""
     paths = list(record)
     for key, value in islice(record.items(), 100 if levels else 0):
         inner = value[0] if isinstance(value, list) and value else value
@@ -88,7 +88,7 @@ def _is_plain(value: Any, field: str) -> bool:
 
 
 def refuse_container(value: Any, bad: BadRecord, reading: Reading) -> BadRecord:
-    """For a file's only JSON value, which has no text: is it one bad record, or do the records lie inside it?"""
+    """The error for a file whose only JSON value has no text: `bad`, or one that says the records are inside it."""
     if bad.reason not in ("missing field", "not text") or not isinstance(value, Mapping):
         return bad
     leaf = reading.text_field.rpartition(".")[2]

@@ -61,7 +61,7 @@ def _refuse_mistakes(given: Any) -> None:
 
 
 def _table_rows(table: Any) -> Iterator[Any] | None:
-    """The rows of tables that iterate slowly, or by column."""
+    """The rows of a datasets, pyarrow or pandas table, else None. Their own iteration is slow, or goes by column."""
     library = type(table).__module__.partition(".")[0]
     if library == "datasets" and hasattr(table, "iter") and hasattr(table, "with_format"):
         batches = table.iter(batch_size=256)
@@ -85,7 +85,7 @@ def _are_paths(items: list[Any] | tuple[Any, ...]) -> bool:
         return True
     if not items or not isinstance(items[0], str):
         return False
-    # Thousands of strings that are plainly texts settle it.
+    # The first 2,000 are enough to decide.
     sample = items[:2000]
     paths = [item for item in sample if isinstance(item, os.PathLike) or (isinstance(item, str) and _like_path(item))]
     if len(paths) == len(sample):
@@ -157,7 +157,7 @@ def _inputs_at(path: str, exclude: FolderTest) -> list[Input]:
 
 
 def _read_index(file: FoundFile | None, name: str) -> bytes | None:
-    """A glob such as `*.arrow` does not match the index beside its files."""
+    """Read an index file, even one that is not among the inputs: a glob such as `*.arrow` does not match it."""
     if file is None and ("://" in name or not os.path.isfile(name)):
         return None
     return read_if_there(file.location if file else name)

@@ -21,7 +21,7 @@ _LLM_C = {struct.pack("<ii", 20240520, 1): "uint16", struct.pack("<ii", 20240801
 _LLM_C_HEADER = 1024
 
 ReadBeside = Callable[[str], bytes | None]
-"""The content of the file whose name is this one's and a suffix, if there is one."""
+"""Takes a suffix, and returns the content of the file named like this one plus that suffix, or None."""
 
 
 class FlatIds(msgspec.Struct, array_like=True):

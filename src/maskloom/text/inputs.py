@@ -76,7 +76,7 @@ class Input:
         try:
             with opener() as file:
                 stored = Peeked(file)
-                # Numbers can start with any bytes, so in these files only a name tells of compression.
+                # Binary ids can start with any bytes, so for these files only the name shows compression.
                 binary = _binary_kind(name, reading)
                 is_bare = binary and not name.lower().endswith((*sniff.COMPRESSED_SUFFIXES, *ARCHIVE_SUFFIXES))
                 stream = stored if is_bare else decompressed(stored)
@@ -168,7 +168,7 @@ def _noted(excerpts: Iterator[Excerpt], note: str, doubts: list[str]) -> Iterato
 
 
 def _binary_kind(name: str, reading: Reading) -> str | None:
-    """ "ids" or "mds", by the options or the name. A dtype means bare ids, unless it is of a field."""
+    """Returns "ids", "mds" or None, by the options or the name. A `dtype` without `tokens_field` means "ids"."""
     if reading.format:
         return reading.format if reading.format in ("ids", "mds") else None
     if mds.SHARD_NAME.fullmatch(name):

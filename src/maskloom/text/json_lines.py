@@ -12,11 +12,11 @@ from maskloom.text.reading import BadRecord, Reading, line_too_long, too_deep
 from maskloom.text.ready_ids import MASK_FIELD
 
 LONG_LINE = 1 << 18
-"""Objects take up to 30 times the bytes that spell them, which for a shorter line is little."""
+"""Bytes. Shorter lines are decoded whole, though Python objects can take 30 times the memory of their JSON."""
 
 _STEP = 1 << 15
 _NAMES_KEPT = 21
-"""Of the unused fields, enough for an error to list."""
+"""How many names of unused fields are kept, so that an error can list them."""
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
 _CONTROLS_TO_SPACES = bytes.maketrans(bytes(range(32)), b" " * 32)
 _decode = msgspec.json.Decoder().decode
@@ -55,7 +55,11 @@ def decode_line(data: bytes, reading: Reading) -> tuple[Any, bool]:
 
 
 def decode_whole(data: bytes, reading: Reading) -> tuple[Any, bool]:
-    """Also takes what Python writes and JSON forbids (NaN, a lone surrogate), and the marks left by joining files."""
+    """Like `decode_line`, but decodes every field, and checks neither length nor depth against the options.
+
+    Also accepts what Python writes and JSON forbids (NaN, a lone surrogate), and a byte-order mark left by joining
+    files.
+    """
     try:
         return _decode(data), True
     except (ValueError, RecursionError, msgspec.DecodeError):
@@ -75,7 +79,7 @@ def _not_json(cause: object) -> BadRecord:
 
 
 def _made_strict(data: bytes) -> bytes:
-    """What only `decode_whole` takes is overwritten, so that each value keeps its place."""
+    """Overwrite what only `decode_whole` accepts with strict JSON of the same length, so that no value moves."""
     for lenient, strict in ((b"NaN", b"0  "), (b"Infinity", b"0       "), (b"\\ud", b"\\u0"), (b"\\uD", b"\\u0")):
         data = data.replace(lenient, strict)
     return data.translate(_CONTROLS_TO_SPACES)
@@ -120,7 +124,7 @@ class _LongLine:
                 return _Name(name)
             if len(unused) < _NAMES_KEPT:
                 unused.append(_Name(name))
-            return unused[-1]  # so that a million keys take one place
+            return unused[-1]  # further unused keys share one entry, to bound memory
 
         values = msgspec.json.decode(raw, type=dict[_Name, msgspec.Raw], dec_hook=name_of)
         return {str(name): self.select(value, _inside(name, fields)) for name, value in values.items()}

@@ -29,7 +29,7 @@ class _Scanner:
         self.line = 1
 
     def next_character(self) -> str:
-        """The first that is not between records, unconsumed; none at the end."""
+        """Skip whitespace and commas, and return the next character without consuming it. Empty at the end."""
         while True:
             self.advance(_BETWEEN.match(self._window, self._at).end() - self._at)  # type: ignore[union-attr]
             if self._at < len(self._window) or not self._extend():
@@ -73,7 +73,7 @@ class _Scanner:
 
 
 def json_excerpts(stream: IO[bytes], file: str, reading: Reading, size: int, one_line: bool) -> Iterator[Excerpt]:
-    """Records are numbered where lines don't tell them apart: in a file of `one_line`, and under a key."""
+    """Records get numbers instead of line numbers in a file of `one_line`, and where they are nested under a key."""
     scanner, packer = _Scanner(stream, file, reading), Packer(file, reading, size, numbered=one_line)
     number = 0
     for line, value, alone in _values(scanner, reading):
@@ -132,7 +132,7 @@ def _items(scanner: _Scanner) -> Iterator[tuple[int, Any]]:
 
 
 def _object_by_item(scanner: _Scanner, key: str, reading: Reading) -> Iterator[tuple[Any, bool]]:
-    """An object, or where it has an array under `key`, an object for each item: the array may be of any size."""
+    """Yield the object or, if it has an array under `key`, one object per item, so the array may be of any size."""
     scanner.advance(1)
     others: dict[str, Any] = {}
     has_array = False

@@ -60,7 +60,7 @@ def raw_name(name: str) -> str:
 
 
 def listed_shards(names: Collection[str], read: Callable[[str], bytes | None]) -> dict[str, ListedShard]:
-    """By the name of each one's raw file, from the indexes among these files or beside a shard among them."""
+    """Raw file name → shard, from the indexes that are among these files or beside a shard among them."""
     listed = {}
     folders = {posixpath.dirname(name) for name in names if name.endswith(INDEX) or SHARD_NAME.fullmatch(name)}
     for folder in sorted(folders):
@@ -82,7 +82,7 @@ def listed_shards(names: Collection[str], read: Callable[[str], bytes | None]) -
 
 
 def not_the_data(names: set[str], in_folders: set[str], read: Callable[[str], bytes | None]) -> set[str]:
-    """Indexes, shards that an index leaves out, and the compressed twins of raw shards."""
+    """The files to leave out: indexes, shards that an index omits, and compressed copies of raw shards."""
     listed, present = listed_shards(names, read), {}
     for name in sorted(names, reverse=True):  # so that a raw file comes last, and wins
         if SHARD_NAME.fullmatch(name):
@@ -138,7 +138,7 @@ _HASHES: dict[str, Callable[[], Any]] = {
 
 
 def read_columns(read: Callable[[int], bytes], limit: int) -> tuple[Columns, list[int]]:
-    """And each sample's size."""
+    """Read a shard's header. Returns its columns, and each sample's size in bytes."""
     count = int.from_bytes(read(4), "little")
     if 4 * count > limit:
         raise _damaged(f"it states {count:,} samples")

@@ -15,9 +15,9 @@ MAX_JSON_DEPTH = 100
 DEEPEST_JSON = 700
 """The parsers recurse, and Python allows them about a thousand levels."""
 LATER_OPTIONS: dict[str, Any] = {"keep": [], "tokens_field": None, "dtype": None}
-"""With their defaults."""
+"""The options added after the first release, with their defaults."""
 CONTAINER = "container"
-"""The reason of a bad record that stands for an unknown number of records, and so is never skipped."""
+"""The `reason` of a fault that may affect any number of records, such as a damaged file. It is never skipped."""
 
 
 class KnownIds(NamedTuple):
@@ -45,7 +45,7 @@ class Reading:
     max_line_bytes: int = MAX_LINE_BYTES
     max_json_depth: int = MAX_JSON_DEPTH
     tokens_field: str | None = None
-    """It takes the place of `text_field`, which is then the same."""
+    """The field that holds ready ids. If it is set, `text_field` is set to the same name."""
     dtype: str | None = None
     known_ids: KnownIds | None = None
     """Not an option: a build fills it in, unless it has yet to train its tokenizer."""
@@ -106,7 +106,7 @@ class Reading:
 
 
 class BadRecord(Exception):
-    """Raised where the place is not known. `reason` is one of a few phrases, by which skips are counted."""
+    """A faulty record, raised by code that doesn't know its file and line. Skips are counted by `reason`."""
 
     def __init__(self, reason: str, message: str) -> None:
         super().__init__(reason, message)

@@ -21,7 +21,7 @@ def known_ids(reading: Reading) -> KnownIds:
 
 
 def ids_of_field(value: Any, record: Mapping[str, Any], reading: Reading) -> bytes:
-    """As uint32."""
+    """A field's ids as uint32 bytes. Those that the record's `attention_mask` hides become `MASKED_OUT`."""
     ids = ids_of_bytes(value, reading) if isinstance(value, bytes) else _integers(value)
     if ids is None:
         hint = " For text, use --text-field." * isinstance(value, str)
@@ -65,7 +65,7 @@ def ids_of_bytes(data: bytes, reading: Reading) -> np.ndarray:
 
 
 def likely_dtype(data: bytes, vocab_size: int = 1 << 18) -> str:
-    """From the upper halves of wide ids, which are next to 0."""
+    """Guess the dtype of bare ids. Wide ids are recognised by their upper halves, which are 0 or close to it."""
     for name, half, most in (("int64", "<u4", 0), ("uint32", "<u2", (vocab_size - 1) >> 16)):
         size = np.dtype(name).itemsize
         lower, upper = np.frombuffer(data, half, min(len(data), 1 << 14) // size * 2).reshape(-1, 2).T

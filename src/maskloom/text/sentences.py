@@ -30,7 +30,7 @@ TITLES = """
     Gen Col Lt Lieut Maj Capt Cpt Cmdr Cdr Adm Sgt Cpl Pvt Brig Gov Sen Rep Pres Supt Insp Asst Mt Ft
     vs cf viz eg ie bzw vgl sog inkl ул им св тов др
 """
-"""Always lead into what follows."""
+"""A period after one of these does not end a sentence."""
 
 ABBREVIATIONS = """
     St Jr Sr Inc Ltd Co Corp Cos Bros Pty Pvt Dept Univ Assn Assoc Inst Ave Blvd Rd Hwy Sq Esq Ph Phil Sc Ed Eds
@@ -38,14 +38,14 @@ ABBREVIATIONS = """
     etc al ed eds est approx ca lit trans incl esp feat var subsp ssp spp sp syn pron abbr orig resp dept govt pl
     usw evtl ggf geb bzgl env гг см тыс млн руб
 """
-"""End a sentence only where one of the openers follows."""
+"""A period after one of these ends a sentence only if one of the `OPENERS` follows."""
 
 BEFORE_NUMBERS = """
     No Nos no nos Nr nr Vol Vols vol vols pp Op op Fig Figs fig figs Eq Eqs eq Art art Sec sec Sect Chap chap ch Pt pt
     Ep Ex Ref Tab Abb Abs Bd Ca Est Reg Cap Stat Supp App Cir para fol fl ver Ver Tel Ext pop max min
     Jan Feb Mar Apr Jun Jul Aug Sep Sept Oct Nov Dec стр рис
 """
-"""Abbreviations where a digit follows."""
+"""These count as abbreviations only if a digit follows."""
 
 OPENERS = """
     The This That These Those There Then They Their He His She Her It Its We Our You In On At As An After Before
@@ -57,7 +57,7 @@ OPENERS = """
 AFTER_ORDINALS = """
     Januar Jänner Februar März April Mai Juni Juli August Oktober Septemb Novembe Dezembe Jahrhun
 """
-"""German writes "3. Mai"."""
+"""A number and a period before one of these is an ordinal, as in the German "3. Mai"."""
 
 # Every byte gets the kind of its character. Letters come first and breaks last, so that one comparison finds each.
 LOWER, UPPER, CASELESS, DIGIT, OTHER, END, PAUSE, CLOSER, QUOTE, SPACE, NEWLINE, PERIOD, STOP, SURE_STOP = range(14)
@@ -66,7 +66,10 @@ _CITATIONS = re.compile(rb"(?:\[[\w ]{1,16}\]){1,8}")
 
 
 def find_starts(texts: JoinedTexts, split: str) -> np.ndarray:
-    """Ascending places in `texts.data` of the first visible byte of every unit but those that open their text."""
+    """Where each sentence, paragraph or line has its first visible byte in `texts.data`, ascending.
+
+    The first one of each text is left out.
+    """
     if split == "none":
         return np.empty(0, np.int64)
     kinds = _classify(texts)
@@ -107,7 +110,7 @@ def _after_stops(texts: JoinedTexts, kinds: np.ndarray, stops: np.ndarray) -> np
 def _ends_sentence(
     texts: JoinedTexts, kinds: np.ndarray, stops: np.ndarray, ends: np.ndarray, starts: np.ndarray
 ) -> np.ndarray:
-    """For each stop that is followed by closing marks up to `ends`, then by whitespace up to `starts`."""
+    """bool: whether each stop ends a sentence. Closing marks follow it up to `ends`, then spaces up to `starts`."""
     word, size = _word(texts, kinds, stops - 8, ">u8")
     next_word, _ = _word(texts, kinds, starts, "<u8")
     last, before, following = kinds[stops - 1], kinds[stops - size - 1], kinds[starts]

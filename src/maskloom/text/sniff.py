@@ -48,7 +48,7 @@ _ARRAY = re.compile(r'\[\s*(?=\{\s*"|")')
 
 
 def suffix_of(name: str) -> str:
-    """Lower case, and from under any compression's suffix."""
+    """The file's suffix in lower case, ignoring compression: ".jsonl" for "a.JSONL.gz"."""
     name = name.lower().partition("?")[0] if "://" in name else name.lower()
     while name.endswith(COMPRESSED_SUFFIXES):
         name = name.rpartition(".")[0]
@@ -65,7 +65,7 @@ def binary_format(head: bytes) -> str | None:
 
 
 def refuse_stand_ins(head: bytes, name: str) -> None:
-    """What only stands in for data, or holds it in a form that can't be read. No `--format` makes that data."""
+    """Refuse pointers to data, such as Git LFS's, and formats that can't be read. No `--format` overrides this."""
     for start, message in _NOT_DATA:
         if start.match(head):
             raise BadRecord(CONTAINER, f"this is {message}")

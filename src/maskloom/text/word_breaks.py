@@ -1,4 +1,4 @@
-"""Where words meet in a text, for scripts in which tokens don't tell."""
+"""Word boundaries in a text, for scripts in which the tokens don't show them."""
 
 import re
 

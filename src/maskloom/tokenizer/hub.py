@@ -21,7 +21,7 @@ class HubRepository:
         self._found_any = False
 
     def find(self, file: str) -> Path | None:
-        """The file, or None if the repository is known not to have it. Not knowing is never silent."""
+        """The file, or None if the repository is known not to have it. If that can't be found out, warns or raises."""
         if commit := self._commit():
             if (path := self._cache / "snapshots" / commit / file).is_file():
                 self._found_any = True

@@ -1,4 +1,4 @@
-"""What makes a tokenizer ours: one canonical tokenizer.json, its special tokens' roles, and its template."""
+"""A tokenizer's identity: one canonical tokenizer.json, its special tokens' roles, and its template."""
 
 import hashlib
 import json
@@ -37,7 +37,7 @@ def identify(files: TokenizerFiles, given: dict[str, Any]) -> tuple[str, dict[st
         roles["cls"] = template.prefix[0] if cls is None else cls
         roles["sep"] = template.suffix[0] if sep is None else sep
 
-    # Padding is told by place, never by id, so any token can serve and still be ordinary in text.
+    # Padding is recognised by position, never by id, so any token can be the pad and still be ordinary in text.
     markers = {id for id in roles.values() if id is not None and MARKER.fullmatch(vocabulary.pieces[id])}
     in_roles = {id for role, id in roles.items() if id is not None and role != "pad"}
     special_ids = vocabulary.marked_special | template.ids | in_roles | markers
@@ -147,7 +147,7 @@ class Template:
 
 
 def probe_template(post_processor: dict[str, Any] | None, name: str) -> Template:
-    """Watch a post-processor frame two tokens. They get ids that no vocabulary has, so they can be found again."""
+    """Find the template by running the post-processor on two tokens, whose ids no real vocabulary has."""
     import tokenizers
 
     first, second = 2**31 - 2, 2**31 - 1

@@ -25,9 +25,9 @@ class TokenizerFiles(NamedTuple):
     name: str
     json: str
     configs: list[dict[str, Any]]
-    """What came with it that may name special tokens, the most trusted first."""
+    """The config files that came with it and may name special tokens, the most trusted first."""
     bare: bool = False
-    """It is only a vocabulary, so it says nothing of framing."""
+    """Whether it came from a plain vocab.txt, which does not say what special tokens go around a sequence."""
 
 
 def read_tokenizer(source: Any) -> TokenizerFiles:
@@ -130,7 +130,7 @@ def _read_live(source: Any) -> TokenizerFiles:
 
 
 def _read_python_only(name: str, source: Any) -> TokenizerFiles:
-    """Only transformers' own classes: another's code may do anything to the text."""
+    """Read a tokenizer that has no fast backend. Only transformers' own classes: others may do anything to the text."""
     kind = type(source)
     if not (kind.__module__.startswith("transformers.") and has_twin(kind.__name__)):
         raise InputError(

@@ -27,7 +27,7 @@ _SYMBOL_BLOCKS = (b"\xc2", b"\xe2", b"\xe3\x80", b"\xef\xbc", b"\xf0\x9f")
 _RESERVED = re.compile(r"\[unused\d+\]|<unused\d+>|madeupword\d+|<\|reserved_\w+\|>|<extra_id_\d+>")
 
 _WORTH_CACHING = 10_000
-"""Tokens. A large vocabulary takes a second to go through."""
+"""The tables are cached from this vocabulary size on. A large vocabulary takes a second to go through."""
 
 
 def token_tables(
@@ -80,7 +80,10 @@ def _class(character: str) -> int:
 
 
 def replaceable(vocabulary: Vocabulary, special_ids: frozenset[int]) -> np.ndarray:
-    """bool [vocab_size]: the ids that a model meets in text, and so can't tell for a random replacement at sight."""
+    """bool [vocab_size]: the ids fit to be random replacements.
+
+    Special, reserved and unused ids are left out: text never has them, so a model would spot them as replacements.
+    """
     usable = np.array([piece != "" and not _RESERVED.fullmatch(piece) for piece in vocabulary.pieces])
     usable[list(special_ids)] = False
     return usable

@@ -31,7 +31,7 @@ SPECIAL_TOKENS = ("text", "keep")
 
 
 class _AddedTokens(msgspec.Struct):
-    """Of a tokenizer.json. Decoding only these skips the vocabulary."""
+    """The added tokens of a tokenizer.json. Decoding only these skips the vocabulary."""
 
     added_tokens: list[dict[str, Any]]
 
@@ -164,7 +164,7 @@ class Tokenizer:
 
     @cached_property
     def sentinel_ids(self) -> list[int]:
-        """Of T5's `<extra_id_0>`, `<extra_id_1>` and so on, as far as there are any. mT5 puts a space before them."""
+        """The ids of T5's `<extra_id_0>`, `<extra_id_1>` and so on, if there are any. mT5 puts a space before them."""
         ids = self._vocabulary.ids
         found = (ids.get(f"<extra_id_{number}>", ids.get(f"▁<extra_id_{number}>", -1)) for number in count())
         return list(takewhile(lambda id: id >= 0, found))
@@ -185,7 +185,7 @@ class Tokenizer:
         return (self._keeping_encoder if special_tokens == "keep" else self._encoder).encode(texts, split)
 
     def has_fast_engine(self, *, special_tokens: str = "text") -> bool:
-        """Otherwise the `tokenizers` library does all the work."""
+        """Whether a fast engine handles this tokenizer. If not, the `tokenizers` library does all the work."""
         return (self._keeping_encoder if special_tokens == "keep" else self._encoder).is_fast
 
     def word_starts(self, texts: Sequence[str], words: str, *, special_tokens: str = "text") -> np.ndarray:

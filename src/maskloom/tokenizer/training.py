@@ -20,7 +20,7 @@ _BPE_SPECIALS = ("<s>", "<pad>", "</s>", "<unk>", "<mask>")
 # The trainers' memory grows with the length of a text, and their time with the square of a word's.
 _STRETCH = re.compile(r".{1,2000}(?=\s|\Z)|.{1,2000}", re.DOTALL)
 _WORD_START = "\x01"
-"""BERT's normalizer removes it from text."""
+"""Marks the start of a word in training. Text can't hold it, since BERT's normalizer removes it."""
 _ALPHABET_ROOM = 1 << 15
 
 
@@ -64,7 +64,10 @@ def _train_bpe(texts: Iterator[str], vocab_size: int) -> Tokenizer:
 
 
 def _train_wordpiece(texts: Iterator[str], vocab_size: int) -> Tokenizer:
-    """The library's WordPiece trainer is BPE that breaks ties by hash order. Marking word starts instead has none."""
+    """Train BPE on words with a mark at their start, and convert the result to WordPiece.
+
+    The library's own WordPiece trainer is BPE too, but breaks ties by hash order, so its result varies.
+    """
     counts = np.zeros(0x110000, np.int64)
 
     def counted() -> Iterator[str]:

@@ -88,7 +88,7 @@ def _like_bert(name: str, vocab: dict[str, int], unk: str, beside: Beside) -> di
     settings = beside.settings
     lowercase, strip_accents = settings.get("do_lower_case", not _is_cased(vocab)), settings.get("strip_accents")
     if lowercase and strip_accents is None and (marked := _marked(vocab)):
-        # A config's do_lower_case means to transformers that marks go too, and the model was trained so.
+        # In transformers, a config's do_lower_case also strips accents, and the model was trained that way.
         if "do_lower_case" not in settings and _was_made_with_marks(vocab, marked):
             strip_accents = False
         else:
@@ -124,7 +124,10 @@ def _marked(vocab: dict[str, int]) -> list[str]:
 
 
 def _was_made_with_marks(vocab: dict[str, int], marked: list[str]) -> bool:
-    """A trainer gives each letter that it met a token. Strays are words or lone marks that someone added later."""
+    """Whether the vocabulary was trained on text that kept its accents.
+
+    A trainer gives a token to each letter it meets. A few accented words or lone marks may have been added later.
+    """
     alone = [piece.removeprefix("##") for piece in marked]
     letters = any(len(piece) == 1 and unicodedata.category(piece)[0] == "L" for piece in alone)
     return letters or len(marked) > len(vocab) // 500

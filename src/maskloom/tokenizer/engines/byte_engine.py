@@ -1,4 +1,4 @@
-"""The engine for byte-level BPE, such as GPT-2's, RoBERTa's and ModernBERT's: gigatoken, kept to where it is exact."""
+"""The engine for byte-level BPE (GPT-2, RoBERTa, ModernBERT): gigatoken, used only where it is exact."""
 
 import unicodedata
 from itertools import pairwise
@@ -19,7 +19,7 @@ _SPLIT = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|DIGITS| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
 SPLIT_PATTERNS = tuple(_SPLIT.replace("DIGITS", digits) for digits in (r"\p{N}{1,3}", r"\p{N}"))
-"""Those of Llama 3 and Qwen 2."""
+"""The patterns with which Llama 3 and Qwen 2 split text."""
 
 _DIGITS = {"type": "Digits", "individual_digits": True}
 _PLAIN = {"single_word": False, "lstrip": False, "rstrip": False}
@@ -49,7 +49,7 @@ def works_by_byte(definition: dict[str, Any]) -> bool:
 
 
 class ByteEngine:
-    """Encodes texts whole, and finds marks by adding up the tokens' lengths. Raises if gigatoken is of no use."""
+    """Encodes whole texts, and finds marks by adding up token lengths. Raises if gigatoken can't be loaded."""
 
     def __init__(self, definition: dict[str, Any], reference: Reference, vocab_size: int) -> None:
         self._reference = reference
@@ -70,7 +70,7 @@ class ByteEngine:
             self._sizes[token["id"]] = len(token["content"].encode())
         plain = {"normalizer": None, "post_processor": None, "model": definition["model"] | {"vocab": vocab}}
         if self._parts_digits:
-            # It lacks this pre-tokenizer, but added tokens part text in the same way.
+            # gigatoken has no Digits pre-tokenizer, but making each digit an added token splits text the same way.
             plain["pre_tokenizer"] = steps(definition["pre_tokenizer"])[1]
             options = _PLAIN | {"normalized": False, "special": False}
             added += [{"id": vocab[digit], "content": digit, **options} for digit in "0123456789"]
@@ -141,7 +141,7 @@ def _nfc(text: str) -> str:
 
 
 def _splits_alike(character: str) -> bool:
-    """Whether both engines take `character` for the same one of letter, digit, space and symbol."""
+    """Whether gigatoken and the reference agree on the class of `character`: letter, digit, space or symbol."""
     import gigatoken
     from tokenizers.pre_tokenizers import ByteLevel
 

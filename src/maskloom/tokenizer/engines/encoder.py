@@ -80,7 +80,7 @@ class Encoder:
         return Encoded(np.concatenate(ids), sentences, np.searchsorted(sentences, bounds))
 
     def word_starts(self, texts: Sequence[str], words: str) -> np.ndarray:
-        """By the reference, which alone tells where in the text each token lies."""
+        """bool: whether each token starts a word. Uses the reference, the only engine that gives tokens' offsets."""
         found = [np.empty(0, bool)]
         with self._lock:
             for data in map(str.encode, texts):
@@ -93,7 +93,7 @@ class Encoder:
         ids, marks, total, done = [], [], 0, 0
         for begin, end in sections(data, self._reference.ids, self._drops_spaces):
             low, high = surroundings(data, begin, end)
-            # Stands for all that came before, lest whitespace here be taken for the start of the text.
+            # A placeholder for the earlier text, so that whitespace here is not taken for the start of the text.
             earlier = b"-" if low else b""
             around, section = JoinedTexts([earlier + data[low:high]]), JoinedTexts([data[begin:end]])
             places = _find_marks(around, split) - around.ends[0] + high

@@ -21,7 +21,7 @@ class Encoded(NamedTuple):
 
 
 class EngineOutput(NamedTuple):
-    """What an engine makes of joined texts and of marks, which are ascending places in them."""
+    """An engine's result for joined texts and marks. Marks are ascending byte offsets, such as sentence starts."""
 
     ids: np.ndarray
     bounds: np.ndarray

@@ -17,17 +17,21 @@ from maskloom.text.joined_texts import SEPARATOR, JoinedTexts
 from maskloom.tokenizer.vocabulary import steps
 
 DIVIDER = SEPARATOR[0]
-"""Stands between pieces, and after each word's last."""
+"""The byte between a word's pieces, and after its last piece."""
 
 NEVER, EACH_PIECE, TEXT_START, TEXT_START_ALWAYS = range(4)
-"""Where the mark for a space is put in front. But for the last, not where there is one already."""
+"""Where the space mark (such as "▁") is prepended. Only TEXT_START_ALWAYS adds it where there is one already."""
 
 _STICKY, _ODD, _RESHAPES = 1, 2, 4
-"""A character may form a cluster with a neighbour; needs the library; or leaves the tokens' places in doubt."""
+"""Flags of a character.
+
+_STICKY: it may form a cluster with a neighbour. _ODD: its word must go to the library. _RESHAPES: the tokens' offsets
+may differ from the library's.
+"""
 _CLUSTER_BYTES = 5
 """SentencePiece's rules take a cluster as a whole only up to this size."""
 _CHARACTER = np.dtype([("start", "i4"), ("size", "i2"), ("flags", "i2")])
-"""Where its replacement is. Start 0 is a character that has not been met."""
+"""Where a character's replacement is stored, and its flags. Start 0 means that it has not been seen yet."""
 
 
 class Prepared(NamedTuple):
@@ -84,7 +88,7 @@ class Preparer:
 
 @inline
 def _character_at(data: np.ndarray, place: int) -> tuple[int, int]:
-    """Its code and its size."""
+    """The code point of the UTF-8 character at `place`, and its size in bytes."""
     lead = int64(data[place])
     if lead < 0x80:
         return lead, 1
@@ -214,7 +218,7 @@ def by_library(definition: dict[str, Any]) -> Preparer:
 
 
 def with_marked_spaces(mark: str, prefix: int, divides: bool) -> Preparer:
-    """For a tokenizer that only writes its mark for each space."""
+    """For a tokenizer whose only preparation is to replace each space with `mark`."""
     space = SEPARATOR * divides + mark.encode()
     return Preparer(
         lambda character: (space if character in (" ", mark) else character.encode(), 0), None, mark, prefix

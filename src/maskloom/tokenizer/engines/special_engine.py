@@ -16,7 +16,7 @@ from maskloom.tokenizer.vocabulary import steps
 _BRACKETED = re.compile(r"<[^\s<>\[\]]+>|\[[^\s<>\[\]]+\]")
 """No two tokens of this form can overlap in a text."""
 _WHITESPACE = "\t\n\v\f\r \x85\xa0\u1680\u2028\u2029\u202f\u205f\u3000" + "".join(map(chr, range(0x2000, 0x200B)))
-"""Unicode's, which the library strips. Python's has four control characters more."""
+"""Unicode's whitespace, which the library strips. Python's `strip` takes four more control characters."""
 
 
 def works_between_specials(definition: dict[str, Any]) -> bool:
@@ -43,7 +43,7 @@ def works_between_specials(definition: dict[str, Any]) -> bool:
 
 
 def works_between_added(definition: dict[str, Any]) -> bool:
-    """Whether the library finds all added tokens in one pass over the text as it is, and each stretch is as a text."""
+    """Whether the library finds all added tokens in one pass over raw text, and encodes each gap as its own text."""
     added, splitters = definition["added_tokens"], steps(definition["pre_tokenizer"])
     return not any(token["single_word"] or token["normalized"] or token["rstrip"] for token in added) and all(
         step.get("prepend_scheme") != "first" for step in splitters
@@ -60,7 +60,7 @@ class SpecialEngine:
         self._is_first = bytes(np.isin(np.arange(256), [text[0] for text in spelled]))
 
     def _matches(self, data: bytes) -> Iterator[re.Match[bytes]]:
-        """As `finditer`, which takes ten times as long to pass over text."""
+        """Like `finditer`, but ten times as fast over text with no matches."""
         end = 0
         for start in np.flatnonzero(np.frombuffer(data.translate(self._is_first), bool)).tolist():
             if start >= end and (match := self._pattern.match(data, start)):

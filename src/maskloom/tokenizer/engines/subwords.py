@@ -54,7 +54,7 @@ def _hashed(state: int, more: int) -> int:
 
 @inline
 def _slot_of(table: np.ndarray, key: int, hashed: int) -> int:
-    """The key's, or the free one where it belongs.
+    """The slot that holds `key`, or the free slot where it belongs.
 
     A trie hashes the bytes so far rather than the key. No step then waits for the last, and cache misses overlap.
     """
@@ -76,7 +76,7 @@ def _trie(pieces: Sequence[str], ids: Sequence[int]) -> np.ndarray:
 
 @kernel
 def _fill_trie(trie: np.ndarray, data: np.ndarray, ids: np.ndarray) -> bool:
-    """False if it is too small."""
+    """Insert the pieces in `data`. Returns False if the table is too small."""
     node, nodes, piece, slot, hashed = _ROOT, _ROOT, 0, uint64(0), 0
     for byte in data:
         if byte == DIVIDER:
@@ -274,7 +274,7 @@ def _fill_merges(table: np.ndarray, merges: np.ndarray) -> None:
 
 @inline
 def _offer(heap: np.ndarray, size: int, merges: np.ndarray, left: int, right: int, place: int) -> int:
-    """Adds the merge of these two ids, if there is one. The lowest rank is on top, and among equals the leftmost."""
+    """Push the merge of these two ids, if there is one. The heap's top is the lowest rank, then the leftmost."""
     entry = _merge_of(merges, left, right)
     if entry["key"] == 0:
         return size
@@ -287,7 +287,7 @@ def _offer(heap: np.ndarray, size: int, merges: np.ndarray, left: int, right: in
 
 @inline
 def _drop_top(heap: np.ndarray, size: int) -> None:
-    """`size` is that of the rest."""
+    """Remove the heap's top. `size` is the heap's size afterwards."""
     item, at = heap[size], 0
     while 2 * at + 1 < size:
         child = 2 * at + 1 + (2 * at + 2 < size and heap[2 * at + 2] < heap[2 * at + 1])
@@ -309,7 +309,7 @@ def _merged_pieces(
     heap: np.ndarray,
     out: Subwords,
 ) -> None:
-    """A symbol stands at the place of its first byte, with its id and the places of its neighbours."""
+    """BPE. `symbols` holds each symbol's id and its neighbours' places, at the place of its first byte."""
     ids, before, after, count = symbols[0], symbols[1], symbols[2], 0
     for word in range(len(offsets) - 1):
         start = offsets[word]
@@ -335,7 +335,7 @@ def _merged_pieces(
                 if ids[place] == _NONE or right == size:
                     continue
                 entry = _merge_of(merges, ids[place], ids[right])
-                if entry["key"] and entry["id"] == id:  # or a neighbour has been merged since
+                if entry["key"] and entry["id"] == id:  # otherwise a neighbour has been merged since
                     ids[place], ids[right], after[place] = id, _NONE, after[right]
                     if before[place] != _NONE:
                         waiting = _offer(heap, waiting, merges, ids[before[place]], id, before[place])

@@ -24,7 +24,7 @@ _ENTRY = np.dtype([("low", "u8"), ("high", "u8"), ("size", "i4"), ("tail", "i4")
 _HEAD = 16
 _AHEAD = 16
 _AT_ONCE = 4
-"""So many tokens are copied whatever the count, which spares a branch."""
+"""This many tokens are always copied, however few a word has, which avoids a branch."""
 _NEW, _UNKEPT = -1, -1
 
 
@@ -32,7 +32,7 @@ class _Store(NamedTuple):
     table: np.ndarray
     tails: np.ndarray
     room: np.ndarray
-    """int64 [2]: for how many more words, and bytes of tails."""
+    """int64 [2]: how many more words fit, and how many more bytes of tails."""
 
 
 class _Words(NamedTuple):
@@ -41,7 +41,7 @@ class _Words(NamedTuple):
     hashes: np.ndarray
     starts: np.ndarray
     counts: np.ndarray
-    """int32: its tokens in the pool; or _NEW, and in `starts` which of the new words it is."""
+    """int32: how many tokens it has in the pool. If _NEW, `starts` holds its index among the new words."""
 
 
 class WordCache:
@@ -104,7 +104,7 @@ def _cut_words(data: np.ndarray, first: int, last: int, parts: np.ndarray, force
 
 @inline
 def _bytes_at(address: int, size: int) -> int:
-    """At most eight, as a number."""
+    """The `size` bytes at `address`, at most eight, as a uint64."""
     half = uint64(4 * min(max(size, 0), 8))  # two shifts, since one of 64 bits is undefined
     return array_at(address, 1, np.uint64)[0] & ~(~uint64(0) << half << half)
 

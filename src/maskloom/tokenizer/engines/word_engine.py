@@ -112,7 +112,7 @@ _MARK = "▁"
 _REPLACE = {"type": "Replace", "pattern": {"String": " "}, "content": _MARK}
 _PREPEND = {"type": "Prepend", "prepend": _MARK}
 _SPLIT = {"type": "Split", "pattern": {"String": " "}, "behavior": "MergedWithPrevious", "invert": False}
-"""Gemma's, which finds no space that is left."""
+"""Gemma's pre-tokenizer. It does nothing, since the normalizer has replaced every space."""
 
 
 def marking_of(definition: dict[str, Any]) -> dict[str, Any] | None:
@@ -139,7 +139,7 @@ def marking_of(definition: dict[str, Any]) -> dict[str, Any] | None:
 
 
 class MarkedEngine(CachingEngine):
-    """It knows nothing of added tokens."""
+    """The engine for SentencePiece's BPE. It does not look for added tokens: `SpecialEngine` does that."""
 
     def __init__(self, definition: dict[str, Any], reference: Reference, dtype: type[np.unsignedinteger]) -> None:
         self._preparer = preparing.with_marked_spaces(_MARK, **(marking_of(definition) or {}))
