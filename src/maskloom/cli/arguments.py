@@ -34,7 +34,7 @@ BatchSize = Annotated[
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 ANY_ROWS = "layout=null"
-"""The override of commands that lay out no batch, and so should not be held to the recipe's layout."""
+"""An override for commands that make no batches, so that the recipe's layout can't refuse their rows."""
 
 
 def with_sizes(overrides: list[str] | None, seq_len: int | None, batch_size: int | None) -> list[str]:
@@ -95,7 +95,7 @@ def read_recipe(
 
 
 def _needs_a_model(arguments: dict[str, Any]) -> bool:
-    """Whether the "hf" layout would."""
+    """Whether the "hf" layout would need a model's config for these rows."""
     data = arguments["data"]
     sources = [part for part, _ in data.parts.values()] if hasattr(data, "parts") else [data]
     stored = any(hasattr(source, "shape") and source.shape.packed for source in sources)

@@ -100,7 +100,7 @@ def _load(name: str, dtype: str, device: str | None) -> Any:
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
         kind = transformers.AutoModelForMaskedLM if is_masked(config) else transformers.AutoModelForCausalLM
         model, report = kind.from_pretrained(name, dtype=dtype, trust_remote_code=False, output_loading_info=True)
-    except Exception as error:  # so has each library that reads a part of a model
+    except Exception as error:  # each library that reads a part of a model has error types of its own
         raise InputError(
             f"{name}: can't be loaded as a causal or masked language model ({_first_line(error)}). "
             "Give a hub name, or a folder made by save_pretrained."

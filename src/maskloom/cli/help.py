@@ -4,7 +4,7 @@ from typing import Any
 
 from typer.core import TyperCommand
 
-# Written out, since importing the recipe would slow `--help` down. A test keeps it whole.
+# Written out, since importing the recipe would slow `--help` down. A test checks that no key is missing.
 RECIPE_KEYS = """\b
 Recipe keys, with their defaults. Give them as KEY=VALUE, or in a --config file:
   size       seq_len=512 batch_size=64

@@ -1,4 +1,4 @@
-"""What quantizing a model takes, costs and gains: calibration data, last-token accuracy, latency and throughput."""
+"""Tools for quantizing and scoring a model: calibration data, last-token accuracy, latency and throughput."""
 
 from maskloom.evaluation.accuracy import Evaluation, Passage, evaluate
 from maskloom.evaluation.calibration import CalibrationLoader

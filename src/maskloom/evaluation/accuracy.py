@@ -23,7 +23,7 @@ class Passage(NamedTuple):
     predicted: tuple[int, ...]
     """The likeliest id at each of the target's places."""
     log_probability: float
-    """Of the whole target."""
+    """The log probability of the whole target."""
 
 
 @dataclass(frozen=True, repr=False)
@@ -49,7 +49,7 @@ class Evaluation:
 
     @property
     def standard_error(self) -> float:
-        """Of the accuracy, from the sample variance. NaN for one passage."""
+        """The accuracy's standard error, from the sample variance. NaN for one passage."""
         return math.sqrt(self.accuracy * (1 - self.accuracy) / (self.count - 1)) if self.count > 1 else math.nan
 
     @property

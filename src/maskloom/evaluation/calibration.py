@@ -18,7 +18,7 @@ TokenizedDocuments = Corpus | list[np.ndarray]
 
 
 class CalibrationLoader(Batches):
-    """Exactly `samples` rows, drawn without replacement, and the same at any batch size. More samples add to fewer.
+    """Exactly `samples` rows, drawn without replacement, the same at any batch size. Raising it only adds rows.
 
     Rows are windows with no padding, cut from all documents laid end to end with a separator between them. With
     `pad=True` a row is the start of one document, padded on the right. Either is framed by the tokenizer's template.

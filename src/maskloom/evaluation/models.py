@@ -26,7 +26,7 @@ def inference(model: Any) -> Iterator[None]:
     with ExitStack() as stack:
         if "torch" in sys.modules:
             stack.enter_context(sys.modules["torch"].no_grad())
-        # Not by `eval()`, which exported graphs refuse. A frozen script has no mode.
+        # Exported graphs refuse `eval()`, so set the flag directly. Frozen TorchScript has no such flag.
         for module in model.modules() if is_module(model) else ():
             if getattr(module, "training", False):
                 module.training = False
@@ -56,7 +56,7 @@ def on_device_of(model: Any, batch: Batch) -> Batch:
 
 
 def bind(model: Any, batch: Any) -> Callable[[], Any]:
-    """The call, ready to make. A torch module gets those inputs that it takes; a function gets the batch."""
+    """A function that calls the model. A torch module gets the inputs that it accepts; a function gets the batch."""
     if not is_module(model):
         return partial(model, batch)
     if not isinstance(batch, Mapping):

@@ -1,4 +1,4 @@
-"""Whatever the user has, as documents: texts, or arrays of ids."""
+"""Reads any supported input as documents, each a text or an array of ids."""
 
 import os
 import warnings
@@ -54,7 +54,7 @@ def reading_of(options: dict[str, Any]) -> Reading:
 
 
 def documents(data: Any, tokenizer: Tokenizer, reading: Reading) -> Iterator[Document]:
-    """In input order, and read only as far as they are asked for. Ids come unframed and unpadded."""
+    """Yield documents lazily, in input order. Ids come without padding or special tokens around them."""
     if isinstance(data, Corpus):
         yield from data
         return
@@ -125,7 +125,7 @@ def encode(batch: Sequence[Document], tokenizer: Tokenizer) -> list[np.ndarray]:
 
 
 def in_batches(items: Iterable[Document]) -> Iterator[list[Document]]:
-    """Runs of about an excerpt's worth, which is what the tokenizer takes at once."""
+    """Group documents into lists of about `EXCERPT_BYTES`, to be tokenized together."""
     batch: list[Document] = []
     size = 0
     for item in items:

@@ -146,7 +146,7 @@ def _count(batch: Any) -> tuple[int, int | None]:
     """A batch's samples, and its real tokens if it has a mask that tells them."""
     inputs = batch[0] if isinstance(batch, tuple | list) and batch and isinstance(batch[0], Mapping) else batch
     if isinstance(inputs, Mapping):
-        # In BERT's features `segment_ids` are token types; alone, they number the sequences of a packed row.
+        # `segment_ids` mark real tokens only in packed rows, which have `position_ids`. BERT's are token types.
         name = next((name for name in ("attention_mask", "input_mask", "segment_ids") if name in inputs), None)
         if (
             name

@@ -40,7 +40,7 @@ class Out(NamedTuple):
         return cls(inputs, labels, bounds, second_starts, pair_labels, shape.pad_id, shape.pair_task is not None)
 
     def examples(self, shape: RowShape, row: int, fault: int) -> Examples:
-        """Given what `convert_row` said of the last row that it saw."""
+        """The Examples, or a RowFault. `fault` is what `convert_row` returned for `row`, the last that it converted."""
         if fault:
             raise RowFault(row, _PROBLEMS[fault])
         arrays: dict[str, Any] = dict(zip(self._fields[:5], self, strict=False))

@@ -25,20 +25,20 @@ _JSON_IDS = re.compile(rb'"input_ids"\s*:\s*\[')
 
 
 def with_build_advice(error: Error, given: object, tokenizer: object) -> Error:
-    """The error to raise in this one's place."""
+    """The error to raise: `error` itself, or one that gives a build command if the files need building."""
     if (command := build_command(given, tokenizer)) is None:
         return error
-    if "--format" in command:  # only by its name, so it may be what the error takes it for
+    if "--format" in command:  # guessed from the file's name alone, so the first error may be right
         return type(error)(f"{error} If it is another tool's bare ids, make a corpus of them: {shlex.join(command)}")
     return DataError(f"{command[2]}: is read by a build. Make a corpus of it, and open that: {shlex.join(command)}")
 
 
 def build_command(given: object, tokenizer: object) -> list[str] | None:
-    """For a path or glob, if its first files are ids, or MDS."""
+    """The `maskloom build` command for a path or glob whose first files are ids or MDS. Otherwise None."""
     given = given[0] if isinstance(given, list | tuple) and given else given
     if not isinstance(given, str | os.PathLike) or "\0" in (name := expand_home(os.fspath(given))):
         return None
-    with suppress(Exception):  # damage, for which each decompressor has errors of its own
+    with suppress(Exception):  # for a damaged file, each decompressor raises its own errors
         folder = os.path.dirname(name) or "." if os.path.basename(name) == mds.INDEX else name
         if os.path.isdir(folder) and (is_corpus(folder) or (read_export(Path(folder)) or _MDS)["format"] != "mds"):
             return None

@@ -1,4 +1,4 @@
-"""What is derived from a file once and kept outside the data's folder, and digests that need no pass over a file."""
+"""A cache of data computed from files, such as record offsets; and digests that sample large files."""
 
 import logging
 import os
@@ -20,7 +20,7 @@ from maskloom.storage.locks import locked
 log = logging.getLogger("maskloom")
 
 MIN_CACHED_BYTES = 1 << 22
-"""A smaller file is scanned in milliseconds."""
+"""A smaller file is scanned in milliseconds, so its results are not cached."""
 WHOLE_DIGEST_BYTES = 1 << 26
 WINDOW = 1 << 12
 _VERSION = 1
@@ -31,7 +31,7 @@ MakeBytes = Callable[[], Iterable[Any]]
 
 
 def content_digest(contents: Sequence[np.ndarray], salt: str = "") -> str:
-    """Of every byte up to 64 MiB in all; beyond that, of each file's size and of evenly spaced windows in it."""
+    """A digest of every byte, up to 64 MiB in all. Beyond that, of each file's size and evenly spaced samples."""
     state = xxhash.xxh3_128(repr((salt, [len(data) for data in contents])).encode())
     whole, windows = sum(map(len, contents)) <= WHOLE_DIGEST_BYTES, max(8, 1024 // len(contents))
     for data in contents:
@@ -45,7 +45,7 @@ def content_digest(contents: Sequence[np.ndarray], salt: str = "") -> str:
 
 
 def stamp(path: Path) -> str:
-    """Changes when the file does. Times can be too coarse to tell two writes apart, so its ends count too."""
+    """A string that changes when the file does. Timestamps can be too coarse, so its first and last bytes count too."""
     ends = _ends(map_file(path))
     status = path.stat()
     return xxhash.xxh3_64_hexdigest(repr((_VERSION, status.st_mtime_ns, status.st_ctime_ns, ends)).encode())
@@ -98,7 +98,7 @@ def _ends(data: np.ndarray) -> bytes:
 
 
 def _seal(entry: Path, content: np.ndarray) -> bytes:
-    """These entries are mapped, and can be too large to read whole at every start."""
+    """An entry's checksum. It uses `content_digest`, since entries can be too large to read whole at every start."""
     return cache.seal(entry, content_digest([content]).encode())
 
 
@@ -125,7 +125,7 @@ def _store(entry: Path, kind: str, make: MakeBytes) -> np.ndarray:
 
 
 def _abandoned(temporary: Path) -> bool:
-    """Without locks, another process may be writing this very entry."""
+    """Whether a temporary file is over a minute old. Where locks don't work, a newer one may still be in use."""
     with suppress(OSError):
         return time.time() - temporary.stat().st_mtime > 60
     return False

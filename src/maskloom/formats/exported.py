@@ -1,4 +1,4 @@
-"""An export's folder. `export.json` lists its files with their checksums, and says what the formats can't."""
+"""An export's folder. `export.json` lists its files and checksums, and the facts that the formats can't store."""
 
 import os
 import shutil
@@ -16,7 +16,7 @@ from maskloom.storage.locks import locked
 
 EXPORT_MANIFEST, TOKENIZER, EXPORT_WORK = "export.json", "tokenizer.json", ".exporting"
 _JOURNAL = ".replacing"
-"""Lists the files that are ours while old ones give way to new ones."""
+"""While an export replaces an earlier one, this file lists the files of both."""
 _LOCK = ".export-lock"
 _KIND = "maskloom-export"
 _VERSION = 1

@@ -1,4 +1,4 @@
-"""From what the user gave to files of one format, told by their content."""
+"""Expands paths, folders and globs into data files, and detects each one's format from its content."""
 
 import os
 import re
@@ -19,7 +19,7 @@ from maskloom.text.flat_ids import is_llm_c
 from maskloom.text.sniff import DATA_SUFFIXES, suffix_of
 
 _COMPANION = re.compile(r".*\.index|.*_metrics\.json")
-"""Written beside record files, and read with them if at all."""
+"""Index and metrics files. They belong to a record file, and are not data themselves."""
 _NAMED_LIKE_DATA = re.compile(r"tf_?record|\.(hdf5|h5|npy)$|^epoch_[0-9]+\.json", re.IGNORECASE)
 _EPOCH_ROW = re.compile(rb'(.*\n){0,2}[\s[]*\{\s*[^{\n]*"(tokens_original|tokens_masked|masked_lm_labels)"\s*:')
 _TEXT, _EMPTY, _UNKNOWN = "text", "empty", "unknown"
@@ -87,7 +87,7 @@ def _in_folder(folder: Path, format: str | None) -> Iterator[tuple[Path, str]]:
 
 
 def _ends_walk(folder: str) -> bool:
-    """A corpus or an export lists its own files, and a companion has none."""
+    """Whether to stop descending. A corpus or an export lists its own files, and a companion folder holds no data."""
     path = Path(folder)
     return bool(
         _COMPANION.fullmatch(path.name) or is_corpus(path) or os.path.lexists(path / EXPORT_WORK) or read_export(path)
@@ -95,7 +95,7 @@ def _ends_walk(folder: str) -> bool:
 
 
 def _among(paths: Iterable[Path], format: str | None) -> Iterator[tuple[Path, str]]:
-    """Notes, indexes and vocabularies lie beside data. Anything else might be damaged data, and is never skipped."""
+    """The data among `paths`. Text and index files are skipped; any other unknown file may be damaged, so it fails."""
     for path in paths:
         if _COMPANION.fullmatch(path.name):
             continue
@@ -147,7 +147,7 @@ def _sniff(path: Path) -> str:
         return _EMPTY
     from maskloom.formats.tfrecord.offsets import starts_with_record
 
-    # A record's length has zero bytes, and text has none, which spares text the loading of a kernel.
+    # A record's length contains zero bytes and text does not. Testing that first avoids loading a kernel for text.
     if b"\0" in head[:8] and starts_with_record(head):
         return "tfrecord"
     content = decoded_head(path)

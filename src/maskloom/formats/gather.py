@@ -1,4 +1,4 @@
-"""Copying rows of one size out of any number of maps."""
+"""Copies fixed-size rows out of any number of memory-mapped files."""
 
 from collections.abc import Sequence
 

@@ -17,7 +17,7 @@ from maskloom.formats.gather import RowTables
 from maskloom.formats.records import REMEDY, FileRecords, Writer, refuse
 
 _HEADER = 16
-"""A decoded file starts with L and P."""
+"""Bytes at the start of a decoded file: seq_len and max_predictions, as int64."""
 _READ_BYTES = 1 << 24
 _MAX_WIDTH = 1 << 20
 _MAX_DEFLATE_RATIO = 1032
@@ -84,7 +84,7 @@ def _decode(path: Path) -> Iterator[np.ndarray]:
 
 
 def _datasets(path: Path, file: Any, h5py: Any) -> tuple[dict[str, Any], np.dtype]:
-    # Links, and the storage refused below, could make one file stand for any other.
+    # Links, and the virtual or external storage refused below, could make us read any other file.
     found = [name for name in file if isinstance(file.get(name, getlink=True), h5py.HardLink)]
     if missing := [name for name in _NAMES if name not in found or not isinstance(file[name], h5py.Dataset)]:
         raise DataError(
@@ -106,7 +106,7 @@ def _datasets(path: Path, file: Any, h5py: Any) -> tuple[dict[str, Any], np.dtyp
 
 
 def _is_stored(dataset: Any, file_size: int) -> bool:
-    """HDF5 reads what was never written as zeros, however much of it a header claims."""
+    """Whether the file holds all the dataset's bytes. HDF5 reads unwritten parts as zeros, however large they are."""
     if dataset.chunks is None:
         return bool(dataset.nbytes <= dataset.id.get_storage_size() <= file_size)
     chunks = math.prod(-(-size // chunk) for size, chunk in zip(dataset.shape, dataset.chunks, strict=True))

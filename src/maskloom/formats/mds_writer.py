@@ -89,7 +89,7 @@ def write_mds_documents(
             if samples and size + len(ids) > SHARD_BYTES:
                 size = 0
                 flush()
-            # The value's size; one dimension, of four bytes; that dimension.
+            # An MDS ndarray: its size in bytes, a code (6) for one dimension stored in four bytes, and its length.
             samples.append(struct.pack("<IBI", 5 + len(ids), 6, end - start) + ids + struct.pack("<q", end - start))
             size += len(samples[-1]) + 4
         counts.update(documents=counts["documents"] + len(lengths), tokens=counts["tokens"] + len(tokens))

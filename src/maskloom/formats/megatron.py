@@ -71,7 +71,7 @@ class MegatronShard(Shard):
         return Origin(self.name, document + 1, None)
 
     def _hash_documents(self) -> Iterator[np.ndarray]:
-        """As a build hashes them, so that `split` deals a document to the same side whichever file holds it."""
+        """Hash documents as a build does, so that `split` puts a document on the same side in either format."""
         dtype = token_dtype(self._vocab_size)
         for first in range(0, self.num_documents, 1 << 12):
             starts = self.sentences[self.documents[first : first + (1 << 12) + 1]]

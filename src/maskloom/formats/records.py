@@ -1,4 +1,4 @@
-"""Records, which are rows that lie ready in files: what every reader and every writer of them does."""
+"""Base classes for reading and writing records: ready-made rows in other tools' files."""
 
 import operator
 from abc import ABC, abstractmethod
@@ -24,7 +24,7 @@ class Records(ABC):
 
     shape: RowShape
     digest: str
-    """Identifies the content, wherever it lies."""
+    """Identifies the content. It does not depend on the files' paths."""
     tokenizer: Tokenizer | None
 
     @abstractmethod
@@ -40,14 +40,14 @@ class Records(ABC):
 
 
 class RowFault(Exception):
-    """A row of a batch that is wrong, or that a format can't hold. Whoever knows where it came from reports it."""
+    """A batch's row is invalid, or doesn't fit a format. The caller catches this and adds the file and record."""
 
     def __init__(self, row: int, problem: str) -> None:
         self.row, self.problem = row, problem
 
 
 def record_error(where: str, problem: str) -> DataError:
-    """A problem that ends in a period has given its own remedy."""
+    """Adds the usual remedy, unless `problem` ends in a period, which means that it gives its own."""
     return DataError(f"{where}: {problem}" + ("" if problem.endswith(".") else f". {REMEDY}"))
 
 
@@ -59,7 +59,7 @@ def refuse(wrong: np.ndarray | np.bool_, problem: str) -> None:
 
 @dataclass(frozen=True, kw_only=True)
 class RecordOptions:
-    """What `ml.open`'s arguments say about files, and what the export that made them does."""
+    """How to read record files, from `ml.open`'s arguments and from the manifest of the export that wrote them."""
 
     tokenizer: Tokenizer | None = None
     seq_len: int | None = None
@@ -68,7 +68,7 @@ class RecordOptions:
     check_crc: bool = True
     exported: RowShape | None = None
     padded: bool = False
-    """A run of pad ids at the end of a raw row is padding."""
+    """Whether pad ids at the end of a raw row are padding, and not text."""
 
     def shape(self, seq_len: int, max_predictions: int, pairs: bool) -> RowShape:
         known = self.exported or RowShape(
@@ -104,7 +104,7 @@ class FileRecords(Records):
 
     @abstractmethod
     def _examples(self, files: np.ndarray, places: np.ndarray) -> Examples:
-        """Origins may be left negative. May raise RowFault."""
+        """Read record `places[i]` of file `files[i]`. `read` fills in origins left negative. May raise RowFault."""
 
     @abstractmethod
     def _features(self, file: int, place: int) -> dict[str, Any]: ...
@@ -199,10 +199,10 @@ class Writer(ABC):
 
     format: ClassVar[str]
     file_name: ClassVar[str]
-    """Takes the file's number."""
+    """A format string that takes the file's number."""
     wants_user_ids: ClassVar[bool] = False
     file_rows: int | None = None
-    """The most rows in a file by default, where the format has a custom of its own."""
+    """The default limit of rows in a file, if the format has a conventional one."""
 
     def __init__(self, shape: RowShape, tokenizer: Tokenizer | None, masked: bool) -> None:
         self.shape, self.tokenizer, self.masked = shape, tokenizer, masked

@@ -64,7 +64,7 @@ def _verify_remote(corpus: Any, progress: Progress | None) -> dict[str, Any]:
 
 
 def check_whole_files(data: Corpus | Records) -> None:
-    """Those that have a checksum, but none that a reader tests: an older corpus's, and an earlier export's."""
+    """Verify files whose checksums are not tested as they are read: those of older corpora, and of exports."""
     files = list(data.paths) if isinstance(data, FileRecords) else []
     for shard in data.shards if isinstance(data, Corpus) else ():
         if isinstance(shard, MegatronShard):
@@ -105,7 +105,7 @@ def _verify_records(records: FileRecords, progress: Progress | None) -> Counter[
 
 
 def _verify_checksums(exports: opening.Exports, files: list[Path]) -> None:
-    """Of the given files, and of all that go with them where a whole export was given."""
+    """Verify the given files' checksums. If they are all of an export's data, verify its other files too."""
     given = set(files)
     for folder, manifest in {file.parent: manifest for file, manifest in exports.items()}.items():
         whole = all(folder / name in given for name in manifest["data"])

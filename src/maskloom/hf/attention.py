@@ -71,7 +71,7 @@ def attend(
 
 
 def _near(queries: torch.Tensor, keys: torch.Tensor, causal: bool, reach: int | None) -> torch.Tensor:
-    """bool [queries, keys], from their places."""
+    """bool [queries, keys]: which keys each query may attend to, given their positions."""
     behind = queries[:, None] - keys
     return (behind >= 0 if causal else True) & (behind.abs() <= (len(keys) + len(queries) if reach is None else reach))
 
@@ -121,7 +121,7 @@ def _by_bands(query: Any, key: Any, value: Any, edges: Any, causal: bool, reach:
 def _by_flash(
     query: Any, key: Any, value: Any, edges: Any, longest: int, causal: bool, reach: int | None, options: Any
 ) -> Any:
-    """None where no flash kernel serves: they need half precision and an NVIDIA GPU from Ampere on."""
+    """Returns None if no flash kernel can be used. They need half precision and an NVIDIA GPU from Ampere on."""
     dtype = torch.get_autocast_dtype("cuda") if query.is_cuda and torch.is_autocast_enabled() else value.dtype
     width = query.shape[-1]
     if not (query.is_cuda and dtype in (torch.float16, torch.bfloat16) and width % 8 == 0 and width <= 256):

@@ -1,4 +1,4 @@
-"""A loader's state in a Trainer's checkpoint, and the rest of the run from there."""
+"""Saves and loads a loader's state in a Trainer's checkpoint, and works out what is left of the run."""
 
 import json
 import math
@@ -44,7 +44,7 @@ def load_state(folder: Path, loader: Loader) -> int:
 
 
 class Course(NamedTuple):
-    """The run in the Trainer's terms. They follow from the position, since the size of a step may have changed."""
+    """The Trainer's epoch and step counts. They come from the position, since a step's size may have changed."""
 
     epoch: int
     steps_into_epoch: int
@@ -60,7 +60,7 @@ def find_course(feed: TrainingFeed, global_step: int, max_steps: int, num_epochs
     epoch, into = feed.loader.epoch - feed.first_epoch, per_epoch - feed.steps_left
     if max_steps < 0:
         max_steps = global_step + max(0, math.ceil(num_epochs * per_epoch) - epoch * per_epoch - into)
-    if feed.loader.staged:  # it runs once
+    if feed.loader.staged:  # a run of stages has only one epoch
         max_steps = min(max_steps, global_step + feed.steps_left)
     steps = max_steps - global_step
     return Course(epoch, into, epoch + (-(-(into + steps) // per_epoch) if steps > 0 else 0), max_steps)

@@ -29,9 +29,9 @@ class CountedBatch(dict[str, Any]):
     """How many tokens the loss is a mean over."""
     causal: bool
     follows_model: bool
-    """Whether its dense masks are to take the model's dtype."""
+    """Whether its dense attention masks should be cast to the model's dtype."""
     share: torch.Tensor
-    """Its weight in its optimizer step."""
+    """The weight of this batch's loss within its optimizer step."""
 
 
 class Feed:
@@ -54,7 +54,7 @@ class Feed:
 
 
 class TrainingFeed(Feed):
-    """Whole optimizer steps only, as `plan_steps` counts them."""
+    """Yields only batches that make up whole optimizer steps, as `plan_steps` counts them."""
 
     def __init__(self, loader: Loader, grad_accum_steps: int, epochs_done: int) -> None:
         super().__init__(loader)
@@ -62,7 +62,7 @@ class TrainingFeed(Feed):
             raise OptionError("a loader with epoch= keeps no position, so training could not resume. Leave it out.")
         self._accumulation = grad_accum_steps
         self.steps_per_epoch = plan_steps(loader, num_steps=0, grad_accum_steps=grad_accum_steps).steps_per_epoch
-        if loader.staged:  # from another start, a ramp may take a step more
+        if loader.staged:  # resumed elsewhere, a run with a growing batch may need one more step
             self.steps_per_epoch, epochs_done = max(self.steps_per_epoch or 0, self.steps_left), 0
         self.first_epoch = loader.epoch - epochs_done
         """The loader's epoch in the Trainer's epoch 0."""
@@ -71,7 +71,7 @@ class TrainingFeed(Feed):
 
     @property
     def steps_left(self) -> int:
-        """In this epoch."""
+        """Optimizer steps left in this epoch."""
         return (self.loader.rest_of_epoch().steps or 0) // self._accumulation
 
     def __len__(self) -> int:

@@ -28,7 +28,7 @@ ONE_WAY = "a first token does not see later ones"
 class Finding:
     fault: str | None = None
     doubt: str | None = None
-    """Why the trial could show nothing."""
+    """Why the check was inconclusive, if it was."""
     detail: str = ""
 
     def __str__(self) -> str:
@@ -57,10 +57,13 @@ def check_packing(model: Any, *, seq_len: int = CHECK_LENGTH) -> None:
 def try_packing(
     model: Any, layout: Layout, seq_len: int, causal: bool | None = None, next_token: bool = False
 ) -> Finding:
-    """Run two packed rows in `layout`, with their neighbours changed, and alone. `causal=None` is the model's way."""
+    """Compare sequences' logits when packed in `layout`, when their neighbours change, and when run alone.
+
+    With `causal=None`, the direction of attention is detected from the model.
+    """
     text = configs.text_config(config) if (config := getattr(model, "config", None)) else None
     seq_len = min(seq_len, _most_positions(text))
-    # The short sequence in the middle is where a convolution or a state shows most.
+    # A leak through a convolution or a recurrent state shows most in the short middle sequence.
     bounds = np.array([[0, seq_len // 3, seq_len // 3 + 3, seq_len], [0, 2, seq_len // 2, seq_len - 2]], np.int32)
     spans = [(row, slice(*ends)) for row in range(2) for ends in pairwise(bounds[row])]
     tokens, others = np.random.default_rng(0).choice(_ordinary_ids(config, text), (2, 2, seq_len)).astype(np.int32)
@@ -98,7 +101,7 @@ def try_packing(
         for span in middles:
             others[span] = tokens[span]
         among_others = packed(others)
-        # The same sequence with another first token: if that shows nothing, neither would a leak.
+        # A control: change the sequence's own first token. If the logits don't move, a leak would not show either.
         others[1, 2] = next(token for token in tokens[1] if token != tokens[1, 2])
         signal = _gap((changed := packed(others))[1, 3:5], among_others[1, 3:5])
         others[1, 3] = next(token for token in tokens[1] if token != tokens[1, 3])
@@ -106,7 +109,7 @@ def try_packing(
     rounding = max(roundings)
     if not (gap := max(_gap(among_others[span], found[span]) for span in middles)) <= rounding:
         return Finding(MIXES, detail=f"by {gap:.2g} of their size")
-    # An objective that goes against the model's own attention is meant to change its logits.
+    # If the objective changes the direction of attention, the logits are meant to differ.
     if expected and causal == hides_later:
         gap = max(_gap(found[span], own) for span, own in zip(spans, expected, strict=True))
         if not gap <= 10 * rounding:
@@ -154,27 +157,27 @@ def _trial(model: Any) -> Iterator[set[float]]:
 
 
 def _most_positions(text: Any) -> int:
-    """Some models keep two places for themselves, and XLNet's -1 means no limit."""
+    """The longest row to try. Some models reserve two positions, and XLNet's -1 means no limit."""
     most = getattr(text, "max_position_embeddings", None) or 0
     return most - 2 if most > SHORTEST else 1 << 24
 
 
 def _ordinary_ids(config: Any, text: Any) -> list[int]:
-    """Padding and image tokens are treated apart by some models."""
+    """Token ids to test with. Some models treat padding and image tokens specially, so those are left out."""
     settings = {**getattr(config, "__dict__", {}), **getattr(text, "__dict__", {})}
     special = [value for name, value in settings.items() if name.endswith(("_token_id", "_token_index"))]
     return [token for token in range(4, min(getattr(text, "vocab_size", None) or 32, 1000)) if token not in special]
 
 
 def _logits(output: Any) -> torch.Tensor:
-    """Or the hidden states, of a model without a head."""
+    """The output's logits or, for a model without a head, its hidden states."""
     values = output.values() if isinstance(output, dict) else [output] if isinstance(output, torch.Tensor) else output
     first: torch.Tensor = next(value for value in values if isinstance(value, torch.Tensor) and value.ndim >= 2)
     return first.float()
 
 
 def _gap(found: torch.Tensor, expected: torch.Tensor) -> float:
-    """Relative to the logits' size. Tokens that a model never predicts may have logits of minus infinity."""
+    """The difference, relative to the logits' size. Skips the minus infinity of tokens that are never predicted."""
     usable = expected.abs() < 1e4
     gap = ((found - expected)[usable].norm() / expected[usable].norm().clamp(min=1e-30)).item()
     return float(np.nan_to_num(gap, nan=np.inf))

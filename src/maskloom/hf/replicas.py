@@ -69,7 +69,7 @@ def whole_batch_loss(model: Any, causal: bool, label_names: list[str]) -> Iterat
 
 
 def _lend(labels: torch.Tensor, replicas: int, causal: bool) -> torch.Tensor:
-    """A copy in which every replica has a target. A mean over none is NaN, even at no weight."""
+    """Copy the labels, adding a dummy target for each replica with none. Its loss would be NaN, even at weight 0."""
     labels = labels.clone(memory_format=torch.contiguous_format)
     for part in labels.chunk(replicas):
         part.view(-1)[-1:].masked_fill_(count_targets(part, causal) == 0, 0)

@@ -11,7 +11,7 @@ from maskloom.tokenizer.tokenizer import Tokenizer, same_vocabulary
 
 
 def save_tokenizer(folder: Path, tokenizer: Tokenizer, model: Any, seq_len: int) -> None:
-    """A tokenizer of the same vocabulary that is already there stays: it may have the user's own additions."""
+    """Does nothing if the folder has a tokenizer with this vocabulary, since the user may have added to it."""
     if (folder / "tokenizer_config.json").exists():
         with suppress(Error):
             if same_vocabulary(tokenizer, Tokenizer(folder), may_add=True):

@@ -1,4 +1,4 @@
-"""Holds a loader's batches to the real model, which a layout knows only by its config, if at all."""
+"""Checks that a loader's batches suit the actual model. A layout knows at most the model's config."""
 
 import warnings
 from typing import Any
@@ -14,7 +14,10 @@ from maskloom.recipe import Recipe
 
 
 def check_model(model: Any, loader: Loader, own_call: bool, own_loss: bool) -> None:
-    """Refuse batches that this model would misread. With `own_call`, the user's code stands between the two."""
+    """Refuse batches that this model would misread.
+
+    With `own_call`, the user's code calls the model and may adapt the batch, so a failed packing check only warns.
+    """
     stages = [(stage.recipe, stage.row_maker.shape) for stage in loader.staged.stages] if loader.staged else []
     for recipe, shape in stages or [(loader.recipe, loader.shape)]:
         _check_rows(model, recipe, shape, own_call, own_loss)
@@ -41,7 +44,7 @@ def _check_rows(model: Any, recipe: Recipe, shape: RowShape, own_call: bool, own
         return
     if same_config and configs.packing_verdict(config, shape.seq_len).status == "proven":
         return
-    # The trial alone judges the other layouts: a recurrent kernel may read varlen's lengths.
+    # Other layouts are judged only by running the model, since a recurrent kernel may read varlen's lengths.
     feature = has_config and isinstance(layout, HuggingFace) and configs.leaky_feature(config, shape.seq_len)
     length = max(SHORTEST, min(shape.seq_len, CHECK_LENGTH))
     finding = Finding(feature) if feature else try_packing(model, layout, length, shape.causal, shape.next_token)

@@ -60,7 +60,7 @@ def loss(model: Any, batch: Mapping[str, Any]) -> torch.Tensor:
 
 
 def weighted_loss(model: Any, batch: Mapping[str, Any]) -> tuple[torch.Tensor, Any]:
-    """And the model's output. No model's own loss knows `loss_weights`, so this takes all its logits."""
+    """The loss, and the model's output. No model's own loss reads `loss_weights`, so all logits are computed."""
     if pair_labels := [name for name in PAIR_LOGITS if name in batch]:
         raise OptionError(f"{type(model).__name__} can't score {pair_labels[0]} beside loss_weights. Leave pairs out.")
     output, targets = model(**_inputs(batch)), batch["labels"] != IGNORE
@@ -98,7 +98,7 @@ def _keep_targets(targets: torch.Tensor, firsts: torch.Tensor | None, encoder: A
 
 
 def _token_loss(logits: torch.Tensor, batch: Mapping[str, Any], targets: torch.Tensor) -> torch.Tensor:
-    """From the targets' logits."""
+    """The loss, from the logits of the targets only."""
     if "loss_weights" not in batch:
         return _mean(logits, batch["labels"][targets])
     total = (_losses(logits, batch["labels"][targets]) * batch["loss_weights"][targets].to(logits.device)).sum()
@@ -125,7 +125,7 @@ def _own_loss(model: Any, batch: Mapping[str, Any]) -> torch.Tensor:
     )
     causal, labels = bool(config and configs.is_causal(config)), batch["labels"]
     has_targets = (labels[:, int(causal) :] != IGNORE).any()
-    # A mean over no targets is NaN, so such a batch is lent one, at no weight.
+    # A mean over no targets is NaN, so such a batch gets a dummy target, and its loss is multiplied by 0.
     lent = {name: batch[name].clone() for name in ("labels", *PAIR_LOGITS) if name in batch}
     for values in lent.values():
         values.view(-1)[-1:].masked_fill_(~has_targets, 0)

@@ -24,7 +24,7 @@ from maskloom.layouts.huggingface import sets_attention
 from maskloom.loader import Loader
 
 _PAIR_LABELS = set(PAIR_LOGITS)
-# If the base class lost one of these, ours would never be called, and a run would go on wrongly without a word.
+# If the base class dropped one of these, our override would never be called, and training would silently go wrong.
 _OVERRIDDEN = (
     "_get_dataloader",
     "_get_num_items_in_batch",
@@ -196,7 +196,7 @@ class Trainer(transformers.Trainer):
         return dataloader if self._feed is not None else super().get_resumed_dataloader(dataloader, num_batches)
 
     def _save_checkpoint(self, model: Any, trial: Any) -> None:
-        # First, so that a checkpoint that has its trainer_state.json has this too.
+        # Write the loader's state first, so that any checkpoint with a trainer_state.json also has it.
         if self._feed is not None and self.args.should_save:
             step, begun = self.state.global_step, self._step_begun
             # A step's batches are all fetched before it runs, and a signal can ask for a checkpoint in between.
@@ -205,7 +205,7 @@ class Trainer(transformers.Trainer):
         super()._save_checkpoint(model, trial)
 
     def save_model(self, output_dir: str | None = None, *arguments: Any, **options: Any) -> None:
-        # Not as `processing_class`, which would choose the collator and rewrite the model's special token ids.
+        # We don't set `processing_class`, since that would choose the collator and rewrite special token ids.
         given = self.processing_class is not None or getattr(self.data_collator, "tokenizer", None) is not None
         loader = self.train_dataset if self.train_dataset is not None else self.eval_dataset
         if isinstance(loader, Loader) and loader.tokenizer is not None and not given and self.args.should_save:
@@ -256,7 +256,7 @@ class Trainer(transformers.Trainer):
     def training_step(self, model: Any, inputs: Any, num_items_in_batch: Any = None) -> Any:
         if self._weighs(inputs):
             self.current_gradient_accumulation_steps = 1 / inputs.share  # what the base class divides the loss by
-            # A mean over no targets is NaN, even at no weight, so such a batch is lent one.
+            # A mean over no targets is NaN, even at weight 0, so such a batch gets a dummy target.
             for name in {"labels", *_PAIR_LABELS} & inputs.keys():
                 last = inputs[name].view(-1)[-1:]
                 last.masked_fill_(inputs.targets == 0, 0)

@@ -1,4 +1,4 @@
-"""What the integrations share: finding a host on the call stack, and a loader's state within a host's."""
+"""Shared helpers: finding a host library on the call stack, and finding a loader's state inside a host's state."""
 
 import sys
 from collections.abc import Iterator, Mapping
@@ -24,7 +24,7 @@ def frames_in(*packages: str) -> Iterator[FrameType]:
 
 
 def loader_states_in(saved: Any) -> list[Mapping[str, Any]]:
-    """Wherever they lie in nested mappings, so that we need not know how a host arranges them."""
+    """Every loader state in these nested mappings, so that we need not know how a host arranges them."""
     if not isinstance(saved, Mapping):
         return []
     if "stream_version" in saved:

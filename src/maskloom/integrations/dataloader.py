@@ -108,7 +108,7 @@ class _Follower:
 
 @cache
 def _followed(kind: type) -> type:
-    """The iterator's class, with a follower told of each batch and each loop."""
+    """A subclass of the DataLoader's iterator that tells its `_Follower` of each batch and each new loop."""
 
     class Followed(kind):
         def __next__(self) -> Any:
@@ -158,10 +158,10 @@ def _one_for_one(loader: Any, taken: int, batches: Iterator[Any], name: str) -> 
 
 
 class _Board:
-    """Announcements, in memory that the workers share. Persistent workers have no other way to learn of a move."""
+    """Shared memory that announces each loop's starting state. Persistent workers can't learn it any other way."""
 
     def __init__(self, example: dict[str, Any], workers: int) -> None:
-        # Two, used in turn: a worker may still be reading the last one when the next is written.
+        # Two buffers, used in turn: a worker may still be reading one when the next is written.
         self._texts: list[Any] = [
             sharedctypes.RawArray(ctypes.c_char, len(json.dumps(example)) + _SPARE_BYTES) for _ in range(2)
         ]
@@ -193,11 +193,11 @@ def current_worker() -> Any:
 
 
 class WorkerNotes:
-    """What a loader takes along to its workers, and what each of their copies then notes."""
+    """State that a loader passes to its workers, and that each worker's copy then updates."""
 
     board: _Board | None = None
     progress: list[int] | None = None
-    """As `WORKER` describes."""
+    """The batches made so far in this loop, and the worker whose turn is next. Saved under the key `WORKER`."""
     was_resumed = False
     """torchdata has given this copy a state that a worker saved."""
 

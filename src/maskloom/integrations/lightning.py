@@ -78,7 +78,7 @@ def batches(loader: Any) -> Iterator[Batch]:
 
 
 def is_filling_its_reserve(loader: Any) -> bool:
-    """At a loop's first batch: whether Lightning takes it while making an iterator, and so before it can use it."""
+    """Whether Lightning is fetching a loop's first batch ahead of use, while it is still making its iterator."""
     if not prepare(loader):  # a checkpoint may have been read since the loop was made
         return False
     fetcher = _private(_running_trainer().fit_loop, "_data_fetcher")
@@ -144,7 +144,7 @@ def _catch_up(loader: Any, trainer: Any) -> bool:
 
 
 def _carry_on(loader: Any, state: Mapping[str, Any], trainer: Any) -> None:
-    """From where the loader that it replaces stopped. One with other rows starts at the Trainer's epoch."""
+    """Continue from the state of the loader that this one replaces. If their rows differ, start the Trainer's epoch."""
     try:
         loader.load_state_dict(state)
     except StateError:
@@ -155,7 +155,7 @@ def _fit_to_stages(loader: Any, trainer: Any) -> None:
     """A run of stages is one epoch, which Lightning must neither repeat nor end early."""
     left, progress = loader.rest_of_epoch().countdown, trainer.fit_loop.epoch_loop.batch_progress.current
     trainer.should_stop |= not left
-    # Its count of batches may be from a run with smaller ones.
+    # Lightning's count of finished batches may come from a run with smaller batches.
     if trainer.num_training_batches == len(loader) and progress.completed + left > len(loader):
         done = max(0, len(loader) - left) // trainer.accumulate_grad_batches * trainer.accumulate_grad_batches
         progress.ready = progress.started = progress.processed = progress.completed = done

@@ -1,4 +1,4 @@
-"""The four moments at which a loader meets its hosts: iterating, saving, loading, and being inspected."""
+"""The loader's hooks for host libraries: iterating, saving, loading, and `isinstance` checks."""
 
 import sys
 from collections.abc import Iterator, Mapping
@@ -15,21 +15,21 @@ _OLD_PART_KEYS = ("data", "tokenizer", "position")
 
 
 class Link:
-    """What one loader remembers of its hosts."""
+    """One loader's state for its host libraries, such as a DataLoader."""
 
     def __init__(self) -> None:
         self.workers = dataloader.WorkerNotes()
         self._parents_ranks: tuple[int, int] | None = None
 
     def for_copy(self) -> "Link":
-        """A copy of a loader has no hosts, unless it goes to a process that is being spawned."""
+        """The Link for a copy of the loader. It is empty, unless the copy goes to a process that is being spawned."""
         link = Link()
         if context.get_spawning_popen() is not None:
             link.workers, link._parents_ranks = self.workers, framework_ranks()
         return link
 
     def parents_ranks(self) -> tuple[int, int] | None:
-        """A DataLoader's spawned worker is in no process group."""
+        """In a DataLoader's spawned worker, which is in no process group: its parent's rank and world size."""
         return self._parents_ranks if self._parents_ranks and dataloader.current_worker() else None
 
     def iterate(self, loader: Any) -> Iterator[Batch]:
@@ -69,7 +69,7 @@ def on_isinstance(loader: Any) -> None:
 
 
 def _in_checkpoints_form(state: dict[str, Any]) -> dict[str, Any]:
-    """A distributed checkpoint loads into the keys that `state_dict` gives, and release 1 had keys for each part."""
+    """Add the per-part keys of a checkpoint saved by release 1. torch loads only keys that `state_dict` gives."""
     calls = (frame for frame in frames_in("torch.distributed.checkpoint") if frame.f_code.co_name == "load")
     if (reader := next((frame.f_locals.get("storage_reader") for frame in calls), None)) is None:
         return state

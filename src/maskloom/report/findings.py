@@ -67,7 +67,7 @@ def summary(statistics: Statistics) -> Iterator[tuple[str, str]]:
 
 
 def largest(shares: dict[str, float], most: int = 12) -> dict[str, float]:
-    """The others are added up."""
+    """The `most` largest shares, and the sum of the others."""
     ranked = sorted(shares.items(), key=lambda part: -part[1])
     if len(ranked) <= most + 1:
         return dict(ranked)
@@ -109,7 +109,7 @@ def _data_findings(statistics: Statistics) -> Iterator[str]:
 
 
 def _set(statistics: Statistics, row_options: str) -> str:
-    """Records are rows already, so these options apply only to a corpus."""
+    """The advice to set these options. They apply only to a corpus, so for records it says to build one first."""
     is_stored = statistics["data"]["kind"] == "records"
     return f"{'Build a corpus from their text, and set' if is_stored else 'Set'} {row_options}"
 

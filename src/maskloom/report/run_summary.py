@@ -1,4 +1,4 @@
-"""What a whole run takes of each stage and each part, as plain values and as tables."""
+"""How much of each stage and each part a whole run reads, as plain values and as tables."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -14,7 +14,10 @@ Table = list[Sequence[str]]
 
 
 def stages_of(loader: Loader, grad_accum_steps: int = 1) -> list[Entry]:
-    """On the loader's ranks. A step counts in the stage of its last batch. `tokens` is text, before `last` applies."""
+    """Each stage's steps, rows and tokens, for the loader's number of ranks.
+
+    A step counts in the stage of its last batch. `tokens` counts text, including rows that `last` drops.
+    """
     if not loader.staged:
         return []
     schedule, entries, batches = loader.schedule(0), [], 0

@@ -17,7 +17,7 @@ _RECORD_FILE = re.compile(r"\.(jsonl?|ndjson|csv|tsv|parquet|arrow|mds)(\.\w+)?$
 
 
 def with_real_lines(sources: list[Source], data: Any) -> list[Source]:
-    """A record keeps its line. Plain text gets the line of its first token here, or none if that can't be found."""
+    """Give each plain-text source the line of its first token, or None if that can't be found. Records keep theirs."""
     corpora = [data if source.part is None else data.parts[source.part][0] for source in sources]
     return [
         replace(source, line=_line_of(source, corpus)) if _may_span_lines(source, corpus) else source

@@ -11,7 +11,7 @@ ROUNDS = 5
 
 
 def measure_speed(loader: Loader, seconds: float) -> dict[str, Any]:
-    """Iterates with nothing else to do, moving the loader on. Rates are medians of five rounds, and count padding."""
+    """Time a loop that only takes batches; this moves the loader. Rates are medians of five rounds, with padding."""
     maker, tokens, rows = loader.row_maker, loader.batch_size * loader.seq_len, loader.batch_size
     started, batches = time.perf_counter(), _endless(loader)
     next(batches)
@@ -38,7 +38,7 @@ def measure_speed(loader: Loader, seconds: float) -> dict[str, Any]:
 
 
 def _endless(loader: Loader) -> Iterator[Any]:
-    """Of a run of stages, only the batches that are like the first."""
+    """Batches without end. With stages, it repeats those that have the first batch's stage and size."""
     while loader.staged:
         schedule = loader.begin_loop()
         yield from loader.batches(schedule, next(schedule.legs(range(schedule.countdown))).steps)

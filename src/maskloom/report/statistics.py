@@ -31,7 +31,7 @@ FREQUENCY_EDGES = (1, 2, 5, 20, 100, 1000, 10_000)
 
 MUCH_PADDING = 0.05
 LOW_RATE = 0.9
-"""Of the mask rate that was asked for."""
+"""A mask rate is reported as low when it is under this share of the rate asked for."""
 MANY_WITHOUT_TARGETS = 0.01
 
 _UNCAPPED: dict[str, Any] = {"max_predictions": None}
@@ -71,7 +71,7 @@ def measure(loader: Loader) -> Statistics:
 
 
 def as_written(option: Any) -> str:
-    """As it would be written, with only what differs from the defaults."""
+    """The option as Python source, such as `MLM(rate=0.3)`. Fields at their defaults are left out."""
     if option is None:
         return "as stored"
     changed = [field for field in fields(option) if getattr(option, field.name) != field.default]
@@ -158,7 +158,7 @@ def _columns(data: Any) -> Statistics:
 
 
 def _duplicates(corpus: Corpus) -> Statistics:
-    """Among the first few million documents: copies that lie further apart are missed."""
+    """The share of documents that are copies. Only the first few million are compared."""
     parts, room = [], SAMPLE_HASHES
     for number, shard in enumerate(corpus.shards):
         if room > 0:
@@ -215,7 +215,7 @@ def _packed_rows(sizes: np.ndarray, seq_len: int, max_per_row: int) -> int:
 
 
 def _better_max_per_row(sizes: np.ndarray, seq_len: int, max_per_row: int) -> int | None:
-    """A higher limit under which these sequences pack with little padding, if the limit is what keeps them from it."""
+    """A higher `max_per_row` that leaves little padding. None if `max_per_row` is not what causes the padding."""
 
     def is_tight(limit: int) -> bool:
         return int(sizes.sum()) >= (1 - MUCH_PADDING) * seq_len * _packed_rows(sizes, seq_len, limit)
@@ -223,7 +223,7 @@ def _better_max_per_row(sizes: np.ndarray, seq_len: int, max_per_row: int) -> in
     if not len(sizes) or is_tight(max_per_row) or not is_tight(seq_len):
         return None
     limit = 2 * max_per_row
-    # A corpus is packed block by block, and so less tightly than its sample: leave no doubt about the limit.
+    # A corpus is packed block by block, so less tightly than this sample. Raise the limit until it has no effect.
     while _packed_rows(sizes, seq_len, limit) > _packed_rows(sizes, seq_len, seq_len):
         limit *= 2
     return limit
@@ -235,7 +235,7 @@ def _targets(loader: Loader, examples: Examples, ordinary: np.ndarray) -> Statis
     kept = shown == examples.labels[targets]
     if tokenizer is not None:
         masked = shown == tokenizer.mask_id
-    else:  # the mask is whatever stands in most often
+    else:  # take the commonest replacement to be the mask token
         ids, uses = np.unique(shown[~kept], return_counts=True)
         masked = ~kept & (shown == (ids[uses.argmax()] if len(ids) else -1))
     rate = loader.objective.rate if isinstance(loader.objective, MLM) else None
@@ -266,7 +266,7 @@ def _targets(loader: Loader, examples: Examples, ordinary: np.ndarray) -> Statis
 
 
 def _mean_weight(weights: np.ndarray, ordinary: np.ndarray) -> float:
-    """Over the tokens that could be targets. Near 1, where the weights make up for those that are not."""
+    """The mean loss weight of the tokens that could be targets. Near 1 if the weights make up for unmasked ones."""
     return float(weights.sum(dtype=np.float64)) / max(1, int(ordinary.sum()))
 
 
@@ -281,7 +281,7 @@ def _spans(examples: Examples, tokenizer: Tokenizer) -> Statistics:
 def _remedy(
     loader: Loader, targets: np.ndarray, is_sound: Callable[[np.ndarray], bool], changes: list[dict[str, Any]]
 ) -> dict[str, Any] | None:
-    """The fewest `changes` to the objective that make unsound targets sound, found by masking the sample with them."""
+    """The fewest `changes` to the objective that make the targets pass `is_sound`, found by masking again."""
     objective = loader.objective
     if not isinstance(objective, MLM) or is_sound(targets):
         return None

@@ -33,7 +33,7 @@ from maskloom.training.run_options import RunOptions, plan_run
 log = logging.getLogger("maskloom")
 
 SAVE_SECONDS = 900
-"""Between checkpoints, unless `save_every` is given."""
+"""Seconds between checkpoints, unless `save_every` is given."""
 
 
 def carry_out(
@@ -153,7 +153,7 @@ class TrainingRun:
         saved.identity, saved.plan, self.state = now, self.state.plan, saved
 
     def close(self) -> None:
-        """Leave the model as a plain one, which any batch can be given to."""
+        """Unwrap the model and restore its attention, so that it takes ordinary batches again."""
         self.loader.close()
         for tracker in self.accelerator.trackers:
             tracker.finish()
@@ -174,7 +174,7 @@ class TrainingRun:
         ):
             while (start := self._past_skipped_rows()) < plan.end:
                 batches = list(islice(stream, options.grad_accum_steps))
-                # The ranks agree on all that decides what happens next.
+                # Sum these over the ranks, so that all make the same decisions.
                 is_late = options.save_every is None and time.monotonic() - saved_at > SAVE_SECONDS
                 counts = (sum(map(self._targets, batches)), sum(map(self.data.count_text, batches)))
                 targets, tokens, is_due = self._sums(*counts, is_late)
@@ -199,7 +199,7 @@ class TrainingRun:
     def _step(self, batches: list[Batch], targets: float, start: int) -> float:
         """One optimizer step on the mean loss over all ranks' targets."""
         accelerator, total = self.accelerator, 0.0
-        # Dropout follows from the position, so a run that goes on needs no saved generator.
+        # Seeding dropout by position means that a resumed run needs no saved random state.
         torch.manual_seed(root_key(self.loader.recipe.seed, f"dropout/{start}/{self.loader.rank}"))
         self.model.train()
         for batch in batches:
@@ -220,7 +220,7 @@ class TrainingRun:
         return loss
 
     def _past_skipped_rows(self) -> int:
-        """Whole steps are leapt over. In any other step, `training_batches` blanks the skipped rows."""
+        """Seek past steps whose rows are all skipped. `training_batches` blanks the skipped rows of other steps."""
         loader = self.loader
         while loader.position < self.state.plan.end:
             after = loader.rest_of_epoch().position_after(self.options.grad_accum_steps)
@@ -251,7 +251,7 @@ class TrainingRun:
         return loss_size(batch, self.loader.shape.causal)
 
     def _sums(self, *values: Any) -> list[float]:
-        """Over the ranks."""
+        """Sum each value over the ranks."""
         own = torch.stack([torch.as_tensor(value, device=self.accelerator.device).float() for value in values])
         return list(self.accelerator.gather(own[None]).cpu().double().sum(0).tolist())
 
@@ -265,7 +265,7 @@ class TrainingRun:
         (broken,) = self._sums(sum(not weights.isfinite().all() for weights in self.model.parameters()))
         if broken:
             raise Error(run_reports.divergence(self.folder, self.loader, self._last_step, 0.0))
-        # Rows past the end were blank, and a longer run takes them.
+        # The last step's rows past the end were blanked. Seek back, so that a longer run trains on them.
         self.loader.seek(min(self.loader.position, max(self.state.plan.end, self.state.position)))
         self.state.loader = self.loader.state_dict()
         self.folder.save(self.state)

@@ -36,12 +36,12 @@ from maskloom.stream.mix import Mix
 from maskloom.tokenizer import Tokenizer
 
 HELD_OUT_TOKENS, HELD_OUT_SHARE = 200_000, 0.02
-"""By default, the smaller of the two is held out."""
+"""By default, this many tokens or this share of them is held out, whichever is less."""
 
 _BY_STAGE = ("seq_len", "batch_size", "rows", "objective")
 
 _OBJECTIVES: dict[str, Objective] = {"masked": MLM(), "causal": Causal(), "encoder-decoder": SpanCorruption()}
-"""For each kind of model, by default."""
+"""The default objective for each kind of model."""
 
 Data = Corpus | Records | Mix
 
@@ -49,7 +49,7 @@ Data = Corpus | Records | Mix
 def open_run_data(
     data: Any, folder: Path, tokenizer: Tokenizer | None, reading: Mapping[str, Any], begun: bool, progress: bool
 ) -> Data:
-    """Text is built into the run's folder. Until the run has `begun`, it replaces other text that was built there."""
+    """Open the data, building text into the run's folder. Until the run has `begun`, that replaces an earlier build."""
     views = {}
     if isinstance(data, Mapping) and data.keys() - set(VIEW_KEYS) == {"path"}:
         data, views = data["path"], {key: data[key] for key in VIEW_KEYS if data.get(key) is not None}
@@ -121,7 +121,7 @@ def with_defaults(recipe: Mapping[str, Any], data: Data, model: Any, kind: str, 
 
 
 def _fitted(first: Corpus | Records, model: Any, kind: str, device: Any, given: dict[str, Any]) -> dict[str, Any]:
-    """The options of a run or of one stage, with what they leave open chosen for this model."""
+    """The options of a run or of one stage, with defaults that suit this model filled in."""
     options = dict(given)
     positions, usual = max_tokens(model), _OBJECTIVES[kind]
     if kind == "causal" and configs.is_causal(model.config) is False:  # a decoder that was made an encoder
@@ -157,7 +157,7 @@ class RunData:
 
     def __init__(self, data: Data, options: dict[str, Any], held_out_tokens: int | None) -> None:
         self._held_out: dict[str, tuple[Loader, int]] = {}
-        """By the name of a Mix's part, or else "": a loader, and how many of its first rows count."""
+        """Part name ("" without a Mix) → a loader, and how many of its first rows are held-out rows."""
         self._held_records: set[tuple[str | None, int]] = set()
         if held_out_tokens != 0 and isinstance(parts_of(data)[0], Corpus):
             data = self._split_documents(data, options, held_out_tokens)
@@ -171,7 +171,10 @@ class RunData:
             self._not_text += [IGNORE, *loader.tokenizer.sentinel_ids]
 
     def _split_documents(self, data: Any, options: dict[str, Any], tokens: int | None) -> Data:
-        """Each part of a Mix gives equally much. Held-out rows are as the first stage's, so that losses compare."""
+        """Hold out documents, equally from each part of a Mix, and return the rest.
+
+        Held-out rows follow the first stage's recipe, so that losses can be compared.
+        """
         corpora = data.corpora if isinstance(data, Mix) else {"": data}
         tokens = tokens or min(HELD_OUT_TOKENS, int(HELD_OUT_SHARE * sum(each.num_tokens for each in corpora.values())))
         held_out: dict[str, Corpus] = {}
@@ -186,7 +189,7 @@ class RunData:
         )
         options["batch_size"] = batch_sizes(options["batch_size"])[0][1]
         for name, corpus in held_out.items():
-            # The training loader gives the same warnings, and any error that is not of there being too little text.
+            # Too little text is handled below. The training loader repeats any other error, and the warnings.
             with warnings.catch_warnings(), suppress(OptionError):
                 warnings.simplefilter("ignore", DataWarning)
                 self._held_out[name] = (loader := Loader(corpus, **options)), loader.num_rows or 0
@@ -203,7 +206,7 @@ class RunData:
         return list(self._held_out)
 
     def _hold_records(self, loader: Loader, tokens: int | None) -> None:
-        """Records have no split. The first ones in another order are held out, and training blanks them."""
+        """Records can't be split, so hold out the first ones of another shuffle. Training blanks those rows."""
         total = sum(map(len, parts_of(loader.data)))
         rows = (
             -(-tokens // loader.seq_len) if tokens else min(HELD_OUT_TOKENS // loader.seq_len, HELD_OUT_SHARE * total)
@@ -214,7 +217,7 @@ class RunData:
 
     @property
     def text_per_row(self) -> float:
-        """Exact for corpora, and for records the mean of the first rows."""
+        """Mean tokens of text in a row. Exact for corpora; for records, estimated from the first rows."""
         data, account = self.loader.data, self.loader.account
         if isinstance(data, Mix) and isinstance(account, MixAccount):
             shares, means = zip(
@@ -227,14 +230,14 @@ class RunData:
         return max(1, int(self.count_text({"input_ids": examples.inputs, "labels": examples.labels}))) / len(examples)
 
     def count_text(self, batch: Batch) -> torch.Tensor:
-        """The batch's tokens, without padding and the template's tokens."""
+        """Count the batch's tokens, without padding and special tokens such as `[CLS]` and `[SEP]`."""
         inputs, labels = torch.as_tensor(batch["input_ids"]), torch.as_tensor(batch["labels"])
         apart = self.loader.shape.target_len
         tokens = torch.cat([inputs, labels], 1) if apart else torch.where(labels == IGNORE, inputs, labels)
         return (~torch.isin(tokens, torch.tensor(self._not_text, device=tokens.device))).sum()
 
     def training_batches(self, end: int, skipped: tuple[range, ...]) -> Generator[Batch, None, None]:
-        """From the loader's position on. Rows that are skipped, held out or past the end are blank."""
+        """Batches from the loader's position on. Rows that are skipped, held out or past the end become padding."""
         loader = self.loader
         with closing(loader.loop()) as batches:
             while leg := next(loader.rest_of_epoch().legs(range(1)), None):
@@ -257,7 +260,7 @@ class RunData:
 
 
 def _blanked(batch: Batch, rows: np.ndarray, loader: Loader) -> Batch:
-    """Their tokens go too: a row that makes NaNs would spoil the gradient even with no targets."""
+    """Turn these rows into padding. Inputs are cleared too: NaNs would spoil the gradient even with no targets."""
     if rows.any():
         for name in {"input_ids", "labels", *PAIR_LOGITS} & batch.keys():
             chosen = torch.from_numpy(rows).to(batch[name].device)

@@ -1,4 +1,4 @@
-"""A run's folder: whose it is, its checkpoints, its metrics and the finished model.
+"""A run's folder: its lock, its checkpoints, its metrics and the finished model.
 
 Whatever a rerun relies on appears by one rename, so a run may be killed at any moment.
 """
@@ -26,7 +26,7 @@ class RunState(msgspec.Struct, kw_only=True):
     """All that a checkpoint holds besides weights and optimizer."""
 
     identity: dict[str, Any]
-    """What may not change when the run goes on."""
+    """The settings that must be the same when the run resumes."""
     loader: dict[str, Any]
     plan: RunPlan
     step: int = 0
@@ -48,7 +48,7 @@ class RunState(msgspec.Struct, kw_only=True):
 
 
 class RunFolder:
-    """Every process makes one. Only the main process writes, but for each one's share of a checkpoint."""
+    """Every process has one. Only the main process writes, except that each saves its share of a checkpoint."""
 
     def __init__(self, output: Any, accelerator: Any) -> None:
         self.path, self._accelerator, self._writes = output_path(output), accelerator, accelerator.is_main_process
@@ -94,7 +94,7 @@ class RunFolder:
         return _read_state(checkpoints[-1] / _STATE) if checkpoints else None
 
     def finished(self) -> RunState | None:
-        """The state of the model that the folder holds."""
+        """The run's state when it last finished and saved its model, or None if it never has."""
         return _read_state(self._work / _FINISHED) if (self._work / _FINISHED).exists() else None
 
     def load_latest(self) -> None:
@@ -153,7 +153,7 @@ class RunFolder:
         return [json.loads(line) for line in self._metrics.read_bytes().splitlines()]
 
     def write(self, name: str, data: bytes) -> Path:
-        """A file that explains why the run stopped."""
+        """Write a file into `stopped/`, to help explain why the run stopped. Returns its path."""
         if self._writes:
             with self._writing():
                 write_file(self._work / name, data)

@@ -24,7 +24,7 @@ _HEADS = {
 
 
 class RunModel:
-    """Making one reads only a config and a tokenizer, so that mistakes are found before weights are fetched."""
+    """The constructor reads only a config and a tokenizer, so mistakes are found before weights are fetched."""
 
     def __init__(self, model: Any, tokenizer: Any, from_scratch: bool) -> None:
         self.is_new, self._given = from_scratch, None
@@ -50,7 +50,7 @@ class RunModel:
 
     @property
     def identity(self) -> str:
-        """Its type and sizes, and whose weights it starts from. A folder may be given by another path."""
+        """The model's type, sizes and starting weights. Only a folder's name counts, so its path may change."""
         text = self.config.get_text_config()
         sizes = " × ".join(str(getattr(text, name, "?")) for name in ("num_hidden_layers", "hidden_size"))
         origin = (
@@ -60,12 +60,12 @@ class RunModel:
 
     @property
     def default_rate(self) -> float:
-        """A new model bears a higher learning rate, and the narrower it is, the higher."""
+        """The default learning rate. It is higher for a new model, and higher still for a narrow one."""
         width = getattr(self.config.get_text_config(), "hidden_size", None) or 768
         return min(1e-3, 0.2 / width) if self.is_new else 5e-5
 
     def adopt_tokenizer(self, tokenizer: Tokenizer | None) -> None:
-        """Refuse the data's tokenizer unless its ids mean to the model what they meant to it."""
+        """Choose the run's tokenizer. The data's is refused if its ids or special tokens differ from the model's."""
         for expected in (self.tokenizer, None if self.is_new else self._own):
             if tokenizer is None or expected is None:
                 continue
@@ -87,7 +87,7 @@ class RunModel:
             for role, id in {**roles, "eos": tokenizer.eos_id or tokenizer.sep_id}.items():
                 if hasattr(text, f"{role}_token_id"):
                     setattr(text, f"{role}_token_id", id)
-        if self.is_new and self.kind == "encoder-decoder":  # as in T5. A config made in Python names no start
+        if self.is_new and self.kind == "encoder-decoder":  # as in T5; a config made in Python has no start token
             self.config.decoder_start_token_id = tokenizer.pad_id
         if tokenizer.vocab_size > text.vocab_size:
             raise OptionError(
@@ -96,7 +96,7 @@ class RunModel:
             )
 
     def load(self, with_pairs: bool, seed: int) -> Any:
-        """In float32, since mixed precision keeps the weights so."""
+        """Load or create the model in float32, which is how mixed precision keeps its weights."""
         kind: Any = getattr(transformers, _HEADS[self.kind])
         if with_pairs and self.config.model_type in _HAVE_PAIR_HEADS:
             kind = transformers.AutoModelForPreTraining
@@ -112,12 +112,12 @@ class RunModel:
         return model
 
     def save_tokenizer(self, folder: Path, model: Any, seq_len: int) -> None:
-        """The model's own files where it has them, so that `model_max_length` and any chat template are kept."""
+        """Save the model's own tokenizer files if possible, to keep `model_max_length` and any chat template."""
         assert self.tokenizer is not None
         if hasattr(self._tokenizer_source, "save_pretrained"):
             self._tokenizer_source.save_pretrained(folder)
         elif self._own is not None and self.tokenizer == self._own:
-            with suppress(OSError, ValueError):  # files that only we can read
+            with suppress(OSError, ValueError):  # maskloom reads some files that AutoTokenizer can't
                 transformers.AutoTokenizer.from_pretrained(self.name, trust_remote_code=False).save_pretrained(folder)
         save_tokenizer(folder, self.tokenizer, model, seq_len)
 

@@ -1,4 +1,4 @@
-"""A run's own options, and the plan that follows from them. Both are in positions, so ranks don't change them."""
+"""A run's options, and its length and learning-rate schedule. These count rows, so ranks don't change them."""
 
 import math
 import re
@@ -64,13 +64,13 @@ def _positions(given: Any) -> range:
 @dataclass(frozen=True, kw_only=True)
 class RunPlan:
     step_rows: int
-    """The global batch that the run began with. Lengths that are given in steps are in steps of this size."""
+    """Rows in a step, over all ranks, when the run began. Options given in steps count steps of this size."""
     warmup: int
-    """In units of progress."""
+    """The warm-up's length, in the units of `progress`."""
     peak_rate: float
     positions: list[int]
     progress: list[float]
-    """At each of the `positions`. It counts rows, each of a later stage for as many of the first's as it has text."""
+    """The work done at each of the `positions`, in rows. Later stages' tokens are converted to first-stage rows."""
 
     @property
     def end(self) -> int:

@@ -32,7 +32,7 @@ _WIDTH, _HEIGHT, _MARGIN = 900, 360, 56
 
 
 class Pace:
-    """Since this process began its steps."""
+    """Speed and time left, measured since this process began training."""
 
     def __init__(self, state: RunState, position: int) -> None:
         self.position, self.loss = position, math.nan
@@ -95,7 +95,7 @@ def divergence(folder: RunFolder, loader: Loader, rows: range, loss: float) -> s
 
 
 def _recipe_file(folder: RunFolder, loader: Loader) -> str | None:
-    """The loader's rows as YAML, where a file can say them."""
+    """The loader's data and recipe as YAML, or None if YAML can't express them."""
     data = loader.data
     parts = data.parts if isinstance(data, Mix) else {"": (data, 1)}
     try:
@@ -105,11 +105,11 @@ def _recipe_file(folder: RunFolder, loader: Loader) -> str | None:
         return None
     mix = {name: {**spec, "weight": parts[name][1]} for name, spec in specs.items()}
     text: str = yaml.safe_dump({"data": {"mix": mix, "by": data.by} if isinstance(data, Mix) else specs[""], **recipe})
-    return text.replace("${", "\\${")  # which a recipe would take for a reference
+    return text.replace("${", "\\${")  # a recipe would read "${" as a reference
 
 
 class _NoYaml(Exception):
-    """Only Python can make this."""
+    """This data or option can't be written as YAML."""
 
 
 def _data_spec(folder: RunFolder, number: int, data: Any) -> dict[str, Any]:
@@ -144,7 +144,7 @@ def _plain(value: Any) -> Any:
 
 
 def loss_page(name: str, loader: Loader, grad_accum_steps: int, state: RunState, metrics: list[dict[str, Any]]) -> str:
-    """One self-contained page."""
+    """The run's report.html, as one self-contained page."""
     held_out = (
         "none held out" if state.loss_after is None else f"{state.loss_before:.3f} before, {state.loss_after:.3f} after"
     )

@@ -18,12 +18,12 @@ class TrainingResult:
     model: Any
     loss_before: float | None
     loss_after: float | None
-    """On the held-out rows, as a mean over their targets. None where none were held out."""
+    """The mean loss over the held-out targets, before and after training. None if nothing was held out."""
     part_losses: dict[str, tuple[float, float]]
     """For each part of a Mix that has held-out documents: its loss before and after."""
     steps: int
     tokens: int
-    """Of text, over all ranks and all restarts, without padding."""
+    """Tokens of text trained on, over all ranks and all restarts. Padding is not counted."""
     is_main_process: bool
 
 
@@ -65,7 +65,7 @@ def train(
         raise OptionError("no data given. Name text, a corpus or record files, or a recipe that has `data`.")
     recipe = loader_arguments(Loader, {**written, **dict.fromkeys(recipe)}, {**recipe, "data": None})
     del recipe["data"]
-    import_module("maskloom.hf")  # names the extra, if it is missing
+    import_module("maskloom.hf")  # if the hf extra is missing, this error says how to install it
     from maskloom.training.run import carry_out
 
     run = carry_out(model, tokenizer, data, output, recipe, reading, options, progress)

@@ -71,7 +71,7 @@ def read_varint(data: np.ndarray, at: int, end: int) -> tuple[int, int]:
 
 @inline
 def _single_bytes(run: np.ndarray, out: np.ndarray) -> bool:
-    """Masks and segment ids."""
+    """Fast path for masks and segment ids: copy the bytes, and return whether each was a whole number."""
     seen = np.uint8(0)
     for at in range(len(run)):
         out[at] = run[at]

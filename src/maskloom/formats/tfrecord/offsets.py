@@ -43,7 +43,10 @@ def find_offsets(path: Path, data: np.ndarray) -> np.ndarray:
 
 
 def _read_index(index: Path, data: np.ndarray) -> np.ndarray | None:
-    """Its records must tile the file, and some are looked at. Each of the rest is checked when it is read."""
+    """The index's offsets, or None unless they cover the file exactly and some sampled records' lengths match.
+
+    Each of the other records is checked when it is read.
+    """
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", UserWarning)  # about an empty file

@@ -80,7 +80,7 @@ def _feature(data: np.ndarray, at: int, end: int, out: np.ndarray, scratch: np.n
 
 @inline
 def _find(data: np.ndarray, start: int, end: int, schema: Schema) -> int:
-    """Names have eight bytes or more, and are compared eight at a time."""
+    """The number of the feature with this name, or BAD. Names have 8 bytes or more, and are compared 8 at a time."""
     for feature in range(len(schema.starts) - 1):
         known, size = schema.name_starts[feature], end - start
         if schema.name_starts[feature + 1] - known == size:

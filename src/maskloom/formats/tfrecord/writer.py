@@ -18,7 +18,7 @@ from maskloom.kernels.jit import inline, kernel
 
 _WEIGHTS = bert_features.Slots._fields.index("masked_lm_weights")
 _MOST_AROUND_A_FEATURE = 64
-"""Bytes: its name, and five tags with their sizes."""
+"""The most bytes that a feature takes besides its values: its name, and five tags with their sizes."""
 
 
 class TFRecordWriter(Writer):
