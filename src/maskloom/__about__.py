@@ -1,3 +1,3 @@
-"""The version, apart from `__init__`, so that modules can read it without importing their own package."""
+"""The version. It has its own file so that modules can read it without importing `maskloom/__init__.py`."""
 
 __version__ = "0.2.0"

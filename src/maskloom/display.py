@@ -28,11 +28,14 @@ class Run(NamedTuple):
     kind: str
     """"plain", "special", "note" (ours, not the user's), or a target that is "masked", "replaced" or "kept"."""
     second: bool = False
-    """It is in a pair's B."""
+    """Whether the text is in the second part (B) of a pair."""
 
 
 def row_runs(examples: Examples, row: int, tokenizer: Tokenizer | None) -> Iterator[Run]:
-    """A target reads as its original token; a replaced one as `original→replacement`. Without a tokenizer, as ids."""
+    """One row as styled text, or as ids if there is no tokenizer.
+
+    A target is shown as its original token, and a replaced one as `original→replacement`.
+    """
     shape, bounds = examples.shape, examples.bounds[row].tolist()
     if shape.target_len:
         yield from _written_runs(examples, row, tokenizer)
@@ -60,7 +63,7 @@ def row_runs(examples: Examples, row: int, tokenizer: Tokenizer | None) -> Itera
 
 
 def _visible(text: str) -> str:
-    """A target that is all spaces, or only part of a character, would not be seen. Line breaks are escaped later."""
+    """Make a target visible if it is all spaces, or only part of a character. Line breaks are escaped later."""
     return text if text.strip() else re.sub(r"[^\n\r\t]", "␣", text) or "…"
 
 

@@ -11,7 +11,7 @@ from typing import Any
 
 
 class Error(Exception):
-    """Every expected failure. The message says what happened, where, and what to do."""
+    """The base class of every expected failure. The message says what happened, where, and what to do."""
 
 
 class InputError(Error):

@@ -1,4 +1,4 @@
-"""The one internal currency: every source makes Examples, and every layout and writer takes them."""
+"""Examples, the form that rows have inside the package. Every reader makes it; every layout and writer takes it."""
 
 from dataclasses import dataclass, fields, replace
 from typing import Any
@@ -17,7 +17,7 @@ class RowShape:
     """What all the rows of one loader have in common."""
 
     seq_len: int
-    """L."""
+    """L, the tokens in a row, padding included."""
     max_per_row: int = 1
     """K, the most sequences in a row."""
     packed: bool = False
@@ -35,7 +35,7 @@ class RowShape:
     weighted: bool = False
     """Each target has a weight in the loss."""
     target_len: int = 0
-    """Where this is not 0, labels are a text of their own, this wide, for a decoder to write."""
+    """If not 0, the labels are a separate text of this length, which a decoder learns to write (as in T5)."""
 
     @property
     def extras(self) -> list[str]:
@@ -48,7 +48,7 @@ EXTRAS = {
     "weighted": "weights for the loss",
     "target_len": "targets that are a text of their own",
 }
-"""The fields of a RowShape that a layout or a file format has no place for, unless it says so."""
+"""RowShape fields that need extra support. A layout or file format refuses such rows unless it declares that."""
 
 
 @dataclass(kw_only=True, slots=True)
@@ -69,7 +69,7 @@ class Examples:
     origins: np.ndarray
     """int64 [B, 2]: the first sequence's document and its number within that document; -1 on filler."""
     token_mask: np.ndarray | None = None
-    """Wide rows, which a layout can ask for to be spared a copy, have int64 ids and this: 1 on tokens, 0 on padding."""
+    """int64 [B, L]: 1 on tokens, 0 on padding. Only in "wide" rows, whose ids are int64 to save the layout a copy."""
     word_starts: np.ndarray | None = None
     """uint8 [B, L], where a corpus stores its words: see `kernels/words.py`."""
     loss_weights: np.ndarray | None = None
@@ -105,7 +105,7 @@ class Examples:
 
     @property
     def lengths(self) -> np.ndarray:
-        """int32 [B]: tokens in each row, framing included. Padding is told by this, never by id."""
+        """int32 [B]: tokens in each row, framing included. Find padding by this, never by looking for `pad_id`."""
         return self.bounds[:, -1]
 
     @property

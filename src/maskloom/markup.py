@@ -1,4 +1,4 @@
-"""Users' text stays text, in a terminal and in a page."""
+"""Escaping users' text, so that a terminal or an HTML page shows it and does not interpret it."""
 
 import html
 import re
@@ -9,7 +9,7 @@ _UNSAFE = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\
 
 
 def printable(text: str, *, keep_lines: bool = False) -> str:
-    """`text` with every character that a terminal would obey written as its escape."""
+    """`text` with its control characters written as backslash escapes."""
 
     def spell(match: re.Match[str]) -> str:
         return "\n" if keep_lines and match[0] == "\n" else match[0].encode("unicode_escape").decode()

@@ -1,4 +1,4 @@
-"""How far a job has come: a bar in a terminal or a notebook, and elsewhere a line now and then."""
+"""Progress reports: a bar in a terminal or a notebook, and elsewhere a line of text every 30 seconds."""
 
 import sys
 import time
@@ -20,9 +20,10 @@ def progress_bar(
     say: Callable[[str], None] | None = None,
     enabled: bool = True,
 ) -> Iterator[Progress]:
-    """A `unit`, such as "passages" or "bytes", shows the counts. Or `status` gives the text, time left included.
+    """Yield a function that reports progress. Where no bar can be drawn, it passes lines of text to `say`.
 
-    Where no bar can be drawn, lines go to `say`.
+    With a `unit`, such as "passages" or "bytes", the counts are shown. With `status`, the text that it returns is shown
+    instead, and should include the time left.
     """
     if not (enabled and ((sys.stderr and sys.stderr.isatty()) or "ipykernel" in sys.modules)):
         yield _lines(title, unit, status, say) if enabled and say else lambda done, total: None
@@ -44,7 +45,7 @@ def progress_bar(
 
 
 def _lines(title: str, unit: str | None, status: Callable[[], str] | None, say: Callable[[str], None]) -> Progress:
-    """Counted things get a first and a last line. Bytes don't, so that a short build says nothing."""
+    """Report by lines. The first and last reports are always shown, except for bytes, so a short build is silent."""
     in_bytes = unit == "bytes"
     scale, unit = (1e6, "MB") if in_bytes else (1, unit)
     due = time.monotonic() + _SECONDS_BETWEEN_LINES * in_bytes

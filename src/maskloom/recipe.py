@@ -41,18 +41,18 @@ RAMP_SIZES = 16
 
 @dataclass(frozen=True, kw_only=True)
 class Stage:
-    """A part of a run, with its own length, batch size, rows, objective or mix. None leaves an option to the Loader."""
+    """A part of a run, with its own length, batch size, rows, objective or mix. Options left None are the Loader's."""
 
     tokens: int | str
-    """Of text, over all ranks and without padding: a number, or as in "2B"."""
+    """How many tokens of text the stage holds, over all ranks and without padding: a number, or a string like "2B"."""
     seq_len: int | None = None
     batch_size: int | Ramp | None = None
     rows: Rows | None = None
     objective: Objective | None = None
     weights: Mapping[str, float] | None = field(default=None, hash=False)
-    """Of a Mix's parts. Those left out get 0."""
+    """The weight of each part of a Mix, by name. Parts left out get 0."""
     exponent: float | None = None
-    """Instead of `weights`: each part's share of the tokens goes by its own tokens to this power."""
+    """Instead of `weights`: each part's share of the tokens is proportional to its token count to this power."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "tokens", check_count("a stage's tokens", self.tokens, 1))
@@ -73,7 +73,7 @@ class Stage:
 
 
 def batch_sizes(size: int | Ramp) -> list[tuple[int, int]]:
-    """Each size, after how many of the stage's rows it takes effect."""
+    """Pairs of (row of the stage at which a batch size takes effect, that size)."""
     if not isinstance(size, Ramp):
         return [(0, check_int("batch_size", size, *_RANGES["batch_size"]))]
     start, end = (check_int("batch_size", value, *_RANGES["batch_size"]) for value in (size.start, size.end))
@@ -85,7 +85,7 @@ def batch_sizes(size: int | Ramp) -> list[tuple[int, int]]:
 
 @dataclass(frozen=True, kw_only=True)
 class Recipe:
-    """docs/reference/api.md explains each option. None leaves one to the data, the process group or the machine."""
+    """docs/reference/api.md explains each option. None means that the data, process group or machine decides."""
 
     seq_len: int | None = None
     batch_size: Any = 64

@@ -17,11 +17,11 @@ _CUMULATIVE_LENGTHS = ("cu_seq_lens_q", "cu_seq_lens_k")
 
 
 def infer_batch_size(batch: Any, expected: int | None = None, strict: bool = True) -> int:
-    """The first axis of the arrays in nested dicts, lists, tuples and dataclasses. Scalars don't count.
+    """The rows in a batch: the first axis of its arrays, in nested dicts, lists, tuples and dataclasses.
 
-    Sizes that differ from each other or from `expected` are an error; with `strict=False` a warning, and the first
-    array decides. A `varlen` batch does not state its rows: they are `expected` if that fits, and otherwise the most
-    equal parts that no sequence crosses.
+    Scalars are ignored. Sizes that differ from each other or from `expected` are an error; with `strict=False` they are
+    a warning, and the first array decides. A `varlen` batch does not state its number of rows. It is taken to be
+    `expected` if that fits, and otherwise the highest number of equal parts that no sequence crosses.
     """
     check_flag("strict", strict)
     expected = None if expected is None else check_int("expected", expected)
@@ -75,7 +75,7 @@ def _dimensions(value: Any) -> int | None:
 
 
 def _static_slots(children: Mapping[Any, Any]) -> tuple[Any, ...]:
-    """The keys of a static batch's, or its feed list's, two [B·P] arrays."""
+    """The keys of the two [B·P] arrays in a Static batch or its feed list. Their first axis is not the rows."""
     if "masked_lm_scale" in children:
         slots: tuple[Any, ...] = _STATIC_SLOT_NAMES
         rows = children["masked_lm_scale"]

@@ -17,7 +17,7 @@ _SIGNED_FOR_PADDLE = {"uint16": "int32", "uint32": "int64", "uint64": "int64"}
 
 
 def framework_of(value: object) -> str | None:
-    """Whose array this is; None if it is no array. Imports nothing."""
+    """The name of the framework that this array belongs to; None if it is not an array. Imports nothing."""
     if isinstance(value, np.ndarray | np.generic):
         return "numpy"
     for framework, name in _ARRAY_TYPES.items():
@@ -47,7 +47,7 @@ def to_numpy(tensor: Any) -> Any:
 
 
 def from_numpy(array: Any, framework: str = "torch") -> Any:
-    """A NumPy array, or a dict of them, as `framework`'s.
+    """Convert a NumPy array, or a dict of them, to `framework`'s arrays.
 
     torch and Paddle share its memory, unless it is read-only or laid out in a way that they can't use. JAX gets a copy,
     because its arrays must never change. An integer that the framework can't hold is an error.
@@ -74,7 +74,7 @@ def from_numpy(array: Any, framework: str = "torch") -> Any:
 
 
 def narrow_for_jax(array: np.ndarray, name: str) -> np.ndarray:
-    """Integers at the width that JAX will hold them in. Left to itself, it wraps those that don't fit."""
+    """Cast integers to the width that JAX uses. Raises if one doesn't fit, where JAX would silently wrap it."""
     if array.dtype.kind not in "iu":
         return array
     dtype = sys.modules["jax"].dtypes.canonicalize_dtype(array.dtype)
@@ -82,7 +82,7 @@ def narrow_for_jax(array: np.ndarray, name: str) -> np.ndarray:
 
 
 def to_paddle(array: np.ndarray, place: Any) -> Any:
-    """On `place`, or Paddle's current device."""
+    """A Paddle tensor on `place`, or on Paddle's current device if that is None."""
     import paddle
 
     if not paddle.in_dynamic_mode():

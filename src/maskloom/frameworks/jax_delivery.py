@@ -29,7 +29,7 @@ class _JaxDelivery(Delivery):
 
 
 class _DefaultDelivery(_JaxDelivery):
-    """`jax.default_device` applies to one thread, so this waits for the loop's."""
+    """Converts on the loop's thread, because `jax.default_device` is set per thread."""
 
     def receive(self, staged: Batch) -> Batch:
         return self._convert(staged)

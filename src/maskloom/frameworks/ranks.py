@@ -16,7 +16,7 @@ def find_ranks(inherited: tuple[int, int] | None) -> tuple[int, int]:
 
 
 def warn_if_ranks_were_missed() -> None:
-    """For a process that takes itself for the only one. Slurm's or MPI's tasks need not be ranks, so we don't guess."""
+    """Warn if Slurm or MPI started several tasks but no rank was found. Tasks need not be ranks, so we don't guess."""
     for name in _TASK_COUNTS:
         tasks = os.environ.get(name, "")
         if tasks.isdecimal() and int(tasks) > 1 and not (framework_ranks() or _launchers_ranks()):

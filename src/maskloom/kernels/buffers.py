@@ -36,7 +36,7 @@ def _home_of(size: int) -> deque[_Block] | None:
 
 
 class _Loan:
-    """The base of an array, so it lives as long as any view of that or tensor over it."""
+    """An array's `base`. It lives as long as any view or tensor of the array, and then returns the block for reuse."""
 
     def __init__(self, block: _Block, shape: tuple[int, ...], dtype: np.dtype) -> None:
         self._block, self._home = block, _home_of(block.size)

@@ -120,7 +120,7 @@ def _array_at(dtype: Any, readonly: bool) -> Any:
 
 @intrinsic
 def array_at(context: Any, address: Any, length: Any, dtype: Any) -> Any:
-    """The read-only array that lies at an address: one kernel call can then read any number of maps."""
+    """A read-only array at a raw address. This lets one kernel call read from any number of memory maps."""
     return _array_at(dtype, readonly=True)
 
 
@@ -145,14 +145,14 @@ def prefetch(context: Any, address: Any) -> Any:
 
 @inline
 def prefetch_line(addresses: tuple[int, ...], line: int) -> None:
-    """That cache line after each address. Called once a turn, it lets memory work while the processor does."""
+    """Prefetch cache line number `line` after each address. Call it once per iteration, to overlap loads with work."""
     for address in addresses:
         prefetch(address + line * CACHE_LINE)
 
 
 @intrinsic
 def copy_memory(context: Any, target: Any, source: Any, size: Any) -> Any:
-    """Between addresses that don't overlap."""
+    """Copy `size` bytes from one address to another. The two ranges must not overlap."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         pointers = [builder.inttoptr(address, cgutils.voidptr_t) for address in arguments[:2]]
@@ -164,7 +164,7 @@ def copy_memory(context: Any, target: Any, source: Any, size: Any) -> Any:
 
 @intrinsic
 def finish_reading(context: Any) -> Any:
-    """No later read happens before an earlier one: for memory that another process writes."""
+    """A memory fence: no later read happens before an earlier one. Needed for memory that another process writes."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         builder.fence("acquire")

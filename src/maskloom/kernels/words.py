@@ -27,7 +27,7 @@ class Spellings(NamedTuple):
 
 
 class OrdinaryIds(NamedTuple):
-    """The flags, and the longest run of ordinary ids. Nearly all text lies in that, and needs no look at the flags."""
+    """Token flags, and the longest range of ordinary ids. Most tokens are in it, and so need no flag look-up."""
 
     flags: np.ndarray
     first: int
@@ -111,7 +111,7 @@ def stored_words(tokens: np.ndarray, starts: np.ndarray, flags: np.ndarray, edge
 
 @inline
 def words_of(tokens: np.ndarray, starts: np.ndarray, flags: np.ndarray, edges: np.ndarray) -> int:
-    """By `starts`, unless that is empty."""
+    """`stored_words`, or `find_words` if `starts` is empty."""
     return stored_words(tokens, starts, flags, edges) if len(starts) else find_words(tokens, flags, edges)
 
 

@@ -84,7 +84,7 @@ def leaky_feature(config: Any, seq_len: int) -> str | None:
 
 
 def record_check(config: Any) -> None:
-    """The real model was seen to keep sequences apart, so this config and its equals count as proven."""
+    """Record that the real model kept packed sequences apart. This config and equal ones then count as proven."""
     _checked.add(fingerprint(config))
 
 
@@ -100,7 +100,7 @@ def _essentials(settings: Any) -> Any:
 
 
 def text_config(config: Any) -> Any:
-    """A model that also takes images or sound keeps its language model's settings apart."""
+    """The language model's config. A model that also takes images or sound nests it in `text_config`."""
     nested = getattr(config, "text_config", None)
     return nested if hasattr(nested, "model_type") else config
 
@@ -119,7 +119,7 @@ def reads_lengths(config: Any) -> bool:
 
 
 def _attention(config: Any) -> str:
-    """A config that no model has been built from names none, and will get eager or sdpa."""
+    """The attention implementation. It is unset until a model is built, and then defaults to eager or sdpa."""
     return getattr(config, "_attn_implementation", None) or "sdpa"
 
 

@@ -11,9 +11,9 @@ from maskloom.layouts import configs
 
 
 def dense_masks(segments: Any, positions: Any, config: Any, shape: RowShape, dtype: str) -> Any:
-    """From segment ids and positions [B, L], on their device; a dict by kind of layer where those differ.
+    """Make masks from segment ids and positions [B, L], on their device.
 
-    A model given one ready mask would silently use it in every layer.
+    If layers need different masks, returns a dict by kind of layer: a model would silently use a single mask in all.
     """
     text, length = configs.text_config(config), segments.shape[1]
 
@@ -58,7 +58,7 @@ def mask_on_device(groups: Any, before: int, after: int, dtype: Any) -> Any:
 
 
 def _bits_on_host(groups: np.ndarray, before: int, after: int, hidden: Any) -> np.ndarray:
-    """As integers, since Numba has no floats of 16 bits."""
+    """The mask's float bits as integers, since Numba has no 16-bit floats."""
     rows, length = groups.shape
     out = aligned_empty((rows, 1, length, length), hidden.dtype)
     _write_mask(groups.astype(np.int64), before, after, hidden, out)

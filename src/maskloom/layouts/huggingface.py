@@ -21,7 +21,7 @@ ELECTRA_REMEDY = (
 
 
 class _Unset(str):
-    """A default that can be told from the same value given on purpose."""
+    """Marks a default value, to tell it from the same value passed by the user."""
 
 
 _FLOAT32 = _Unset("float32")
@@ -135,7 +135,7 @@ class HuggingFace(Layout):
 
     @property
     def follows_model(self) -> bool:
-        """Whether the masks' dtype was left to the model."""
+        """Whether `dtype` was left out, so that the masks take the model's."""
         return isinstance(self.dtype, _Unset)
 
     @property

@@ -14,9 +14,9 @@ from maskloom.kernels.jit import fill, kernel
 
 class Layout(ABC):
     holds: ClassVar[frozenset[str]] = frozenset()
-    """Those of `examples.EXTRAS` that it has a place for."""
+    """The keys of `examples.EXTRAS` that this layout supports."""
     wants_user_ids: ClassVar[bool] = False
-    """Origins should hold the user's document ids, which cost a look-up, rather than the documents' numbers."""
+    """If True, `Examples.origins` holds the user's document ids instead of document numbers. This costs a look-up."""
     wants_wide_rows: ClassVar[bool] = False
     """An optional speed-up: see `Examples.token_mask`. Layouts must accept int32 rows too."""
 
@@ -25,7 +25,7 @@ class Layout(ABC):
 
     @abstractmethod
     def arrays(self, examples: Examples, batch_size: int) -> dict[str, np.ndarray]:
-        """Several batches at once: each array's first axis divides evenly between them."""
+        """The arrays of several batches at once. Each array's first axis divides evenly between the batches."""
 
     def batches(self, examples: Examples, batch_size: int) -> list[Batch]:
         """The rows, a multiple of `batch_size`, as batches of NumPy arrays that don't overlap."""

@@ -31,7 +31,7 @@ SELECTION_ROWS = 1 << 13
 SELECTION_POSITIONS = 1 << 18
 """Rows are selected many jobs at a time, but on many ranks not so far ahead that later windows get cut."""
 _STEPS_BEFORE_CHORES = 4
-"""A loop that ends sooner was only a look at the data."""
+"""Background work starts only after this many steps, so that a quick look at the data starts none."""
 _DOWNLOADING_THREADS = 16
 CLOSE_SECONDS = 0.5
 """How long closing waits for running jobs. A slower one ends by itself, and its result is dropped."""
@@ -102,7 +102,10 @@ class _Selector:
         self._given: weakref.WeakSet[Any] = weakref.WeakSet()
 
     def most_steps(self, taken: int, stride: int) -> int:
-        """A remote loop's first rows each wait for a download, and its cache has room for only two windows."""
+        """The most steps to select at once, after `taken` steps.
+
+        Only remote data has a limit: its first rows each wait for a download, and its cache holds only two windows.
+        """
         return max(1, min(taken, self._remote.window_rows // 4 // stride)) if self._remote else sys.maxsize
 
     def select(self, positions: np.ndarray, looks_ahead: bool) -> Selection:
@@ -146,7 +149,7 @@ class Prefetcher(Generic[Result]):
         return self.close.alive and self._pid == os.getpid()
 
     def next(self) -> Result:
-        """There must be a job left."""
+        """The next job's result. The caller must know that a job is left."""
         if not self._queues:
             return next(self._jobs)()
         while self._sent <= self._received + self._ahead and (job := next(self._jobs, None)) is not None:
@@ -170,9 +173,9 @@ def _work(jobs: SimpleQueue[Any], results: SimpleQueue[Any], stopping: threading
 
 
 def _yield_to_waker() -> None:
-    """Linux often lets a woken thread take the core of the loop that woke it. This policy changes only that.
+    """Stop this thread from taking the training loop's core when the loop wakes it, as Linux often lets it do.
 
-    The training suite of `make bench` measures what it saves.
+    SCHED_BATCH changes nothing else. The training suite of `make bench` measures what it saves.
     """
     if sys.platform == "linux":
         with suppress(OSError):

@@ -73,7 +73,7 @@ def _load(config: Config) -> Any:
 
 
 def _spelled_out(config: Any) -> Any:
-    """`rows: pairs` as `rows: {kind: pairs}`, and a path likewise, so that an override adds to it."""
+    """Expand `rows: pairs` to `rows: {kind: pairs}` and `data: X` to `data: {path: X}`, so overrides can add keys."""
     values: Any = OmegaConf.to_container(config)
     for name, key in (*((name, "kind") for name in KINDS), ("data", "path")):
         if isinstance(values.get(name), str | list):
@@ -86,7 +86,7 @@ def _spelled_out(config: Any) -> Any:
 
 
 def _options(values: Mapping[str, Any]) -> dict[str, Any]:
-    """With objects in the place of their plain values."""
+    """`values`, with rows, objective, layout and a ramped batch size turned into objects."""
     options = {name: _option(name, value) if name in KINDS else value for name, value in values.items()}
     if isinstance(values.get("batch_size"), Mapping):
         options["batch_size"] = _ramp(values["batch_size"], "batch_size.")

@@ -19,7 +19,7 @@ VIEW_KEYS = ("select", "where", "split", "mix_by")
 
 class DataPart(NamedTuple):
     key: str
-    """Where it stands in the recipe."""
+    """Its key in the recipe, such as `data.mix.wiki`, for error messages."""
     arguments: dict[str, Any]
     """For `ml.open`."""
     views: dict[str, Any]
@@ -116,7 +116,7 @@ def _converted(value: Any, kind: Any, usage: str) -> Any:
 
 
 def _flattened(conditions: Any) -> Any:
-    """The override `data.where.meta.quality.min=0.8` nests the column's name."""
+    """Rejoin dotted column names, which an override such as `data.where.meta.quality.min=0.8` splits into dicts."""
     if not isinstance(conditions, Mapping):
         return conditions
     flat: dict[str, Any] = {}

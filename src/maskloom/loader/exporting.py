@@ -38,7 +38,7 @@ class Exported:
     """What an export wrote."""
 
     files: list[Path]
-    """Those that hold the data, in order."""
+    """The files that hold the data, in order."""
     bytes: int
     counts: dict[str, int]
     """`rows`, `tokens` (with framing), `targets`, `dropped_tokens`; or `documents`, `sequences`, `tokens`."""
@@ -113,7 +113,7 @@ def export(
 
 
 def _check_source(data: Any, folder: Path) -> None:
-    """An export has checksums of its own, under which damage would pass for sound data."""
+    """Refuse to overwrite the source, and verify it: the export's new checksums would hide any damage in it."""
     from maskloom.formats.verify import check_whole_files
 
     for part in [part for part, _ in data.parts.values()] if isinstance(data, Mix) else [data]:

@@ -1,4 +1,4 @@
-"""The Loader: a position in a stream of rows, and the loops that move it."""
+"""The Loader: tracks the position in a stream of rows, and yields this rank's batches."""
 
 import copy
 import os
@@ -39,7 +39,7 @@ Self = TypeVar("Self", bound="Loader")
 
 
 class EndlessError(OptionError, TypeError):
-    """A TypeError too, which is how frameworks learn that an iterable has no length."""
+    """Raised by `len()` of an endless loader. Frameworks expect a TypeError from an iterable with no length."""
 
 
 class FrozenError(OptionError, AttributeError):
@@ -47,7 +47,7 @@ class FrozenError(OptionError, AttributeError):
 
 
 class Bookmark:
-    """A position that loops move. Each move is checked, so no two loops can take the same batch."""
+    """The loader's position, shared by its loops. Each move is checked, so no two loops can take the same batch."""
 
     __slots__ = ("_lock", "_replays", "batches_taken", "position", "taken_by")
 
@@ -58,7 +58,10 @@ class Bookmark:
         """The thread whose loop made the latest move, if a loop did."""
 
     def move(self, start: int, end: int, batches: int = 1) -> bool:
-        """False if the position is no longer `start`. Loops that replay an epoch pay no heed to each other."""
+        """Move from `start` to `end`, or return False if the position is no longer `start`.
+
+        Loops that replay an epoch are independent, so their moves always succeed.
+        """
         with self._lock:
             if self.position != start and not self._replays:
                 return False
@@ -68,7 +71,7 @@ class Bookmark:
 
 
 class _OfTheNextBatch:
-    """An option that stages may change. A loader without them has it as a plain attribute, which comes first."""
+    """Reads an option from the next batch's stage. Without stages, a plain attribute of the loader hides this."""
 
     def __set_name__(self, owner: type, name: str) -> None:
         self._name = name
@@ -85,12 +88,12 @@ class _OfTheNextBatch:
 
 
 class Loader:
-    """Batches of rows. A row is a pure function of the data, the recipe, the seed and its position.
+    """Yields batches of rows. A row depends only on the data, the options, the seed and its position.
 
     A loop yields the rest of the current epoch; the next loop is the next epoch. `batch_size` is per rank.
-    On a corpus, `seq_len`, `rows` and `objective` default to 512, `Sentences()` and `MLM()`; on records, to as stored.
-    `SpanCorruption` has other default rows.
-    With `stages`, the one epoch is the whole run. The options can't be changed afterwards.
+    On a corpus, `seq_len`, `rows` and `objective` default to 512, `Sentences()` and `MLM()`, except that
+    `SpanCorruption` has its own default rows. Records keep their stored length, rows and targets by default.
+    With `stages`, the whole run is one epoch. The options can't be changed afterwards.
     """
 
     data: Corpus | Records | Mix
@@ -153,7 +156,7 @@ class Loader:
             del self.__dict__[name]
 
     def _start_at(self, position: int) -> None:
-        """Set what a copy must not share."""
+        """Create the position and the set of prefetchers, which a copy must not share."""
         self.bookmark = Bookmark(position, replays=self.recipe.epoch is not None)
         self._prefetchers: weakref.WeakSet[Prefetcher[Any]] = weakref.WeakSet()
 
@@ -161,7 +164,10 @@ class Loader:
     def from_config(
         cls, config: str | os.PathLike[str] | Mapping[str, Any] | None, overrides: Sequence[str] = (), **arguments: Any
     ) -> "Loader":
-        """From a YAML file or a mapping with the Python names, then `key=value` overrides, then `arguments`."""
+        """Make a Loader from a YAML file or a mapping, whose keys are the names of Loader's arguments.
+
+        `overrides` such as "objective.rate=0.3" take precedence over `config`, and `arguments` over both.
+        """
         from maskloom.loader.config import loader_arguments, read_config
 
         return cls(**loader_arguments(cls, read_config(config, overrides), arguments))
@@ -188,15 +194,15 @@ class Loader:
 
     @property
     def account(self) -> TokenAccount | None:
-        """Exactly where an epoch's tokens go, dropped ones included. None for records.
+        """Exact counts of an epoch's tokens: used, dropped, framing and padding. None for records.
 
-        A Mix's adds up an epoch of each of its `parts`. With stages, it is the whole run's.
+        For a Mix, it adds up one epoch of each part, and has them in `parts`. With stages, it covers the whole run.
         """
         return (self.staged or self.row_maker.stream).account
 
     @property
     def word_coverage(self) -> float | None:
-        """The share of the text, in a sample, that `word_weights` gives a weight."""
+        """The share of a sample of the text that has a weight in `word_weights`. None without `word_weights`."""
         return self.row_maker.word_coverage
 
     @property
@@ -299,19 +305,19 @@ class Loader:
 
     @property
     def position(self) -> int:
-        """Of the next global batch: epoch × `num_rows` + its place in that epoch."""
+        """The position of the next global batch: epoch × `num_rows` + its place in that epoch."""
         return self.bookmark.position
 
     @property
     def epoch(self) -> int:
-        """Of the next batch. Always 0 for a Mix, and with stages."""
+        """The epoch of the next batch. Always 0 for a Mix, and with stages."""
         if self.recipe.epoch is not None:
             return self.recipe.epoch
         return self.position // self.num_rows if self.num_rows and not self.staged else 0
 
     @property
     def stage(self) -> int | None:
-        """The next batch's, from 0; at the end, the last. None without stages."""
+        """The stage of the next batch, counted from 0. At the end of the run, the last stage. None without stages."""
         return self._next_in_stages()[0] if self.staged else None
 
     @property
@@ -333,12 +339,18 @@ class Loader:
         self.bookmark.position, self.bookmark.taken_by = check_int("position", position, 0, end), None
 
     def set_epoch(self, epoch: int) -> None:
-        """Go to the start of an epoch, unless the loader is in that one already, replays one, or has none."""
+        """Go to the start of an epoch.
+
+        Does nothing if the loader is already in that epoch, was made with `epoch=`, or has no epochs (a Mix or stages).
+        """
         if check_int("epoch", epoch) != self.epoch and self.recipe.epoch is None and self.num_rows and not self.staged:
             self.seek(int(epoch) * self.num_rows)
 
     def state_dict(self) -> dict[str, Any]:
-        """Small, JSON-safe and the same on every rank. It loads under any batch size, ranks, objective or layout."""
+        """The state to save for resuming: small, JSON-safe and the same on every rank.
+
+        It can be loaded with another batch size, number of ranks, objective or layout.
+        """
         return self.link.saving(saved_state.save(*self._resumable(), self.position))
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:

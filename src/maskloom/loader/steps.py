@@ -11,18 +11,18 @@ from maskloom.loader.loader import Loader
 
 @dataclass(frozen=True, kw_only=True)
 class StepPlan:
-    """What `plan_steps` returns. None stands for what can't be known."""
+    """What `plan_steps` returns. A field is None if it can't be known."""
 
     steps: int
     """Optimizer steps to run now."""
     epochs: int | None
-    """Loops over the loader that they take. The first and the last may be partial."""
+    """How many loops over the loader those steps take. The first and the last may be partial."""
     steps_per_epoch: int | None
     """Optimizer steps in a whole epoch."""
     dropped_batches: int | None
-    """At the end of each whole epoch: too few for another step."""
+    """Batches left over at the end of each whole epoch, too few for another optimizer step."""
     rows: int | None
-    """In those steps, over all ranks, without filler."""
+    """Rows in those steps, over all ranks, without filler."""
     tokens: int | None
     """`rows` × `seq_len`, so padding included."""
 
@@ -36,10 +36,11 @@ def plan_steps(
     steps_per_epoch: int | None = None,
     grad_accum_steps: int = 1,
 ) -> StepPlan:
-    """The fewest steps that `num_steps`, `num_epochs` and `max_steps - initial_step` allow.
+    """Count the optimizer steps to run now: the least that `num_steps`, `num_epochs` and `max_steps` allow.
 
-    `num_steps` and `num_epochs` count from now. `steps_per_epoch` is in batches, and defaults to the loader's length.
-    An epoch has `batches // grad_accum_steps` steps. Stages need no limit, and give no more than they have left.
+    `num_steps` and `num_epochs` count from now, and `max_steps` allows `max_steps - initial_step` more.
+    `steps_per_epoch` is in batches, and defaults to the loader's length. An epoch has `batches // grad_accum_steps`
+    steps. A loader with stages needs none of the limits, since the end of its last stage is one.
     """
     initial_step = check_int("initial_step", initial_step)
     grad_accum_steps = check_int("grad_accum_steps", grad_accum_steps, 1)
@@ -103,12 +104,12 @@ def _length(loader: Any) -> int | None:
 
 
 def _our_loader(loader: Any) -> Loader | None:
-    """Also from inside a torch DataLoader."""
+    """The maskloom Loader, given directly or as a torch DataLoader's dataset. None if there is none."""
     return next((found for found in (loader, getattr(loader, "dataset", None)) if isinstance(found, Loader)), None)
 
 
 def _epochs_and_rows(loader: Loader, steps: int, grad_accum_steps: int) -> tuple[int, int]:
-    """From where the loader stands."""
+    """The epochs and rows that `steps` take, from the loader's position."""
     num_rows, step_rows = loader.num_rows or 0, grad_accum_steps * loader.batch_size * loader.world_size
     rest = loader.rest_of_epoch()
     per_epoch, first = len(loader) // grad_accum_steps, min(steps, (rest.steps or 0) // grad_accum_steps)

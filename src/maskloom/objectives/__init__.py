@@ -15,4 +15,4 @@ BY_KIND: dict[str, type[Objective]] = {
     "span_corruption": SpanCorruption,
     "diffusion": Diffusion,
 }
-"""By their names in YAML and commands. The first is the default."""
+"""The objectives by their names in YAML and commands. The first is the default."""

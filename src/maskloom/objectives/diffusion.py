@@ -26,7 +26,7 @@ class Diffusion(Objective):
     """
 
     min_rate: float = 1e-3
-    """t is uniform from this to 1."""
+    """The lowest rate: t is drawn uniformly between this and 1."""
 
     def __post_init__(self) -> None:
         check_number("min_rate", self.min_rate, 1e-6, 1)

@@ -23,9 +23,9 @@ from maskloom.tokenizer import Tokenizer
 
 class Labeller(ABC):
     shape: RowShape
-    """Of the rows once they are labelled."""
+    """The shape of the rows once they are labelled."""
     is_slow: ClassVar[bool] = False
-    """It runs Python for each row, so batches are made one at a time."""
+    """True if it runs Python for each row. Batches are then made one at a time."""
     uses_words = False
 
     @abstractmethod
@@ -36,7 +36,7 @@ class Labeller(ABC):
         """
 
     def word_coverage(self, sample: Callable[[], Examples]) -> float | None:
-        """The share of the text that can be a target, where only listed words can."""
+        """The share of the text that can be a target, if only listed words can. Otherwise None."""
         return None
 
 
@@ -54,7 +54,7 @@ class Objective(ABC):
         return Sentences()
 
     def row_text(self, rows: Rows, tokenizer: Tokenizer, seq_len: int) -> RowText | None:
-        """How much text a row takes, where that is not simply what fits between the template's tokens."""
+        """How much text a row takes. None means whatever fits in `seq_len` with the template's special tokens."""
         return None
 
 
@@ -75,7 +75,7 @@ def check_rate(name: str, rate: object) -> None:
 
 @dataclass(frozen=True)
 class Ramp:
-    """A mask rate or a batch size that goes linearly from `start` to `end` over so many rows, and stays there.
+    """A mask rate or batch size that goes linearly from `start` to `end` over `over_rows` rows, then stays at `end`.
 
     Rows count over all ranks, from the start of the run or of the stage.
     """
@@ -110,7 +110,7 @@ def word_ids(examples: Examples, flags: np.ndarray) -> np.ndarray:
 
 
 def word_starts(examples: Examples) -> np.ndarray:
-    """Of width 0 where no words are stored."""
+    """`examples.word_starts`, or an array of width 0 where no words are stored."""
     return np.empty((len(examples), 0), np.uint8) if examples.word_starts is None else examples.word_starts
 
 

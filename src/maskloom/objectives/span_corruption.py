@@ -21,8 +21,9 @@ from maskloom.tokenizer import Tokenizer
 
 @dataclass(frozen=True, kw_only=True)
 class SpanCorruption(Objective):
-    """Span k of a row becomes `<extra_id_k>`. The labels are each such sentinel and its span. Both end in `eos`.
+    """T5's objective. Random spans are cut out of the inputs, and span k is replaced by the sentinel `<extra_id_k>`.
 
+    The labels are each sentinel followed by its span. Inputs and labels both end in `eos`.
     `seq_len` is the length of the inputs, so a row takes more text than that: 568 tokens for 512, with 114 labels.
     A lone token can't be divided, and is dropped.
     """
@@ -30,7 +31,7 @@ class SpanCorruption(Objective):
     rate: float = 0.15
     """The share of the text that is cut out."""
     mean_span: float = 3.0
-    """In tokens."""
+    """The mean length of a span, in tokens."""
 
     def __post_init__(self) -> None:
         check_rate("rate", check_number("rate", self.rate, 0, 0.99))
@@ -76,7 +77,7 @@ class SpanCorruption(Objective):
 class _SpanRule(NamedTuple):
     noise: np.ndarray
     spans: np.ndarray
-    """Both by the length of the text."""
+    """`noise` (tokens cut out) and `spans` are both indexed by the length of the text."""
     sentinels: np.ndarray
 
 
@@ -117,7 +118,10 @@ class _SpanLabeller(Labeller):
 
 @inline
 def _divide(total: int, parts: int, key: int, is_cut: np.ndarray, ends: np.ndarray) -> None:
-    """Where each of so many positive parts ends, with every division equally likely. `is_cut` is 0 before and after."""
+    """Divide `total` into `parts` positive lengths, uniformly at random, and write where each ends to `ends`.
+
+    `is_cut` is work space, all 0 before and after.
+    """
     for highest in range(total - parts + 1, total):  # Floyd's way to choose `parts - 1` of the places between tokens
         place = 1 + below(draw(key, highest), highest)
         is_cut[highest if is_cut[place] else place] = 1

@@ -10,7 +10,10 @@ _WORDS = len(SUM_FACTORS)
 
 
 def new_marks(address: int, size: int) -> tuple[np.ndarray, int]:
-    """A bit for each range that these bytes touch, set once it is checked; and the address that `is_marked` takes."""
+    """Allocate a bit for each checksummed range of these bytes, to be set once the range is checked.
+
+    Returns the array, and the address that `is_marked` takes.
+    """
     marks = np.zeros((size >> SUM_SHIFT + 3) + 2, np.uint8)
     return marks, marks.ctypes.data - (address >> SUM_SHIFT + 3)
 
@@ -23,7 +26,7 @@ def is_marked(marks: int, address: int) -> bool:
 
 @inline
 def matches_sum(sums: int, address: int) -> bool:
-    """Whether the range that holds this address is sound."""
+    """Whether the range that holds this address matches its checksum."""
     words, total = array_at(address & -SUM_BYTES, _WORDS, np.uint32), uint64(SUM_START)
     for index in range(_WORDS):
         total += uint64(words[index]) * uint64(SUM_FACTORS[index])
@@ -32,7 +35,10 @@ def matches_sum(sums: int, address: int) -> bool:
 
 @inline
 def check_once(sums: int, marks: int, start: int, end: int) -> bool:
-    """Whether the bytes from `start` to `end` are sound. Threads may lose each other's marks, which costs a recheck."""
+    """Whether the bytes from `start` to `end` match their checksums. Ranges that pass are marked and skipped later.
+
+    Threads may overwrite each other's marks, which only costs another check.
+    """
     for address in range(start & -SUM_BYTES, end, SUM_BYTES):
         if not is_marked(marks, address):
             if not matches_sum(sums, address):

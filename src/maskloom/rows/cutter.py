@@ -22,7 +22,7 @@ class BlockRows(NamedTuple):
 
 
 class RowText(NamedTuple):
-    """For an objective that makes its inputs out of more text than they hold."""
+    """Limits on a row's text, for an objective such as SpanCorruption whose inputs are shorter than that text."""
 
     limit: int
     min_tokens: int
@@ -36,7 +36,7 @@ class Cutter:
     def __init__(self, rows: Rows, tokenizer: Tokenizer, seq_len: int, seed: int, text: RowText | None = None) -> None:
         self.rows, self.tokenizer = rows, tokenizer
         self.length: int | str = f"{text.limit} tokens of text" if text else seq_len
-        """What cached counts and saved states know its length by."""
+        """The length, as cached counts and saved states record it."""
         self.seed = seed if isinstance(rows, Sentences | Pairs) and rows.short_prob else 0
         self.frame = _frame(rows, tokenizer)
         self.min_tokens = 2 if isinstance(rows, Pairs) else rows.min_tokens if isinstance(rows, Sentences) else 1

@@ -26,7 +26,7 @@ SEPARATOR = -1
 
 
 class DamagedTokens(Exception):
-    """Tokens in this group, which decide a cut, do not match their sums. Whoever knows the corpus reports it."""
+    """Tokens that decide a cut in this group fail their checksums. A caller that knows the corpus reports it."""
 
     def __init__(self, group: int) -> None:
         self.group = group
@@ -52,7 +52,10 @@ def cut_chunks(stretches: np.ndarray, limit: int, min_tokens: int) -> np.ndarray
 
 
 def cut_across(stretches: np.ndarray, limit: int, min_tokens: int, separate: bool) -> tuple[np.ndarray, np.ndarray]:
-    """All as one text in rows of `limit` tokens: the cuts, and each row's first cut with a closing entry."""
+    """Cut the stretches as one text into rows of `limit` tokens.
+
+    Returns the cuts, and the index of each row's first cut followed by the number of cuts.
+    """
     most_rows = (count_tokens(stretches) + len(stretches)) // limit + 1
     cuts, row_firsts = np.empty(most_rows + 2 * len(stretches), CUT), np.zeros(most_rows + 1, np.int32)
     rows = _cut_across(stretches, limit, min_tokens, separate, cuts, row_firsts)
@@ -155,7 +158,7 @@ def _is_sound(group: Record, first: int, last: int) -> bool:
 
 @inline
 def _sentence_at(offsets: np.ndarray, stretch: Record, start: int) -> int:
-    """A stretch may start deep inside a long document."""
+    """The sentence that holds token `start`. A binary search, as a stretch may start deep inside a long document."""
     sentence, after = int64(stretch["sentence"]), int64(stretch["sentence"]) + stretch["sentences"]
     while after - sentence > 1 and offsets[sentence] < start:
         middle = (sentence + after) // 2

@@ -45,7 +45,7 @@ class FetchedGroup(NamedTuple):
 
 
 def fetch_stretches(corpus: Corpus, stored: np.ndarray, documents: np.ndarray) -> Placed:
-    """As `DocumentTable.stretches`, but each group is new, and reaches only from the first of these to the last."""
+    """As `DocumentTable.stretches`, but with new groups, each covering only its first to last wanted document."""
     edges = [*np.flatnonzero(np.diff(table_of(corpus).groups_of(stored), prepend=-1)).tolist(), len(stored)]
     runs = []
     for start, stop in pairwise(edges):
@@ -77,7 +77,7 @@ def fetch_stretches(corpus: Corpus, stored: np.ndarray, documents: np.ndarray) -
 
 
 def mark_word_starts(fetched: list[FetchedGroup], flags: np.ndarray, longer_than: int) -> None:
-    """Within the sentences of more tokens than this."""
+    """Download the sentences of more than `longer_than` tokens, and set their word starts in each group's `bits`."""
     parts = []
     for group in fetched:
         if not group.shard.has_words:
@@ -91,7 +91,7 @@ def mark_word_starts(fetched: list[FetchedGroup], flags: np.ndarray, longer_than
 
 @kernel
 def _mark_starts(tokens: np.ndarray, flags: np.ndarray, first: int, bits: np.ndarray) -> None:
-    """As `starts_word` tells it from local tokens."""
+    """Set the bit of each token that starts a word, by the same rule as `starts_word`."""
     for place in range(len(tokens)):
         before, token = tokens[max(0, place - 1)], tokens[place]
         if max(before, token) >= len(flags) or not continues(flags, before, token):
@@ -99,7 +99,7 @@ def _mark_starts(tokens: np.ndarray, flags: np.ndarray, first: int, bits: np.nda
 
 
 def errands_for(addresses: np.ndarray, sizes: np.ndarray) -> list[Callable[[], None]]:
-    """What it takes for the cache to hold the bytes at these remote addresses."""
+    """The downloads needed for the cache to hold the bytes at these remote addresses."""
     firsts = addresses >> RANGE_SHIFT
     counts = ((addresses + sizes - 1) >> RANGE_SHIFT) - firsts + 1
     files, numbers = np.divmod(np.unique(_counting_from(firsts, counts)), 1 << (OFFSET_BITS - RANGE_SHIFT))

@@ -41,7 +41,7 @@ class FramedRows(NamedTuple):
 
 
 class Framing(NamedTuple):
-    """Rows that are allocated but not yet written. Masking writes each just in time, while it is in the cache."""
+    """Rows that are allocated but not yet written. Masking writes each row just before use, so it is in CPU cache."""
 
     rows: RowSpans
     frame: Frame
@@ -55,7 +55,7 @@ class Framing(NamedTuple):
 def start_framing(
     rows: RowSpans, frame: Frame, shape: RowShape, ids: OrdinaryIds, wide: bool
 ) -> tuple[Examples, Framing]:
-    """Examples that mean nothing until the framing is done."""
+    """Allocate the rows. The Examples hold garbage until `frame_row` has written each row."""
     count, sequences, dtype = len(rows.extents), shape.max_per_row, np.int64 if wide else np.int32
     out = FramedRows(
         inputs=aligned_empty((count, shape.seq_len), dtype),
@@ -73,7 +73,7 @@ def start_framing(
 
 @kernel
 def frame_rows(framing: Framing) -> int:
-    """Returns how many rows were written before the first that is not sound."""
+    """Write all rows, stopping at the first with a bad checksum or id. Returns how many came before it."""
     for row in range(len(framing.rows.extents)):
         if not frame_row(framing, row):
             return row
@@ -105,7 +105,7 @@ def _append_text(row: np.ndarray, place: int, tokens: np.ndarray, ids: OrdinaryI
 
 @inline
 def _prefetch_row(rows: RowSpans, row: int, lines: int) -> None:
-    """Shuffled rows lie far apart, where the processor can't foresee them."""
+    """Prefetch a row's tokens. Shuffled rows lie far apart, so the processor can't predict these reads."""
     if row < len(rows.extents):
         for number in range(rows.extents[row, 0], rows.extents[row, 1]):
             span = rows.spans[number]

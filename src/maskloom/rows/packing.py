@@ -20,7 +20,7 @@ class _OpenRows(NamedTuple):
 
 
 def pack(sizes: np.ndarray, width: int, max_per_row: int) -> tuple[np.ndarray, np.ndarray]:
-    """The sequences' numbers in row order, and each row's first place in that order with a closing entry."""
+    """Returns the sequences' numbers in row order, and where in that order each row starts, followed by the end."""
     longest_first = np.argsort(-sizes, kind="stable")
     rows = _OpenRows(
         tops=np.full(width + 1, NONE, np.int64),

@@ -1,7 +1,7 @@
 """Splitting a cut into A and B, and finding a B in another document.
 
 A random B has the length of the true one, and starts and ends as that does: at a sentence's edge or inside one. So
-packs stay valid in every epoch, and only the words tell the label.
+packed rows still fit in every epoch, and a model can't guess the label from B's length or edges.
 """
 
 import numpy as np
@@ -13,7 +13,7 @@ from maskloom.rows.cutting import starts_word
 from maskloom.rows.spans import AHEAD, SECOND, RowSpans, Window, prefetch_cut, write_span
 
 ATTEMPTS = 48
-"""Cuts searched for a B of the right shape. Failing that, B is the start of the roomiest, cut to fit."""
+"""How many cuts are searched for a B of the right shape. If none has one, B starts at the cut with most `room`."""
 REACH = 1024
 """How many tokens past a cut its document is searched too."""
 NONE = -1

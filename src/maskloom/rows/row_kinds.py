@@ -7,10 +7,10 @@ from maskloom.errors import check_choice, check_flag, check_int, check_number
 
 @dataclass(frozen=True, kw_only=True)
 class Rows:
-    """What every kind of row has. Framing is added after cutting, and whatever an option drops is counted."""
+    """Options of every kind of row. Special tokens are added after cutting. `loader.account` counts dropped tokens."""
 
     pack: bool = False
-    """Sequences share a row, each framed, with its own positions, none attending to another."""
+    """Put several sequences in a row. Each has its own special tokens and positions, and attends only to itself."""
     max_per_row: int = 32
     """The most sequences in a packed row."""
 
@@ -21,7 +21,7 @@ class Rows:
 
 @dataclass(frozen=True, kw_only=True)
 class Chunks(Rows):
-    """Contiguous cuts that pay no heed to sentences or words."""
+    """Cuts documents into pieces of fixed length, ignoring sentence and word boundaries."""
 
     tail: str = "pad"
     """"pad" keeps the short last cut of each document (of each block, across documents); "drop" drops it."""
@@ -30,7 +30,7 @@ class Chunks(Rows):
     frame: bool = True
     """Add the special tokens of the tokenizer's template."""
     add_separator: bool = True
-    """False puts nothing between documents, for those that already end in a separator."""
+    """False puts no separator between documents. Use it if they already end in one."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -47,12 +47,15 @@ class Chunks(Rows):
 
 @dataclass(frozen=True, kw_only=True)
 class Sentences(Rows):
-    """Whole sentences of one document, up to the limit. An over-long one is cut between words and carried on."""
+    """As many whole sentences of one document as fit.
+
+    A sentence that is too long is cut between words, and continues in the next sequence.
+    """
 
     min_tokens: int = 1
     """Sequences with fewer tokens, before framing, are dropped."""
     short_prob: float = 0.0
-    """The chance that a sequence aims for a random shorter length. The rest goes to the next one."""
+    """The chance that a sequence aims for a random shorter length. The text it leaves goes to the next sequence."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -62,9 +65,9 @@ class Sentences(Rows):
 
 @dataclass(frozen=True, kw_only=True)
 class Pairs(Rows):
-    """Whole sentences, split anew each epoch into A and B. A lone sentence is split between words.
+    """Whole sentences, split into parts A and B at a new place each epoch. A single sentence is split between words.
 
-    A lone token can't be split and is dropped.
+    A single token can't be split and is dropped.
     """
 
     task: str = "nsp"

@@ -23,7 +23,7 @@ _told: set[str | None] = set()
 
 @contextmanager
 def saving_counts() -> Iterator[set[str]]:
-    """Loaders that are made within this save their counts. Gives the names of the files."""
+    """Loaders made in this context save their counts beside the corpus. Yields the set of files written."""
     token = _saved.set(names := set[str]())
     try:
         yield names
@@ -32,7 +32,7 @@ def saving_counts() -> Iterator[set[str]]:
 
 
 def counted_once(corpus: Corpus, key: object, count: Callable[[], bytes]) -> bytes:
-    """`key` names all that the counts depend on."""
+    """Counts from the cache, else from beside the corpus, else from `count()`. `key` is all that they depend on."""
     name = Path(COUNTS, cache.entry_name(key))
 
     def saved_or_new() -> bytes:

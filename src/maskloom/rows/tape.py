@@ -40,7 +40,7 @@ class Tape:
 
     @cached_property
     def _runs(self) -> np.ndarray:
-        """With a closing entry."""
+        """A RUN for each run, and one more for the end of the corpus."""
         if self.corpus.stored.num_tokens < windows.MIN_CACHED_TOKENS:
             return _find_runs(self.corpus)
         key = STREAM_VERSION, "runs", self.corpus.digest
@@ -78,7 +78,7 @@ class Tape:
         return placed._replace(stretches=stretches[stretches["end"] > stretches["start"]])
 
     def sentence_ends_near(self, epoch: int, place: int) -> list[int]:
-        """The places before and after this one, the nearer first."""
+        """The tape places of the sentence boundaries on either side of `place`, the nearer first."""
         (stretch,) = self.stretches(epoch, place - 1, place).stretches
         ends = _sentence_ends(self.corpus, stretch["document"])
         within = ends[-1] - (stretch["document_end"] - stretch["end"])
@@ -135,7 +135,7 @@ class TapePlan(RowPlan):
         return self._known[block]
 
     def taking(self, amount: int, measure: str) -> "TapePlan":
-        """The plan that has so many "rows" or "tokens_used", the latter to within a row, or else the epoch's rest."""
+        """A plan of `amount` "rows", or "tokens_used" to within a row. It stops early if the epoch ends first."""
         key = self._tape.key, self.epoch, self._start, amount, measure
         tokens = amount * (self.cutter.limit if measure == "rows" else 1)
         counts = self.cached(tokens, key, lambda: self._count_until(amount, measure))
@@ -163,7 +163,7 @@ class TapePlan(RowPlan):
         return counts
 
     def _shortened(self, block: Block, amount: int, measure: str) -> Block | None:
-        """The start of a block that has this amount. None if the whole block has no more."""
+        """The first part of `block` that holds `amount`. None if the whole block holds no more than that."""
 
         def amount_until(end: int) -> int:
             return int(self.count([block._replace(end=end)])[measure][0])

@@ -41,7 +41,7 @@ def check_separators(corpus: Corpus, separator: np.ndarray | None) -> None:
 
 
 def check_spacing(parts: Mapping[str, Corpus]) -> None:
-    """For masks by word: warn of the first part whose tokens can't tell where its words are."""
+    """For masking by word: warn about the first part whose word boundaries can't be found from its tokens."""
     unmarked = [(name, corpus) for name, corpus in parts.items() if not corpus.has_words]
     for name, corpus in unmarked[:: -(-len(unmarked) // SAMPLED_DOCUMENTS) or 1]:
         documents = _sample(corpus, max(_NEIGHBOURS, 32 // len(unmarked)))
@@ -60,7 +60,10 @@ def check_spacing(parts: Mapping[str, Corpus]) -> None:
 
 
 def _sample(corpus: Corpus, wanted: int) -> list[np.ndarray]:
-    """Documents from all over the corpus, unchecked, since only a warning rests on them. A split is as its corpus."""
+    """Documents from all over the corpus. Checksums are skipped, since only a warning depends on them.
+
+    A side of a split is sampled as if it were the whole corpus.
+    """
     count = len(corpus.stored if corpus.selected is None else corpus.selected)
     places = np.linspace(0, count, wanted // _NEIGHBOURS, endpoint=False)
     sample = np.unique((places.astype(np.int64)[:, None] + np.arange(_NEIGHBOURS)) % max(1, count))[:count]

@@ -1,4 +1,4 @@
-"""Where tokens go."""
+"""Counts of the tokens that are used, dropped, or added as framing and padding."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field, fields

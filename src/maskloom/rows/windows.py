@@ -1,4 +1,4 @@
-"""Some of a corpus's text under one recipe: its blocks, their counts of rows, and the cutting of a window of them."""
+"""Divides a corpus's text into blocks, counts each block's rows under one recipe, and cuts windows of blocks."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -29,7 +29,7 @@ MIN_CACHED_TOKENS = 32 * BLOCK_TOKENS
 """Less text is counted in milliseconds."""
 
 ANY_SHARD = -1
-"""Of a block whose text lies all over the corpus. Its plan knows what `first` and `end` mean."""
+"""The shard number of a block whose text may be in any shard. Its plan defines what `first` and `end` mean."""
 
 _FIELDS = (
     *Block._fields,
@@ -73,7 +73,7 @@ class RowPlan(ABC):
         self.corpus, self.cutter = corpus, cutter
 
     def adopt(self, counts: np.ndarray) -> None:
-        """BLOCK_COUNTS for each block, in order."""
+        """Take the counts (BLOCK_COUNTS for each block, in order), total them, and keep the blocks that have rows."""
         rows, sequences, used = (int(counts[name].sum()) for name in ("rows", "sequences", "tokens_used"))
         framing = sequences * self.cutter.frame.size + int(counts["separators"].sum())
         padding = rows * self.cutter.shape.seq_len - used - framing
@@ -97,7 +97,7 @@ class RowPlan(ABC):
         return np.concatenate(in_parallel(count_some, firsts, min(8, usable_cores())))
 
     def cached(self, tokens: int, key: tuple[Any, ...], count: Callable[[], np.ndarray]) -> np.ndarray:
-        """Counts that take a pass over the offsets of so many tokens."""
+        """`count()`, from the cache if possible. Counts of fewer than MIN_CACHED_TOKENS `tokens` are not cached."""
         if tokens < MIN_CACHED_TOKENS:
             return count()
         corpus, cutter = self.corpus, self.cutter
@@ -106,7 +106,10 @@ class RowPlan(ABC):
         return np.frombuffer(counted_once(corpus, key, lambda: count().tobytes()), BLOCK_COUNTS)
 
     def cut(self, placed: Placed, shard: int, to_use: bool = False) -> BlockRows:
-        """Cutting looks for words in over-long sentences, and pairs that are `to_use` may look in any."""
+        """Cut placed text into rows. `to_use` means that the rows will be made, and not just counted.
+
+        Remote text first needs its word starts: in over-long sentences, or in all if pairs are `to_use`.
+        """
         cutter = self.cutter
         if placed.fetched is not None and not isinstance(cutter.rows, Chunks):
             from maskloom.rows.fetching import mark_word_starts
@@ -158,7 +161,7 @@ class RowPlan(ABC):
 
 
 class BlockWindow:
-    """Some blocks' rows, numbered through the blocks. Any thread may cut any block: twice does no harm."""
+    """The rows of some blocks, numbered consecutively. Any thread may cut any block; cutting one twice is harmless."""
 
     def __init__(self, plan: RowPlan, counts: np.ndarray) -> None:
         if counts["cuts"].sum() >= 1 << 31:
@@ -172,7 +175,7 @@ class BlockWindow:
         self._memory: list[Any] = []
 
     def begin(self) -> None:
-        """Before the first row is drawn. A remote block waits until it is needed, unless pairs draw on all."""
+        """Cut the blocks before the first row is drawn. Remote blocks are cut on demand, unless pairs need them all."""
         if self.is_remote and not self._is_paired:
             return
         self._plan.corpus.stored.each(self._cut, np.flatnonzero(self._uncut).tolist())
@@ -190,12 +193,12 @@ class BlockWindow:
         return not self._uncut.any()
 
     def errands(self, rows: np.ndarray) -> list[Callable[[], None]]:
-        """What it takes to draw these rows."""
+        """Functions that cut the still uncut blocks of these rows."""
         indices = np.unique(np.searchsorted(self._rows, rows, "right") - 1)
         return [partial(self._cut, index) for index in indices[self._uncut[indices]].tolist()]
 
     def chores(self) -> list[Callable[[], None]]:
-        """What spares all rows any waiting."""
+        """Functions that cut every block, and download it if it is remote, so that no row has to wait."""
         return [partial(self._prepare, index) for index in range(len(self._blocks))]
 
     def _prepare(self, index: int) -> None:
@@ -230,7 +233,8 @@ class BlockWindow:
 class EpochPlan(RowPlan):
     """All of a corpus's text. Counting is the only pass over all its offsets, so the counts are cached.
 
-    A block is a range of one shard's documents, or of a selection's: that takes no look at the documents between them.
+    A block is a range of one shard's documents. In a selection it is a range of the selected documents, so that the
+    others are never read.
     """
 
     def __init__(self, corpus: Corpus, cutter: Cutter) -> None:

@@ -19,14 +19,14 @@ class Cursor(NamedTuple):
 
     epoch: int = 0
     place: int = 0
-    """On that epoch's tape."""
+    """The tokens used so far on that epoch's tape."""
 
 
 class Allotment(NamedTuple):
     """A part's text in one stage: the rest of an epoch, whole epochs, and the start of another."""
 
     plans: list[tuple[RowPlan, int]]
-    """Each with how many times it is gone through."""
+    """Each plan, and how many times its rows are read."""
     after: Cursor
 
     @property
@@ -43,7 +43,7 @@ class Allotter:
         self._partial: dict[Cursor, TapePlan] = {}
 
     def take(self, amount: int, measure: str) -> Allotment:
-        """So many "rows", or so many "tokens_used" to within a row."""
+        """The part's next `amount` "rows", or `amount` "tokens_used" to within a row."""
         plans: list[tuple[RowPlan, int]] = []
         cursor, per_token = self._cursor, 1 / self._cutter.limit if measure == "rows" else 1
         while amount > 0:
@@ -77,7 +77,7 @@ def _measured(account: TokenAccount, measure: str) -> int:
 def allot(
     reader: DocumentReader, allotters: Sequence[Allotter], shares: Apportionment, by: str, tokens: int
 ) -> list[Allotment]:
-    """For each part, so that all together hold `tokens` of text in these shares of the tokens or of the rows."""
+    """An Allotment for each part. Together they hold `tokens` of text, in these shares of the tokens or rows."""
 
     def take(total: int, measure: str) -> list[Allotment]:
         taken = []

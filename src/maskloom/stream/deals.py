@@ -20,10 +20,14 @@ class Deal(ABC):
 
     @abstractmethod
     def _period(self, number: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Each part's rows before a period; and at each of its places the part, and that part's rows so far in it."""
+        """Returns three arrays for a period.
+
+        They are each part's rows before the period; the part at each of its places; and at each place, how many rows
+        that part has already given in the period.
+        """
 
     def _pattern(self, counts: np.ndarray, purpose: str) -> tuple[np.ndarray, np.ndarray]:
-        """Shuffled, because a regular pattern could give one rank one part."""
+        """The last two arrays of `_period`. Parts are shuffled, or a rank might always get the same part."""
         parts = np.repeat(np.arange(len(counts)), counts)
         if self._shuffle:
             parts = parts[permute(root_key(self._seed, purpose), np.arange(len(parts)), len(parts))]
@@ -77,10 +81,11 @@ class QuotaDeal(Deal):
 
 
 class Apportionment:
-    """Divides any number of rows between parts, each within 1.7 rows of its due. More rows never give a part fewer.
+    """Divides any number of rows between parts, each within 1.7 rows of its exact share.
 
-    Rows are divided in two, and rounded, down a Huffman tree of the weights. A part bears its share of each rounding
-    above it, and in such a tree those shares add up to at most that of 1 / Fibonacci.
+    More rows never give a part fewer. Rows are divided in two, and rounded, down a Huffman tree of the weights. A part
+    bears its share of each rounding above it, and in such a tree those shares add up to at most the sum of the
+    reciprocals of the Fibonacci numbers.
     """
 
     def __init__(self, weights: Sequence[float]) -> None:
@@ -107,7 +112,7 @@ class Apportionment:
 
 
 class ShareDeal(Deal):
-    """Any shares, however small. The deal may end after `num_rows`."""
+    """A deal for any shares, however small. Each period is dealt anew. It ends after `num_rows`."""
 
     def __init__(self, shares: Apportionment, seed: int, shuffle: bool, purpose: str, num_rows: int = 2**63) -> None:
         super().__init__(seed, shuffle)

@@ -17,10 +17,11 @@ _PARTS_SHOWN = 8
 
 
 class Mix:
-    """`Mix({"wiki": (a, 0.7), "code": (b, 0.3)})`: endless data, in which each part runs its own epochs.
+    """Several corpora, or sets of records, read in fixed shares: `Mix({"wiki": (a, 0.7), "code": (b, 0.3)})`.
 
-    Weights are shares of rows, or with `by="tokens"` shares of text. A state holds each name's position, so weights may
-    change, and parts may come and go, on resume.
+    A Mix never ends: each part starts its next epoch when it runs out. Weights are shares of rows, or with
+    `by="tokens"` shares of text. A saved state holds each part's position by name, so on resuming you may change the
+    weights, and add or remove parts.
     """
 
     def __init__(self, parts: Mapping[str, tuple[Corpus | Records, float]], *, by: str = "rows") -> None:
@@ -40,7 +41,7 @@ class Mix:
         if not any(weights.values()):
             raise OptionError("every weight of this Mix is 0. Give one part a weight above 0.")
         self.quotas = _quotas(weights) if by == "rows" else None
-        """Each name's rows in every 65,536. None by tokens, and where a share is too small for that."""
+        """Each part's rows in every 65,536. None with `by="tokens"`, or if a part would round to 0 rows."""
         self.of_documents = all(isinstance(data, Corpus) for data, _ in self.parts.values())
         if not self.of_documents and any(isinstance(data, Corpus) for data, _ in self.parts.values()):
             raise OptionError("a Mix takes corpora or records, not both. Export the corpora as records first.")
@@ -53,9 +54,9 @@ class Mix:
 
     @classmethod
     def from_column(cls, corpus: Corpus, column: str, *, exponent: float = 1.0) -> "Mix":
-        """A part for each of a column's values, whose share of the tokens goes by its own tokens ** `exponent`.
+        """A Mix with a part for each value of a column. A part's share of tokens is proportional to size ** `exponent`.
 
-        1 keeps the natural shares and 0 makes them equal. Documents with no value are a part named "none".
+        Size is in tokens. 1 keeps the natural shares and 0 makes them equal. Documents with no value form part "none".
         """
         if not isinstance(corpus, Corpus):
             raise OptionError(f"from_column takes a corpus, not a {type(corpus).__name__}.")
@@ -75,7 +76,7 @@ class Mix:
     def split(
         self, fraction: float | None = None, seed: int = 0, *, tokens: int | str | None = None
     ) -> tuple["Mix", dict[str, Corpus]]:
-        """Split each part as `Corpus.split` does: this Mix of the rest, and the held-out corpora by name.
+        """Split each part as `Corpus.split` does. Returns a Mix of what remains, and the held-out corpora by name.
 
         `tokens` is for each part. A part loses at most a tenth of its tokens, so one that is too small stays whole.
         """
@@ -98,7 +99,7 @@ class Mix:
 
     @property
     def shares(self) -> dict[str, float]:
-        """Of the rows or of the tokens, as `by` says. They add up to 1."""
+        """Each part's share of the rows or of the tokens, as `by` says. They add up to 1."""
         weights: Mapping[str, float] = self.quotas or {name: part[1] for name, part in self.parts.items()}
         total = sum(weights.values())
         return {name: weight / total for name, weight in weights.items()}
@@ -113,7 +114,7 @@ class Mix:
 
 
 def by_exponent(corpora: Mapping[str, Corpus], exponent: float) -> dict[str, float]:
-    """Shares that go by each corpus's tokens to a power."""
+    """Shares proportional to each corpus's token count to the power `exponent`."""
     exponent, most = check_number("exponent", exponent, 0, 16), max(1, *(each.num_tokens for each in corpora.values()))
     weights = {name: (each.num_tokens / most) ** exponent if each.num_tokens else 0.0 for name, each in corpora.items()}
     total = sum(weights.values()) or 1
@@ -125,7 +126,7 @@ def _part_name(value: object) -> str:
 
 
 def _quotas(weights: dict[str, float]) -> dict[str, int] | None:
-    """By largest remainder."""
+    """Each part's rows in a PERIOD, rounded by largest remainder. None if a part with a weight would get 0."""
     total = sum(map(Fraction, weights.values()))
     exact = {name: Fraction(weight) * PERIOD / total for name, weight in weights.items()}
     quotas = {name: int(share) for name, share in exact.items()}

@@ -1,4 +1,4 @@
-"""A Mix's rows, without end, and its share of a saved state."""
+"""A Mix's endless stream of rows, and its entries in a saved state."""
 
 import copy
 from collections.abc import Mapping
@@ -21,9 +21,9 @@ from maskloom.stream.state import checked_position
 from maskloom.stream.stream import Stream
 
 _PART_FIELDS = ("position", "data", "tokenizer", "window")
-"""A saved state has a list for each part: its name, and then these. `window` is left out where it is the whole one."""
+"""A saved state has a list for each part: its name, then these. `window` is left out if it is the full window."""
 _WEIGHTS = ""
-"""The name of one more list, where there are no quotas: since which position the weights hold, and their digest."""
+"""Names an extra list, saved if the Mix has no quotas: the position at which the weights were set, and a digest."""
 
 
 class MixStream(Stream):

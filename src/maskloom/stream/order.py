@@ -1,7 +1,7 @@
-"""Which row of some data comes at which of its own positions.
+"""Maps positions to rows, for one corpus or one part of a Mix.
 
 An epoch permutes the blocks, deals them into windows of equal size, and permutes each window's rows. `WindowTable` does
-this for thousands of parts in one kernel call, and finds the rows' spans in a second.
+this for thousands of parts in one kernel call, and finds the rows' spans in a second call.
 """
 
 from collections.abc import Callable, Sequence
@@ -29,7 +29,7 @@ _BLOCKS_AT_ONCE = 64
 
 
 class Turn(NamedTuple):
-    """A window's turn in an epoch."""
+    """One window of an epoch: its blocks and its positions."""
 
     number: int
     blocks: np.ndarray
@@ -116,9 +116,10 @@ class WindowTable:
         return WindowTable, (self._supplies, self._cutter)  # without addresses
 
     def find(self, supplies: np.ndarray, own: np.ndarray, count: int) -> tuple[np.ndarray, RowSpans, Any]:
-        """Random keys and spans of `count` rows: those at each supply's `own` positions, which ascend, and then filler.
+        """Find `count` rows: those at each supply's `own` positions, which ascend, and then filler.
 
-        A key depends on the seed, the epoch and the row alone. Last comes the memory that remote spans point into.
+        Returns their random keys, their spans, and the memory that remote spans point into. A key depends only on the
+        seed, the epoch and the row.
         """
         slots, slot_of, held = self._slots_for(supplies, own)
         self._reached[supplies] = own
@@ -146,7 +147,7 @@ class WindowTable:
         return keys, out, held if self.is_remote else None
 
     def chores(self, given: "WeakSet[BlockWindow]") -> list[Callable[[], None]]:
-        """Work that spares later rows their waiting, on windows that were not `given` out before.
+        """Background work that saves later rows from waiting. Windows in `given` are skipped, and new ones added.
 
         A remote window in use is fetched whole. From halfway through any window, the next is made ready.
         """
@@ -219,7 +220,7 @@ class WindowTable:
 
 
 def _check_room(supplies: Sequence[Supply]) -> None:
-    """Shuffled rows come back to each range many times, so a cache that can't hold a window fetches without end."""
+    """Refuse a cache too small for the windows. Shuffled rows reread each range, so it would download endlessly."""
     needed: dict[str, int] = {}
     for plan, order in supplies:
         stored: Any = plan.corpus.stored

@@ -1,4 +1,4 @@
-"""Reading the rows that a stream has selected, from corpora or from records. Other data than a Mix is one part."""
+"""Reading the rows that a stream has selected, from corpora or records. Data that is not a Mix counts as one part."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
@@ -38,7 +38,7 @@ class Source:
     line: int | None
     id: str | int | None
     part: str | None = None
-    """Its name in a Mix."""
+    """The name of the Mix part that it is from."""
 
     def __str__(self) -> str:
         place = self.file if self.line is None or self.file is None else f"{self.file}:{self.line}"
@@ -69,7 +69,7 @@ class Reader(ABC):
     shape: RowShape
     tokenizer: Tokenizer | None
     names: list[str]
-    """Of the parts. Empty for data that is not a Mix."""
+    """The parts' names. Data that is not a Mix has one part, named ""."""
     length: int | str
     """The rows' length, as a saved state holds it."""
 
@@ -82,7 +82,10 @@ class Reader(ABC):
         return selection
 
     def start_reading(self, selection: Selection, wide: bool) -> tuple[Examples, Framing | None]:
-        """As `read`, for rows that are `fetched`. Their writing may be left to the caller, who holds them till then."""
+        """As `read`, for a selection that is already `fetched`.
+
+        If a Framing is returned, the rows are not yet written: the caller writes them, and holds `selection` till then.
+        """
         return self.read(selection), None
 
     @abstractmethod
@@ -93,7 +96,7 @@ class Reader(ABC):
 
     @abstractmethod
     def identity(self, part: int) -> dict[str, Any]:
-        """A part's share of a saved state."""
+        """The entries of a saved state that identify a part's data."""
 
     def check_identity(self, part: int, saved: Mapping[str, Any]) -> None:
         own = self.identity(part)
@@ -111,7 +114,7 @@ class Reader(ABC):
 
     @contextmanager
     def naming(self, part: int) -> Iterator[None]:
-        """Errors within this say which part they are about."""
+        """Add the part's name to any OptionError or StateError raised in this context."""
         try:
             yield
         except (OptionError, StateError) as error:
@@ -121,7 +124,7 @@ class Reader(ABC):
 
 
 class DocumentReader(Reader):
-    """Rows that are cut from documents. Spans are addresses, so all parts and shards look alike, and cost nothing."""
+    """Reads rows cut from documents. Spans are memory addresses, so more parts or shards cost nothing extra."""
 
     tokenizer: Tokenizer
 
@@ -145,7 +148,7 @@ class DocumentReader(Reader):
     def selection(
         self, table: WindowTable, positions: np.ndarray, parts: np.ndarray, supplies: np.ndarray, own: np.ndarray
     ) -> Selection:
-        """The last three arrays leave out the filler."""
+        """The rows at `positions`. `parts`, `supplies` and `own` have no entries for filler."""
         keys, found, memory = table.find(supplies, own, len(positions))
         return Selection(positions, keys, _filled(parts, len(positions), 0), *found, memory=(self, memory))
 
@@ -200,7 +203,7 @@ class DocumentReader(Reader):
 
 
 class RecordReader(Reader):
-    """Rows that are stored. Where the recipe has an objective, they come with their original tokens and no targets."""
+    """Reads stored rows. If the recipe has an objective, they come with their original tokens and no targets."""
 
     def __init__(self, parts: Mapping[str, Records], recipe: Recipe) -> None:
         self.names, self.records = list(parts), list(parts.values())
@@ -227,7 +230,7 @@ class RecordReader(Reader):
         self._orders = [Order(np.array([len(parts[name])]), recipe.seed, name, recipe.shuffle, 1) for name in parts]
 
     def selection(self, positions: np.ndarray, parts: np.ndarray, own: np.ndarray) -> Selection:
-        """The last two arrays leave out the filler."""
+        """The rows at `positions`. `parts` and `own` have no entries for filler."""
         numbers, keys = np.full(len(positions), FILLER, np.int64), np.zeros(len(positions), np.int64)
         for part, rows in _grouped(parts):
             numbers[rows], keys[rows] = self._orders[part].of_one_block(own[rows])
@@ -261,7 +264,7 @@ class RecordReader(Reader):
         return {"data": self.records[part].digest}
 
     def _check_ids(self, examples: Examples, selection: Selection) -> None:
-        """Masking kernels look every id up in a table."""
+        """Refuse ids outside the vocabulary, since masking kernels use ids as unchecked indices."""
         highest = examples.inputs.view(np.uint32).max(axis=1)
         if self.tokenizer is not None and highest[row := highest.argmax()] >= self.tokenizer.vocab_size:
             origin = self.records[selection.parts[row]].origin(int(selection.rows[row]))

@@ -40,18 +40,18 @@ class RowMaker:
             self.word_coverage = self._labeller.word_coverage(lambda: self.reader.read(stream.select(sample)))
 
     def on(self, stream: Stream) -> "RowMaker":
-        """The same, on a resumed stream."""
+        """A copy that reads from `stream`, for resuming."""
         other = copy.copy(self)
         other.stream = stream
         return other
 
     def first_positions(self, places: int) -> np.ndarray:
-        """Rows for about so many token places, from one epoch or stage. They are a fair sample if it is shuffled."""
+        """The first positions of an epoch or stage, for about `places` tokens. A fair sample if it is shuffled."""
         count = max(8, places // self.shape.seq_len)
         return self.stream.start + np.arange(min(count, self.stream.num_rows or count))
 
     def at(self, positions: np.ndarray) -> Examples:
-        """`positions` ascend."""
+        """The labelled rows at `positions`, which must ascend."""
         return self.make(self.stream.select(positions))
 
     def sources(self, positions: np.ndarray) -> list[list[Source]]:
@@ -84,7 +84,7 @@ def stream_for(data: Corpus | Records | Mix, recipe: Recipe) -> Stream:
 
 
 def find_fault(examples: Examples, vocab_size: int | None) -> tuple[int, str] | None:
-    """A row that a model would fail on, far from the cause, and what is wrong with it."""
+    """A row that would make a model fail later, and what is wrong with it. None if all rows are valid."""
     shape, rows = examples.shape, len(examples)
     if examples.inputs.shape != (rows, shape.seq_len) or examples.labels.shape != (
         rows,

@@ -20,7 +20,7 @@ class Schedule:
 
     start: int
     num_rows: int | None
-    """In an epoch; None for a loader that never ends."""
+    """Rows in an epoch; None for a loader that never ends."""
     batch_size: int
     rank: int
     world_size: int
@@ -45,11 +45,11 @@ class Schedule:
 
     @property
     def countdown(self) -> int:
-        """`steps`, or more than any run takes."""
+        """`steps`, or `sys.maxsize` for a loader that never ends."""
         return sys.maxsize if self.steps is None else self.steps
 
     def position_after(self, steps: int) -> int:
-        """After the last step, that is the next epoch's start."""
+        """The position after so many steps. After the last step, it is the next epoch's start."""
         return self.start + steps * self.stride if steps < self.countdown else self.end or 0
 
     def positions_after(self) -> Iterable[int]:
@@ -78,18 +78,18 @@ class Leg(NamedTuple):
     stage: int | None
     schedule: Schedule
     steps: range
-    """Of that schedule."""
+    """Step numbers within `schedule`."""
 
     @property
     def rows(self) -> int:
-        """Over all ranks, without filler, if the steps are the schedule's first."""
+        """Rows in these steps, over all ranks and without filler. Assumes that they are the schedule's first."""
         rows, end = len(self.steps) * self.schedule.stride, self.schedule.end
         return rows if end is None else min(rows, end - self.schedule.start)
 
 
 @dataclass(frozen=True)
 class StagedSchedule:
-    """One rank's batches from `start` to the end of a run of stages. It answers as a Schedule does."""
+    """One rank's batches from `start` to the end of a run of stages. It is used in place of a Schedule."""
 
     start: int
     end: int
@@ -104,7 +104,7 @@ class StagedSchedule:
         return self.steps
 
     def position_after(self, steps: int) -> int:
-        """After a stage's last step, that is the next stage's start."""
+        """The position after so many steps. After a stage's last step, it is the next stage's start."""
         if not steps and self.steps:
             return self.start
         for _, schedule, own in self.all_legs:

@@ -27,11 +27,11 @@ from maskloom.stream.stream import MAX_POSITION, Stream
 
 _ONLY_LATER = "Only later stages may change. To go on longer, add a stage; to end one early, seek to the next."
 _DIGESTS = ("data", "weights")
-"""What a saved stage holds only a digest of."""
+"""The keys of a saved stage whose values are digests."""
 
 
 class StageStream(Stream):
-    """Each part gives the rows of its allotment's plans, one plan after the other."""
+    """One stage's rows. Each part gives the rows of its allotment's plans, one plan after the other."""
 
     reader: DocumentReader
     table: WindowTable
@@ -94,7 +94,7 @@ class PlannedStage(NamedTuple):
 
 
 class StagedRun:
-    """All stages are counted at once, so that a start in any of them costs the same."""
+    """A run of stages. All are counted up front, so that resuming costs the same in any stage."""
 
     def __init__(self, data: Any, recipe: Recipe) -> None:
         if not (isinstance(data, Corpus) or (isinstance(data, Mix) and data.of_documents)):
@@ -154,7 +154,7 @@ class StagedRun:
         return bisect_right(self.positions, position) - 1
 
     def legs(self, start: int, rank: int, world_size: int, last: str) -> Iterator[Leg]:
-        """A batch's size follows from its first position, and no batch passes its stage's end."""
+        """The batches from `start` on. A batch's size follows from its first position, and no batch spans stages."""
         position = start
         for number in range(bisect_right(self.positions, start) - 1, len(self.stages)):
             first, end = self.positions[number : number + 2]
@@ -176,7 +176,10 @@ class StagedRun:
         return StagedSchedule(start, self.num_rows, tuple(self.legs(start, rank, world_size, last)))
 
     def identity(self, position: int) -> dict[str, Any]:
-        """The begun stages, as strings: checkpointers take lists of dicts apart, and then need the same keys."""
+        """The run's part of a saved state: the stages that have begun, and the tokenizer.
+
+        Each stage is a JSON string, because checkpointers flatten lists of dicts and then need the same keys.
+        """
         begun = [stage for stage in self.stages if stage.stream.start < position]
         return {
             "stages": [json.dumps(stage.identity) for stage in begun],
@@ -224,7 +227,7 @@ def _weights(data: Corpus | Mix, stage: Stage) -> tuple[list[float], str]:
 
 
 def _written(rows: Rows) -> str:
-    """Without the defaults, so that an option which a later release adds changes no state."""
+    """`rows` as text for a saved state. Defaults are left out, so that adding an option changes no state."""
     values = {field.name: np.asarray(getattr(rows, field.name)).item() for field in fields(rows)}
     changed = (f"{field.name}={values[field.name]!r}" for field in fields(rows) if values[field.name] != field.default)
     return f"{type(rows).__name__}({', '.join(changed)})"

@@ -29,7 +29,7 @@ class Resumable(Protocol):
 
 
 def save(stream: Resumable, recipe: Recipe, length: int | str | None, position: int) -> dict[str, Any]:
-    """`length` is the reader's, or None where each stage has its own."""
+    """The state to save. `length` is `Reader.length`, or None where each stage has its own."""
     settings = _settings(recipe, length)
     if (rows := settings["rows"]) is not None:
         defaults, later = _defaults(recipe.rows), [name for name in rows if name not in ("kind", *_ROW_KEYS)]

@@ -20,23 +20,23 @@ MAX_POSITION = 2**62
 class Stream(ABC):
     reader: Reader
     num_rows: int | None
-    """In an epoch; None where there are no epochs."""
+    """Rows in an epoch; None where there are no epochs."""
     account: TokenAccount | None = None
     table: WindowTable | None = None
-    """Of documents."""
+    """None for records."""
     start = 0
-    """Its first position. Only a stage has another."""
+    """The first position. It is 0 except in a stage."""
 
     @abstractmethod
     def select(self, positions: np.ndarray) -> Selection:
-        """`positions` ascend, but for any FILLER at the end."""
+        """Find the rows at `positions`, which must ascend, except for any FILLER at the end."""
 
     def identity(self, position: int) -> dict[str, Any]:
-        """The data's share of a saved state."""
+        """The entries of a saved state that identify the data."""
         return self.reader.identity(0)
 
     def resumed(self, state: dict[str, Any]) -> "Stream":
-        """The stream that goes on from a saved state. If that is of other data, a StateError."""
+        """The stream that continues from a saved state. Raises StateError if the state is for other data."""
         self.reader.check_identity(0, state)
         return self
 

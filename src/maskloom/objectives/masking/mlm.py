@@ -41,18 +41,18 @@ class MLM(Objective):
     """Masked language modelling. Special tokens and padding are never targets or replacements."""
 
     rate: float | Ramp = 0.15
-    """A sequence's budget is `max(1, round(rate × ordinary tokens))`."""
+    """The share of tokens to predict. A sequence's budget of targets is `max(1, round(rate × ordinary tokens))`."""
     unit: str = "token"
-    """"token" meets the budget exactly; "word" and "span" stay within it unless nothing fits."""
+    """What is masked as one. "token" meets the budget exactly; "word" and "span" stay within it unless nothing fits."""
     mask_share: float = 0.8
     random_share: float = 0.1
-    """Targets in neither share keep their token."""
+    """The shares of targets that become the mask token and a random token. The other targets keep their token."""
     max_predictions: int | None = None
     """The most targets in a row. None leaves room for every budget."""
     count: str = "exact"
-    """"bernoulli" flips a coin for each token to get the budget, which may then be 0."""
+    """"exact" uses the budget above. "bernoulli" counts each token with chance `rate`, so the budget may be 0."""
     word_weights: Mapping[str, float] | str | os.PathLike[str] | None = field(default=None, repr=False, hash=False)
-    """Word → weight, or a JSON file of that. Whole words are drawn by weight^power; unlisted ones never are."""
+    """Word → weight, or a JSON file of that. Whole words are drawn by weight^`power`; unlisted ones are not masked."""
     power: float = 1.0
     all_occurrences: bool = False
     """Mask a drawn word wherever it occurs in the sequence, as far as the budget holds."""
@@ -60,7 +60,10 @@ class MLM(Objective):
     max_span: int = 10
     """Span lengths, in words, are geometric with parameter `span_p`, up to `max_span`."""
     next_token: bool = False
-    """Score each target from the output before it, to turn a decoder into an encoder. A first token is never one."""
+    """Predict each target from the previous token's output, to turn a decoder into an encoder.
+
+    The first token of a sequence is never a target.
+    """
 
     def __post_init__(self) -> None:
         check_rate("rate", self.highest_rate)
@@ -101,7 +104,10 @@ class MLM(Objective):
 
 
 def warn_if_unframed(tokenizer: Tokenizer) -> None:
-    """For rows that ask for framing. A tokenizer that `tokenizers` has trained has no template until given one."""
+    """Warn if the tokenizer has tokens such as [CLS] and [SEP], but no template that adds them.
+
+    A tokenizer trained with `tokenizers` has no template until it is given one.
+    """
     if tokenizer.template.ids:
         return
     specials = tokenizer.pieces(sorted(tokenizer.special_ids))

@@ -64,13 +64,13 @@ def new_scratch(seq_len: int, max_per_row: int) -> Scratch:
 
 @inline
 def whole_vectors(count: int) -> int:
-    """A loop that runs on to this count has no slow scalar remainder. Scratch arrays have room for it."""
+    """`count`, rounded up to whole SIMD vectors to avoid a slow remainder loop. Scratch arrays have room for it."""
     return (count + VECTOR - 1) & -VECTOR
 
 
 @inline
 def can_be_target(ids: OrdinaryIds, token: int) -> bool:
-    """As `is_ordinary`, but mostly without the flags, which writing rows pushes out of the cache."""
+    """As `is_ordinary`, but tests the id range first, because writing rows pushes the flags out of the CPU cache."""
     return uint64(token - ids.first) < uint64(ids.length) or is_ordinary(ids.flags, token)
 
 
@@ -92,7 +92,10 @@ def _heads(key: int, coins: int, rate: float) -> int:
 
 @inline
 def set_budgets(rows: MaskRows, row: int, rule: MaskRule, counts: np.ndarray, budgets: np.ndarray) -> tuple[int, int]:
-    """From counts of ordinary tokens. Returns the number of sequences, and what their budgets leave of the cap."""
+    """Set each sequence's budget from its count of ordinary tokens.
+
+    Returns the number of sequences, and how much of `max_predictions` their budgets leave unused.
+    """
     bounds, rate = rows.bounds[row], rows.rates[row]
     count, total = 0, 0
     while bounds[count] < bounds[-1]:
@@ -136,14 +139,17 @@ def add_word(targets: np.ndarray, count: int, start: int, end: int) -> int:
 
 @inline
 def add_shortest(sequence: RowSequence, scratch: Scratch, word: int, spare: int) -> int:
-    """For a sequence in which no word fits: take its shortest, as far as the row's cap allows."""
+    """For a sequence in which no word fits the budget: take its shortest, as far as `max_predictions` allows."""
     start = scratch.edges[word]
     return add_word(scratch.targets, 0, start, min(scratch.edges[word + 1], start + sequence.budget + spare))
 
 
 @inline
 def corrupt(sequence: RowSequence, count: int, rule: MaskRule, scratch: Scratch, leaders: np.ndarray | None) -> None:
-    """Make targets of `scratch.targets[:count]`. Each is masked, replaced or kept as its leader is, if it has one."""
+    """Mask, replace or keep each token at `scratch.targets[:count]`, and write its label.
+
+    With `leaders`, targets that have the same leader (the first place of their span) get the same treatment.
+    """
     key, targets, choices = draw(sequence.key, -1), scratch.targets, scratch.order
     for index in range(whole_vectors(count)):
         bits = draw(key, targets[index])

@@ -29,7 +29,7 @@ def choose_tokens(sequence: RowSequence, rule: MaskRule, scratch: Scratch) -> in
 
 @inline
 def choose_words(sequence: RowSequence, words: int, spare: int, rule: MaskRule, scratch: Scratch) -> int:
-    """`scratch.edges` holds so many `words`."""
+    """Choose whole words. `words` is how many there are in `scratch.edges`."""
     order = scratch.order[:words]
     count_up(order)
     return _add_words(sequence, order, 0, spare, rule, scratch)
@@ -93,7 +93,7 @@ def _is_clear(sequence: RowSequence, start: int, end: int, rule: MaskRule) -> bo
 
 @inline
 def _add_spans(sequence: RowSequence, order: np.ndarray, shares: np.ndarray, rule: MaskRule, scratch: Scratch) -> int:
-    """A length is kept until it finds a place, so that lengths stay geometric."""
+    """Place spans at random. A drawn length is retried until it fits somewhere, so that lengths stay geometric."""
     key, edges, count, length = draw(sequence.key, -2), scratch.edges, 0, 0
     for turn in range(len(order)):
         left = sequence.budget - count

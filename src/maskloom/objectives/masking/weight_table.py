@@ -25,7 +25,7 @@ class WeightTable(NamedTuple):
     """Listed words are numbered from 1. Number 0, of weight 0, stands for all others."""
 
     spellings: Spellings
-    """Of each token."""
+    """The hash of each token's spelling."""
     keys: np.ndarray
     numbers: np.ndarray
     """The number of the word in each slot of `keys`."""
@@ -90,7 +90,7 @@ def _read(path: Path) -> Mapping[str, float]:
 
 
 def _warn_if_cased(name: str, weights: Mapping[str, float], tokenizer: Tokenizer) -> None:
-    """A cased table still covers most of an uncased text, yet misses every name in it."""
+    """Warn of capitalised words for an uncased corpus. Coverage would look fine, yet no name would be masked."""
     capitalised = [word for word in weights if word != word.lower()]
     if capitalised and all(spelling == spelling.lower() for spelling in tokenizer.spellings):
         _warn(

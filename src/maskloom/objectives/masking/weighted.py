@@ -18,7 +18,7 @@ from maskloom.objectives.masking.weight_table import WeightTable
 
 NONE = -1
 DRAWS = 16
-"""Made at a time, so that their searches overlap in the processor."""
+"""How many draws are made at once, so that their searches overlap in the processor."""
 
 LISTED_WORD = np.dtype([("weight", "f4"), ("occurrences", "i4")])  # side by side, to share a cache line
 
@@ -31,7 +31,7 @@ class WeightedSampler(NamedTuple):
     words: np.ndarray
     """LISTED_WORD by number: this thread's copy. `occurrences` is 0 once a word is drawn, and between sequences."""
     numbers: np.ndarray
-    """Of each word of the sequence."""
+    """For each word of the sequence, its number in the table."""
     hashes: np.ndarray
     chains: np.ndarray
     """int32 [words, 2]: the first occurrence of the same word, and the next one."""
@@ -68,7 +68,7 @@ def choose_weighted(sequence: RowSequence, words: int, spare: int, scratch: Scra
 
 @inline
 def _number_words(tokens: np.ndarray, scratch: Scratch, sampler: WeightedSampler, numbers: np.ndarray) -> None:
-    """In short passes, so that the processor can wait for many of their cache misses at once."""
+    """Look up each word's number in the table. Several short loops let the processor overlap their cache misses."""
     table, edges, longer, count = sampler.table, scratch.edges, scratch.order, uint64(0)
     for word in range(len(numbers)):
         longer[count] = word
@@ -115,7 +115,7 @@ def _search(sampler: WeightedSampler, levels: int, total: float, key: int) -> No
 
 @inline
 def _chain_occurrences(numbers: np.ndarray, sampler: WeightedSampler) -> None:
-    """Meanwhile `occurrences` holds the earliest occurrence that was met, plus 1."""
+    """Fill `sampler.chains`. While this runs, `occurrences` holds the earliest occurrence seen so far, plus 1."""
     for word in range(len(numbers) - 1, -1, -1):
         listed = sampler.words[numbers[word]]
         sampler.chains[word, 1], listed["occurrences"] = listed["occurrences"] - 1, word + 1
