@@ -158,3 +158,12 @@ def test_word_masks_on_unspaced_text_draw_a_warning_whose_advice_works(tmp_path)
         warnings.simplefilter("error")
         for corpus, objective in ((advised, by_word), (plain, ml.MLM()), (english, by_word)):
             ml.Loader(corpus, objective=objective)
+
+
+@pytest.mark.parametrize("options", [{"unit": "word"}, {"unit": "span"}, {"word_weights": {"w5" + "p205" * 19: 1}}])
+def test_a_sequence_of_long_stored_words_still_gets_its_shortest(options, tmp_path):
+    corpus = ml.build(
+        [{"text": ("w5" + "p205" * 19 + " ") * 3}], tmp_path / "c", tokenizer=toy.tokenizer(), words="spaces"
+    )
+    batch = ml.Loader(corpus, 64, 1, objective=ml.MLM(max_predictions=30, **options)).batch_at(0)
+    assert (batch["labels"] != -100).sum() == 20

@@ -10,6 +10,8 @@ from hypothesis import strategies as st
 
 import maskloom as ml
 from maskloom.text import json_lines
+from maskloom.text.json_values import json_excerpts
+from maskloom.text.reading import Reading
 from tests.text.formats import jsonl
 from tests.text.reading import read, saved
 
@@ -115,3 +117,11 @@ def test_a_lines_unused_fields_never_become_objects(unused):
         assert tracemalloc.get_traced_memory()[1] < 5 * len(line)
     finally:
         tracemalloc.stop()
+
+
+@pytest.mark.parametrize("inside", range(1, 9))
+def test_a_number_may_lie_across_the_edge_of_what_has_been_read(inside):
+    start, number = '{"a": "', '", "n": '
+    text = start + "x" * (2**20 - len(start + number) - inside) + number + '-12.5e+17, "data": [{"text": "One."}]}'
+    (excerpt,) = json_excerpts(io.BytesIO(text.encode()), "file", Reading(text_field="data.text"), 1000, True)
+    assert b"One." in excerpt.data

@@ -3,6 +3,7 @@
 import json
 import re
 import shlex
+import shutil
 import signal
 import subprocess
 import sys
@@ -14,6 +15,7 @@ from typer.testing import CliRunner
 
 import maskloom as ml
 from maskloom.cli import app
+from maskloom.training.run_model import RunModel
 from tests import toy
 from tests.servers import FolderServer
 from tests.support import BERT, GPT2, MODERNBERT, PROSE, ROOT, XLMR, move_cache
@@ -267,7 +269,7 @@ def test_a_tracker_gets_the_losses(tmp_path):
 
 
 def test_a_corpus_at_a_url_and_its_exported_ids_train_like_the_local_corpus(tmp_path, monkeypatch):
-    move_cache(monkeypatch, tmp_path / "cache")
+    move_cache(monkeypatch, "remote", tmp_path)
     corpus = toy.sample()
     ml.export(corpus, tmp_path / "mds", "mds")
 
@@ -280,3 +282,31 @@ def test_a_corpus_at_a_url_and_its_exported_ids_train_like_the_local_corpus(tmp_
     with FolderServer(corpus.path.parent) as server:
         assert losses(f"{server.url}/{corpus.path.name}", "remote") == expected
     assert losses(tmp_path / "mds", "ids", tokens_field="input_ids") == expected
+
+
+def test_a_finished_runs_rows_can_be_shown_and_its_last_steps_taken_again_without_them(tmp_path):
+    objective = ml.MLM(word_weights=toy.sample().document_frequencies())
+    options = {"steps": 6, "save_every": 2, "objective": objective}
+    train(tmp_path / "run", **options)
+    weights, metrics = outcome(tmp_path / "run")
+    before, step = (line for line in metrics if "loss" in line and line["step"] in (4, 5))
+    shown = "--position", before["position"], "--count", 8, "--json"
+    rows = json.loads(command("show", "--config", tmp_path / "run/recipe/recipe.yaml", *shown))
+    assert (
+        sum(each["end"] - each["start"] for row in rows for each in row["sources"]) == step["tokens"] - before["tokens"]
+    )
+
+    shutil.rmtree(tmp_path / "run/checkpoints/step-00000006")
+    skip = [f"{before['position']}:{step['position']}"]
+    train(tmp_path / "run", skip=skip, **options)
+    train(tmp_path / "direct", skip=skip, **options)
+    assert outcome(tmp_path / "run") == outcome(tmp_path / "direct")
+    assert outcome(tmp_path / "run")[0] != weights
+
+
+@pytest.mark.parametrize(("size", "fitted"), [(50368, 256), (100, 256), (384, 384)])
+def test_a_new_model_gets_the_tokenizers_vocabulary_and_special_ids(size, fitted):
+    model = RunModel(transformers.ModernBertConfig(vocab_size=size), None, True)
+    model.adopt_tokenizer(ml.Tokenizer(toy.sample().path, eos=0))
+    found = model.config
+    assert (found.vocab_size, found.pad_token_id, found.eos_token_id, found.sep_token_id) == (fitted, 0, 0, toy.SEP)

@@ -55,6 +55,8 @@ class _Scanner:
             except ValueError as error:
                 raise self.refusal(f"this is not JSON that can be read ({error}). Repair it.") from None
             self._check_length(end)
+            if isinstance(value, int | float) and end > len(self._window) - 3 and self._extend():
+                continue  # the window may have ended inside this number, even just after its "e+"
             self.advance(end - self._at)
             return value
 

@@ -110,6 +110,8 @@ class TrainingRun:
         if saved is not None:
             self._go_on_from(saved)
         finished = folder.finished()
+        if finished is not None and saved is not None and saved.position < finished.position:
+            finished = None  # its later checkpoints were deleted, to take those steps again
         self.is_finished = finished is not None and finished.position >= max(plan.end, self.state.position)
 
         decayed = [weights for weights in self.bare.parameters() if weights.requires_grad and weights.ndim > 1]
@@ -162,7 +164,8 @@ class TrainingRun:
 
     def take_steps(self, shows_progress: bool) -> None:
         state, plan, loader, options = self.state, self.state.plan, self.loader, self.options
-        self.folder.begin_metrics(state)
+        self.folder.begin_steps(state)
+        self._recipe_file = run_reports.write_recipe(self.folder, loader)
         self.accelerator.init_trackers(self.folder.path.name)
         if not state.step:
             state.loss_before, state.parts_before = self._evaluate()
@@ -212,7 +215,7 @@ class TrainingRun:
         loss, norm = self._sums(total, 0 if norm is None or accelerator.scaler else norm)
         self._last_step = range(start, self.loader.position)
         if not (math.isfinite(loss) and math.isfinite(norm)):
-            raise Error(run_reports.divergence(self.folder, self.loader, self._last_step, loss))
+            raise Error(run_reports.divergence(self._recipe_file, self.loader, self._last_step, loss))
         for group in self.optimizer.param_groups:
             group["lr"] = self.state.plan.rate_at(start)
         self.optimizer.step()
@@ -264,7 +267,7 @@ class TrainingRun:
     def _save(self) -> None:
         (broken,) = self._sums(sum(not weights.isfinite().all() for weights in self.model.parameters()))
         if broken:
-            raise Error(run_reports.divergence(self.folder, self.loader, self._last_step, 0.0))
+            raise Error(run_reports.divergence(self._recipe_file, self.loader, self._last_step, 0.0))
         # The last step's rows past the end were blanked. Seek back, so that a longer run trains on them.
         self.loader.seek(min(self.loader.position, max(self.state.plan.end, self.state.position)))
         self.state.loader = self.loader.state_dict()

@@ -138,10 +138,11 @@ class RunFolder:
                 write_file(self._work / _FINISHED, msgspec.json.encode(state))
         self._accelerator.wait_for_everyone()
 
-    def begin_metrics(self, state: RunState) -> None:
-        """Drop the lines of steps that no checkpoint holds, since those steps are taken again."""
+    def begin_steps(self, state: RunState) -> None:
+        """Mark the run as unfinished, and drop the metrics of steps that no checkpoint holds: they are taken again."""
         if self._writes:
             with self._writing(), open(self._metrics, "ab") as file:
+                remove(self._work / _FINISHED)
                 file.truncate(min(file.tell(), state.metrics_bytes))
 
     def log(self, values: dict[str, Any]) -> None:
@@ -153,13 +154,13 @@ class RunFolder:
         return [json.loads(line) for line in self._metrics.read_bytes().splitlines()]
 
     def write(self, name: str, data: bytes) -> Path:
-        """Write a file into `stopped/`, to help explain why the run stopped. Returns its path."""
+        """Write a file into `recipe/`. Returns its path."""
         if self._writes:
             with self._writing():
                 write_file(self._work / name, data)
-                (self.path / "stopped").mkdir(exist_ok=True)
-                os.replace(self._work / name, self.path / "stopped" / name)
-        return self.path / "stopped" / name
+                (self.path / "recipe").mkdir(exist_ok=True)
+                os.replace(self._work / name, self.path / "recipe" / name)
+        return self.path / "recipe" / name
 
     def _empty(self, name: str) -> Path:
         if self._writes:

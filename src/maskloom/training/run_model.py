@@ -79,12 +79,14 @@ class RunModel:
         if tokenizer is None:
             raise OptionError("these records store no tokenizer, and the model has none. Name theirs with --tokenizer.")
         text = self.config.get_text_config()
-        if self.is_new and self._own is not None and not same_vocabulary(tokenizer, self._own):
+        if self.is_new and (self._own is None or not same_vocabulary(tokenizer, self._own)):
             self.config = copy.deepcopy(self.config)
             text = self.config.get_text_config()
-            text.vocab_size = tokenizer.vocab_size
+            if not 0 <= text.vocab_size - tokenizer.vocab_size < 256:  # a size may be rounded up on purpose
+                text.vocab_size = tokenizer.vocab_size
+            eos = tokenizer.sep_id if tokenizer.eos_id is None else tokenizer.eos_id
             roles = {"pad": tokenizer.pad_id, "bos": tokenizer.cls_id, "cls": tokenizer.cls_id, "sep": tokenizer.sep_id}
-            for role, id in {**roles, "eos": tokenizer.eos_id or tokenizer.sep_id}.items():
+            for role, id in {**roles, "eos": eos}.items():
                 if hasattr(text, f"{role}_token_id"):
                     setattr(text, f"{role}_token_id", id)
         if self.is_new and self.kind == "encoder-decoder":  # as in T5; a config made in Python has no start token

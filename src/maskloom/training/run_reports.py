@@ -2,12 +2,14 @@
 
 import dataclasses
 import io
+import json
 import math
 import os
 import shlex
 import time
 from collections.abc import Mapping
 from datetime import timedelta
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -78,11 +80,11 @@ def _digest(value: object) -> str:
     return f"#{checksum(ascii(value).encode())[:8]}"
 
 
-def divergence(folder: RunFolder, loader: Loader, rows: range, loss: float) -> str:
+def divergence(recipe: Path | None, loader: Loader, rows: range, loss: float) -> str:
     """Why the run stops, and the commands that look at these rows and pass over them."""
     what = f"the loss is {loss}" if not math.isfinite(loss) else "the gradient or the weights are not finite"
-    if (recipe := _recipe_file(folder, loader)) is not None:
-        path = shlex.quote(str(folder.write("recipe.yaml", recipe.encode())))
+    if recipe is not None:
+        path = shlex.quote(str(recipe))
         look = f"See the rows: maskloom show --config {path} --position {rows.start} --count {len(rows)}"
     else:
         sources = loader.sources(rows.start)[:8]
@@ -94,8 +96,8 @@ def divergence(folder: RunFolder, loader: Loader, rows: range, loss: float) -> s
     )
 
 
-def _recipe_file(folder: RunFolder, loader: Loader) -> str | None:
-    """The loader's data and recipe as YAML, or None if YAML can't express them."""
+def write_recipe(folder: RunFolder, loader: Loader) -> Path | None:
+    """Write the loader's data and recipe, for `maskloom show --config`. None if YAML can't express them."""
     data = loader.data
     parts = data.parts if isinstance(data, Mix) else {"": (data, 1)}
     try:
@@ -103,9 +105,14 @@ def _recipe_file(folder: RunFolder, loader: Loader) -> str | None:
         specs = {name: _data_spec(folder, number, part) for number, (name, (part, _)) in enumerate(parts.items())}
     except _NoYaml:
         return None
+    for number, options in enumerate([recipe, *(recipe["stages"] or ())]):
+        if isinstance(weights := (options["objective"] or {}).get("word_weights"), dict):  # too many for YAML
+            options["objective"]["word_weights"] = str(
+                folder.write(f"words-{number}.json", json.dumps(weights).encode())
+            )
     mix = {name: {**spec, "weight": parts[name][1]} for name, spec in specs.items()}
     text: str = yaml.safe_dump({"data": {"mix": mix, "by": data.by} if isinstance(data, Mix) else specs[""], **recipe})
-    return text.replace("${", "\\${")  # a recipe would read "${" as a reference
+    return folder.write("recipe.yaml", text.replace("${", "\\${").encode())  # or "${" would start a reference
 
 
 class _NoYaml(Exception):

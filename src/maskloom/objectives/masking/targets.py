@@ -7,7 +7,7 @@ from numba import int64, uint32, uint64
 
 from maskloom.kernels.jit import address_of, inline
 from maskloom.kernels.randomness import below, draw
-from maskloom.kernels.words import OrdinaryIds, count_ordinary, is_ordinary
+from maskloom.kernels.words import MAX_WORD_TOKENS, OrdinaryIds, count_ordinary, is_ordinary
 
 KEEP, MASK = 0, 1
 VECTOR = 16
@@ -135,6 +135,12 @@ def add_word(targets: np.ndarray, count: int, start: int, end: int) -> int:
     for step in range(4, end - start):
         targets[uint64(count + step)] = start + step
     return count + end - start
+
+
+@inline
+def longest_allowed(sequence: RowSequence, spare: int) -> int:
+    """For `add_shortest`. A long stored word is taken whole or not at all."""
+    return max(MAX_WORD_TOKENS, sequence.budget + spare)
 
 
 @inline

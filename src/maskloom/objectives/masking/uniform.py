@@ -6,8 +6,16 @@ from numba import uint32, uint64
 from maskloom.examples import IGNORE
 from maskloom.kernels.jit import inline, prefetch_line
 from maskloom.kernels.randomness import count_up, draw, take_next, uniform
-from maskloom.kernels.words import MAX_WORD_TOKENS, is_ordinary
-from maskloom.objectives.masking.targets import MaskRule, RowSequence, Scratch, add_shortest, add_word, can_be_target
+from maskloom.kernels.words import is_ordinary
+from maskloom.objectives.masking.targets import (
+    MaskRule,
+    RowSequence,
+    Scratch,
+    add_shortest,
+    add_word,
+    can_be_target,
+    longest_allowed,
+)
 
 NONE = -1
 
@@ -58,7 +66,7 @@ def _is_free(sequence: RowSequence, place: int, rule: MaskRule) -> bool:
 def _add_words(
     sequence: RowSequence, order: np.ndarray, count: int, spare: int, rule: MaskRule, scratch: Scratch
 ) -> int:
-    shortest, least = NONE, MAX_WORD_TOKENS + 1
+    shortest, least = NONE, longest_allowed(sequence, spare) + 1
     for turn in range(len(order)):
         if count == sequence.budget:
             return count

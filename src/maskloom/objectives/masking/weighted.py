@@ -12,8 +12,8 @@ from numba import int64, uint32, uint64
 
 from maskloom.kernels.jit import address_of, fill, inline, prefetch
 from maskloom.kernels.randomness import draw, take_next, uniform
-from maskloom.kernels.words import MAX_WORD_TOKENS, find_slot, first_slot, word_hash
-from maskloom.objectives.masking.targets import RowSequence, Scratch, add_shortest, add_word
+from maskloom.kernels.words import find_slot, first_slot, word_hash
+from maskloom.objectives.masking.targets import RowSequence, Scratch, add_shortest, add_word, longest_allowed
 from maskloom.objectives.masking.weight_table import WeightTable
 
 NONE = -1
@@ -150,7 +150,7 @@ def _add_words(
     sequence: RowSequence, numbers: np.ndarray, sampler: WeightedSampler, spare: int, scratch: Scratch
 ) -> int:
     count, turn, fresh, total, levels = 0, 0, 0, 0.0, 0
-    shortest, least, drawn = NONE, MAX_WORD_TOKENS + 1, scratch.leaders
+    shortest, least, drawn = NONE, longest_allowed(sequence, spare) + 1, scratch.leaders
     while 1 << levels < len(numbers):
         levels += 1
     while count < sequence.budget:
