@@ -6,7 +6,7 @@ import numpy as np
 
 from maskloom.examples import RowShape
 from maskloom.kernels.buffers import aligned_empty
-from maskloom.kernels.jit import fill, kernel
+from maskloom.kernels.jit import address_of, copy_memory, fill, kernel
 from maskloom.layouts import configs
 
 
@@ -70,12 +70,17 @@ def _write_mask(groups: np.ndarray, before: int, after: int, hidden: int, out: n
     length = groups.shape[1]
     for row in range(len(groups)):
         start = end = 0
+        seen = 0, 0
         for place in range(length):
             if place == end:
                 start = place
                 while end < length and groups[row, end] == groups[row, start]:
                     end += 1
             line, low, high = out[row, 0, place], max(start, place - before), min(end, place + after + 1)
-            fill(line[:low], hidden)
-            fill(line[low:high], 0)
-            fill(line[high:], hidden)
+            if (low, high) == seen:  # as for most lines, and one copy is faster than three short fills
+                copy_memory(address_of(line), address_of(out[row, 0, place - 1]), length * out.itemsize)
+            else:
+                fill(line[:low], hidden)
+                fill(line[low:high], 0)
+                fill(line[high:], hidden)
+            seen = low, high

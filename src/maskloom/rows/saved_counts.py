@@ -31,6 +31,10 @@ def saving_counts() -> Iterator[set[str]]:
         _saved.reset(token)
 
 
+def is_saving() -> bool:
+    return _saved.get() is not None
+
+
 def counted_once(corpus: Corpus, key: object, count: Callable[[], bytes]) -> bytes:
     """Counts from the cache, else from beside the corpus, else from `count()`. `key` is all that they depend on."""
     name = Path(COUNTS, cache.entry_name(key))

@@ -15,7 +15,7 @@ from maskloom.rows.cutter import BlockRows, Cutter
 from maskloom.rows.cutting import CUT, SEPARATOR, DamagedTokens, count_tokens
 from maskloom.rows.placing import GROUP, Placed, spread_of, table_of
 from maskloom.rows.row_kinds import Chunks
-from maskloom.rows.saved_counts import counted_once
+from maskloom.rows.saved_counts import counted_once, is_saving
 from maskloom.rows.spans import Window
 from maskloom.rows.token_account import TokenAccount
 from maskloom.storage.files import usable_cores
@@ -50,6 +50,7 @@ BLOCK_COUNTS = np.dtype([(name, "<i8") for name in _FIELDS])
 
 _BLOCKS_TO_A_TASK = 64
 _DONORS = 64
+_FEW_DOCUMENTS = 4096
 _PARTS_OF_A_WINDOW = ("rows", "cuts", "groups")
 
 
@@ -240,7 +241,10 @@ class EpochPlan(RowPlan):
     def __init__(self, corpus: Corpus, cutter: Cutter) -> None:
         super().__init__(corpus, cutter)
         self._first_documents: dict[tuple[int, int], int] | None = None
-        counts = self.cached(corpus.stored.num_tokens, (), lambda: self.count(self._blocks()))
+        # A small view is counted sooner than a cache entry is written, unless its offsets must be downloaded.
+        is_small = corpus.selected is not None and len(corpus) <= _FEW_DOCUMENTS and corpus.num_tokens < BLOCK_TOKENS
+        is_quick = is_small and not (corpus.stored.is_remote or is_saving())
+        counts = self.cached(0 if is_quick else corpus.stored.num_tokens, (), lambda: self.count(self._blocks()))
         _check_rows_exist(counts, cutter)
         self.adopt(counts)
         if corpus.splits and corpus.selected is None:
