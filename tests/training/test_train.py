@@ -86,7 +86,10 @@ def test_text_becomes_a_better_model_that_a_pipeline_loads(name, kind, tmp_path)
     [(DISTILBERT, "one file"), (DISTILBERT, "a folder"), ("distilbert/distilgpt2", "a folder"), (XLMR, "one file")],
 )
 def test_a_pretrained_model_adapts_to_the_text(name, kind, tmp_path):
-    assert_it_learns(name, text_as(kind, tmp_path), tmp_path / "run", "--steps", "8", "seq_len=128", "batch_size=4")
+    steps, rows = (24, 8) if name == XLMR else (8, 4)  # it starts with a low loss, and gains slowly
+    assert_it_learns(
+        name, text_as(kind, tmp_path), tmp_path / "run", "--steps", steps, "--seq-len", 128, "--batch-size", rows
+    )
 
 
 @pytest.fixture(scope="module")
