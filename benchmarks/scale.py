@@ -111,13 +111,13 @@ def first_reads(bench):
 
 
 def window_change(folder):
-    """Steps of 20 ms, from 4 s before each of three changes until 1 s after."""
+    """Steps of 20 ms, from 8 s before each of three changes until 1 s after."""
     loader, change, waits = ml.Loader(ml.open(folder), 512, 64), 0, []
     for _ in range(3):
         change = loader.row_maker.stream.table._supply(0).order.turn_at(change).positions.stop
-        loader.seek(change - 64 * 200)
+        loader.seek(change - 64 * 400)
         batches, own = iter(loader), []
-        for _ in range(250):
+        for _ in range(450):
             start = time.perf_counter()
             next(batches)
             own.append(1000 * (time.perf_counter() - start))

@@ -8,8 +8,8 @@ from maskloom.layouts import dense_masks
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16", "float64"])
 @pytest.mark.parametrize(("before", "after"), [(37, 37), (37, 0), (3, 3), (3, 0), (0, 0)])
 def test_the_kernel_gives_the_mask_that_an_accelerator_would_even_in_used_memory(dtype, before, after):
-    for seed in range(3):
-        groups = np.cumsum(np.random.default_rng(seed).random((16, 37)) < 0.15, axis=1)
+    for seed, length in enumerate((37, 37, 64, 64)):
+        groups = np.cumsum(np.random.default_rng(seed).random((16, length)) < 0.15, axis=1)
         expected = dense_masks.mask_on_device(torch.from_numpy(groups), before, after, getattr(torch, dtype))
         found = dense_masks._mask(torch.from_numpy(groups), before, after, dtype)
         assert found.dtype == expected.dtype and torch.equal(found, expected)

@@ -33,7 +33,7 @@ class StoredDocuments:
 
     def each(self, read: Callable[[Item], Answer], items: Sequence[Item]) -> list[Answer]:
         """As `map`, with many at once where reading means waiting for a server."""
-        return in_parallel(read, items, 16 if self.is_remote else 1)
+        return in_parallel(read, items, 16 if self.is_remote else 1, lazily=True)
 
     def ranges(self) -> Iterator[tuple[int, int, int]]:
         """All documents in chunks, each as (shard number, first document, end) within that shard."""

@@ -81,7 +81,7 @@ class RemoteShard(StoredShard):
             places = np.flatnonzero(documents // step * step == first)
             ids[places] = self.read("origins", first, first + step)[documents[places] - first, NUMBER]
 
-        in_parallel(read_some, np.unique(documents // step * step).tolist(), 16)
+        in_parallel(read_some, np.unique(documents // step * step).tolist(), 16, lazily=True)
         return ids
 
     def check_files(self, names: Iterable[str]) -> None:

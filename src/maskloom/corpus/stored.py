@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import cached_property
-from itertools import accumulate, starmap
+from itertools import accumulate
 from pathlib import Path
 from typing import Any, cast
 
@@ -135,12 +135,15 @@ class StoredShard(Shard):
 
     def make_tables(self) -> dict[str, bytes]:
         """The files of checksums, from the arrays as they are now."""
+        checksums, sums = [], []
         for name in self.types:
-            self.array(name)
-        files = [self._files[name] for name in self.types]
-        ranges = ((data, number) for data in files for number in range(-(-len(data) // RANGE_BYTES)))
-        checksums = np.fromiter(starmap(range_checksum, ranges), "<u8")
-        tables = zip(TABLES, (checksums, token_sums(self._files["tokens"])), strict=True)
+            self.array(name)  # checks its size and header
+            with open(Path(self.name, f"{name}.npy"), "rb") as file:  # through the map, all of it would stay in memory
+                while len(data := np.frombuffer(file.read(16 * RANGE_BYTES), np.uint8)):
+                    checksums += [range_checksum(data, number) for number in range(-(-len(data) // RANGE_BYTES))]
+                    if name == "tokens":
+                        sums.append(token_sums(data))
+        tables = zip(TABLES, (np.array(checksums, "<u8"), np.concatenate(sums)), strict=True)
         return {f"{name}.npy": npy_header(*self._type_of(name)) + table.tobytes() for name, table in tables}
 
     def check_files(self, names: Iterable[str]) -> None:

@@ -171,3 +171,28 @@ def finish_reading(context: Any) -> Any:
         return context.get_dummy_value()
 
     return types.void(), generate
+
+
+@intrinsic
+def stream_line(context: Any, target: Any, source: Any) -> Any:
+    """Copy one cache line past the caches, which spares reading the target first. It must be aligned."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        line = ir.VectorType(ir.IntType(64), CACHE_LINE // 8).as_pointer()
+        target, source = (builder.inttoptr(address, line) for address in arguments)
+        store = builder.store(builder.load(source, align=1), target, align=CACHE_LINE)
+        store.set_metadata("nontemporal", builder.module.add_metadata([ir.IntType(32)(1)]))
+        return context.get_dummy_value()
+
+    return types.void(types.int64, types.int64), generate
+
+
+@intrinsic
+def finish_streaming(context: Any) -> Any:
+    """Make the lines of `stream_line` visible to other threads."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        builder.fence("seq_cst")
+        return context.get_dummy_value()
+
+    return types.void(), generate

@@ -6,7 +6,7 @@ import numpy as np
 
 from maskloom.examples import RowShape
 from maskloom.kernels.buffers import aligned_empty
-from maskloom.kernels.jit import address_of, copy_memory, fill, kernel
+from maskloom.kernels.jit import CACHE_LINE, address_of, copy_memory, fill, finish_streaming, kernel, stream_line
 from maskloom.layouts import configs
 
 
@@ -61,13 +61,14 @@ def _bits_on_host(groups: np.ndarray, before: int, after: int, hidden: Any) -> n
     """The mask's float bits as integers, since Numba has no 16-bit floats."""
     rows, length = groups.shape
     out = aligned_empty((rows, 1, length, length), hidden.dtype)
-    _write_mask(groups.astype(np.int64), before, after, hidden, out)
+    _write_mask(groups.astype(np.int64), before, after, hidden, np.empty(length, hidden.dtype), out)
     return out
 
 
 @kernel
-def _write_mask(groups: np.ndarray, before: int, after: int, hidden: int, out: np.ndarray) -> None:
-    length = groups.shape[1]
+def _write_mask(groups: np.ndarray, before: int, after: int, hidden: int, line: np.ndarray, out: np.ndarray) -> None:
+    """`line` is work space for what one token sees, which is mostly what the token before it saw."""
+    length, size = len(line), len(line) * line.itemsize
     for row in range(len(groups)):
         start = end = 0
         seen = 0, 0
@@ -76,11 +77,14 @@ def _write_mask(groups: np.ndarray, before: int, after: int, hidden: int, out: n
                 start = place
                 while end < length and groups[row, end] == groups[row, start]:
                     end += 1
-            line, low, high = out[row, 0, place], max(start, place - before), min(end, place + after + 1)
-            if (low, high) == seen:  # as for most lines, and one copy is faster than three short fills
-                copy_memory(address_of(line), address_of(out[row, 0, place - 1]), length * out.itemsize)
-            else:
-                fill(line[:low], hidden)
+            low, high = max(start, place - before), min(end, place + after + 1)
+            if (low, high) != seen:
+                fill(line, hidden)
                 fill(line[low:high], 0)
-                fill(line[high:], hidden)
-            seen = low, high
+            seen, target = (low, high), address_of(out) + (row * length + place) * size
+            if size % CACHE_LINE:
+                copy_memory(target, address_of(line), size)
+            else:
+                for offset in range(0, size, CACHE_LINE):
+                    stream_line(target + offset, address_of(line) + offset)
+    finish_streaming()

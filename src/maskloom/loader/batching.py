@@ -17,7 +17,7 @@ from maskloom.examples import Batch
 from maskloom.frameworks.delivery import Delivery
 from maskloom.recipe import Recipe
 from maskloom.storage.files import usable_cores
-from maskloom.storage.parallel import in_parallel
+from maskloom.storage.parallel import FETCHING, in_parallel
 from maskloom.stream.readers import Selection
 from maskloom.stream.row_maker import RowMaker
 from maskloom.stream.schedule import Schedule
@@ -33,6 +33,8 @@ SELECTION_POSITIONS = 1 << 18
 _STEPS_BEFORE_CHORES = 4
 """Background work starts only after this many steps, so that a quick look at the data starts none."""
 _DOWNLOADING_THREADS = 16
+_WINDOW_WAIT_SECONDS = 10
+"""How long a selection waits for its window's download. A request for each row would starve that download."""
 CLOSE_SECONDS = 0.5
 """How long closing waits for running jobs. A slower one ends by itself, and its result is dropped."""
 
@@ -99,7 +101,7 @@ class _Selector:
         self._stream, self._stopping = stream, stopping
         self._remote = stream.table if stream.table and stream.table.is_remote else None
         self._threads = _DOWNLOADING_THREADS if self._remote else int(may_use_threads)
-        self._given: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._preparing: weakref.WeakKeyDictionary[Any, threading.Thread] = weakref.WeakKeyDictionary()
 
     def most_steps(self, taken: int, stride: int) -> int:
         """The most steps to select at once, after `taken` steps.
@@ -110,9 +112,21 @@ class _Selector:
 
     def select(self, positions: np.ndarray, looks_ahead: bool) -> Selection:
         selection, table = self._stream.select(positions), self._stream.table
-        if looks_ahead and self._threads and table and (chores := table.chores(self._given)):
-            threading.Thread(target=in_parallel, args=(self._do, chores, self._threads), daemon=True).start()
+        if looks_ahead and self._threads and table:
+            in_use, following = table.windows_to_prepare()
+            self._begin(in_use)
+            deadline = time.monotonic() + _WINDOW_WAIT_SECONDS
+            for thread in {self._preparing[window] for window in in_use}:
+                thread.join(deadline - time.monotonic())
+            self._begin(following)
         return selection
+
+    def _begin(self, windows: list[Any]) -> None:
+        if windows := [window for window in windows if window not in self._preparing]:
+            chores = [chore for window in windows for chore in window.chores()]
+            work = partial(in_parallel, self._do, chores, self._threads, lazily=True)
+            (thread := threading.Thread(target=work, name=FETCHING, daemon=True)).start()
+            self._preparing.update(dict.fromkeys(windows, thread))
 
     def _do(self, chore: Callable[[], None]) -> None:
         if not self._stopping.is_set():

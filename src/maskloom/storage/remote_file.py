@@ -9,7 +9,7 @@ import numpy as np
 import xxhash
 
 from maskloom.storage.files import checksum
-from maskloom.storage.parallel import in_parallel
+from maskloom.storage.parallel import about_to_wait, in_parallel
 from maskloom.storage.range_cache import RANGE_BYTES, keys_of
 from maskloom.storage.remote_folder import REQUESTS, RemoteFolder
 
@@ -75,6 +75,7 @@ class RemoteFile:
         return missing
 
     def _fetch(self, numbers: list[int], places: dict[int, np.ndarray]) -> None:
+        about_to_wait()
         self._checksums()
         with self._cache.lock(f"{self._identity}-{numbers[0] // _SEGMENT}"):
             neighbours = groupby(enumerate(self._not_cached(numbers, places)), lambda pair: pair[1] - pair[0])

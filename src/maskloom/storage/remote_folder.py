@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 from maskloom.errors import DataError, InputError, OptionError
 from maskloom.storage.download import ATTEMPTS, Interruption, NoSuchFile, with_retries
 from maskloom.storage.files import checksum
+from maskloom.storage.parallel import about_to_wait
 from maskloom.storage.range_cache import DEFAULT_LIMIT, RangeCache, checked_limit, range_cache
 from maskloom.storage.remote import file_system, open_download
 from maskloom.storage.urls import is_web, public_name
@@ -53,6 +54,7 @@ class RemoteFolder:
 
     def download(self, name: str, start: int = 0, end: int = _TO_THE_END) -> bytes:
         """The bytes from `start` up to `end`, or to the file's end if that comes first. They are not checked."""
+        about_to_wait()
         url = self._url_of(name)
         if not is_web(url):
             return with_retries(partial(self._from_store, url, start, end), f"{self.name}/{name}")

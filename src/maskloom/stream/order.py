@@ -4,11 +4,10 @@ An epoch permutes the blocks, deals them into windows of equal size, and permute
 this for thousands of parts in one kernel call, and finds the rows' spans in a second call.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from operator import attrgetter
 from typing import Any, NamedTuple
-from weakref import WeakSet
 
 import numpy as np
 
@@ -129,7 +128,7 @@ class WindowTable:
         if self.is_remote and (uncut := [slot for slot in np.unique(slot_of).tolist() if not held[slot][0].is_whole]):
             find_rows()  # which tells the blocks that are needed
             errands = [errand for slot in uncut for errand in held[slot][0].errands(rows[slot_of == slot])]
-            in_parallel(lambda errand: errand(), errands, _BLOCKS_AT_ONCE)
+            in_parallel(lambda errand: errand(), errands, _BLOCKS_AT_ONCE, lazily=True)
         out = RowSpans(extents, np.empty(find_rows(), SPAN))
         swap = task == "sop" if task else None
         separator = 0 if cutter.separator is None else cutter.separator.ctypes.data
@@ -146,22 +145,17 @@ class WindowTable:
         )
         return keys, out, held if self.is_remote else None
 
-    def chores(self, given: "WeakSet[BlockWindow]") -> list[Callable[[], None]]:
-        """Background work that saves later rows from waiting. Windows in `given` are skipped, and new ones added.
-
-        A remote window in use is fetched whole. From halfway through any window, the next is made ready.
-        """
+    def windows_to_prepare(self) -> tuple[list[BlockWindow], list[BlockWindow]]:
+        """The remote windows that are in use; and from halfway through any window, the next one."""
         slots, held = self._latest
-        windows = [each[0] for each in held if each and each[0].is_remote] if self.is_remote else []
-        halfway = slots["first"] + (slots["end"] - slots["first"]) // 2
+        in_use = [each[0] for each in held if each and each[0].is_remote] if self.is_remote else []
+        halfway, following = slots["first"] + (slots["end"] - slots["first"]) // 2, []
         for supply in np.flatnonzero((slots["end"] > 0) & (self._reached >= halfway)).tolist():
             end, (plan, order) = int(slots["end"][supply]), self._supply(supply)
             if end % order.num_rows or not plan.corpus.stored.is_remote:  # there may be no next epoch to download
                 self._coming[supply] = coming = self._window_at(supply, end)
-                windows.append(coming[1])
-        windows = [window for window in windows if window not in given]
-        given.update(windows)
-        return [chore for window in windows for chore in window.chores()]
+                following.append(coming[1])
+        return in_use, following
 
     def _supply(self, number: int) -> Supply:
         supply = self._supplies[number]
