@@ -68,6 +68,22 @@ def test_bytes_depend_on_neither_workers_nor_executor(tmp_path):
         assert contents(tmp_path / other) == contents(tmp_path / "1")
 
 
+@pytest.mark.parametrize("fails", [False, True])
+def test_workers_delete_fragments_only_once_the_corpus_is_whole(fails, tmp_path, monkeypatch):
+    build(write_inputs(tmp_path / "in"), tmp_path / "expected")
+    real, seen = BuildFolder.discard, []
+
+    def discard(work, names):
+        seen.append(contents(tmp_path / "c")["manifest.json"])
+        real(work, None if fails else names)
+
+    monkeypatch.setattr("maskloom.building.tasks._DISCARDED_AT_ONCE", 3)
+    monkeypatch.setattr(BuildFolder, "discard", discard)
+    build(tmp_path / "in", tmp_path / "c")
+    assert contents(tmp_path / "c") == contents(tmp_path / "expected")
+    assert set(seen) == {contents(tmp_path / "expected")["manifest.json"]}
+
+
 def test_shards_do_not_depend_on_the_size_of_batches(tmp_path, monkeypatch):
     first = build(write_inputs(tmp_path / "in"), tmp_path / "a", id_field="id")
     monkeypatch.setattr(input_plan, "BATCH_BYTES", 1 << 20)

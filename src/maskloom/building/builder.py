@@ -197,7 +197,8 @@ class Builder:
             files[skipped_list] = bytes(join.skipped)
         record |= {"account": msgspec.to_builtins(join.account), "skipped_list": skipped_list if join.skipped else None}
         checksums = base["files"] | {name: checksum(data) for name, data in files.items()}
-        commit(self.folder, make_manifest(tokenizer, shards, checksums, [*base["builds"], record]), files)
+        manifest = make_manifest(tokenizer, shards, checksums, [*base["builds"], record])
+        commit(self.folder, manifest, files, lambda: runner.discard(names))
         warn_about(join.account, str(self.folder / skipped_list))
         for field in (field for field, kind in kinds_in({"shards": shards}).items() if kind is None):
             message = f"no record has a value for {field!r}, so that column is empty. Check its spelling in --keep."

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -70,11 +70,14 @@ def holding(folder: Path, *, wait: bool = True) -> Iterator[None]:
                 folder.rmdir()
 
 
-def commit(folder: Path, manifest: dict[str, Any], files: dict[str, bytes]) -> None:
+def commit(
+    folder: Path, manifest: dict[str, Any], files: dict[str, bytes], tidy: Callable[[], None] | None = None
+) -> None:
     """Turn the folder into the corpus of `manifest`, whose shards are in place. Needs the lock.
 
     Moving the manifest is the one step that does it. Files that the old corpus needs, such as its tokenizer, are
-    replaced only afterwards, and until then readers find the new ones in the work folder.
+    replaced only afterwards, and until then readers find the new ones in the work folder. `tidy` may then remove
+    some of the work, before this process removes the rest.
     """
     text = seal(manifest)
     with writing(folder):
@@ -83,6 +86,8 @@ def commit(folder: Path, manifest: dict[str, Any], files: dict[str, bytes]) -> N
             write_file(folder / WORK / name, data)
         for name in [*(name for name in files if not (folder / name).exists()), MANIFEST]:
             os.replace(folder / WORK / name, folder / name)
+        if tidy:
+            tidy()
         _finish_commit(folder)
 
 

@@ -88,6 +88,10 @@ class BuildFolder:
     def has(self, name: str) -> bool:
         return os.path.exists(self._path(name))
 
+    def discard(self, names: list[str]) -> None:
+        for name in names:
+            Path(self._path(name)).unlink(missing_ok=True)
+
     def _path(self, name: str) -> str:
         return f"{self.folder}/{name}.fragment"
 

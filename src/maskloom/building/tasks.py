@@ -11,7 +11,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, wait
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from itertools import chain, islice
 from typing import Any, NamedTuple
@@ -27,6 +27,7 @@ log = logging.getLogger("maskloom")
 _FEW_BATCHES = 4
 """Fewer batches than this are tokenized in the main process, which is quicker than starting workers."""
 _ATTEMPTS = 3
+_DISCARDED_AT_ONCE = 256
 _WORKER_ENVIRONMENT = {
     **dict.fromkeys(("RAYON_NUM_THREADS", "OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1"),
     "LOKY_MAX_MEMORY_LEAK_SIZE": "1e18",  # or loky takes one large document for a leak, and warns
@@ -81,6 +82,15 @@ class TaskRunner(ExitStack):
 
     def run_all(self, functions: list[Callable[[], None]]) -> None:
         self._run(Task(function, 0, 0) for function in functions)
+
+    def discard(self, names: list[str]) -> None:
+        """Have the workers delete these fragments, which would be half of all that this process does."""
+        if len(names) > _DISCARDED_AT_ONCE:
+            firsts = range(0, len(names), _DISCARDED_AT_ONCE)
+            with suppress(Exception):  # the corpus is whole, and this process deletes whatever is left
+                self.run_all(
+                    [partial(self.work.discard, names[first : first + _DISCARDED_AT_ONCE]) for first in firsts]
+                )
 
     def _run(self, tasks: Iterator[Task]) -> None:
         workers = self._workers

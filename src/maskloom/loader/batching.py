@@ -91,7 +91,8 @@ class BatchMaker:
         return self._delivery.stage(layout.batches(examples, batch_size))
 
     def _finish(self, staged: Any) -> Batch:
-        return self._layout.finish(self._delivery.receive(staged), self._rows.shape)
+        # A copy of the dict, or the job's list would keep every batch's dense masks alive.
+        return self._layout.finish(dict(self._delivery.receive(staged)), self._rows.shape)
 
 
 class _Selector:
