@@ -1,6 +1,6 @@
 """Held-out loss against CPU time for a 2 × 128 BERT from scratch: `ml.train` and run_mlm.py's recipe.
 
-python -m benchmarks.curve wikipedia.jsonl.gz docs/images/loss_curve.svg    # about 40 minutes on one core
+python -m benchmarks.curve wikipedia.jsonl.gz docs/images/loss_curve.svg    # about 45 minutes on one core
 """
 
 import sys
