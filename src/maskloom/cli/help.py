@@ -40,7 +40,9 @@ class Command(TyperCommand):
 
     def format_options(self, ctx: Any, formatter: Any) -> None:
         parameters: list[Any] = self.get_params(ctx)
+        arguments = [each for each in parameters if each.param_type_name == "argument"]
         with formatter.section("Arguments"):
-            formatter.write_dl([(each.metavar, each.help) for each in parameters if each.param_type_name == "argument"])
+            # Typer before 0.26 loses an argument's help under Click 8.5.
+            formatter.write_dl([(each.metavar, each.help or "") for each in arguments])
         with formatter.section("Options"):
             formatter.write_dl([each.get_help_record(ctx) for each in parameters if each.param_type_name == "option"])
