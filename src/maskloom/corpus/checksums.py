@@ -8,9 +8,6 @@ while it copies them. docs/reference/corpus-format.md defines both.
 import hashlib
 
 import numpy as np
-import xxhash
-
-from maskloom.storage.range_cache import RANGE_BYTES
 
 TABLES = ("checksums", "token_sums")
 
@@ -19,11 +16,6 @@ SUM_BYTES = 1 << SUM_SHIFT
 SUM_START = 0x1E3779B97F4A7C15
 """Not 0, or a file of zeros would match a table of zeros."""
 SUM_FACTORS = np.frombuffer(hashlib.shake_128(b"maskloom token sums").digest(SUM_BYTES), "<u4") | np.uint32(1)
-
-
-def range_checksum(data: np.ndarray, number: int) -> int:
-    """The checksum of the 64 KiB range with this `number` in a file's bytes."""
-    return xxhash.xxh3_64_intdigest(data[number * RANGE_BYTES : (number + 1) * RANGE_BYTES])  # type: ignore[arg-type]
 
 
 def token_sums(data: np.ndarray) -> np.ndarray:

@@ -12,13 +12,14 @@ from typing import Any, cast
 import msgspec
 import numpy as np
 
-from maskloom.corpus.checksums import RANGE_BYTES, SUM_BYTES, SUM_SHIFT, TABLES, range_checksum, token_sums
+from maskloom.corpus.checksums import SUM_BYTES, SUM_SHIFT, TABLES, token_sums
 from maskloom.corpus.columns import Column
 from maskloom.corpus.corpus import Corpus
 from maskloom.corpus.manifest import REPAIR, SHARDS, WORK, has_manifest, read_manifest
 from maskloom.corpus.shard import Origin, Shard
 from maskloom.errors import DataError, OptionError
 from maskloom.storage.files import file_checksum, map_file
+from maskloom.storage.range_cache import RANGE_BYTES, range_checksum, range_checksums
 from maskloom.tokenizer.tokenizer import Tokenizer, same_vocabulary
 
 HEADER_BYTES = 128
@@ -119,7 +120,8 @@ class StoredShard(Shard):
             checked = self._checked[name] = bytearray(-(-len(data) // RANGE_BYTES))
         for number in range(first, end):
             if not checked[number]:
-                if range_checksum(data, number) != self.array("checksums").item(self.first_ranges[name] + number):
+                found = range_checksum(data[number * RANGE_BYTES : (number + 1) * RANGE_BYTES].data)
+                if found != self.array("checksums").item(self.first_ranges[name] + number):
                     raise DataError(
                         f"{self.name}/{name}.npy: does not match its checksums near byte {number * RANGE_BYTES:,}, so "
                         f"it or they are damaged. `maskloom verify` tells which. {REPAIR}"
@@ -139,10 +141,10 @@ class StoredShard(Shard):
         for name in self.types:
             self.array(name)  # checks its size and header
             with open(Path(self.name, f"{name}.npy"), "rb") as file:  # through the map, all of it would stay in memory
-                while len(data := np.frombuffer(file.read(16 * RANGE_BYTES), np.uint8)):
-                    checksums += [range_checksum(data, number) for number in range(-(-len(data) // RANGE_BYTES))]
+                while data := file.read(16 * RANGE_BYTES):
+                    checksums += range_checksums(data)
                     if name == "tokens":
-                        sums.append(token_sums(data))
+                        sums.append(token_sums(np.frombuffer(data, np.uint8)))
         tables = zip(TABLES, (np.array(checksums, "<u8"), np.concatenate(sums)), strict=True)
         return {f"{name}.npy": npy_header(*self._type_of(name)) + table.tobytes() for name, table in tables}
 

@@ -15,6 +15,7 @@ from functools import cache
 from pathlib import Path
 
 import numpy as np
+import xxhash
 
 from maskloom.errors import DataError, OptionError
 from maskloom.storage import cache as small_files
@@ -179,3 +180,16 @@ def _unwritable(folder: object, reason: str | None) -> DataError:
         f"{folder}: can't be written ({reason}). Set MASKLOOM_CACHE to a folder on a local disk with room, or lower "
         "cache_limit."
     )
+
+
+def split_ranges(data: bytes) -> list[memoryview]:
+    return [memoryview(data)[start : start + RANGE_BYTES] for start in range(0, len(data), RANGE_BYTES)]
+
+
+def range_checksum(data: memoryview) -> int:
+    """One range's entry in a shard's `checksums.npy`."""
+    return xxhash.xxh3_64_intdigest(data)
+
+
+def range_checksums(data: bytes) -> list[int]:
+    return [range_checksum(part) for part in split_ranges(data)]

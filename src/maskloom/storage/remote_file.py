@@ -10,7 +10,7 @@ import xxhash
 
 from maskloom.storage.files import checksum
 from maskloom.storage.parallel import about_to_wait, in_parallel
-from maskloom.storage.range_cache import RANGE_BYTES, keys_of
+from maskloom.storage.range_cache import RANGE_BYTES, keys_of, range_checksum, range_checksums, split_ranges
 from maskloom.storage.remote_folder import REQUESTS, RemoteFolder
 
 OFFSET_BITS = 44
@@ -65,7 +65,7 @@ class RemoteFile:
         for number, stamp in zip(numbers, self._cache.find(keys_of(self._identity, numbers)).tolist(), strict=True):
             if stamp:
                 data = self._cache.content(stamp)
-                sound = known[number] == stamp or _range_checksum(data.data) == self._checksums().item(number)
+                sound = known[number] == stamp or range_checksum(data.data) == self._checksums().item(number)
                 if number in places:
                     places[number][: len(data)] = data
                 if sound and self._cache.holds(stamp):
@@ -86,11 +86,11 @@ class RemoteFile:
         def attempt() -> bytes | None:
             first, end = numbers[0], numbers[-1] + 1
             data = self._folder.download(self._name, first * RANGE_BYTES, min(end * RANGE_BYTES, self._size))
-            return data if _range_checksums(data) == self._checksums()[first:end].tolist() else None
+            return data if range_checksums(data) == self._checksums()[first:end].tolist() else None
 
         data = self._folder.checked(self._name, attempt)
         self.known[KNOWN_HEAD:][numbers] = self._cache.put(keys_of(self._identity, numbers), data)
-        for number, part in zip(numbers, _ranges(data), strict=True):
+        for number, part in zip(numbers, split_ranges(data), strict=True):
             if number in places:
                 places[number][: len(part)] = part
 
@@ -99,7 +99,7 @@ class RemoteFile:
             state, found = xxhash.xxh3_128(), list[int]()
             for data in self._folder.stream(self._name, self._size):
                 state.update(data)
-                first, found = len(found), found + _range_checksums(data)
+                first, found = len(found), found + range_checksums(data)
                 self._cache.put(keys_of(self._identity, range(first, len(found))), data)
             return np.array(found, "<u8").tobytes() if state.hexdigest() == self._whole else None
 
@@ -113,14 +113,3 @@ def run_errands(errands: Sequence[Callable[[], None]]) -> None:
 
 def ranges_of(start: int, end: int) -> range:
     return range(start // RANGE_BYTES, -(-end // RANGE_BYTES)) if end > start else range(0)
-
-
-def _ranges(data: bytes) -> list[memoryview]:
-    return [memoryview(data)[start : start + RANGE_BYTES] for start in range(0, len(data), RANGE_BYTES)]
-
-
-_range_checksum = xxhash.xxh3_64_intdigest
-
-
-def _range_checksums(data: bytes) -> list[int]:
-    return [_range_checksum(part) for part in _ranges(data)]
