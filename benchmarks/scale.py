@@ -110,7 +110,7 @@ def first_reads(bench):
         )
 
 
-def window_change(folder, pages, at_most):
+def window_change(folder, pages):
     """Steps of 20 ms, from 8 s before each of three changes until 1 s after."""
     loader, change, waits = ml.Loader(ml.open(folder), 512, 64), 0, []
     for _ in range(3):
@@ -123,12 +123,8 @@ def window_change(folder, pages, at_most):
             own.append(1000 * (time.perf_counter() - start))
             time.sleep(0.02)
         waits.append(max(own[1:]))
-    return Result(
-        name=f"5B tokens: the longest wait around a window change, {pages}",
-        unit="ms",
-        ours=Figure(waits),
-        at_most=at_most,
-    )
+    name = f"5B tokens: the longest wait around a window change, {pages}"
+    return Result(name=name, unit="ms", ours=Figure(waits), at_most=20)
 
 
 def start_at(folder, position):
@@ -166,7 +162,7 @@ def run(bench):
         at_most=1.1,
     )
     yield Result(name="5B tokens: cutting another window", unit="s", ours=window)
-    yield window_change(folder, "text read for the first time", None)
-    yield window_change(folder, "text in the page cache", 20)
+    yield window_change(folder, "text read for the first time")
+    yield window_change(folder, "text in the page cache")
     yield Result(name="5B tokens: peak private memory", unit="MB", ours=memory, at_most=500)
     yield from first_reads(bench)
