@@ -17,7 +17,7 @@ from maskloom.examples import Batch
 from maskloom.frameworks.delivery import Delivery
 from maskloom.recipe import Recipe
 from maskloom.storage.files import usable_cores
-from maskloom.storage.parallel import FETCHING, in_parallel
+from maskloom.storage.parallel import in_parallel, start_thread
 from maskloom.stream.readers import Selection
 from maskloom.stream.row_maker import RowMaker
 from maskloom.stream.schedule import Schedule
@@ -117,7 +117,7 @@ class _Selector:
             in_use, following = table.windows_to_prepare()
             self._begin(in_use)
             deadline = time.monotonic() + _WINDOW_WAIT_SECONDS
-            for thread in {self._preparing[window] for window in in_use}:
+            for thread in {self._preparing[window] for window in in_use if window in self._preparing}:
                 thread.join(deadline - time.monotonic())
             self._begin(following)
         return selection
@@ -126,8 +126,8 @@ class _Selector:
         if windows := [window for window in windows if window not in self._preparing]:
             chores = [chore for window in windows for chore in window.chores()]
             work = partial(in_parallel, self._do, chores, self._threads, lazily=True)
-            (thread := threading.Thread(target=work, name=FETCHING, daemon=True)).start()
-            self._preparing.update(dict.fromkeys(windows, thread))
+            if thread := start_thread(work):  # if none is free, the next selection tries again
+                self._preparing.update(dict.fromkeys(windows, thread))
 
     def _do(self, chore: Callable[[], None]) -> None:
         if not self._stopping.is_set():

@@ -1,15 +1,45 @@
-"""A threaded `map` for I/O. Threads last for one call, so there is no pool to lose in a fork or to wait for at exit."""
+"""A threaded `map` for I/O. Threads last for one call, so there is no pool to lose in a fork or to wait for at exit.
 
+Calls nest, and all of them share the process's `MOST_THREADS`. None waits for a thread: the caller works too, and does
+it all if no thread is free. So nesting can't deadlock.
+"""
+
+import os
 import threading
+from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 FETCHING = "maskloom-fetch"
+MOST_THREADS = 64
 
 Item = TypeVar("Item")
 Answer = TypeVar("Answer")
 
 _own = threading.local()
+_running: list[threading.Thread] = []
+_starting = threading.Lock()
+
+
+def _after_fork() -> None:
+    global _running, _starting
+    _running, _starting = [], threading.Lock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)
+
+
+def start_thread(work: Callable[[], object]) -> threading.Thread | None:
+    """A new thread that does `work`, or None if the process has its `MOST_THREADS` already."""
+    with _starting:
+        _running[:] = [thread for thread in _running if thread.is_alive()]
+        if len(_running) >= MOST_THREADS:
+            return None
+        thread = threading.Thread(target=work, name=FETCHING, daemon=True)
+        _running.append(thread)
+        thread.start()
+        return thread
 
 
 def in_parallel(
@@ -24,11 +54,15 @@ def in_parallel(
         return [function(item) for item in items]
     answers: list[Any] = [None] * len(items)
     errors: list[BaseException] = []
-    numbers, workers = iter(range(len(items))), list[threading.Thread]()
+    pending, workers = deque(range(len(items))), list[threading.Thread]()
     outer = getattr(_own, "start_workers", None)
 
     def work(caught: type[BaseException] = BaseException) -> None:
-        while not errors and (number := next(numbers, None)) is not None:
+        while not errors:
+            try:
+                number = pending.popleft()
+            except IndexError:
+                return
             try:
                 answers[number] = function(items[number])
             except caught as error:
@@ -37,16 +71,17 @@ def in_parallel(
     def start_workers() -> None:
         if outer:
             outer()
-        while len(workers) < min(threads, len(items)) - lazily:
-            workers.append(threading.Thread(target=work, name=FETCHING, daemon=True))
-            workers[-1].start()
+        while pending and not errors and len(workers) < min(threads, len(items)) - 1:
+            worker = start_thread(work)
+            if worker is None:
+                break
+            workers.append(worker)
 
     try:
         _own.start_workers = start_workers
-        if lazily:
-            work(Exception)
-        else:
+        if not lazily:
             start_workers()
+        work(Exception)
         for worker in workers:
             worker.join()
     except BaseException as interrupt:
@@ -59,6 +94,6 @@ def in_parallel(
 
 
 def about_to_wait() -> None:
-    """Call this before waiting for a server, so that lazy `in_parallel` calls on this thread start their others."""
+    """Call this before waiting for a server, so that this thread's `in_parallel` calls start any threads they lack."""
     if start_workers := getattr(_own, "start_workers", None):
         start_workers()
