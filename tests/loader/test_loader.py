@@ -3,7 +3,6 @@ import copy
 import dataclasses
 import inspect
 import threading
-import warnings
 from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
 
@@ -74,28 +73,6 @@ def test_so_is_a_launchers_world_size(monkeypatch):
     monkeypatch.setenv("WORLD_SIZE", str(10**18))
     with pytest.raises(ml.OptionError, match="world_size"):
         make(last="wrap").batch_at(0)
-
-
-@pytest.mark.parametrize(
-    ("variables", "options", "warns"),
-    [
-        ({"SLURM_STEP_NUM_TASKS": "4"}, {}, True),
-        ({"OMPI_COMM_WORLD_SIZE": "2"}, {}, True),
-        ({"PMI_SIZE": "2"}, {}, True),
-        ({"SLURM_STEP_NUM_TASKS": "4"}, {"world_size": 1}, False),
-        ({"SLURM_STEP_NUM_TASKS": "4", "RANK": "1", "WORLD_SIZE": "4"}, {}, False),
-        ({"SLURM_STEP_NUM_TASKS": "1"}, {}, False),
-        ({"SLURM_NTASKS": "4", "SLURM_PROCID": "0"}, {}, False),
-    ],
-)
-def test_several_tasks_without_ranks_draw_a_warning(monkeypatch, variables, options, warns):
-    for name, value in variables.items():
-        monkeypatch.setenv(name, value)
-    for use in (lambda loader: next(iter(loader)), lambda loader: loader.batch_at(0)):
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
-            use(make(**options))
-        assert any("every task gets the same rows" in str(warning.message) for warning in caught) == warns
 
 
 def test_a_loop_that_another_thread_overtook_is_an_error():

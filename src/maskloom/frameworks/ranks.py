@@ -2,11 +2,12 @@
 
 import os
 import sys
-import warnings
 
-from maskloom.errors import DataWarning, OptionError
+from maskloom.errors import OptionError
 
 _TASK_COUNTS = ("SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "MV2_COMM_WORLD_SIZE")
+_TASK_NUMBERS = ("SLURM_PROCID", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMIX_RANK", "PALS_RANKID")
+_OF_A_LONE_TASK = dict.fromkeys(_TASK_COUNTS, 1) | dict.fromkeys(_TASK_NUMBERS, 0)
 """Set by srun and mpirun. SLURM_NTASKS is not among them: a batch script has it, though it runs only once."""
 
 
@@ -15,19 +16,16 @@ def find_ranks(inherited: tuple[int, int] | None) -> tuple[int, int]:
     return framework_ranks() or inherited or _launchers_ranks() or (0, 1)
 
 
-def warn_if_ranks_were_missed() -> None:
-    """Warn if Slurm or MPI started several tasks but no rank was found. Tasks need not be ranks, so we don't guess."""
-    for name in _TASK_COUNTS:
-        tasks = os.environ.get(name, "")
-        if tasks.isdecimal() and int(tasks) > 1 and not (framework_ranks() or _launchers_ranks()):
-            warnings.warn(
-                f"{name}={tasks}, but no process group or RANK was found, so every task gets the same rows. Start the "
-                "process group first, or give the Loader rank= and world_size=. If the tasks are separate runs, give "
-                "it world_size=1.",
-                DataWarning,
-                stacklevel=2,
+def refuse_missed_ranks(inherited: tuple[int, int] | None) -> None:
+    """Refuse one of several tasks of Slurm or MPI that has no rank. Tasks need not be ranks, so we don't guess."""
+    for name, alone in _OF_A_LONE_TASK.items():
+        value = os.environ.get(name, "")
+        if value.isdecimal() and int(value) > alone and not (framework_ranks() or inherited or _launchers_ranks()):
+            raise OptionError(
+                f"{name}={value}, but no process group or RANK was found, so every task would get the same rows. Start "
+                "the process group before taking a batch, give the Loader rank= and world_size=, or set RANK and "
+                "WORLD_SIZE in each task. If the tasks are separate runs, give world_size=1, or RANK=0 WORLD_SIZE=1."
             )
-            return
 
 
 def framework_ranks() -> tuple[int, int] | None:

@@ -18,7 +18,7 @@ from maskloom.errors import OptionError, StateError, check_int
 from maskloom.examples import Batch, RowShape
 from maskloom.formats.records import Records
 from maskloom.frameworks import delivery_for
-from maskloom.frameworks.ranks import find_ranks, warn_if_ranks_were_missed
+from maskloom.frameworks.ranks import find_ranks, refuse_missed_ranks
 from maskloom.layouts import Layout
 from maskloom.loader.batching import BatchMaker, Prefetcher
 from maskloom.markup import table
@@ -257,7 +257,7 @@ class Loader:
 
     def batch_at(self, position: int) -> Batch:
         """This rank's share of the global batch that starts at `position`. Costs the same anywhere in the run."""
-        self._warn_of_lost_ranks()
+        self._refuse_missed_ranks()
         leg, selection = self._select(position)
         maker = self._batch_maker(leg)
         return maker.receive(maker.stage(selection)[0])
@@ -297,9 +297,9 @@ class Loader:
         num_rows = None if recipe.last == "wrap" else self.num_rows
         return Schedule(start, num_rows, recipe.batch_size, *self._ranks(), recipe.last)
 
-    def _warn_of_lost_ranks(self) -> None:
+    def _refuse_missed_ranks(self) -> None:
         if self.recipe.world_size is None and self.world_size == 1:
-            warn_if_ranks_were_missed()
+            refuse_missed_ranks(self.link.parents_ranks())
 
     # Where it is
 
@@ -389,7 +389,7 @@ class Loader:
         schedule = self.rest_of_epoch()
         if self.last == "drop":
             self._refuse_dropping_all()
-        self._warn_of_lost_ranks()
+        self._refuse_missed_ranks()
         self.bookmark.move(schedule.start, schedule.position_after(0), 0)
         return schedule
 
