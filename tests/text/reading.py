@@ -19,10 +19,6 @@ def excerpts(inputs, **options):
     return [excerpt for each in find_inputs(inputs) for excerpt in each.excerpts(Reading(**options), 1 << 20)]
 
 
-def doubts(inputs, **options):
-    return " ".join(doubt for excerpt in excerpts(inputs, **options) for doubt in excerpt.doubts)
-
-
 def saved(folder, name, content):
     path = folder / name
     path.parent.mkdir(parents=True, exist_ok=True)

@@ -1,14 +1,12 @@
 import gzip
 import json
-import warnings
 
 import numpy as np
 import pytest
 
 import maskloom as ml
-from tests import toy
 from tests.text.formats import COMPRESSORS, jsonl
-from tests.text.reading import doubts, read, saved
+from tests.text.reading import read, saved
 
 POEM = ["Text, like rain", "comes down, softly", "and stops, at last"]
 POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:" + "0" * 64 + "\nsize 12345\n"
@@ -18,12 +16,10 @@ def test_what_the_options_imply_outranks_a_guess(tmp_path):
     path = saved(tmp_path, "poem.txt", "\n".join(POEM))
     assert read(path, document_per="line").texts == POEM
     titled = saved(tmp_path, "export", "A title\n\nid|body\n1|one\n2|two\n")
-    assert (read(titled, text_field="body").texts, doubts(titled, text_field="body")) == (["one", "two"], "")
+    assert read(titled, text_field="body").texts == ["one", "two"]
 
 
-@pytest.mark.parametrize(
-    "lines", [['{"a": 1} is JSON.', "It is."], ['{"a": 1}', '{"a": 2}'], ['{"text": "a"}', "b", "c"]]
-)
+@pytest.mark.parametrize("lines", [['{"a": 1} is JSON.', "It is."], ['{"text": "a"}', "b", "c"]])
 def test_lines_that_only_resemble_records_are_text_when_the_options_say_so(tmp_path, lines):
     assert read(saved(tmp_path, "a.txt", "\n".join(lines)), document_per="line").texts == lines
 
@@ -35,41 +31,56 @@ def test_records_stay_records_beside_text_that_is_cut_into_lines(tmp_path):
     assert read(tmp_path, document_per="line").texts == ["one", "two", "three", "four"]
 
 
-@pytest.mark.parametrize("content", ["\n".join(POEM), "id\tbody\n1\tone\n2\ttwo\n"])
-@pytest.mark.parametrize("options", [{}, {"document_per": "line"}])
-def test_prose_or_table_draws_a_warning_that_the_format_ends(tmp_path, content, options):
+@pytest.mark.parametrize(
+    ("content", "options", "way_on", "texts"),
+    [
+        ("\n".join(POEM), {}, {"format": "csv"}, ["comes down", "and stops"]),
+        ("id,text\n1,one\n2,two\n", {"document_per": "line"}, {"format": "csv"}, ["one", "two"]),
+        ("Export\nid,text\n1,one\n2,two\n", {}, {"format": "csv"}, ["one", "two"]),
+        ("id\tbody\n1\tone\n2\ttwo\n", {}, {"text_field": "body"}, ["one", "two"]),
+        ("id\tbody\n1\tone\n2\ttwo\n", {"document_per": "line"}, {"text_field": "body"}, ["one", "two"]),
+        ("en\tfr\n" + "I am here\tJe suis là\n" * 3, {}, {"text_field": "en"}, ["I am here"] * 3),
+        ("ham\tSee you at six.\n" * 5, {}, {"text_field": "2"}, ["See you at six."] * 5),
+        ('{"a": "one"}\n{"a": "two"}\n', {"document_per": "line"}, {"text_field": "a"}, ["one", "two"]),
+    ],
+)
+def test_a_file_that_reads_two_ways_is_refused_and_both_ways_on_work(tmp_path, content, options, way_on, texts):
     path = saved(tmp_path, "a.txt", content)
-    assert "--format text or --format csv" in doubts(path, **options)
-    assert doubts(path, format="text", **options) == ""
-    assert read(path, format="text").texts == [content]
+    with pytest.raises(ml.InputError, match=f"--{next(iter(way_on)).replace('_', '-')}.*--format text"):
+        read(path, on_error="skip", **options)
+    assert read(path, **options, **way_on).texts == texts
+    assert read(path, format="text").texts == read(path, document_per="file").texts == [content]
 
 
-def test_ordinary_prose_draws_no_warning(tmp_path):
-    assert doubts(saved(tmp_path, "a.txt", "Well, it rained.\nThen, it stopped.\nSo, we left.\n")) == ""
+@pytest.mark.parametrize(
+    "content",
+    [
+        "Well, it rained.\nThen, it stopped.\nSo, we left.\n" * 3,
+        "Text, like rain\n" + "comes down, softly\n" * 7 + "and stops\nat last\nfor good\n",
+        "\tChapter one\n" + "\tIt was a dark night.\n" * 9,
+        "2024-01-01 10:00:00,123 the job has begun\n" * 9,
+        "A table looks like this:\n\nid,text\n" + "1,one\n" * 7 + "\nThat is all.\nGo and try it.\n",
+        "1,2,3\n" * 9,
+        "the\t120\nof\t80\nand\t70\nto\t60\nin\t50\n",
+    ],
+)
+def test_text_that_is_somewhat_like_a_table_is_text(tmp_path, content):
+    assert read(saved(tmp_path, "a.txt", content)).texts == [content]
 
 
-def test_a_build_warns_of_the_first_few_files_in_doubt(tmp_path):
-    for number in range(9):
-        saved(tmp_path, f"in/{number}.txt", "\n".join(POEM))
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        ml.build(tmp_path / "in", tmp_path / "corpus", tokenizer=toy.tokenizer(), workers=1, progress=False)
-    said = [str(each.message) for each in caught if "--format" in str(each.message)]
-    assert (len(said), "0.txt: read as a table" in said[0], "more files" in said[-1]) == (6, True, True)
+@pytest.mark.parametrize("options", [{}, {"document_per": "line"}, {"document_per": "auto"}])
+@pytest.mark.parametrize("title", ["", "Export\n\n", "Tickets, March\n"])
+@pytest.mark.parametrize("field", ["text", "body"])
+def test_a_text_field_that_is_given_is_obeyed(tmp_path, field, title, options):
+    path = saved(tmp_path, "export.txt", f"{title}id,{field}\n1,one\n2,two\n")
+    assert read(path, text_field=field, **options).texts == ["one", "two"]
 
 
-@pytest.mark.parametrize("row", ["{}\t{}\t2", "{}\t2\t{}"])
-@pytest.mark.parametrize("texts", [['"We go.', "Pack.", 'Now."', "Gone."], ['"Go"', 'He said "go".']])
-def test_tsv_quotes_that_seem_to_be_text_draw_the_option_that_reads_them(tmp_path, row, texts):
-    rows = [row.format("id", "text"), *(row.format(*cells) for cells in enumerate(texts))]
-    path = saved(tmp_path, "a.tsv", "\n".join(rows))
-    assert f"{path}:2: " in doubts(path) and "--format tsv-unquoted" in doubts(path)
-    assert read(path, format="tsv-unquoted").texts == texts
-    assert doubts(path, format="tsv") == doubts(path, format="tsv-unquoted") == ""
-
-
-def test_a_tsv_that_is_quoted_properly_draws_no_warning(tmp_path):
-    assert doubts(saved(tmp_path, "a.tsv", 'id\ttext\n1\t"two\nlines"\n2\t"a ""b"""\n3\tplain\n')) == ""
+def test_a_text_field_that_is_given_is_not_ignored_for_prose(tmp_path):
+    path = saved(tmp_path, "a.txt", "It rained.")
+    with pytest.raises(ml.InputError, match=r"no field 'text'.*--document-per file"):
+        read(path, text_field="text")
+    assert read(path, text_field="text", document_per="file").texts == ["It rained."]
 
 
 @pytest.mark.parametrize(

@@ -67,7 +67,7 @@ def test_marks_encodings_and_line_ends_give_the_clean_file(tmp_path, name, encod
 def test_another_encoding_is_named_with_its_line_and_read_when_given(tmp_path, name):
     records = [{"id": 1, "text": "plain"}, {"id": 2, "text": "café"}]
     path = saved(tmp_path, name, WRITERS[name](records).decode().encode("cp1252"))
-    with pytest.raises(ml.InputError, match=rf"{name}:[2-6]: .*--encoding cp1252"):
+    with pytest.raises(ml.InputError, match=rf"{name}:[2-6]: .*iconv -f cp1252"):
         read(path)
     assert read(path, encoding="cp1252").texts == ["plain", "café"]
     assert read(path, on_error="skip").texts == ["plain"]
@@ -152,7 +152,7 @@ def test_tables_as_spreadsheets_save_them_give_the_clean_file(tmp_path, content)
         ("id,text\n1,one, and more\n", r"a.csv:2: this row has 3 cells and the header 2"),
         ('id,text\n1,ok\n2,"never closed\n3,more\n', r"a.csv:3: the quotes"),
         ("id,body\n1,one\n", r"a.csv:1: no field 'text'; the header has \['id', 'body'\]"),
-        ("1,one\n2,text\n3,three\n", r"a.csv:1: .*needs a header"),
+        ("1,one\n2,text\n3,three\n", r"a.csv:1: .*no header.*--text-field 2"),
         ("text,text\na,b\n", r"2 columns are called 'text'"),
     ],
 )

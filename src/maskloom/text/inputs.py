@@ -18,6 +18,7 @@ from maskloom.text.arrow_tables import column_excerpts
 from maskloom.text.csv_tables import table_excerpts
 from maskloom.text.data_files import data_members
 from maskloom.text.excerpts import Excerpt, file_excerpts, line_excerpts, record_excerpts
+from maskloom.text.fasta import fasta_excerpts
 from maskloom.text.flat_ids import DATATROVE, NUMPY_MAGIC, flat_excerpts, is_llm_c
 from maskloom.text.json_values import json_excerpts
 from maskloom.text.reading import CONTAINER, BadRecord, Reading, skip_or_fail
@@ -30,6 +31,7 @@ _NOTES = {
     "parquet": "as Parquet",
     "arrow": "as Arrow",
     "wikiextractor": "as WikiExtractor pages",
+    "fasta": "as FASTA",
     "mds": "as MDS",
 }
 _DEEPEST_ARCHIVE = 4
@@ -93,7 +95,7 @@ class Input:
                 if binary == "ids" or is_llm_c(stream.head):
                     excerpts = flat_excerpts(stream, name, self._beside, reading, size)
                 elif binary == "mds":
-                    excerpts = _noted(mds.mds_excerpts(stream, name, self.listed, reading, size), _NOTES["mds"], [])
+                    excerpts = _noted(mds.mds_excerpts(stream, name, self.listed, reading, size), _NOTES["mds"])
                 else:
                     excerpts = _cut(stream, seekable, name, reading, size)
                 for excerpt in excerpts:
@@ -136,11 +138,11 @@ class Input:
 
 
 def _cut(stream: Peeked, seekable: IO[bytes] | None, name: str, reading: Reading, size: int) -> Iterator[Excerpt]:
-    kind, doubt = reading.format or sniff.binary_format(stream.head), None
+    kind = reading.format or sniff.binary_format(stream.head)
     if kind not in ("parquet", "arrow"):
         stream, seekable = as_utf8(stream, reading.encoding), None
         if kind is None:
-            kind, doubt = sniff.text_format(stream, name, reading)
+            kind = sniff.text_format(stream, name, reading)
     if reading.tokens_field and kind not in ("jsonl", "json", "parquet", "arrow"):
         raise BadRecord(CONTAINER, "--tokens-field needs JSON, Parquet, Arrow or MDS. Name this file's real --format.")
     note = _NOTES.get(kind, "as a table")
@@ -151,19 +153,20 @@ def _cut(stream: Peeked, seekable: IO[bytes] | None, name: str, reading: Reading
         note = _TEXT_NOTES.get(reading.document_per, f"as plain text, a document per {reading.document_per}")
     elif kind == "json":
         excerpts = json_excerpts(io.BufferedReader(stream), name, reading, size, b"\n" not in stream.head.strip())
+    elif kind == "fasta":
+        excerpts = fasta_excerpts(io.BufferedReader(stream), name, reading, size)
     elif kind in ("jsonl", "wikiextractor"):
         excerpts = line_excerpts(io.BufferedReader(stream), name, kind, reading, size)
     else:
         head = stream.head.decode(errors="replace")
         excerpts = table_excerpts(io.BufferedReader(stream), head, name, kind, reading, size)
-    return _noted(excerpts, note, [f"{name}: {doubt}"] if doubt else [])
+    return _noted(excerpts, note)
 
 
-def _noted(excerpts: Iterator[Excerpt], note: str, doubts: list[str]) -> Iterator[Excerpt]:
+def _noted(excerpts: Iterator[Excerpt], note: str) -> Iterator[Excerpt]:
     for number, excerpt in enumerate(excerpts):
         if number == 0:
             excerpt.notes.append(note)
-            excerpt.doubts += doubts
         yield excerpt
 
 
@@ -192,7 +195,7 @@ def _text_excerpts(stream: io.BufferedReader, name: str, reading: Reading, size:
         raise BadRecord(
             "missing field",
             f"this looks like plain text, which has no field {field!r}. Name its real --format, "
-            "or confirm that it is text with --document-per file, line or paragraph.",
+            "leave out the field's option, or confirm that it is text with --document-per file, line or paragraph.",
         )
     if reading.document_per in (None, "file"):
         return file_excerpts(stream, name, reading)

@@ -1,12 +1,18 @@
 """How inputs are read: the options, and what can be wrong with one record."""
 
 import codecs
+import os
+import shlex
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from maskloom.errors import InputError, OptionError, check_choice, check_flag, check_int
 
-FORMATS = ("jsonl", "json", "parquet", "arrow", "csv", "tsv", "tsv-unquoted", "text", "wikiextractor", "mds", "ids")
+FORMATS = (
+    *("jsonl", "json", "parquet", "arrow", "csv", "tsv", "tsv-unquoted"),
+    *("text", "wikiextractor", "fasta", "mds", "ids"),
+)
+COMPRESSED_SUFFIXES = (".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz")
 ID_DTYPES = ("uint16", "uint32", "int16", "int32", "int64", "uint64")
 DOCUMENT_PER = ("file", "line", "paragraph", "auto")
 MAX_DOCUMENT_BYTES = 1 << 27
@@ -18,6 +24,7 @@ LATER_OPTIONS: dict[str, Any] = {"keep": [], "tokens_field": None, "dtype": None
 """The options added after the first release, with their defaults."""
 CONTAINER = "container"
 """The `reason` of a fault that may affect any number of records, such as a damaged file. It is never skipped."""
+ONE_FORMAT = "A --format holds for all inputs, so add files of another kind afterwards, with --append."
 
 
 class KnownIds(NamedTuple):
@@ -33,7 +40,8 @@ class KnownIds(NamedTuple):
 class Reading:
     """The arguments of `ml.build` that bear on turning bytes into documents."""
 
-    text_field: str = "text"
+    text_field: str = None  # type: ignore[assignment]
+    """None becomes "text", without implying that the files hold records."""
     id_field: str | None = None
     keep: tuple[str, ...] = ()
     skip_title: bool = False
@@ -49,8 +57,14 @@ class Reading:
     dtype: str | None = None
     known_ids: KnownIds | None = None
     """Not an option: a build fills it in, unless it has yet to train its tokenizer."""
+    field_given: bool | None = None
+    """Not an option: whether `text_field` was given."""
 
     def __post_init__(self) -> None:
+        if self.field_given is None:
+            object.__setattr__(self, "field_given", self.text_field is not None)
+        if self.text_field is None:
+            object.__setattr__(self, "text_field", "text")
         if self.tokens_field is not None:
             if self.text_field not in ("text", self.tokens_field):
                 raise OptionError("--text-field names text, and --tokens-field names ids. Choose one.")
@@ -60,7 +74,9 @@ class Reading:
             check_choice("dtype", self.dtype, ID_DTYPES)
         for name in ("text_field", "id_field"):
             value = getattr(self, name)
-            if not (isinstance(value, str) and value) and (name, value) != ("id_field", None):
+            if type(value) is int:  # a column's number
+                object.__setattr__(self, name, str(value))
+            elif not (isinstance(value, str) and value) and (name, value) != ("id_field", None):
                 raise OptionError(f"{name}={value!r} must be the name of a field, such as 'text' or 'meta.body'.")
         given: Any = [self.keep] if isinstance(self.keep, str) else self.keep or ()
         if not isinstance(given, list | tuple | set) or not all(isinstance(name, str) and name for name in given):
@@ -92,12 +108,13 @@ class Reading:
     def settings(self) -> dict[str, Any]:
         """As a manifest stores them. An option that the first release lacks is listed only where it is set."""
         settings = vars(self) | {"keep": list(self.keep), "known_ids": None}
+        del settings["field_given"]
         return {name: value for name, value in settings.items() if value or name not in (*LATER_OPTIONS, "known_ids")}
 
     @property
     def named_field(self) -> str | None:
         """A field that the user asked for, which implies records."""
-        return self.id_field or self.tokens_field or (self.text_field if self.text_field != "text" else None)
+        return self.id_field or self.tokens_field or (self.text_field if self.field_given else None)
 
     @property
     def says_text(self) -> bool:
@@ -133,15 +150,36 @@ def skip_or_fail(bad: BadRecord, file: str | None, line: int, reading: Reading, 
         raise InputError(f"{place(file, line, numbered)}: {bad.message}") from None
     if reading.on_error == "fail":
         where = place(file, line, numbered)
-        raise InputError(f"{where}: {bad.message} To leave out such records, use --on-error skip.") from None
+        how = f" {_conversion(file)}" if file and bad.message == undecodable(reading).message else ""
+        raise InputError(f"{where}: {bad.message}{how} To leave out such records, use --on-error skip.") from None
     return Skip(file, line, bad.reason, bad.message)
 
 
+def two_ways(kind: str, remedy: str) -> BadRecord:
+    return BadRecord(CONTAINER, f"this could be {kind} ({remedy}) or plain text (give --format text). {ONE_FORMAT}")
+
+
 def undecodable(reading: Reading) -> BadRecord:
+    # The length of a skipped record's message bears on where excerpts end, and so on the digests of stored builds.
     return BadRecord(
         "bad encoding",
         f"this is not valid {reading.encoding or 'Unicode text (UTF-8, unless the file is marked otherwise)'}. "
-        "Name the file's encoding, as in --encoding cp1252.",
+        "Repair this line, or convert this file into UTF-8.",
+    )
+
+
+def _conversion(file: str) -> str:
+    """How to convert one file. --encoding would garble the UTF-8 files beside it."""
+    first = ""
+    if not os.path.isfile(file) or file.lower().endswith(COMPRESSED_SUFFIXES):
+        first, file = "save it as a plain, unpacked file. Then ", "FILE"
+    copy = file
+    while copy == file or os.path.lexists(copy):
+        copy = ".utf8".join(os.path.splitext(copy))
+    return (
+        f"If all of the file is in cp1252, say, {first}`iconv -f cp1252 -t utf-8 < {shlex.quote(file)} > "
+        f"{shlex.quote(copy)}` writes a copy: check it, and move the original out of the inputs. "
+        "Give --encoding only if no input is UTF-8."
     )
 
 

@@ -6,10 +6,10 @@ from collections.abc import Collection
 
 from maskloom.storage.archives import ARCHIVE_SUFFIXES
 from maskloom.storage.streams import Peeked
-from maskloom.text.csv_tables import looks_like_table, other_columns
-from maskloom.text.reading import CONTAINER, BadRecord, Reading
+from maskloom.text.csv_tables import is_table
+from maskloom.text.fasta import is_fasta
+from maskloom.text.reading import COMPRESSED_SUFFIXES, CONTAINER, BadRecord, Reading, two_ways
 
-COMPRESSED_SUFFIXES = (".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz")
 RECORD_SUFFIXES = (".jsonl", ".ndjson", ".json", ".parquet", ".arrow", ".feather", ".csv", ".tsv")
 DATA_SUFFIXES = (*RECORD_SUFFIXES, *ARCHIVE_SUFFIXES, ".mds", ".ds")
 
@@ -93,31 +93,30 @@ def refuse_other_zips(members: Collection[str], name: str) -> None:
         )
 
 
-def text_format(stream: Peeked, name: str, reading: Reading) -> tuple[str, str | None]:
-    """The format, and a warning if it could be another.
-
-    Content that is unmistakable decides; then the name; then what the options imply; then a guess.
-    """
+def text_format(stream: Peeked, name: str, reading: Reading) -> str:
+    """Content that is unmistakable decides; then the name; then the options. What still reads two ways is refused."""
     head, suffix = stream.head.decode(errors="replace").lstrip(), suffix_of(name)
     named_json = suffix in (".json", ".jsonl", ".ndjson")
     if _WIKIEXTRACTOR.match(head):
-        return "wikiextractor", None
+        return "wikiextractor"
     if (named_json and head.startswith("[")) or _starts_array(head, stream.whole):
-        return "json", None
+        return "json"
     if named_json or (_OBJECT.match(head) and (not reading.says_text or suffix in RECORD_SUFFIXES)):
-        return _json_format(head, suffix, reading), None
+        return _json_format(head, suffix, reading)
     if "\0" in head and head.count("\0") + head.count("\ufffd") > 1 + len(head) / 100:
         raise BadRecord(
             CONTAINER if suffix in (*DATA_SUFFIXES, *_CONTAINER_SUFFIXES) else "not a text file",
             "this file is binary, and in no format that maskloom reads. If it is text, "
-            "name its --encoding or its --format." + _IF_IDS * (suffix in (".bin", ".npy")),
+            "convert it to UTF-8, as with iconv, or name its --format." + _IF_IDS * (suffix in (".bin", ".npy")),
         )
     if suffix in (".csv", ".tsv"):
-        return suffix[1:], None
+        return suffix[1:]
     if suffix in RECORD_SUFFIXES:
-        return "parquet" if suffix == ".parquet" else "arrow", None
+        return "parquet" if suffix == ".parquet" else "arrow"
     if head.startswith("<mediawiki "):
         raise BadRecord(CONTAINER, "this is a MediaWiki dump, whose markup is not prose. Run WikiExtractor on it.")
+    if is_fasta(head, suffix):
+        return "fasta"
     return _guess(head, suffix, reading)
 
 
@@ -131,33 +130,20 @@ def _json_format(head: str, suffix: str, reading: Reading) -> str:
     return "json" if under_key and len(lines) == 1 and suffix not in (".jsonl", ".ndjson") else "jsonl"
 
 
-def _guess(head: str, suffix: str, reading: Reading) -> tuple[str, str | None]:
+def _guess(head: str, suffix: str, reading: Reading) -> str:
     """For a file whose name says nothing. `--document-per` implies text, and a field implies records."""
     lines = _first_lines(head)
     objects = sum(map(_is_object, lines))
     if not reading.says_text and objects * 2 > len(lines):
-        return "jsonl", None  # with something else on its first line
+        return "jsonl"  # with something else on its first line
     if reading.says_text and (objects * 2 > len(lines) or (not objects and _OBJECT.match(head))):
         key = re.escape(reading.text_field.partition(".")[0])
-        if not re.search(rf'"{key}(\.[^"]*)?"\s*:', head, re.IGNORECASE):
-            return "text", "read as plain text, but it could be JSON. Say which with --format text or --format jsonl."
-        kind = _json_format(head, suffix, reading)
-        return (
-            kind,
-            f"read as JSON, which --document-per does not cut. Say which with --format {kind} or --format text.",
-        )
-    which = "Say which with --format text or --format csv."
-    if looks_like_table(head, reading):
-        if reading.named_field:
-            return "csv", None
-        if not reading.says_text:
-            return "csv", f"read as a table, of which only one column is kept, but it could be prose. {which}"
-        return "text", f"read as plain text, but it could be a table. {which}"
-    if not (columns := other_columns(head)):
-        return "text", None
-    if reading.named_field and not reading.says_text:
-        return "csv", None  # whose reader says which field is missing
-    return "text", f"read as plain text, but it could be a table with the columns {columns[:20]}. {which}"
+        if re.search(rf'"{key}(\.[^"]*)?"\s*:', head, re.IGNORECASE):
+            return _json_format(head, suffix, reading)
+        if objects and reading.document_per != "file":
+            raise two_ways(f"JSON Lines with no field {reading.text_field!r}", "give its --text-field")
+        return "text"
+    return "csv" if is_table(head, reading) else "text"
 
 
 def _first_lines(head: str) -> list[str]:
