@@ -346,7 +346,7 @@ def test_parts_share_one_trained_tokenizer_which_is_that_of_a_whole_build(tmp_pa
         {"encoding": "klingon"},
         {"on_error": "ignore"},
         {"format": "xml"},
-        {"text_field": None},
+        {"text_field": ""},
         {"tokenizer": None},
         {"train_tokenizer": "bpe"},
         {"vocab_size": 500},

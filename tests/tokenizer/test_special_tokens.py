@@ -83,10 +83,11 @@ def test_spelled_tokens_are_counted_wherever_they_stand():
     assert load(MODERNBERT).count_spelled_specials(["<|endoftext|>[CLS] [unused1]"]) == {"<|endoftext|>": 1, "[CLS]": 1}
 
 
-def test_common_markers_draw_a_warning_whose_advice_works(tmp_path):
+def test_common_markers_are_refused_with_advice_that_works(tmp_path):
     (tmp_path / "a.jsonl").write_text('{"text": "The end.<|endoftext|>"}\n' * 50)
-    with pytest.warns(ml.DataWarning, match=r"<\|endoftext\|> 50 times.*--special-tokens keep"):
-        corpus = ml.build(tmp_path / "a.jsonl", tmp_path / "c", tokenizer=load(GPT2), progress=False)
+    with pytest.raises(ml.InputError, match=r"<\|endoftext\|> stands between texts 50 times.*--special-tokens keep"):
+        ml.build(tmp_path / "a.jsonl", tmp_path / "c", tokenizer=load(GPT2), progress=False)
+    corpus = ml.build(tmp_path / "a.jsonl", tmp_path / "c", tokenizer=load(GPT2), special_tokens="text", progress=False)
     assert corpus.manifest["builds"][0]["account"]["spelled_specials"] == {"<|endoftext|>": 50}
     command = ["build", str(tmp_path / "a.jsonl"), "-o", str(tmp_path / "c"), "--tokenizer", GPT2, "--overwrite", "-q"]
     assert CliRunner().invoke(app, [*command, "--special-tokens", "keep"]).exit_code == 0

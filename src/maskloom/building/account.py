@@ -15,7 +15,6 @@ from maskloom.text.inputs import DEFAULT_TEXT
 EMPTY, DUPLICATE = "no tokens", "duplicate"
 _MANY_UNKNOWN = 0.01
 _DOUBTS_SHOWN = 5
-_FEW_SPELLED = 10
 
 
 class BuildAccount(msgspec.Struct):
@@ -32,6 +31,8 @@ class BuildAccount(msgspec.Struct):
     """Warnings about the first few files that could be read another way."""
     spelled_specials: dict[str, int] = {}
     """Special token → how often text spelled it and stayed text."""
+    end_markers: dict[str, int] = {}
+    """Marker, such as <|endoftext|> → how often it stood between texts and stayed text."""
     taken_off: dict[str, int] = {}
     """For inputs that are already ids: kind of token (special, padding) → how many were removed."""
 
@@ -40,7 +41,7 @@ class BuildAccount(msgspec.Struct):
         for name in ("read", "kept", "tokens", "unknown_tokens", "long_titles"):
             setattr(self, name, sum(map(attrgetter(name), every)))
         self.doubts = [doubt for each in every for doubt in each.doubts][: _DOUBTS_SHOWN + 1]
-        for name in ("skipped", "files", "spelled_specials", "taken_off"):
+        for name in ("skipped", "files", "spelled_specials", "end_markers", "taken_off"):
             counts = Counter[str]()
             for kind, count in chain.from_iterable(map(dict.items, map(attrgetter(name), every))):
                 counts[kind] += count
@@ -75,19 +76,12 @@ class BuildAccount(msgspec.Struct):
 
     def warnings(self, skipped_list: str) -> Iterable[str]:
         yield from self.doubts[:_DOUBTS_SHOWN]
-        if len(self.doubts) > _DOUBTS_SHOWN:
-            yield "more files could be read another way. Name their --format."
         if self.bad_records:
             yield f"{counted(self.bad_records, 'bad record')} left out; {skipped_list} says where and why."
         if self.unknown_tokens > _MANY_UNKNOWN * self.tokens:
             yield (
                 f"{self.unknown_tokens / self.tokens:.1%} of the tokens are the unknown token. Check that the "
                 "tokenizer suits this language, and the --encoding; or use --train-tokenizer."
-            )
-        if sum(self.spelled_specials.values()) >= max(_FEW_SPELLED, self.read / 100):
-            yield (
-                f"{self._spelled()}. If these are markers, --special-tokens keep makes each a single token. "
-                "If they are left over from another tool, take them out of the text."
             )
         if self.long_titles > self.read / 10:
             yield (

@@ -29,13 +29,13 @@ def build(
     output: str | os.PathLike[str],
     *,
     tokenizer: Any = None,
-    text_field: str = "text",
+    text_field: str | None = None,
     tokens_field: str | None = None,
     dtype: str | None = None,
     id_field: str | None = None,
     keep: Sequence[str] = (),
     split: str = "sentence",
-    special_tokens: str = "text",
+    special_tokens: str | None = None,
     words: str | None = None,
     skip_title: bool = False,
     workers: int | None = None,
@@ -67,7 +67,7 @@ def build(
     With `part=(i, n)` it returns None until all n parts are done.
     """
     reading = Reading(
-        text_field=text_field,
+        text_field=text_field,  # type: ignore[arg-type]
         tokens_field=tokens_field,
         dtype=dtype,
         id_field=id_field,
@@ -82,7 +82,8 @@ def build(
         max_json_depth=max_json_depth,
     )
     check_choice("split", split, SPLITS)
-    check_choice("special_tokens", special_tokens, SPECIAL_TOKENS)
+    if special_tokens is not None:
+        check_choice("special_tokens", special_tokens, SPECIAL_TOKENS)
     if words is not None:
         check_choice("words", words, WORDS)
         word_boundaries("", words)  # names the extra, if it is missing
@@ -129,7 +130,8 @@ def build(
         tokenizer=tokenizer,
         training=training,
         split=split,
-        special_tokens=special_tokens,
+        special_tokens=special_tokens or "text",
+        markers_are_text=special_tokens == "text",
         words=words,
         dedupe=dedupe,
         shard_tokens=shard_tokens,

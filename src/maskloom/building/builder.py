@@ -9,6 +9,7 @@ from typing import Any
 import msgspec
 
 from maskloom.building.account import warn_about
+from maskloom.building.end_markers import refuse_end_markers
 from maskloom.building.folder import commit, existing_manifest, holding, sweep_after_crash, writing
 from maskloom.building.fragments import BuildFolder, lend_tokenizer
 from maskloom.building.input_plan import InputPlan
@@ -43,6 +44,8 @@ class Builder:
     training: tuple[str, int] | None
     split: str
     special_tokens: str
+    markers_are_text: bool
+    """Whether the user has said so, which changes no id."""
     words: str | None
     dedupe: bool
     shard_tokens: int
@@ -147,6 +150,8 @@ class Builder:
             check_columns(self.folder, manifest, dict.fromkeys(self.plan.reading.keep))
         # `on_error` is left out of the key: a fragment with no bad records is the same under "fail" and "skip".
         options = {**self.plan.reading.settings(), "on_error": None, **self._later_options()}
+        if self.plan.reading.field_given:  # it may decide that a file is a table
+            options["field_given"] = True
         key = options, self.split, tokenizer.digest, library_versions()
         path = self.folder / WORK / checksum(msgspec.json.encode(key))
         if any(other != path and other.is_dir() for other in path.parent.iterdir()):
@@ -183,6 +188,8 @@ class Builder:
             return True
 
         join = Join(runner.work, names, open_corpus(self.folder).shards if base["shards"] else [], self.dedupe)
+        if not self.markers_are_text:
+            refuse_end_markers(join.account.end_markers, join.account.read, tokenizer)
         kinds = dict.fromkeys(self.plan.reading.keep) | kinds_in(base)
         with writing(self.folder):
             shards = [*base["shards"], *join.write(self.folder, self.shard_tokens, kinds, runner.run_all)]

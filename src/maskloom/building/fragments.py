@@ -18,6 +18,7 @@ import msgspec
 import numpy as np
 
 from maskloom.building.account import EMPTY, BuildAccount
+from maskloom.building.end_markers import count_end_markers
 from maskloom.building.folder import writing
 from maskloom.building.input_plan import InputGroup, TextBatch
 from maskloom.building.kept_fields import FirstSeen, kind_of_value
@@ -134,14 +135,16 @@ class BuildFolder:
         parsed = [parse(excerpt, self.reading) for excerpt in batch.excerpts]
         texts = [text for found in parsed for text in found.texts]
         (tokens, sentences, documents), records, taken_off = self._encode(parsed, texts, tokenizer)
+        ids = [identity for found in parsed for identity in found.ids]
         origins, labels = make_origins(
             [(excerpt.file, len(found.lines)) for excerpt, found in zip(batch.excerpts, parsed, strict=True)],
             [line for found in parsed for line in found.lines],
-            [identity for found in parsed for identity in found.ids] if self.reading.id_field else [],
+            ids if self.reading.id_field or any(ids) else [],
         )
         kept = np.diff(documents) > 0
         documents, origins, records = documents[np.append(True, kept)], origins[records[kept]], records[kept]
         skips = [skip for found in parsed for skip in found.skips]
+        spelled = tokenizer.count_spelled_specials(texts if self.special_tokens == "text" else ())
         account = BuildAccount(
             read=len(kept) + len(skips),
             kept=len(origins),
@@ -151,7 +154,8 @@ class BuildFolder:
             long_titles=sum(found.long_titles for found in parsed),
             files=dict(Counter(note for excerpt in batch.excerpts for note in excerpt.notes)),
             doubts=[doubt for excerpt in batch.excerpts for doubt in excerpt.doubts],
-            spelled_specials=dict(tokenizer.count_spelled_specials(texts)) if self.special_tokens == "text" else {},
+            spelled_specials=dict(spelled),
+            end_markers=dict(count_end_markers(texts, tokenizer, spelled, self.special_tokens == "keep")),
             taken_off=taken_off,
         )
         arrays = tokens, sentences, documents, hash_documents(tokens, sentences[documents]), origins.ravel()

@@ -45,15 +45,16 @@ class Join:
 
     def __init__(self, work: BuildFolder, names: list[str], earlier: Sequence[Shard], dedupe: bool) -> None:
         self.work, self.names, self.earlier, self.dedupe = work, names, earlier, dedupe
+        self.summaries = list(map(work.summary, names))
         self.account = BuildAccount()
+        self.account.add(*(summary.account for summary in self.summaries))
         self.skipped = bytearray()
         """A line of JSON for each bad record."""
 
     def write(self, folder: Path, shard_tokens: int, kinds: Kinds, run_all: RunAll) -> list[Entry]:
         """Write the shards, and return their manifest entries. `kinds` is what is known so far of the kept fields."""
-        summaries = list(map(self.work.summary, self.names))
+        summaries = self.summaries
         kinds = kinds and settle_kinds(kinds, (summary.first_seen for summary in summaries))
-        self.account.add(*(summary.account for summary in summaries))
         for skip in (skip for summary in summaries for skip in summary.skips):
             # The fragment may be from an earlier run that was told to skip.
             skip_or_fail(BadRecord(skip.reason, skip.message), skip.file, skip.line, self.work.reading)

@@ -32,8 +32,9 @@ def build(
         str | None, _option("NAME_OR_PATH", "A hub name, folder, tokenizer.json, vocab.txt or vocab.json.")
     ] = None,
     text_field: Annotated[
-        str, _option("FIELD", "The field that holds a record's text. It may be nested, as in meta.body.")
-    ] = "text",
+        str | None,
+        _option("FIELD", "The field with a record's text, as in meta.body, or a column's number.  [default: text]"),
+    ] = None,
     tokens_field: Annotated[
         str | None, _option("FIELD", "The field that holds a record's ids, if it is tokenized.")
     ] = None,
@@ -44,8 +45,9 @@ def build(
     ] = None,
     split: Annotated[str, _option("UNIT", "Where rows may be cut: sentence, paragraph, line or none.")] = "sentence",
     special_tokens: Annotated[
-        str, _option("text|keep", "Text that spells a special token stays text, or becomes that token.")
-    ] = "text",
+        str | None,
+        _option("text|keep", "A spelled special token stays text, or becomes that token. End markers need a choice."),
+    ] = None,
     words: Annotated[
         str | None, _option("icu|spaces", "Store where words start, for word masks in Chinese, Japanese or Thai.")
     ] = None,

@@ -32,7 +32,9 @@ def evaluate(
     device: Annotated[str | None, Option(metavar="NAME", help="[default: cuda if there is one, else cpu]")] = None,
     dtype: Annotated[str, Option(metavar="NAME", help="float32, bfloat16, float16, or auto: as saved.")] = "float32",
     tokenizer: Annotated[str | None, Option(metavar="NAME_OR_PATH", help="[default: the model's]")] = None,
-    text_field: Annotated[str, Option(metavar="FIELD", help="The field that holds a record's text.")] = "text",
+    text_field: Annotated[
+        str | None, Option(metavar="FIELD", help="The field with a record's text.  [default: text]")
+    ] = None,
     format: Annotated[str | None, Option(metavar="NAME", help=f"{', '.join(FORMATS)}.")] = None,
     document_per: Annotated[
         str, Option(metavar="UNIT", help="What makes a passage in plain text: line, paragraph or file.")

@@ -61,6 +61,9 @@ def train(
         _option("UNIT", "What makes a document in plain text: file, paragraph, line or auto.  [default: auto]"),
     ] = None,
     encoding: Annotated[str | None, _option("NAME", "The text's encoding.  [default: utf-8]")] = None,
+    special_tokens: Annotated[
+        str | None, _option("text|keep", "A special token that the text spells stays text, or becomes that token.")
+    ] = None,
     words: Annotated[str | None, _option("icu|spaces", "Find words in text without spaces, for word masks.")] = None,
     on_error: Annotated[str | None, _option("fail|skip", "Stop at a bad record, or leave it out.")] = None,
     quiet: Annotated[bool, Option("--quiet", "-q", help="Show no progress.")] = False,

@@ -58,7 +58,7 @@ def train(
     """
     given = dict(locals())
     options = RunOptions(**{field.name: given[field.name] for field in fields(RunOptions)})
-    for_text = [*(field.name for field in fields(Reading)), "words"]
+    for_text = [*(field.name for field in fields(Reading)), "words", "special_tokens"]
     reading = {name: recipe.pop(name) for name in for_text if name in recipe}
     written = read_config(config, ())
     if data is None and (data := written.get("data")) is None:
