@@ -7,7 +7,7 @@ import torch
 import transformers as hf
 
 import maskloom as ml
-from maskloom.layouts.configs import PACKED_ATTENTION_TYPES
+from maskloom.models.configs import PACKED_ATTENTION_TYPES
 from tests import toy
 from tests.hf.test_target_loss import with_gradients
 from tests.layouts.test_models import small_model

@@ -5,6 +5,7 @@ import torch
 import transformers as hf
 
 import maskloom as ml
+from maskloom.models.configs import packing_verdict
 from tests import toy
 from tests.layouts.test_models import packed, small_model
 from tests.training import runs
@@ -60,7 +61,7 @@ def scored_places(model, batch):
 def test_the_loss_and_gradients_are_the_models_own_from_the_targets_logits_alone(name):
     model = masked_model(name)
     batches = [plain_batch(model)]
-    if ml.layouts.configs.packing_verdict(model.config, 64).status == "proven":
+    if packing_verdict(model.config, 64).status == "proven":
         batches.append(packed(model)[0])
     else:
         assert "deberta" in name

@@ -18,8 +18,7 @@ import transformers as hf
 from transformers.models.auto import modeling_auto
 
 import maskloom as ml
-from maskloom.hf import packing_check
-from maskloom.layouts import configs, model_types
+from maskloom.models import configs, model_types, packing_trial
 
 SEQ_LEN, WINDOW, LAYERS, MOST_PARAMETERS = 48, 6, 4, 30_000_000
 ENCODERS = {*modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES, "bert-generation"}
@@ -152,11 +151,11 @@ def trial(kind, causal, attention, next_token=False, **changes):
     for shallow in (True, False):
         try:
             model = small_model(kind, causal, attention, shallow, **changes)
-            finding = packing_check.try_packing(
+            finding = packing_trial.try_packing(
                 model, layout_for(model), SEQ_LEN, False if next_token else None, next_token
             )
         except Exception as error:
-            finding = packing_check.Finding(doubt="not built", detail=repr(error)[-200:])
+            finding = packing_trial.Finding(doubt="not built", detail=repr(error)[-200:])
         if not finding.doubt:
             return finding, model.config
         if attention != "eager" or changes:
@@ -205,7 +204,7 @@ def results(kinds):
             if config.model_type != kind:  # transformers built another type in its place, such as its text model
                 continue
             found[proven].add(kind)
-            if trial(kind, causal, "lengths")[0] != packing_check.Finding():
+            if trial(kind, causal, "lengths")[0] != packing_trial.Finding():
                 lose_lengths.add(kind)
             if causal and stays_one_way(kind, kind not in lose_lengths):
                 found["ONE_WAY"].add(kind)
@@ -220,9 +219,9 @@ def results(kinds):
 def source(tables):
     reasons = {
         HYBRID: "HYBRID",
-        packing_check.TAKES_NO_PACKED_BATCH: "_NOT_TAKEN",
-        packing_check.MIXES: "_MIXES",
-        packing_check.DIFFERS: "_DIFFERS",
+        packing_trial.TAKES_NO_PACKED_BATCH: "_NOT_TAKEN",
+        packing_trial.MIXES: "_MIXES",
+        packing_trial.DIFFERS: "_DIFFERS",
     }
     lines = [
         f'"""What packing does to each model type of transformers {hf.__version__}.',

@@ -8,8 +8,8 @@ import torch
 import transformers as hf
 
 import maskloom as ml
-from maskloom.hf.packing_check import try_packing
-from maskloom.layouts import configs, model_types
+from maskloom.models import configs, model_types
+from maskloom.models.packing_trial import try_packing
 from tests import toy
 from tests.layouts import proof
 from tests.layouts.test_models import largest_difference, packed

@@ -8,7 +8,7 @@ import torch
 import transformers
 
 import maskloom as ml
-from maskloom.layouts import model_types
+from maskloom.models import model_types
 from tests import toy
 from tests.layouts import proof
 from tests.training import runs

@@ -51,7 +51,7 @@ def evaluate(
     if passages and passages.exists() and Path(file).exists() and passages.samefile(file):
         raise OptionError(f"--passages {passages} would overwrite the input. Name another file.")
     from maskloom import evaluation
-    from maskloom.evaluation.models import is_masked, max_tokens
+    from maskloom.models.kinds import is_masked, max_tokens
 
     network = _load(model, dtype, device)
     loader = evaluation.LastTokenLoader(
@@ -89,7 +89,7 @@ def evaluate(
 
 def _load(name: str, dtype: str, device: str | None) -> Any:
     torch, transformers = import_extra("torch", "hf"), import_extra("transformers", "hf")
-    from maskloom.evaluation.models import is_masked
+    from maskloom.models.kinds import is_masked
 
     device = device or ("cuda" if torch.cuda.is_available() else "cpu")
     try:

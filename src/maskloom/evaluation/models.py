@@ -12,12 +12,9 @@ import numpy as np
 from maskloom.errors import OptionError
 from maskloom.evaluation.last_token import LastTokenLoader
 from maskloom.examples import Batch
+from maskloom.models.kinds import is_masked, is_module, max_tokens, unwrapped
 
 _INPUTS = {"attention_mask", "token_type_ids", "position_ids"}
-
-
-def is_module(model: Any) -> bool:
-    return "torch" in sys.modules and isinstance(model, sys.modules["torch"].nn.Module)
 
 
 @contextmanager
@@ -32,14 +29,6 @@ def inference(model: Any) -> Iterator[None]:
                 module.training = False
                 stack.callback(setattr, module, "training", True)
         yield
-
-
-def unwrapped(model: Any) -> Any:
-    """The model inside torch.compile, DataParallel or a PEFT adapter."""
-    for name in ("_orig_mod", "module"):
-        if is_module(inner := getattr(model, name, None)) and len(list(model.children())) == 1:
-            return unwrapped(inner)
-    return model.get_base_model() if hasattr(model, "get_base_model") else model
 
 
 def on_device_of(model: Any, batch: Batch) -> Batch:
@@ -166,23 +155,3 @@ def _check_config(model: Any, loader: LastTokenLoader) -> None:
         raise OptionError(
             f"{name} knows {size:,} tokens, and a row has id {highest}. Use the model's own tokenizer and pad_id."
         )
-
-
-def is_masked(config: Any) -> bool | None:
-    """Whether a Hugging Face model of this configuration attends both ways. None for a kind of the user's own."""
-    from transformers.models.auto import modeling_auto
-
-    if config.model_type in modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES:
-        return not (getattr(config, "is_decoder", False) or getattr(config, "causal", False))
-    return False if config.model_type in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES else None
-
-
-def max_tokens(model: Any) -> int | None:
-    """The longest row that a Hugging Face model has positions for."""
-    limit = getattr(model.config, "max_position_embeddings", None)
-    if not isinstance(limit, int) or limit < 1:
-        return None
-    # RoBERTa's positions start after its pad id.
-    embeddings = getattr(getattr(model, "base_model", None), "embeddings", None)
-    reserved = getattr(getattr(embeddings, "position_embeddings", None), "padding_idx", None)
-    return limit if reserved is None else limit - reserved - 1

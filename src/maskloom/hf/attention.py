@@ -17,7 +17,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.masking_utils import flash_attention_mask
 
 from maskloom.errors import OptionError
-from maskloom.layouts.configs import PACKED_ATTENTION, PACKED_ATTENTION_TYPES, uses_flash
+from maskloom.models.configs import PACKED_ATTENTION, PACKED_ATTENTION_TYPES, uses_flash
 
 _LEAST_BAND = 64
 

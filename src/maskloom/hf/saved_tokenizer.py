@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from maskloom.errors import Error
-from maskloom.evaluation.models import max_tokens
+from maskloom.models.kinds import max_tokens
 from maskloom.tokenizer.tokenizer import Tokenizer, same_vocabulary
 
 

@@ -5,10 +5,11 @@ from typing import Any
 
 from maskloom.errors import DataWarning, OptionError
 from maskloom.examples import RowShape
-from maskloom.hf.packing_check import CHECK_LENGTH, SHORTEST, Finding, try_packing
-from maskloom.layouts import HuggingFace, Segments, Varlen, configs
+from maskloom.layouts import HuggingFace, Segments, Varlen
 from maskloom.layouts.huggingface import ELECTRA_REMEDY, sets_attention
 from maskloom.loader import Loader
+from maskloom.models import configs
+from maskloom.models.packing_trial import CHECK_LENGTH, SHORTEST, Finding, try_packing
 from maskloom.objectives import MLM
 from maskloom.recipe import Recipe
 

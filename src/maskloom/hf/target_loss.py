@@ -16,7 +16,7 @@ from torch.nn.functional import cross_entropy
 from maskloom.errors import OptionError
 from maskloom.examples import IGNORE
 from maskloom.hf.replicas import PAIR_LOGITS, whole_batch_loss
-from maskloom.layouts import configs
+from maskloom.models import configs
 
 _FAMILIES = (
     "Albert",

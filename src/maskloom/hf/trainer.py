@@ -16,12 +16,12 @@ from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 from maskloom.errors import DataWarning, MissingExtraError, OptionError
 from maskloom.hf import checkpoints, target_loss
 from maskloom.hf.feeds import CountedBatch, EvaluationFeed, Feed, TrainingFeed
-from maskloom.hf.packing_check import cast_masks
 from maskloom.hf.replicas import PAIR_LOGITS, whole_batch_loss
 from maskloom.hf.saved_tokenizer import save_tokenizer
 from maskloom.hf.suitability import check_model
 from maskloom.layouts.huggingface import sets_attention
 from maskloom.loader import Loader
+from maskloom.models.packing_trial import cast_masks
 
 _PAIR_LABELS = set(PAIR_LOGITS)
 # If the base class dropped one of these, our override would never be called, and training would silently go wrong.

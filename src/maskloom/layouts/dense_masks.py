@@ -7,7 +7,7 @@ import numpy as np
 from maskloom.examples import RowShape
 from maskloom.kernels.buffers import aligned_empty
 from maskloom.kernels.jit import CACHE_LINE, address_of, copy_memory, fill, finish_streaming, kernel, stream_line
-from maskloom.layouts import configs
+from maskloom.models import configs
 
 
 def dense_masks(segments: Any, positions: Any, config: Any, shape: RowShape, dtype: str) -> Any:

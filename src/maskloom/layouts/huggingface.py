@@ -8,10 +8,10 @@ import numpy as np
 
 from maskloom.errors import DataWarning, OptionError, check_choice
 from maskloom.examples import EXTRAS, Batch, Examples, RowShape
-from maskloom.layouts import configs, model_types
 from maskloom.layouts.dense_masks import dense_masks
 from maskloom.layouts.layout import Layout, first_places, loss_arrays, numbered_columns, token_types, wide_columns
 from maskloom.layouts.packed import Varlen
+from maskloom.models import configs, model_types
 
 _FLOATS = ("float32", "float16", "bfloat16", "float64")
 ELECTRA_REMEDY = (

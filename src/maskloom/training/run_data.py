@@ -18,16 +18,16 @@ from maskloom.building.build import build
 from maskloom.building.builder import OtherCorpusError
 from maskloom.corpus import Corpus
 from maskloom.errors import DataWarning, OptionError, StateError
-from maskloom.evaluation.models import max_tokens
 from maskloom.examples import IGNORE, Batch
 from maskloom.formats.finding import kind_of_tokens
 from maskloom.formats.records import Records
 from maskloom.hf.attention import use_packed_attention
 from maskloom.hf.replicas import PAIR_LOGITS
 from maskloom.kernels import ORDINARY
-from maskloom.layouts import configs
 from maskloom.loader import Loader
 from maskloom.loader.config_data import VIEW_KEYS, apply_views, columns_named, open_data
+from maskloom.models import configs
+from maskloom.models.kinds import max_tokens
 from maskloom.objectives import MLM, Causal, Objective, SpanCorruption
 from maskloom.recipe import Recipe, batch_sizes
 from maskloom.rows import Chunks, Sentences

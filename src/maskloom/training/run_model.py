@@ -11,8 +11,8 @@ import torch
 import transformers
 
 from maskloom.errors import DataWarning, InputError, OptionError
-from maskloom.evaluation.models import is_masked
 from maskloom.hf.saved_tokenizer import save_tokenizer
+from maskloom.models.kinds import is_masked
 from maskloom.tokenizer.tokenizer import Tokenizer, same_vocabulary
 
 _HAVE_PAIR_HEADS = ("albert", "bert")

@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from maskloom.errors import DataWarning
 from maskloom.examples import RowShape
-from maskloom.layouts import model_types
+from maskloom.models import model_types
 
 # Their position embeddings start after the pad id.
 OFFSET_POSITIONS = {
