@@ -68,6 +68,11 @@ def test_text_that_is_somewhat_like_a_table_is_text(tmp_path, content):
     assert read(saved(tmp_path, "a.txt", content)).texts == [content]
 
 
+def test_source_code_with_a_list_on_every_line_is_text(tmp_path):
+    content = "MEAN_OF_ALL = [0.4, 0.5, 0.6]\n" * 6
+    assert read(saved(tmp_path, "a.py", content)).texts == [content]
+
+
 @pytest.mark.parametrize("options", [{}, {"document_per": "line"}, {"document_per": "auto"}])
 @pytest.mark.parametrize("title", ["", "Export\n\n", "Tickets, March\n"])
 @pytest.mark.parametrize("field", ["text", "body"])

@@ -20,9 +20,10 @@ def count_end_markers(texts: Sequence[str], tokenizer: Tokenizer, spelled: Itera
     placeholders = tokenizer.pieces([id for id in (tokenizer.unk_id, tokenizer.mask_id) if id is not None])
     tokens = {*spelled, *_USUAL}.difference(placeholders, tokenizer.count_spelled_specials(_USUAL) if keep else ())
     counts = Counter[str]()
+    # Searching for one character is some ten times faster, and most text has none.
+    holding = {first: [text for text in texts if first in text] for first in {token[0] for token in tokens}}
     for token in tokens:
-        # Searching for one character is some ten times faster, and most text has none.
-        for text in [text for text in texts if token[0] in text and token in text]:
+        for text in [text for text in holding[token[0]] if token in text]:
             places = [found.span() for found in re.finditer(re.escape(token), text)]
             between = sum(_is_between_texts(text, *place) for place in places)
             at_an_end = text.lstrip().startswith(token) or text.rstrip().endswith(token)

@@ -24,6 +24,7 @@ from maskloom.text.table_shapes import Shape, likeliest_shape
 _DELIMITERS = ",\t;|"
 _ROWS_SEARCHED = 20
 _FEW_ROWS = 5
+_NOT_CODE = ("", ".txt", ".text", ".tab", ".dat", ".data", ".train")
 _COLUMN_NUMBER = re.compile(r"[1-9][0-9]{0,5}")
 _ROW_NUMBER = re.compile(r"[0-9]{1,20}")
 _THOUSANDS = re.compile(r"[0-9]+,[0-9]{3} ")
@@ -40,7 +41,7 @@ class Header(NamedTuple):
     """Whether the table has no header, so that `names` are numbers and this line is its first row."""
 
 
-def is_table(head: str, reading: Reading) -> bool:
+def is_table(head: str, suffix: str, reading: Reading) -> bool:
     """Whether a file is a table, though its name does not say so. One that could as well be prose is refused."""
     if _COLUMN_NUMBER.fullmatch(reading.text_field) and likeliest_shape(head, "csv").width > 1:
         return not reading.says_text or not likeliest_shape(head, "csv").like_prose
@@ -48,7 +49,7 @@ def is_table(head: str, reading: Reading) -> bool:
     if header and reading.named_field and not reading.says_text:
         return True
     if header is None or len(header.names) == 1:
-        return _lacks_the_field(head, reading)
+        return _lacks_the_field(head, suffix, reading)
     shape = Shape(head.split("\n", header.lines_above)[-1], header.delimiter)
     if reading.named_field:
         return not shape.like_prose
@@ -67,7 +68,7 @@ def is_table(head: str, reading: Reading) -> bool:
     return False
 
 
-def _lacks_the_field(head: str, reading: Reading) -> bool:
+def _lacks_the_field(head: str, suffix: str, reading: Reading) -> bool:
     """Whether this is a table, whose reader can say that the field is missing. Its other columns are not prose."""
     first = head.partition("\n")[0]
     for delimiter in "\t,;":
@@ -78,13 +79,16 @@ def _lacks_the_field(head: str, reading: Reading) -> bool:
             continue
         if reading.named_field and not reading.says_text:
             return True
+        if suffix not in _NOT_CODE:
+            return False
         names, number = shape.rows[0], shape.text_column
-        if shape.has_header(number):
-            raise two_ways(f"a table with the columns {names[:20]}", "choose one with --text-field")
         has_sentences = sum(row[number - 1].strip().count(" ") > 1 for row in shape.rows) * 2 > len(shape.rows)
-        has_cells = shape.numeric or '"' in first or (delimiter == "\t" and all(row[0] for row in shape.rows))
-        if shape.starts_with_names and has_sentences and all(" " not in name for name in names) and any(names[:-1]):
+        over_sentences = has_sentences and shape.starts_with_names and any(names[:-1]) and " " not in "".join(names)
+        if over_sentences or shape.has_header(number):
             raise two_ways(f"a table with the columns {names[:20]}", "choose one with --text-field")
+        has_cells = (
+            shape.numeric or f'{delimiter}"' in first or (delimiter == "\t" and all(row[0] for row in shape.rows))
+        )
         if has_sentences and has_cells and len(shape.rows) >= _FEW_ROWS and not reading.says_text:
             raise two_ways("a table with no header", f"give the column's number, as in --text-field {number}")
     return False

@@ -143,7 +143,7 @@ def _guess(head: str, suffix: str, reading: Reading) -> str:
         if objects and reading.document_per != "file":
             raise two_ways(f"JSON Lines with no field {reading.text_field!r}", "give its --text-field")
         return "text"
-    return "csv" if is_table(head, reading) else "text"
+    return "csv" if is_table(head, suffix, reading) else "text"
 
 
 def _first_lines(head: str) -> list[str]:
