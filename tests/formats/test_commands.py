@@ -30,7 +30,6 @@ def test_every_command_takes_what_export_wrote(tmp_path, format):
     assert str(written.get("rows", 200)) in run("stats", tmp_path, "--json")
 
 
-@pytest.mark.filterwarnings("ignore:.*index. does not describe")
 @pytest.mark.parametrize("format", FORMATS)
 def test_verify_catches_a_changed_bit_in_any_file_of_an_export(tmp_path, format):
     ml.export(ml.Loader(toy.sample(), 32), tmp_path, format)

@@ -97,7 +97,10 @@ def test_a_damaged_index_never_gives_a_wrong_row(edits):
     starts = naive.write_tfrecord(path, ROWS)
     index = b"".join(b"%d %d\n" % (start, size) for start, size in zip(starts, np.diff(starts), strict=False))
     path.with_suffix(".index").write_bytes(mutated(index, edits))
-    assert as_rows(ml.open(path)) == ROWS
+    try:
+        assert as_rows(ml.open(path)) == ROWS
+    except ml.DataError as error:
+        assert "a.index" in str(error)
 
 
 DOCUMENTS = toy.documents(5, sentences=3)

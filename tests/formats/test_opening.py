@@ -94,6 +94,16 @@ def test_corpora_with_two_vocabulary_lines_swapped_are_not_one(tmp_path):
         ml.open([toy.sample().path, other.path])
 
 
+@pytest.mark.parametrize("name", ["b.hdf5", "epoch_1.json"])
+def test_an_empty_file_of_a_format_that_has_none_is_refused(tmp_path, name):
+    naive.write_tfrecord(tmp_path / "a.tfrecord", ROWS)
+    (tmp_path / name).touch()
+    with pytest.raises(ml.DataError, match=f"{name}: is empty.*delete it"):
+        ml.open(tmp_path)
+    (tmp_path / name).unlink()
+    assert as_rows(ml.open(tmp_path)) == ROWS
+
+
 def test_opening_a_corpus_imports_no_format():
     code = "import sys, maskloom; maskloom.open(sys.argv[1]); print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-c", code, toy.sample().path], text=True).split()

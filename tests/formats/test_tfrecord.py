@@ -175,13 +175,32 @@ def test_an_index_spares_the_scan(path, monkeypatch):
 
 
 @pytest.mark.parametrize("text", ["", "0 1 2\n", "\xff", "0 99999999999999999999999\n", "-5 5\n", None])
-def test_an_index_of_something_else_is_reported_and_not_used(path, text):
+def test_an_index_of_something_else_is_refused_until_it_is_deleted(path, text):
     write_index(path, naive.write_tfrecord(path, ROWS[::-1]))
     if text is not None:
         path.with_suffix(".index").write_text(text)
     naive.write_tfrecord(path, ROWS)
-    with pytest.warns(ml.DataWarning, match="a.index: does not describe"):
-        assert as_rows(ml.open(path)) == ROWS
+    with pytest.raises(ml.DataError, match=r"a.index lists.*delete the index"):
+        ml.open(path)
+    path.with_suffix(".index").unlink()
+    assert as_rows(ml.open(path)) == ROWS
+
+
+@pytest.mark.parametrize("kept", [0, 3])
+def test_a_file_cut_between_two_records_is_refused_by_its_index(path, kept):
+    write_index(path, starts := naive.write_tfrecord(path, ROWS))
+    naive.write_tfrecord(path.with_stem("b"), ROWS)
+    os.truncate(path, starts[kept])
+    for named in (path, path.parent):
+        with pytest.raises(ml.DataError, match=r"a\.index lists"):
+            ml.open(named)
+
+
+def test_an_empty_files_index_and_one_that_only_shares_a_stem_are_no_fault(path):
+    path.touch()
+    path.with_suffix(".index").touch()
+    naive.write_tfrecord(path.with_suffix(".00001"), ROWS)
+    assert as_rows(ml.open([path, path.with_suffix(".00001")])) == ROWS
 
 
 @pytest.mark.parametrize("check_crc", [True, False])

@@ -285,9 +285,11 @@ def test_a_missing_cut_or_stray_file_of_an_export_is_noticed(tmp_path):
     source = loader()
     first, second, *_ = ml.export(source, tmp_path, rows_per_file=50).files
     shutil.copy(first, first.with_stem("part-99999"))
-    with pytest.warns(ml.DataWarning, match="part-99999"):
-        assert len(ml.open(tmp_path)) == source.num_rows
+    with pytest.raises(ml.DataError, match=r"part-99999.*\*\.tfrecord"):
+        ml.open(tmp_path)
+    assert len(ml.open(tmp_path / "*.tfrecord")) == source.num_rows + 50
     first.with_stem("part-99999").unlink()
+    assert len(ml.open(tmp_path)) == source.num_rows
     os.truncate(first, int(first.with_suffix(".index").read_text().split()[1]))
     first.with_suffix(".index").unlink()
     with pytest.raises(ml.DataError, match="but was exported with"):

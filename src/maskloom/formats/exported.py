@@ -8,13 +8,19 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
+import numpy as np
+import xxhash
 
+from maskloom.corpus.checksums import token_sums
 from maskloom.corpus.manifest import PLAIN_NAME, seal
 from maskloom.errors import DataError
 from maskloom.storage.files import file_checksum, names_in, not_ours
 from maskloom.storage.locks import locked
 
 EXPORT_MANIFEST, TOKENIZER, EXPORT_WORK = "export.json", "tokenizer.json", ".exporting"
+SUMS = "export.sums"
+"""uint32: a sum for every 512 bytes of each file that is read in place. Its `first_sum` says where they start."""
+_IN_PLACE = (".bin", ".npy", ".tfrecord", ".json")
 _JOURNAL = ".replacing"
 """While an export replaces an earlier one, this file lists the files of both."""
 _LOCK = ".export-lock"
@@ -74,8 +80,7 @@ def staging(folder: Path) -> Iterator[Path]:
 def commit_export(folder: Path, facts: dict[str, Any]) -> dict[str, Any]:
     """Replace the earlier export's files by the staged ones; any others are left alone. Returns the manifest."""
     work, ours = folder / EXPORT_WORK, _our_files(folder)
-    staged = sorted(work.iterdir())
-    files = {path.name: {"bytes": path.stat().st_size, "checksum": file_checksum(path)} for path in staged}
+    files = _describe(work, facts["data"])
     manifest, names = {"kind": _KIND, "version": _VERSION, **facts, "files": files}, [*files, EXPORT_MANIFEST]
     if taken := [name for name in names if name not in ours and os.path.lexists(folder / name)]:
         raise DataError(f"{folder / taken[0]}: is not from an export, and is never overwritten. Move it away.")
@@ -91,6 +96,30 @@ def commit_export(folder: Path, facts: dict[str, Any]) -> dict[str, Any]:
         os.replace(work / name, folder / name)
     (folder / _JOURNAL).unlink()
     return manifest
+
+
+def _describe(work: Path, data: list[str]) -> dict[str, dict[str, int | str]]:
+    """Write the sums of the staged data, and return the manifest's entry for each file."""
+    files: dict[str, dict[str, int | str]] = {}
+    for name in data:
+        path = work / name.replace(".idx", ".bin")
+        if path.suffix in _IN_PLACE:
+            with open(work / SUMS, "ab") as sums:
+                first, whole = sums.tell() // 4, xxhash.xxh3_128()
+                sums.writelines(read_sums(path, whole))
+            files[path.name] = {"bytes": path.stat().st_size, "checksum": whole.hexdigest(), "first_sum": first}
+    return {
+        path.name: files.get(path.name) or {"bytes": path.stat().st_size, "checksum": file_checksum(path)}
+        for path in sorted(work.iterdir())
+    }
+
+
+def read_sums(path: Path, whole: xxhash.xxh3_128) -> Iterator[np.ndarray]:
+    """A file's sums, some at a time. Its bytes also go to `whole`, so that it is read only once."""
+    with open(path, "rb") as file:
+        while data := file.read(1 << 20):
+            whole.update(data)
+            yield token_sums(np.frombuffer(data, np.uint8))
 
 
 def _our_files(folder: Path) -> set[str]:

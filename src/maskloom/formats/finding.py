@@ -18,8 +18,8 @@ from maskloom.storage.walking import LITTER, expand_home, glob_paths, list_folde
 from maskloom.text.flat_ids import is_llm_c
 from maskloom.text.sniff import DATA_SUFFIXES, suffix_of
 
-_COMPANION = re.compile(r".*\.index|.*_metrics\.json")
-"""Index and metrics files. They belong to a record file, and are not data themselves."""
+_COMPANION = re.compile(r".*\.index|.*_metrics\.json|export\.sums")
+"""Index, metrics and checksum files. They belong to a record file, and are not data themselves."""
 _NAMED_LIKE_DATA = re.compile(r"tf_?record|\.(hdf5|h5|npy)$|^epoch_[0-9]+\.json", re.IGNORECASE)
 _EPOCH_ROW = re.compile(rb'(.*\n){0,2}[\s[]*\{\s*[^{\n]*"(tokens_original|tokens_masked|masked_lm_labels)"\s*:')
 _TEXT, _EMPTY, _UNKNOWN = "text", "empty", "unknown"
@@ -76,10 +76,12 @@ def _in_folder(folder: Path, format: str | None) -> Iterator[tuple[Path, str]]:
         suffix, listed = Path(manifest["data"][0]).suffix, {*manifest["files"], EXPORT_MANIFEST}
         others = [Path(entry) for entry in list_folder(folder, DataError) if entry.name not in listed]
         alike = [path for path in others if path.suffix == suffix and path.is_file()]
-        if strays := [path for path in alike if _sniff(path) == manifest["format"]]:
-            message = f"{min(strays)}: is not part of this export, and is left out. A glob would include it."
-            warnings.warn(message, DataWarning, stacklevel=2)
         yield from ((folder / name, manifest["format"]) for name in manifest["data"])
+        if strays := [path for path in alike if _sniff(path) == manifest["format"]]:
+            raise DataError(
+                f"{min(strays)}: is not part of the export that it lies in. To read it too, open "
+                f"{str(folder / f'*{suffix}')!r}. To leave it out, move it away, or name the export's own files."
+            )
     elif os.path.lexists(folder / EXPORT_WORK):
         raise DataError(f"{folder}: its export has not finished. Run the export again.")
     else:
@@ -105,7 +107,10 @@ def _among(paths: Iterable[Path], format: str | None) -> Iterator[tuple[Path, st
         kind = _sniff(path)
         if kind in (_TEXT, _EMPTY) and not _NAMED_LIKE_DATA.search(path.name):
             continue
-        if kind == _EMPTY and path.suffix != ".npy":
+        if kind == _EMPTY and "record" in path.name.lower():
+            from maskloom.formats.tfrecord.offsets import find_offsets
+
+            find_offsets(path, map_file(path))  # refuses it if its index lists records
             warnings.warn(f"{path}: is empty.", DataWarning, stacklevel=2)
         elif kind in _NOT_DATA or format in (None, kind):
             yield _named_file(path, format, kind)
@@ -118,7 +123,7 @@ def _named_file(path: Path, format: str | None, kind: str | None = None) -> tupl
         kind = "tfrecord"  # a writer with no records leaves such a file
     if kind in _NOT_DATA:
         problem = {
-            _EMPTY: "is empty. Check the path.",
+            _EMPTY: "is empty. Check the path, and copy the file again or delete it.",
             _TEXT: "is text, not a corpus or records. Tokenize it first, with `maskloom build`.",
             _UNKNOWN: "is not TFRecord, HDF5, Megatron or epoch JSON Lines, or its first record is damaged. If it lies "
             'beside the data, name the data by a glob. For raw shards, give format="raw".',

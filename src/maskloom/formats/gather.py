@@ -1,10 +1,12 @@
-"""Copies fixed-size rows out of any number of memory-mapped files."""
+"""Kernels over any number of memory-mapped files: copying fixed-size rows, and checking spans against their sums."""
 
 from collections.abc import Sequence
 
 import numpy as np
 
+from maskloom.corpus.checksums import SUM_BYTES
 from maskloom.kernels.jit import array_at, kernel
+from maskloom.rows.checking import matches_sum
 
 
 class RowTables:
@@ -25,3 +27,14 @@ def _gather(addresses: np.ndarray, out: np.ndarray) -> None:
         source, target = array_at(addresses[row], out.shape[1], np.uint8), out[row]
         for byte in range(len(source)):
             target[byte] = source[byte]
+
+
+@kernel
+def first_damaged(sums: np.ndarray, starts: np.ndarray, ends: np.ndarray) -> int:
+    """The first of these spans of memory that does not match its sums, or -1. Those whose `sums` is 0 have none."""
+    for span in range(len(sums)):
+        if sums[span]:
+            for address in range(starts[span] & -SUM_BYTES, ends[span], SUM_BYTES):
+                if not matches_sum(sums[span], address):
+                    return span
+    return -1

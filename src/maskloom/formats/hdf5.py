@@ -15,6 +15,7 @@ from maskloom.formats import bert_features
 from maskloom.formats.derived import check_room, derived
 from maskloom.formats.gather import RowTables
 from maskloom.formats.records import REMEDY, FileRecords, Writer, refuse
+from maskloom.formats.sums import ExportedFile
 
 _HEADER = 16
 """Bytes at the start of a decoded file: seq_len and max_predictions, as int64."""
@@ -43,7 +44,7 @@ class HDF5Records(FileRecords):
     format = "hdf5"
 
     def _open(self) -> list[int]:
-        self._data = [derived(path, "rows", partial(_decode, path), large=True) for path in self.paths]
+        self._data = [_decoded(path, self._options.checked.get(path)) for path in self.paths]
         widths = (data[:_HEADER].view(np.int64).tolist() for data in self._data)
         shapes = (self._options.shape(seq_len, targets, pairs=True) for seq_len, targets in widths)
         self.shape = self._one_shape(dict(zip(self.paths, shapes, strict=True)))
@@ -63,7 +64,14 @@ class HDF5Records(FileRecords):
         return {name: row[name].copy() for name in _NAMES}
 
 
-def _decode(path: Path) -> Iterator[np.ndarray]:
+def _decoded(path: Path, exported: ExportedFile | None) -> np.ndarray:
+    depends = exported.checksum if exported else ""
+    return derived(path, "rows", partial(_decode, path, exported), large=True, depends=depends)
+
+
+def _decode(path: Path, exported: ExportedFile | None) -> Iterator[np.ndarray]:
+    if exported:
+        exported.check_whole()
     h5py, first = import_extra("h5py", "h5py"), 0
     try:
         with h5py.File(path, "r", locking=False) as file:

@@ -69,6 +69,10 @@ class JsonlRecords(FileRecords):
         seq_len = max(longest, options.seq_len or stated, 1)
         targets = max(targets, options.max_predictions or (options.exported.max_predictions if options.exported else 0))
         self.shape = options.shape(seq_len, targets, bool(pairs))
+        self._load_sums()
+        for metrics in map(metrics_of, self.paths):
+            if metrics in options.checked and metrics.is_file():
+                options.checked[metrics].check_whole()
         return counts
 
     def _examples(self, files: np.ndarray, places: np.ndarray) -> Examples:
@@ -92,13 +96,21 @@ class JsonlRecords(FileRecords):
             out.next_sentence_labels[index] = IGNORE if row.is_random_next is None else row.is_random_next
         examples = bert_features.to_examples(values, self.shape)
         refuse(examples.tokens != originals, "its labels and masked tokens don't add up to tokens_original")
+        self._check_lines(files, places)
         return examples
 
     def _features(self, file: int, place: int) -> dict[str, Any]:
+        self._check_lines(np.array([file]), np.array([place]))
         try:
             return msgspec.json.decode(self._line(file, place), type=dict)
         except _JSON_ERRORS as error:
             raise RowFault(0, str(error)) from None
+
+    def _check_lines(self, files: np.ndarray, places: np.ndarray) -> None:
+        lines = np.array(
+            [self._lines[file][place] for file, place in zip(files.tolist(), places.tolist(), strict=True)]
+        )
+        self._check_bytes(files, lines[:, _START], lines[:, _END])
 
     def _line(self, file: int, place: int) -> memoryview:
         return self._data[file][self._lines[file][place, _START] : self._lines[file][place, _END]].data

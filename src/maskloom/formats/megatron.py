@@ -2,7 +2,7 @@
 
 import shutil
 import struct
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryFile
@@ -14,7 +14,9 @@ from maskloom.corpus.corpus import Corpus
 from maskloom.corpus.shard import BlockText, Origin, Shard, bad_token, hash_documents, token_dtype
 from maskloom.errors import DataError
 from maskloom.formats.derived import content_digest, derived, stamp
+from maskloom.formats.gather import first_damaged
 from maskloom.formats.records import REMEDY
+from maskloom.formats.sums import AGAIN, ExportedFile, address_of
 from maskloom.storage.files import checksum, map_file
 from maskloom.tokenizer import Tokenizer
 
@@ -25,16 +27,17 @@ DTYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
 _STEP = 1 << 18
 
 
-def open_megatron(index: Path, tokenizer: Tokenizer) -> Corpus:
-    shard = MegatronShard(index, tokenizer.vocab_size)
+def open_megatron(index: Path, tokenizer: Tokenizer, checked: Mapping[Path, ExportedFile]) -> Corpus:
+    shard = MegatronShard(index, tokenizer.vocab_size, checked)
     return Corpus([shard], tokenizer, digest=checksum(f"{shard.digest}{tokenizer.digest}".encode()), path=index)
 
 
 class MegatronShard(Shard):
     """Ids are read in place. The index is unaligned and counts bytes, so it is checked and converted once."""
 
-    def __init__(self, index: Path, vocab_size: int) -> None:
+    def __init__(self, index: Path, vocab_size: int, checked: Mapping[Path, ExportedFile]) -> None:
         self._index, self._bin, self._vocab_size = index, index.with_suffix(".bin"), vocab_size
+        self._exported_index, self._exported_bin = checked.get(index), checked.get(self._bin)
         super().__init__(str(self._bin), 0, 0)
         self.digest = ""
         self._open()
@@ -47,6 +50,10 @@ class MegatronShard(Shard):
         sentences, documents = table[: count + 1], table[count + 1 : -2]
         if len(data) != (size := int(sentences[-1]) * dtype.itemsize):
             raise DataError(f"{self._bin}: has {len(data):,} bytes where {self._index.name} says {size:,}. {REMEDY}")
+        if self._exported_index:
+            self._exported_index.check_whole(table[-2:].tobytes().hex())
+        if self._exported_bin:
+            self._arrays.setdefault("token_sums", self._exported_bin.sums(data))
         digest = content_digest([data], table[-2:].tobytes().hex())
         if self.digest not in ("", digest):
             raise DataError(f"{self._bin}: has changed since it was opened. Open it again.")
@@ -63,9 +70,23 @@ class MegatronShard(Shard):
     def load(self, name: str) -> np.ndarray:
         if name == "hashes":
             depends = f"{stamp(self._index)} {self._vocab_size}"
+            if self._exported_bin:
+                depends += self._exported_bin.checksum
             return derived(self._bin, "hashes", self._hash_documents, depends=depends).view(np.uint64)
         self._open()
         return self._arrays[name]
+
+    def read(self, name: str, first: int, end: int) -> np.ndarray:
+        values = super().read(name, first, end)
+        if name == "tokens" and self._exported_bin and len(values):
+            start = values.ctypes.data
+            if first_damaged(*np.array([[self.sums_address()], [start], [start + values.nbytes]])) >= 0:
+                where = f"in or near the {values.nbytes:,} bytes from byte {first * values.itemsize:,}"
+                raise DataError(f"{self._bin}: does not match its export's checksums {where}. {AGAIN}")
+        return values
+
+    def sums_address(self) -> int:
+        return address_of(self.array("token_sums"), self.tokens) if self._exported_bin else 0
 
     def origin(self, document: int) -> Origin:
         return Origin(self.name, document + 1, None)
@@ -75,7 +96,8 @@ class MegatronShard(Shard):
         dtype = token_dtype(self._vocab_size)
         for first in range(0, self.num_documents, 1 << 12):
             starts = self.sentences[self.documents[first : first + (1 << 12) + 1]]
-            yield hash_documents(self.tokens[starts[0] : starts[-1]].astype(dtype, copy=False), starts - starts[0])
+            tokens = self.read("tokens", int(starts[0]), int(starts[-1]))
+            yield hash_documents(tokens.astype(dtype, copy=False), starts - starts[0])
 
     def check_ids(self) -> None:
         if (highest := int(self.tokens.max(initial=0))) >= self._vocab_size:

@@ -12,7 +12,8 @@ from maskloom.corpus.stored import check_file, is_corpus, open_corpus
 from maskloom.errors import DataError, OptionError, check_choice, check_flag, check_int
 from maskloom.examples import RowShape
 from maskloom.formats.exported import TOKENIZER, read_export
-from maskloom.formats.records import REMEDY, RecordOptions, Records
+from maskloom.formats.records import RecordOptions, Records
+from maskloom.formats.sums import ExportedFile
 from maskloom.storage.files import checksum
 from maskloom.tokenizer.tokenizer import Tokenizer, same_vocabulary
 
@@ -44,7 +45,8 @@ def open(
 
     `format` is told by content. Megatron files and epoch JSON Lines need their `tokenizer`, and so does masking records
     anew. Raw shards need `seq_len`, and `masked`: whether rows hold input, target and mask, or tokens alone. Other
-    records must have any `seq_len` and `max_predictions` that are given. What `ml.export` wrote needs no arguments.
+    records must have any `seq_len` and `max_predictions` that are given. What `ml.export` wrote needs no arguments,
+    and is checked as it is read. `check_crc=False` skips that, and TFRecord's CRCs.
 
     A corpus may also lie at a URL. It is read through a disk cache of at most `cache_limit` ("20GB"), and
     `storage_options` go to its fsspec file system. Both do nothing for a path.
@@ -104,12 +106,22 @@ def _open_files(path: Any, format: str | None, options: RecordOptions) -> Corpus
     for file, manifest in exports.items():
         if format not in (None, manifest["format"]):
             raise OptionError(f"{file}: was exported as {manifest['format']}, not {format}. Leave format out.")
-    options = replace(options, tokenizer=_choose_tokenizer(options.tokenizer, exports))
+    checked = _checked_files(exports) if options.check_crc else {}
+    options = replace(options, tokenizer=_choose_tokenizer(options.tokenizer, exports), checked=checked)
     data = _open_records(found, options, exports) if kinds.keys() <= _READERS.keys() else _open_corpora(found, options)
     for file, manifest in exports.items():  # last, because a reader's own error names the record
-        if (size := file.stat().st_size) != (written := manifest["files"][file.name]["bytes"]):
-            raise DataError(f"{file}: has {size:,} bytes, but was exported with {written:,}. {REMEDY}")
+        ExportedFile(file, **manifest["files"][file.name]).check_size(file.stat().st_size)
     return data
+
+
+def _checked_files(exports: Exports) -> dict[Path, ExportedFile]:
+    """All files of these exports. TFRecords with no sums are left to their CRCs, which spares reading them whole."""
+    return {
+        folder / name: ExportedFile(folder / name, **entry)
+        for folder, manifest in {file.parent: manifest for file, manifest in exports.items()}.items()
+        for name, entry in manifest["files"].items()
+        if manifest["format"] != "tfrecord" or "first_sum" in entry
+    }
 
 
 def find_exports(files: list[Path]) -> Exports:
@@ -150,7 +162,7 @@ def _open_records(found: dict[Path, str], options: RecordOptions, exports: Expor
 
 def _open_corpora(found: dict[Path, str], options: RecordOptions) -> Corpus:
     _refuse_record_options(options, next(iter(found)))
-    return _joined([_open_corpus(path, kind, options.tokenizer) for path, kind in found.items()])
+    return _joined([_open_corpus(path, kind, options) for path, kind in found.items()])
 
 
 def _refuse_record_options(options: RecordOptions, corpus: object) -> None:
@@ -170,11 +182,12 @@ def _joined(corpora: list[Corpus]) -> Corpus:
     return Corpus([shard for corpus in corpora for shard in corpus.shards], first.tokenizer, digest=digest)
 
 
-def _open_corpus(path: Path, kind: str, tokenizer: Tokenizer | None) -> Corpus:
+def _open_corpus(path: Path, kind: str, options: RecordOptions) -> Corpus:
+    tokenizer = options.tokenizer
     if kind == "corpus":
         return open_corpus(path, tokenizer)
     if tokenizer is None:
         raise OptionError(f"{path}: Megatron files store no tokenizer. Give theirs (tokenizer=, or --tokenizer).")
     from maskloom.formats.megatron import open_megatron
 
-    return open_megatron(path, tokenizer)
+    return open_megatron(path, tokenizer, options.checked)

@@ -14,7 +14,7 @@ from maskloom.corpus.shard import Origin
 from maskloom.errors import DataError, OptionError
 from maskloom.examples import IGNORE, Examples
 from maskloom.formats.gather import RowTables
-from maskloom.formats.records import REMEDY, FileRecords, RowFault, Writer, refuse
+from maskloom.formats.records import REMEDY, FileRecords, RowFault, Writer, record_error, refuse
 from maskloom.storage.files import map_file
 
 _CHECK_WIDTHS = "Check seq_len and masked; if they are right, the file is damaged."
@@ -53,10 +53,23 @@ class RawRecords(FileRecords):
         most = options.max_predictions or (exported.max_predictions if exported else seq_len)
         self.shape = options.shape(seq_len, most if options.masked else 0, pairs=False)
         self._rows = RowTables(self._data, row_type)
-        return [-(-_without_zeros(data) // row_type.itemsize) for data in self._data]
+        self._width = row_type.itemsize
+        ends = np.array([_without_zeros(data) for data in self._data], np.int64)
+        self._load_sums()
+        try:  # rows that were overwritten with zeros would pass for filler, and never be read
+            after = np.minimum(ends + 2 * self._width, [len(data) for data in self._data])
+            self._check_bytes(np.arange(len(ends)), np.maximum(ends - 1, 0), after)
+        except RowFault as fault:
+            raise record_error(str(self.paths[fault.row]), fault.problem) from None
+        return [-(-end // self._width) for end in ends.tolist()]
+
+    def _gather(self, files: np.ndarray, places: np.ndarray) -> np.ndarray:
+        rows, starts = self._rows.gather(files, places), places * self._width
+        self._check_bytes(files, starts, starts + self._width)
+        return rows
 
     def _examples(self, files: np.ndarray, places: np.ndarray) -> Examples:
-        rows, examples = self._rows.gather(files, places), Examples.filler(self.shape, len(files))
+        rows, examples = self._gather(files, places), Examples.filler(self.shape, len(files))
         refuse(~rows.view(np.uint16).reshape(len(rows), -1).any(axis=1), f"it is all zeros. {_CHECK_WIDTHS}")
         tokens = rows["target" if self._options.masked else "tokens"]
         lengths = np.full(len(rows), self.shape.seq_len)
@@ -77,11 +90,14 @@ class RawRecords(FileRecords):
         return examples
 
     def _features(self, file: int, place: int) -> dict[str, Any]:
-        rows = self._rows.gather(np.array([file]), np.array([place]))
+        rows = self._gather(np.array([file]), np.array([place]))
         return {name: rows[name][0].copy() for name in rows.dtype.names or ()} | {"meta": _meta(rows)[0]}
 
     def origin(self, index: int) -> Origin:
-        return replace(super().origin(index), id=int(self[index]["meta"][0]))
+        try:
+            return replace(super().origin(index), id=int(self._features(*self._locate(index))["meta"][0]))
+        except RowFault:  # the error that reports the damage asks for the origin too
+            return super().origin(index)
 
 
 def _meta(rows: np.ndarray) -> np.ndarray:

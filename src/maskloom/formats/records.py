@@ -3,7 +3,7 @@
 import operator
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar
@@ -14,6 +14,7 @@ from maskloom.corpus.shard import Origin
 from maskloom.errors import DataError, OptionError
 from maskloom.examples import Examples, RowShape
 from maskloom.formats.derived import content_digest
+from maskloom.formats.sums import AGAIN, ExportedFile, address_of
 from maskloom.tokenizer import Tokenizer
 
 REMEDY = "Copy or make the file again."
@@ -69,6 +70,8 @@ class RecordOptions:
     exported: RowShape | None = None
     padded: bool = False
     """Whether pad ids at the end of a raw row are padding, and not text."""
+    checked: dict[Path, ExportedFile] = field(default_factory=dict)
+    """The files to check against their export's checksums."""
 
     def shape(self, seq_len: int, max_predictions: int, pairs: bool) -> RowShape:
         known = self.exported or RowShape(
@@ -97,6 +100,28 @@ class FileRecords(Records):
             given, found = getattr(options, name), getattr(self.shape, name)
             if given not in (None, found):
                 raise OptionError(f"{self._name}: {name}={given}, but its records have {found}. Leave {name} out.")
+
+    def _load_sums(self) -> None:
+        """For formats that are read in place, once `_data` is set."""
+        self._sums: list[np.ndarray] = []
+        self._sum_addresses = np.zeros(len(self.paths), np.int64)
+        self._addresses = np.array([data.ctypes.data for data in self._data], np.int64)
+        for file, path in enumerate(self.paths):
+            if path in self._options.checked:
+                self._sums.append(self._options.checked[path].sums(self._data[file]))
+                self._sum_addresses[file] = address_of(self._sums[-1], self._data[file])
+
+    def _check_bytes(self, files: np.ndarray, starts: np.ndarray, ends: np.ndarray) -> None:
+        """Raise a RowFault for the first of these spans of bytes that differs from what was exported."""
+        if self._sums:
+            from maskloom.formats.gather import first_damaged  # opening a corpus must not import Numba
+
+            addresses = self._addresses[files]
+            row = first_damaged(self._sum_addresses[files], addresses + starts, addresses + ends)
+            if row >= 0:
+                raise RowFault(
+                    row, f"the file does not match its export's checksums near byte {starts[row]:,}. {AGAIN}"
+                )
 
     @abstractmethod
     def _open(self) -> list[int]:

@@ -64,7 +64,7 @@ def _verify_remote(corpus: Any, progress: Progress | None) -> dict[str, Any]:
 
 
 def check_whole_files(data: Corpus | Records) -> None:
-    """Verify files whose checksums are not tested as they are read: those of older corpora, and of exports."""
+    """Verify files whose checksums may not be tested as they are read: those of older corpora, and of exports."""
     files = list(data.paths) if isinstance(data, FileRecords) else []
     for shard in data.shards if isinstance(data, Corpus) else ():
         if isinstance(shard, MegatronShard):

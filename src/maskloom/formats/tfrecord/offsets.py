@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 from numba import int64
 
-from maskloom.errors import DataError, DataWarning
+from maskloom.errors import DataError
 from maskloom.formats.derived import derived, stamp
 from maskloom.formats.records import REMEDY
 from maskloom.formats.tfrecord.crc import crc_follows, ends_in_crc, little_endian
@@ -23,7 +23,9 @@ def starts_with_record(head: bytes) -> bool:
 
 
 def index_of(path: Path) -> Path | None:
-    names = (f"{path.name}.index", f"{path.stem}.index")
+    names = [f"{path.name}.index"]
+    if path.suffix[1:].replace("_", "").isalpha():  # train.index can't belong to both train.0 and train.1
+        names.append(f"{path.stem}.index")
     return next((index for name in names if (index := path.with_name(name)) != path and index.is_file()), None)
 
 
@@ -32,14 +34,18 @@ def find_offsets(path: Path, data: np.ndarray) -> np.ndarray:
     index = index_of(path)
 
     def make() -> Iterator[np.ndarray]:
-        if index is not None and (offsets := _read_index(index, data)) is not None:
-            return iter([offsets])
-        if index is not None:
-            message = f"{index}: does not describe {path.name}, so it is not used. Delete it, or make it again."
-            warnings.warn(message, DataWarning, stacklevel=2)
-        return _scan(path, data)
+        if index is None:
+            return _scan(path, data)
+        offsets = _read_index(index, data)
+        if offsets is None:
+            raise DataError(
+                f"{path}: does not have the records that {index.name} lists, so one of them is cut, damaged or out of "
+                "date. Copy both again. If the records are as you want them, delete the index, or link them into a "
+                "folder without it."
+            )
+        return iter([offsets])
 
-    return derived(path, "offsets", make, depends=stamp(index) if index else "").view(np.int64)
+    return derived(path, "offsets", make, depends=f"index {stamp(index)}" if index else "").view(np.int64)
 
 
 def _read_index(index: Path, data: np.ndarray) -> np.ndarray | None:
@@ -47,6 +53,8 @@ def _read_index(index: Path, data: np.ndarray) -> np.ndarray | None:
 
     Each of the other records is checked when it is read.
     """
+    if not len(data) and not index.read_bytes().strip():
+        return np.zeros(1, np.int64)
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", UserWarning)  # about an empty file

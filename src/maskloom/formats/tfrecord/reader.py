@@ -9,6 +9,7 @@ import numpy as np
 from maskloom.examples import Examples, RowShape
 from maskloom.formats import bert_features
 from maskloom.formats.compression import decoded, decoded_head
+from maskloom.formats.gather import RowTables
 from maskloom.formats.records import FileRecords, RowFault, record_error
 from maskloom.formats.tfrecord import graphcore
 from maskloom.formats.tfrecord.crc import ends_in_crc
@@ -32,6 +33,8 @@ class TFRecords(FileRecords):
         files = zip(self._data, self._offsets, counts, strict=True)
         table = np.array([(data.ctypes.data, len(data), at.ctypes.data, count) for data, at, count in files], FILE)
         self._reader = BatchReader(table, Schema.of(self._widths), self._options.check_crc)
+        self._offset_tables = RowTables(self._offsets, np.dtype(np.int64))
+        self._load_sums()
         return counts
 
     def _shape(self, file: int) -> RowShape:
@@ -52,6 +55,12 @@ class TFRecords(FileRecords):
         return shape
 
     def _examples(self, files: np.ndarray, places: np.ndarray) -> Examples:
+        examples = self._parse(files, places)
+        if self._sums:  # CRCs would pass a sound record that lies in another's place
+            self._check_bytes(files, *(self._offset_tables.gather(files, at) for at in (places, places + 1)))
+        return examples
+
+    def _parse(self, files: np.ndarray, places: np.ndarray) -> Examples:
         try:
             if not self.shape.packed:
                 return self._reader.examples(files, places, self.shape)
