@@ -2,11 +2,11 @@ import copy
 import json
 import multiprocessing
 import pickle
-import warnings
 from itertools import islice
 
 import pytest
 import torch
+from accelerate.data_loader import prepare_data_loader
 from torch.utils.data import DataLoader, IterableDataset
 from torchdata.stateful_dataloader import StatefulDataLoader
 
@@ -137,17 +137,32 @@ class Wrapper(IterableDataset):
         return iter(self.loader)
 
 
-def test_inside_another_dataset_no_row_is_repeated_and_the_lost_position_is_reported():
-    alone, source = make(), around(Wrapper(make()), 2, True)
-    assert take(source) + take(source) == take(alone) + take(alone)
-    batches = iter(around(Wrapper(make()), 1, worker_init_fn=raise_warnings))
-    with pytest.raises(ml.DataWarning, match="set_epoch"):
+def test_inside_another_dataset_workers_are_refused_unless_there_is_no_position_to_lose():
+    batches = iter(around(Wrapper(make()), 1))
+    with pytest.raises(ml.StateError, match="position would be lost"):
         next(batches)
     batches._shutdown_workers()
+    alone, inside = make(), make()
+    assert take(around(Wrapper(inside), 0), 3) == take(alone, 3)
+    assert inside.state_dict() == alone.state_dict()
+    source = around(Wrapper(make(epoch=1)), 2, True)
+    assert take(source) == take(source) == take(make(epoch=1))
 
 
-def raise_warnings(_):
-    warnings.simplefilter("error", ml.DataWarning)
+def test_accelerate_may_not_prepare_a_loader_inside_another_dataset():
+    for loader in (make(framework="torch"), make(framework="torch", epoch=0, rank=0, world_size=2)):
+        with pytest.raises(ml.OptionError, match="register_for_checkpointing"):
+            take(prepare_data_loader(around(Wrapper(loader), 0), num_processes=1, process_index=0), 1)
+    replaying = around(Wrapper(make(framework="torch", epoch=0)), 0)
+    assert take(prepare_data_loader(replaying, num_processes=1, process_index=0)) == take(make(epoch=0))
+
+
+def test_a_plain_dataloader_saves_and_loads_its_loaders_state():
+    first, second = around(make(), 1), around(make(), 0)
+    take(first, 2)
+    second.load_state_dict(first.state_dict())
+    assert take(second) == take(make())[2:]
+    assert not hasattr(DataLoader, "state_dict")
 
 
 @pytest.mark.parametrize(
@@ -241,9 +256,8 @@ class StatefulWrapper(Wrapper):
         self.loader.load_state_dict(state)
 
 
-@pytest.mark.filterwarnings("ignore::maskloom.DataWarning")
 def test_workers_that_are_resumed_behind_the_loaders_back_refuse():
-    first, second = (stateful(StatefulWrapper(make()), 1, True) for _ in range(2))
+    first, second = (stateful(StatefulWrapper(make(epoch=0)), 1, True) for _ in range(2))
     take(first, 3)
     second.load_state_dict(first.state_dict())
     with pytest.raises(ml.StateError, match="the loader itself"):
@@ -273,6 +287,15 @@ def test_a_subclass_is_followed_or_refused(workers):
     with pytest.raises(ml.OptionError, match=r"HoldingBack.*one for one"):
         take(HoldingBack(make(), None, num_workers=workers), 1)
     assert list(HoldingBack(range(3), None)) == [0, 1, 2]
+
+
+def test_a_subclass_is_left_as_it_was_and_its_copies_are_followed_too():
+    before, source = dict(vars(HoldingBack)), HoldingBack(make(), None)
+    assert dict(vars(HoldingBack)) == before and HoldingBack.__iter__.__module__ == __name__
+    for copied in (pickle.loads(pickle.dumps(source)), copy.copy(source)):
+        assert isinstance(copied, HoldingBack)
+        with pytest.raises(ml.OptionError, match="one for one"):
+            take(copied, 1)
 
 
 def test_workers_refuse_a_loop_that_the_loader_did_not_hear_of(monkeypatch):

@@ -1,9 +1,11 @@
 import pytest
+import torch
 from lightning.pytorch.loops import fetchers
 from torch.utils.data import DataLoader
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 import maskloom as ml
+from tests.integrations.test_dataloader import Wrapper
 from tests.training import runs
 from tests.training.runs import Module, corpus, in_steps, make_lightning, make_loader, weights
 
@@ -118,6 +120,7 @@ def in_dataloader(kind, workers):
         (lambda epoch: make_loader(4, finite()), finite, {}),
         (lambda epoch: make_loader(4, finite()), finite, {"reload_dataloaders_every_n_epochs": 2}),
         (lambda epoch: make_loader(4, mix()), mix, {"limit_train_batches": 4}),
+        (in_dataloader(DataLoader, 1), finite, {}),
         (in_dataloader(StatefulDataLoader, 0), finite, {}),
         (in_dataloader(StatefulDataLoader, 2), finite, {}),
         (in_dataloader(StatefulDataLoader, 2), finite, {"reload_dataloaders_every_n_epochs": 0}),
@@ -148,13 +151,52 @@ def test_a_reloaded_loader_of_other_rows_starts_at_the_trainers_epoch(tmp_path):
     assert fit(None, tmp_path / "step=2.ckpt") == odd[2:4] + even[4:]
 
 
-def test_a_plain_dataloader_moves_on_when_reloaded_and_reports_that_it_was_not_saved(tmp_path):
-    module = Reloading(in_dataloader(DataLoader, 1))
-    make_lightning(tmp_path, EPOCHS, max_epochs=2, reload_dataloaders_every_n_epochs=1).fit(module)
-    assert in_steps(module.model.seen) == runs.reference_steps(4, data=finite())
-    trainer = make_lightning(tmp_path, max_epochs=2)
-    with pytest.warns(ml.DataWarning, match="Give Lightning the loader itself"):
-        trainer.fit(Reloading(in_dataloader(DataLoader, 0)), ckpt_path=tmp_path / "step=2.ckpt")
+@pytest.mark.parametrize("asks_for_steps", [False, True])
+@pytest.mark.parametrize(("data", "workers"), [(finite, 0), (finite, 1), (mix, 0), (mix, 1)])
+def test_a_plain_dataloader_resumes(tmp_path, data, workers, asks_for_steps):
+    def fit(saving, checkpoint=None):
+        module, source = Module(asks_for_steps), DataLoader(make_loader(4, data()), None, num_workers=workers)
+        make_lightning(tmp_path, saving, max_steps=5).fit(module, source, ckpt_path=checkpoint)
+        return module.model.seen
+
+    whole = fit(STEPS)
+    assert in_steps(whole) == runs.reference_steps(5, data=data())
+    for step in (2, 3):
+        assert fit(None, tmp_path / f"step={step}.ckpt") == whole[2 * step :], step
+
+
+def test_a_checkpoint_with_no_position_is_refused_until_the_loader_is_moved(tmp_path):
+    def fit(loader, saving=None, checkpoint=None):
+        module = Module()
+        make_lightning(tmp_path, saving, max_steps=2).fit(module, DataLoader(loader, None), ckpt_path=checkpoint)
+        return module.model.seen
+
+    whole, path, loader = fit(make_loader(4, mix()), STEPS), tmp_path / "step=1.ckpt", make_loader(4, mix())
+    checkpoint = torch.load(path)
+    del checkpoint["loops"]["fit_loop"]["state_dict"]["combined_loader"]  # as version 0.2 left it
+    torch.save(checkpoint, path)
+    with pytest.raises(ml.StateError, match=r"loader\.seek"):
+        fit(loader, None, path)
+    loader.seek(8)
+    assert fit(loader, None, path) == whole[2:]
+
+
+def test_a_loader_inside_another_dataset_is_refused_if_checkpoints_are_saved(tmp_path):
+    source, module = DataLoader(Wrapper(make_loader(4, finite())), None), Module()
+    with pytest.raises(ml.StateError, match="enable_checkpointing=False"):
+        make_lightning(tmp_path, STEPS, max_steps=1).fit(Module(), source)
+    make_lightning(tmp_path, max_steps=1).fit(module, source)
+    assert in_steps(module.model.seen) == runs.reference_steps(1, data=finite())
+
+
+def test_other_loaders_may_be_wrapped_or_read_during_training(tmp_path):
+    class Peeking(Module):
+        def on_train_batch_start(self, *_):
+            next(iter(other))
+
+    other, validation = make_loader(4), Wrapper(make_loader(4, corpus(4)))
+    make_lightning(tmp_path, STEPS, max_epochs=1).fit(Peeking(), make_loader(4, finite()), validation)
+    assert other.position == 16
 
 
 def test_a_batch_in_reserve_is_not_counted_through_workers_either(tmp_path):

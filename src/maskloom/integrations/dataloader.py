@@ -9,13 +9,12 @@ import ctypes
 import json
 import sys
 import threading
-import warnings
 from collections.abc import Iterator, Mapping
-from functools import cache, wraps
+from functools import cache
 from multiprocessing import sharedctypes
 from typing import Any
 
-from maskloom.errors import DataWarning, OptionError, StateError
+from maskloom.errors import OptionError, StateError
 from maskloom.examples import Batch
 from maskloom.integrations import lightning
 from maskloom.integrations.callers import WORKER, failing, frames_in, latest_state_in
@@ -41,7 +40,9 @@ def meet(loader: Any) -> None:
         made: Any = names.get("self")
         if issubclass(type(made), data.DataLoader) and names.get("dataset") is loader:
             _check_options(loader, names)
-            _watch_subclass(made.__class__)
+            if not hasattr(type(made), "state_dict"):  # hosts such as Lightning save a DataLoader that has these
+                made.state_dict, made.load_state_dict = loader.state_dict, loader.load_state_dict
+            made.__class__ = _watched(made.__class__)
         elif hasattr(made, "__next__") and not hasattr(made, "maskloom_follower"):
             for value in list(names.values()):
                 if issubclass(type(value), data.DataLoader) and value.dataset is loader and value.num_workers:
@@ -126,21 +127,30 @@ def _followed(kind: type) -> type:
 
 
 @cache
-def _watch_subclass(kind: Any) -> None:
-    """A subclass that iterates in its own way may hold batches back, which the loader would count as used."""
+def _watched(kind: Any) -> Any:
+    """The class for a DataLoader around a loader: `kind` itself, unless that iterates in its own way.
+
+    Then it may hold batches back, which the loader would count as used, so the instance gets a subclass that checks.
+    """
     methods = kind.__iter__, getattr(kind, "_get_iterator", kind.__iter__)
-    if all(method.__module__.startswith(_HOSTS) for method in methods):
-        return
-    iterate = kind.__iter__
+    if kind.__iter__.__module__ == __name__ or all(method.__module__.startswith(_HOSTS) for method in methods):
+        return kind
 
-    @wraps(iterate)
-    def watched(dataloader: Any) -> Any:
-        loader = dataloader.dataset
-        if _notes_of(loader) is None:
-            return iterate(dataloader)
-        return _one_for_one(loader, loader.bookmark.batches_taken, iterate(dataloader), kind.__name__)
+    class Watched(kind):
+        def __iter__(self) -> Any:
+            if _notes_of(self.dataset) is None:
+                return super().__iter__()
+            return _one_for_one(self.dataset, self.dataset.bookmark.batches_taken, super().__iter__(), kind.__name__)
 
-    kind.__iter__ = watched
+        def __reduce__(self) -> tuple[Any, ...]:  # pickle can't find this class by its name
+            return _new_watched, (kind,), *super().__reduce__()[2:]
+
+    Watched.__name__ = kind.__name__
+    return Watched
+
+
+def _new_watched(kind: type) -> object:
+    return object.__new__(_watched(kind))
 
 
 def _one_for_one(loader: Any, taken: int, batches: Iterator[Any], name: str) -> Iterator[Any]:
@@ -218,6 +228,12 @@ def _notes_of(dataset: Any) -> WorkerNotes | None:
 def worker_batches(loader: Any, worker: Any) -> Iterator[Batch]:
     """Every `num_workers`-th batch. A DataLoader takes from its workers in turn, which restores the order."""
     notes, followed = loader.link.workers, worker.dataset is loader
+    if not followed and loader.recipe.epoch is None:
+        return failing(
+            "this loader is inside another dataset, so a DataLoader's workers would move only their own copies of it, "
+            "and its position would be lost. Give the DataLoader the loader itself, and change batches in collate_fn; "
+            "or use num_workers=0. A loader with epoch= has no position to lose."
+        )
     announced = notes.board.read(worker) if followed and notes.board else None
     if followed and announced is None:
         return failing(
@@ -237,18 +253,8 @@ def worker_batches(loader: Any, worker: Any) -> Iterator[Batch]:
 
 
 def _share(loader: Any, worker: Any, first_worker: int, followed: bool) -> Iterator[Batch]:
-    if not followed and worker.id == 0 and loader.recipe.epoch is None:
-        warnings.warn(
-            "this loader is inside another dataset, so a DataLoader's workers move only their own copies of it: "
-            "its state is not kept, and each epoch needs set_epoch. Give the DataLoader the loader itself, and "
-            "change batches in collate_fn.",
-            DataWarning,
-            stacklevel=2,
-        )
     schedule = loader.begin_loop()
     steps = range((worker.id - first_worker) % worker.num_workers, schedule.countdown, worker.num_workers)
-    if not followed:  # where a persistent worker's next loop starts
-        loader.bookmark.move(loader.position, schedule.end or schedule.start)
     for step, batch in zip(steps, loader.batches(schedule, steps), strict=True):
         if followed:
             loader.bookmark.move(loader.position, schedule.position_after(step + 1))

@@ -6,13 +6,12 @@ reloaded loader afresh. And its sanity check leaves a validation loader partway 
 """
 
 import sys
-import warnings
 import weakref
 from collections.abc import Iterator, Mapping
 from contextlib import closing
 from typing import Any
 
-from maskloom.errors import DataWarning, StateError
+from maskloom.errors import StateError
 from maskloom.examples import Batch
 from maskloom.integrations.callers import frames_in, latest_state_in
 
@@ -57,10 +56,24 @@ class Sampler:
 def prepare(loader: Any) -> bool:
     """Before a loop: put a training loader where the run is. Returns whether Lightning trains on this loader."""
     trainer = _running_trainer()
-    if trainer is None or _place_of(loader, trainer) is None:
+    if trainer is None:
+        return False
+    if _place_of(loader, trainer) is None:
+        _refuse_wrapped(loader, trainer)
         return False
     _catch_up(loader, trainer)
     return True
+
+
+def _refuse_wrapped(loader: Any, trainer: Any) -> None:
+    """Refuse a loader that gives the training batches from inside something else, if the run saves or resumes."""
+    fetching = any(frames_in(*(f"{package}.utilities.combined_loader" for package in _PACKAGES)))
+    checkpoints = trainer.checkpoint_callback or trainer.ckpt_path
+    if trainer.training and fetching and checkpoints and loader.recipe.epoch is None:
+        raise StateError(
+            "this loader is inside another dataset, so Lightning's checkpoints would lose its position. Give Lightning "
+            "the loader itself, and change batches in on_before_batch_transfer; or set enable_checkpointing=False."
+        )
 
 
 def batches(loader: Any) -> Iterator[Batch]:
@@ -123,15 +136,13 @@ def _catch_up(loader: Any, trainer: Any) -> bool:
     if trainer.ckpt_path is None or not trainer.global_step:
         return False
     unloaded = _private(trainer.fit_loop, "_combined_loader_states_to_load")
-    if not hasattr(given[place], "state_dict"):
-        if earlier is None and loader.position == 0 and loader.recipe.epoch is None:
-            warnings.warn(
-                "Lightning saves no position for a loader inside a plain DataLoader, so this run starts on the first "
-                "rows again. Give Lightning the loader itself.",
-                DataWarning,
-                stacklevel=2,
-            )
-        return False
+    at_the_start = earlier in (None, loader) and loader.position == 0 and loader.recipe.epoch is None
+    if at_the_start and not unloaded and not hasattr(type(given[place]), "state_dict"):
+        raise StateError(
+            "this checkpoint holds no position for the loader in this DataLoader, so the run would start on the first "
+            "rows again. Before fit, call loader.seek(rows), with the rows that all ranks have trained on. To start on "
+            "the first rows, give Lightning the loader itself."
+        )
     if not unloaded or unloaded is slot.restored_from:
         return False
     slot.restored_from = unloaded

@@ -12,6 +12,11 @@ from maskloom.integrations import dataloader, lightning
 from maskloom.integrations.callers import failing, frames_in
 
 _OLD_PART_KEYS = ("data", "tokenizer", "position")
+_PREPARED = (
+    "Accelerate would divide this loader's batches between ranks a second time, and lose its position. "
+    "With transformers, use ml.hf.Trainer. In your own loop, iterate over the loader itself, not a prepared "
+    "DataLoader, and call accelerator.register_for_checkpointing(loader)."
+)
 
 
 class Link:
@@ -35,6 +40,8 @@ class Link:
     def iterate(self, loader: Any) -> Iterator[Batch]:
         if "torch" not in sys.modules:
             return loader.loop()
+        if any(frames_in("accelerate.data_loader")) and (loader.recipe.epoch is None or loader.world_size > 1):
+            raise OptionError(_PREPARED)  # it is inside another dataset, or `on_isinstance` would have refused it
         if (worker := dataloader.current_worker()) is not None:
             return dataloader.worker_batches(loader, worker)
         try:
@@ -60,11 +67,7 @@ def on_isinstance(loader: Any) -> None:
     accelerate = (frame.f_code.co_name == "prepare_data_loader" for frame in frames_in("accelerate"))
     trainer = (frame.f_code.co_name == "_get_dataloader" for frame in frames_in("transformers.trainer"))
     if any(accelerate) or any(trainer):
-        raise OptionError(
-            "Accelerate would divide this loader's batches between ranks a second time, and lose its position. "
-            "With transformers, use ml.hf.Trainer. In your own loop, iterate over the loader itself, not a prepared "
-            "DataLoader, and call accelerator.register_for_checkpointing(loader)."
-        )
+        raise OptionError(_PREPARED)
     dataloader.meet(loader)
 
 
