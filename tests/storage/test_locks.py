@@ -1,15 +1,29 @@
 import errno
 import fcntl
+import os
 import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 import maskloom as ml
+from maskloom.storage import locks
 from maskloom.storage.locks import locked
+from tests import toy
 
 
-def test_one_holder_at_a_time_though_each_removes_the_file(tmp_path):
+@pytest.fixture
+def no_locks(monkeypatch):
+    def unsupported(*_):
+        raise OSError(errno.ENOLCK, "no locks")
+
+    monkeypatch.setattr(fcntl, "flock", unsupported)
+
+
+@pytest.mark.parametrize("has_locks", [True, False])
+def test_one_holder_at_a_time_though_each_removes_the_file(tmp_path, has_locks, request):
+    if not has_locks:
+        request.getfixturevalue("no_locks")
     inside = []
 
     def hold(number):
@@ -32,10 +46,26 @@ def test_the_lock_is_on_a_file_which_is_what_nfs_shares(tmp_path):
             pass
 
 
-def test_a_file_system_without_locks_draws_a_warning(tmp_path, monkeypatch):
-    def unsupported(*_):
-        raise OSError(errno.ENOLCK, "no locks")
-
-    monkeypatch.setattr(fcntl, "flock", unsupported)
-    with pytest.warns(ml.DataWarning, match="no locks"), locked(tmp_path / "lock"):
+def test_without_locks_a_second_writer_is_still_turned_away(tmp_path, no_locks, monkeypatch):
+    monkeypatch.setattr(locks, "LEASE_SECONDS", 0.9)
+    with locked(tmp_path / "lock"), pytest.raises(BlockingIOError), locked(tmp_path / "lock", wait=False):
         pass
+
+
+def test_without_locks_a_killed_holder_keeps_nobody_out(tmp_path, no_locks, monkeypatch):
+    monkeypatch.setattr(locks, "LEASE_SECONDS", 0.9)
+    if not (child := os.fork()):
+        try:
+            with locked(tmp_path / "lock"):
+                os._exit(0)
+        finally:
+            os._exit(1)
+    assert os.waitpid(child, 0)[1] == 0 and len(list(tmp_path.iterdir())) == 2
+    with locked(tmp_path / "lock", wait=False):
+        pass
+
+
+def test_without_locks_a_build_and_an_export_work(tmp_path, no_locks):
+    corpus = ml.build(["w5 w6 w7"] * 40, tmp_path / "c", tokenizer=toy.tokenizer(), workers=1, progress=False)
+    ml.export(ml.Loader(corpus, 16, 2), tmp_path / "out", format="raw")
+    assert len(ml.open(tmp_path / "out")) and not list(tmp_path.rglob("*lock*"))

@@ -114,6 +114,6 @@ def _sweep(folder: Path, manifest: dict[str, Any]) -> None:
     current = {*manifest["files"], *(shard["name"] for shard in manifest["shards"])}
     stale = [path for path in (folder / SHARDS).iterdir() if _OUR_SHARD.fullmatch(path.name)]
     stale += [path for path in folder.iterdir() if _OUR_FILE.fullmatch(path.name)]
-    work = [path for path in (folder / WORK).iterdir() if path.name not in (_LOCK, _COMMITTING)]
+    work = [path for path in (folder / WORK).iterdir() if path.stem not in (_LOCK, _COMMITTING)]
     for path in [*(path for path in stale if path.name not in current), *work, folder / WORK / _COMMITTING]:
         remove(path)

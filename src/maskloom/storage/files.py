@@ -18,6 +18,7 @@ import numpy as np
 import xxhash
 
 from maskloom.errors import DataError, OptionError
+from maskloom.storage.locks import LEASE
 
 
 @contextmanager
@@ -84,8 +85,8 @@ def output_path(output: Any) -> Path:
 
 
 def names_in(folder: Path) -> set[str]:
-    """The names in a folder, except those that the operating system puts in an empty one."""
-    return set(os.listdir(folder)) - {"lost+found", ".DS_Store"}
+    """The names in a folder, except a lock's lease and those that the operating system puts in an empty one."""
+    return {name for name in os.listdir(folder) if not name.endswith(f"lock{LEASE}")} - {"lost+found", ".DS_Store"}
 
 
 def not_ours(folder: object, names: set[str], kind: str) -> DataError:

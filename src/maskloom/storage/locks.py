@@ -3,15 +3,15 @@
 import errno
 import logging
 import os
-import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-
-from maskloom.errors import DataWarning
 
 log = logging.getLogger("maskloom")
 
+LEASE = ".lease"
+"""Ends the name of the file that stands in for a lock, on a file system that has none."""
+LEASE_SECONDS = 60.0
 _ATTEMPTS = 20
 
 
@@ -24,19 +24,24 @@ def locked(path: Path, *, wait: bool = True, quietly: bool = False) -> Iterator[
     import filelock
 
     while True:
-        with os.fdopen(descriptor := _create(path), "rb"):
+        with os.fdopen(descriptor := _create(path), "rb"), ExitStack() as held:
             try:
                 if not filelock.lock_descriptor(descriptor, blocking=False):
                     if not wait:
-                        raise BlockingIOError(errno.EAGAIN, "another process holds this lock", str(path))
+                        raise _taken(path)
                     level = logging.DEBUG if quietly else logging.INFO
                     log.log(level, "waiting for another process, which holds %s", path)
                     filelock.lock_descriptor(descriptor)
+                held.callback(_unlock, descriptor)
             except OSError as error:
                 if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
                     raise
-                message = f"{path}: this file system has no locks. Write to it from one process at a time."
-                warnings.warn(message, DataWarning, stacklevel=2)
+                # Its holder keeps renewing it. Whether the holder has died on another machine shows only in time.
+                lease = filelock.SoftFileLease(f"{path}{LEASE}", lease_duration=LEASE_SECONDS)
+                try:
+                    held.enter_context(lease.acquire(timeout=-1 if wait else 1.2 * LEASE_SECONDS))
+                except filelock.Timeout:
+                    raise _taken(path) from None
             if not _still_names(path, descriptor):  # the last holder removed the file while we waited
                 continue
             try:
@@ -44,8 +49,19 @@ def locked(path: Path, *, wait: bool = True, quietly: bool = False) -> Iterator[
             finally:
                 with suppress(OSError):
                     path.unlink()
-                    filelock.unlock_descriptor(descriptor)  # a child forked meanwhile shares the descriptor
             return
+
+
+def _unlock(descriptor: int) -> None:
+    """Closing is not enough, since a child that was forked meanwhile shares the descriptor."""
+    import filelock
+
+    with suppress(OSError):
+        filelock.unlock_descriptor(descriptor)
+
+
+def _taken(path: Path) -> BlockingIOError:
+    return BlockingIOError(errno.EAGAIN, "another process holds this lock", str(path))
 
 
 def _still_names(path: Path, descriptor: int) -> bool:
