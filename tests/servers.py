@@ -1,15 +1,19 @@
-"""A folder served over HTTP, with ranges, and an S3 server. Both listen on 127.0.0.1 alone."""
+"""A folder served over HTTP, as a part of the Hub and as buckets, and a whole S3 server. All listen on 127.0.0.1."""
 
+import json
 import os
 import random
+import re
 import sys
 import threading
 import time
 from collections import Counter
 from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import parse_qs, unquote, urlsplit
 
 FAULTS = ("refused", "stalled", "cut", "corrupted")
+DROP = "drop"
 _USUAL_HEADERS = {"Accept-Ranges": "bytes", "ETag": '"1"', "Last-Modified": "Thu, 01 Jan 2026 00:00:00 GMT"}
 """With these, S3 clients can read from it too."""
 
@@ -18,11 +22,70 @@ class _Handler(BaseHTTPRequestHandler):
     protocol_version = "HTTP/1.1"
     disable_nagle_algorithm = True
 
+    def parse_request(self):
+        """Reads the request. Returning False here ends it, before any `do_` method."""
+        if not super().parse_request():
+            return False
+        self.body = self.rfile.read(int(self.headers["Content-Length"] or 0))
+        self.server.requests.append((self.command, self.path, self.headers))
+        answer = self.server.instead(self)
+        if answer == DROP:
+            self.close_connection = True
+        elif answer:
+            self._reply(*answer)
+        return not answer
+
+    def _reply(self, status, headers=(), body=""):
+        self._start(status, len(body), headers)
+        if self.command != "HEAD":
+            self.wfile.write(body.encode())
+
+    def _hub_listing(self, path):
+        root, tree = self.server.folder, re.fullmatch(r"/api/datasets/u/d/tree/[^/]+/?(.*)", path)
+        if not tree:
+            return self._reply(200, {}, json.dumps({"id": "u/d", "sha": "0" * 40}))
+        if not (root / tree[1]).is_dir():
+            return self._reply(404, {"X-Error-Code": "EntryNotFound"})
+        entries = [
+            {"type": "file" if each.is_file() else "directory", "path": str(each.relative_to(root))}
+            | {"oid": "0" * 40, "size": each.stat().st_size}
+            for each in (root / tree[1]).glob("**/*" if "recursive=true" in self.path.lower() else "*")
+        ]
+        return self._reply(200, {}, json.dumps(entries))
+
+    def _s3_listing(self, bucket, query):
+        prefix, entries = query.get("prefix", [""])[0], set()
+        for file in bucket.rglob("*"):
+            key = str(file.relative_to(bucket))
+            if file.is_file() and key.startswith(prefix):
+                folder, slash, _ = key.removeprefix(prefix).partition("/")
+                if slash and "delimiter" in query:
+                    entries.add(f"<CommonPrefixes><Prefix>{prefix}{folder}/</Prefix></CommonPrefixes>")
+                else:
+                    entries.add(f"<Contents><Key>{key}</Key><Size>{file.stat().st_size}</Size></Contents>")
+        listed = "".join(sorted(entries))
+        self._reply(200, {}, f"<ListBucketResult><KeyCount>{len(entries)}</KeyCount>{listed}</ListBucketResult>")
+
+    def do_PUT(self):
+        file = self.server.folder / self.path.lstrip("/")
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.write_bytes(self.body)
+        self._reply(200)
+
+    def do_DELETE(self):
+        (self.server.folder / self.path.lstrip("/")).unlink(missing_ok=True)
+        self._reply(204)
+
     def do_HEAD(self):
         self.do_GET(with_body=False)
 
     def do_GET(self, with_body=True):
         server, name = self.server, self.path.partition("?")[0].lstrip("/")
+        name = re.sub(r"^datasets/u/d/resolve/[^/]+/", "", name)
+        if name.startswith("api/"):
+            return self._hub_listing(unquote(f"/{name}"))
+        if "list-type" in self.path:
+            return self._s3_listing(server.folder / name, parse_qs(urlsplit(self.path).query))
         time.sleep(server.delay)
         fault = server.rng.choice(FAULTS) if server.rng.random() < server.fault_share else None
         server.faults[fault] += 1
@@ -65,6 +128,8 @@ class _Handler(BaseHTTPRequestHandler):
 
 
 class FolderServer(ThreadingHTTPServer):
+    """The folder is also the Hub's data set `u/d`, and each folder in it is a bucket."""
+
     request_queue_size = 512
     block_on_close = False
 
@@ -72,7 +137,9 @@ class FolderServer(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.folder, self.delay, self.url = folder, delay, f"http://127.0.0.1:{self.server_port}"
         self.fault_share, self.is_down, self.rng = 0.0, False, random.Random(0)
-        self.sent, self.faults = [], Counter()
+        self.sent, self.faults, self.requests = [], Counter(), []
+        self.instead = lambda request: None
+        """May answer a request otherwise: with (status, headers, body), or DROP to close the connection."""
         threading.Thread(target=self.serve_forever, args=(0.005,), daemon=True).start()
 
     @property

@@ -20,7 +20,7 @@ from maskloom.building.shard_writer import write_corpus
 from maskloom.cli import app
 from maskloom.formats.finding import kind_of_tokens
 from maskloom.rows import windows
-from maskloom.storage import download, web
+from maskloom.storage import retries, web
 from maskloom.storage.files import checksum
 from maskloom.storage.remote_folder import RemoteFolder
 from maskloom.stream import order
@@ -72,7 +72,7 @@ def served(tmp_path_factory):
 def own_cache(monkeypatch, tmp_path):
     for name in [name for name in os.environ if name.lower().endswith("_proxy")]:
         monkeypatch.delenv(name)
-    monkeypatch.setattr(download, "sleep", lambda seconds: None)
+    monkeypatch.setattr(retries, "sleep", lambda seconds: None)
     for kind in ("remote", "rows", "uploads"):
         (tmp_path / kind).mkdir()
         move_cache(monkeypatch, kind, tmp_path / kind)
@@ -188,7 +188,7 @@ def test_failing_requests_change_no_batch(name, make, served, server, monkeypatc
 
 def test_with_the_server_gone_comes_an_error_and_a_rerun_resumes(served, server):
     loader, found = large(ml.open(f"{server.url}/large")), []
-    with pytest.raises(ml.DataError, match=r"127\.0\.0\.1.*can't be downloaded.*in 8 attempts"):
+    with pytest.raises(ml.DataError, match=r"127\.0\.0\.1.*after trying for 900 s"):
         for batch in loader:
             found += digests([batch])
             server.is_down = True

@@ -21,7 +21,7 @@ import pytest
 from fsspec.implementations.memory import MemoryFileSystem
 
 import maskloom as ml
-from maskloom.storage import download, web
+from maskloom.storage import retries, web
 from maskloom.storage.remote import open_download, open_url
 from tests import toy
 
@@ -72,7 +72,7 @@ def waits(monkeypatch):
     """The waits of back-off, which are not slept. No proxy is set."""
     for name in [name for name in os.environ if name.lower().endswith("_proxy")]:
         monkeypatch.delenv(name)
-    monkeypatch.setattr(download, "sleep", (waits := []).append)
+    monkeypatch.setattr(retries, "sleep", (waits := []).append)
     return waits
 
 
@@ -117,9 +117,9 @@ def test_a_busy_server_is_asked_again_when_it_says(serve, waits):
 
 
 def test_waits_grow_and_the_last_status_is_reported(serve, waits):
-    with pytest.raises(ml.InputError, match=r"answered 502 Bad Gateway.*8 attempts"):
+    with pytest.raises(ml.InputError, match=r"answered 502 Bad Gateway, after trying for 900 s"):
         read(serve({"status": 502}).url)
-    assert waits == sorted(waits) and len(waits) == 7 and 45 < sum(waits) < 80
+    assert waits[:6] == sorted(waits[:6]) and waits[0] < 1 and 20 < max(waits) < 40 and 880 < sum(waits) < 901
 
 
 @pytest.mark.parametrize("status", [401, 403, 404])

@@ -1,75 +1,22 @@
 """One remote file, read by ranges: retried after a failure, and checked against its announced size."""
 
 import io
-import logging
-import math
-import random
 from collections.abc import Callable, Iterator
 from functools import partial
-from threading import current_thread
-from time import monotonic, sleep
 from typing import Any, TypeVar
 
 import xxhash
 
 from maskloom.errors import InputError
-from maskloom.storage.parallel import FETCHING
+from maskloom.storage.retries import SHORT_PATIENCE, Interruption, with_retries
 
-log = logging.getLogger("maskloom")
-
-ATTEMPTS = 8
-"""The most attempts in a row that bring no new byte. The waits between them double, to about a minute in all."""
-FIRST_WAIT = 0.5
-LONGEST_WAIT = 600.0
-"""Seconds. The limit holds even if a server asks for a longer wait."""
 _PIECE_BYTES = 1 << 22
 
 T = TypeVar("T")
 
 
-class Interruption(Exception):
-    """A temporary failure, worth a retry. Its text is shown to the user, so it must never hold a URL."""
-
-    def __init__(self, reason: str, wait: float = 0.0) -> None:
-        super().__init__(reason)
-        self.wait = wait
-
-
 class NoSuchFile(InputError):
     """The source answered, and has no such file."""
-
-
-_spoke_at = -math.inf
-
-
-def _may_speak() -> bool:
-    """Whether to log a retry. Dozens of fetching threads fail together, so they share one warning every 5 seconds."""
-    global _spoke_at
-    if current_thread().name == FETCHING and monotonic() < _spoke_at + 5:
-        return False
-    _spoke_at = monotonic()
-    return True
-
-
-def with_retries(attempt: Callable[[], T], name: str, after_failure: Callable[[], None] = lambda: None) -> T:
-    failures = 0
-    while True:
-        try:
-            return attempt()
-        except Interruption as interruption:
-            reason, asked = str(interruption), interruption.wait
-        after_failure()
-        if (failures := failures + 1) == ATTEMPTS:
-            raise InputError(
-                f"{name}: can't be downloaded ({reason}), in {ATTEMPTS} attempts. "
-                "Check the URL and the connection, or try again later."
-            )
-        # Jitter keeps workers that failed together from retrying together.
-        jitter = random.SystemRandom().uniform(0.75, 1.25)
-        wait = min(max(asked, FIRST_WAIT * 2 ** (failures - 1) * jitter), LONGEST_WAIT)
-        if _may_speak():
-            log.warning("%s: %s. Trying again in %.1f s.", name, reason, wait)
-        sleep(wait)
 
 
 class Download(io.RawIOBase):
@@ -84,6 +31,8 @@ class Download(io.RawIOBase):
         """As the source announced it."""
         self.versioned = False
         """Whether `fetch` notices any change of the content. Otherwise a resumed download is read again to compare."""
+        self.first = False
+        """Whether the address has yet to answer, and so may be wrong."""
         self._position = self._hashed = 0
         self._hash = xxhash.xxh3_128()
         self._resumed = False
@@ -101,8 +50,8 @@ class Download(io.RawIOBase):
         """The bytes from `start` up to `end`, or to the file's end if that comes first."""
         return b"".join(self._pieces(start, end))
 
-    def with_retries(self, attempt: Callable[[], T]) -> T:
-        return with_retries(attempt, self.name, self._start_afresh)
+    def with_retries(self, attempt: Callable[[], T], first: bool = False) -> T:
+        return with_retries(attempt, self.name, self._start_afresh, first=first)
 
     def _start_afresh(self) -> None:
         self.disconnect()
@@ -123,13 +72,15 @@ class Download(io.RawIOBase):
             yield piece
 
     def _piece(self, start: int, count: int, end: int | None) -> bytes:
-        return self.with_retries(partial(self._checked_fetch, start, count, end))
+        piece = self.with_retries(partial(self._checked_fetch, start, count, end), self.first)
+        self.first = False
+        return piece
 
     def _checked_fetch(self, start: int, count: int, end: int | None) -> bytes:
         piece = self.fetch(start, count, end)
         if self.size is not None:
             if not piece and start < self.size:
-                raise Interruption(f"it ended after {start:,} of {self.size:,} bytes")
+                raise Interruption(f"it ended after {start:,} of {self.size:,} bytes", patience=SHORT_PATIENCE)
             if piece and start + len(piece) > self.size:
                 raise InputError(
                     f"{self.name}: is longer than the {self.size:,} bytes that were announced. "

@@ -1,13 +1,18 @@
 """Opening URLs: web addresses by `web`, and all others by fsspec. No error from here holds a credential."""
 
 import io
-from collections.abc import Iterator, Mapping
+import posixpath
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from typing import IO, Any
+from fnmatch import fnmatchcase
+from functools import partial
+from glob import has_magic
+from typing import IO, Any, TypeVar
 
 from maskloom.errors import Error, InputError, MissingExtraError, import_extra
-from maskloom.storage.download import Download, Interruption, NoSuchFile
+from maskloom.storage.download import Download, NoSuchFile
 from maskloom.storage.files import checksum
+from maskloom.storage.retries import Interruption, answer_behind, interruption_behind, with_retries
 from maskloom.storage.urls import is_web, layers, public_name
 
 __all__ = ["file_system", "is_web", "open_download", "open_url", "public_name"]
@@ -20,23 +25,71 @@ _EXTRAS = {
 }
 """For a protocol, the module that it needs and the extra that has it."""
 
+T = TypeVar("T")
+
+
+def on_file_system(
+    url: str, action: Callable[[Any, str], T], options: Mapping[str, Any] | None = None, first: bool = False
+) -> T:
+    """Call `action` with a URL's file system and its path there, again and again while its failure may pass."""
+
+    def attempt() -> T:
+        with _reporting(url, options):
+            return action(*_url_to_file_system(url, options))
+
+    return with_retries(attempt, public_name(url), first=first)
+
 
 @contextmanager
-def file_system(url: str, options: Mapping[str, Any] | None = None) -> Iterator[tuple[Any, str]]:
-    """A URL's file system and its path there. Any failure inside the block is reported as this URL's."""
-    try:
-        yield _url_to_file_system(url, options)
-    except (Error, Interruption):
-        raise
-    except Exception as error:
-        raise _failure(url, error) from (error if url == public_name(url) else None)
+def file_system(url: str) -> Iterator[tuple["Listing", str]]:
+    """For finding files: a URL's file system, and its path there."""
+    system, path = on_file_system(url, lambda *found: found, first=True)
+    yield Listing(url, system), path
+
+
+class Listing:
+    """The methods of an fsspec file system, which here wait out failures, and report others as the URL's."""
+
+    def __init__(self, url: str, system: Any) -> None:
+        self._url, self._system = url, system
+
+    def __getattr__(self, method: str) -> Callable[..., Any]:
+        return partial(self._call, getattr(self._system, method))
+
+    def _call(self, function: Callable[..., T], *arguments: object, **options: object) -> T:
+        def attempt() -> T:
+            with _reporting(self._url):
+                return function(*arguments, **options)
+
+        # A listing that broke off may have left a part of itself in the file system's cache.
+        return with_retries(attempt, public_name(self._url), self._system.invalidate_cache, first=True)
+
+    def glob(self, pattern: str, detail: bool) -> dict[str, dict[str, Any]]:
+        """On an object store, fsspec's own takes a folder whose listing failed for an empty one, except under `**`."""
+        if "**" in pattern or not self._system.async_impl:
+            return dict(self._call(self._system.glob, pattern, detail=detail))
+        parent, name = posixpath.split(pattern)
+        folders = [parent]
+        if has_magic(parent):
+            folders = [path for path, entry in self.glob(parent, detail).items() if entry["type"] == "directory"]
+        found = {}
+        for folder in folders:
+            with suppress(NoSuchFile):
+                for entry in self.ls(folder, detail=True):
+                    path = entry["name"].rstrip("/")
+                    if path != folder and fnmatchcase(posixpath.basename(path), name):
+                        found[path] = entry
+        return found
 
 
 @contextmanager
 def open_url(url: str) -> Iterator[IO[bytes]]:
     """A seekable file, without any Content-Encoding. Reading it to its end gives one whole version, or an error."""
-    with file_system(url) as (system, path):
-        file: IO[bytes] = system.open(path, "rb") if is_web(url) else io.BufferedReader(open_download(url))
+    file: IO[bytes]
+    if is_web(url):
+        file = on_file_system(url, lambda system, path: system.open(path, "rb"))
+    else:
+        file = io.BufferedReader(StoreDownload(url))
     with file:
         yield file
 
@@ -52,7 +105,7 @@ def open_download(url: str, headers: Mapping[str, str] | None = None) -> Downloa
 
 
 class StoreDownload(Download):
-    """A file of any fsspec file system. The clients of object stores retry refused requests themselves."""
+    """A file of any fsspec file system."""
 
     def __init__(self, url: str) -> None:
         super().__init__(public_name(url))
@@ -61,17 +114,11 @@ class StoreDownload(Download):
         self.with_retries(lambda: self.fetch(0, 0, None))
 
     def fetch(self, start: int, count: int, end: int | None) -> bytes:
-        try:
+        with _reporting(self._url):
             file = self._file or self._connect()
             if file.tell() != start:
                 file.seek(start)
             return bytes(file.read(count))
-        except Error:
-            raise
-        except (ConnectionError, TimeoutError, EOFError) as error:
-            raise Interruption(f"the connection broke: {type(error).__name__}") from None
-        except Exception as error:
-            raise _failure(self._url, error) from (error if self._url == self.name else None)
 
     def _connect(self) -> Any:
         system, path = _url_to_file_system(self._url)
@@ -124,11 +171,32 @@ def _check_extras(url: str) -> None:
                 raise MissingExtraError(f"{public_name(url)}: {error}") from None
 
 
-def _failure(url: str, error: Exception) -> Error:
-    name = public_name(url)
-    if isinstance(error, ImportError):
-        return MissingExtraError(f"{name}: {error}")
-    # If the URL may hold credentials, leave out the library's message: it may quote any part, in any spelling.
-    detail = f": {error}" if url == name and not isinstance(error, FileNotFoundError) else ""
-    kind = NoSuchFile if isinstance(error, FileNotFoundError) else InputError
-    return kind(f"{name}: can't be opened ({type(error).__name__}{detail}). Check the URL and your access to it.")
+@contextmanager
+def _reporting(url: str, options: Mapping[str, Any] | None = None) -> Iterator[None]:
+    """Turns a library's error into an Interruption if it may pass, and otherwise into this URL's error."""
+    try:
+        yield
+    except (Error, Interruption):
+        raise
+    except Exception as error:
+        if interruption := interruption_behind(error):
+            raise interruption from None
+        name, answer = public_name(url), answer_behind(error)
+        if isinstance(error, ImportError):
+            raise MissingExtraError(f"{name}: {error}") from None
+        is_missing = isinstance(error, FileNotFoundError) or (answer is not None and answer.status == 404)
+        # A library's message may quote the options, a signed redirect, or any part of the URL in any spelling.
+        is_safe = url == name and not answer and not any(text in str(error) for text in _texts(options))
+        reason = answer.reason() if answer else type(error).__name__
+        if is_safe and not is_missing:
+            reason += f": {error}"
+        kind = NoSuchFile if is_missing else InputError
+        cause = error if is_safe and not options else None
+        raise kind(f"{name}: can't be opened ({reason}). Check the URL and your access to it.") from cause
+
+
+def _texts(options: object) -> list[str]:
+    """The words of all the strings among these options, however deep."""
+    if isinstance(options, Mapping):
+        return [text for value in options.values() for text in _texts(value)]
+    return options.split() if isinstance(options, str) else []

@@ -4,26 +4,30 @@ import logging
 import posixpath
 import re
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import Any, TypeVar
 
 from maskloom.errors import DataError, InputError, OptionError
-from maskloom.storage.download import ATTEMPTS, Interruption, NoSuchFile, with_retries
+from maskloom.storage.download import NoSuchFile
 from maskloom.storage.files import checksum
 from maskloom.storage.parallel import about_to_wait
 from maskloom.storage.range_cache import DEFAULT_LIMIT, RangeCache, checked_limit, range_cache
-from maskloom.storage.remote import file_system, open_download
+from maskloom.storage.remote import on_file_system, open_download
 from maskloom.storage.urls import is_web, public_name
 
 log = logging.getLogger("maskloom")
 
 REQUESTS = 64
 """The most requests that one read has open at once."""
+_ATTEMPTS = 8
+"""How often bytes that fail their checksum are fetched."""
 _STREAMED_BYTES = 1 << 25
 _TO_THE_END = 1 << 50
 
 Checked = TypeVar("Checked")
+T = TypeVar("T")
 
 
 class RemoteFolder:
@@ -33,6 +37,10 @@ class RemoteFolder:
         self._options = dict(options or {})
         if is_web(url) and self._options.keys() - {"headers"}:
             raise OptionError("the only storage option of a web address is `headers`. Leave the others out.")
+        self._headers = _checked_headers(self._options.get("headers") or {}) if is_web(url) else {}
+        self._answered = False
+        """Whether the address has proved right, so that any outage is worth waiting out."""
+        self._hub_url = ""
         if url.startswith(("s3://", "s3a://")):  # the S3 client allows only 10 connections by default
             given = self._options.get("config_kwargs", {})
             self._options["config_kwargs"] = {"max_pool_connections": REQUESTS, **given}
@@ -56,24 +64,42 @@ class RemoteFolder:
         """The bytes from `start` up to `end`, or to the file's end if that comes first. They are not checked."""
         about_to_wait()
         url = self._url_of(name)
-        if not is_web(url):
-            return with_retries(partial(self._from_store, url, start, end), f"{self.name}/{name}")
-        with open_download(url, self._options.get("headers")) as download:
+        if is_web(url):
+            return self._from_web(url, start, end)
+        if url.startswith("hf://"):
+            return self._on_store(url, partial(self._from_hub, name, start, end))
+        limits = {} if end == _TO_THE_END else {"start": start, "end": end}
+        return self._on_store(url, lambda system, path: bytes(system.cat_file(path, **limits)))
+
+    def _on_store(self, url: str, action: Callable[[Any, str], T]) -> T:
+        result = on_file_system(url, action, self._options, first=not self._answered)
+        self._answered = True
+        return result
+
+    def _from_web(self, url: str, start: int, end: int) -> bytes:
+        with open_download(url, self._headers) as download:
+            download.first = not self._answered
             data = download.read_range(start, end)
+            self._answered = True
             if getattr(download, "ignores_ranges", False):
                 _warn_of_whole_files(self.name)
             return data
 
-    def _from_store(self, url: str, start: int, end: int) -> bytes:
-        with file_system(url, self._options) as (system, path):
-            try:
-                return bytes(
-                    system.cat_file(path) if end == _TO_THE_END else system.cat_file(path, start=start, end=end)
-                )
-            except (FileNotFoundError, PermissionError, IsADirectoryError, NotADirectoryError):
-                raise
-            except (OSError, EOFError) as error:
-                raise Interruption(f"the request failed: {type(error).__name__}") from None
+    def _from_hub(self, name: str, start: int, end: int, system: Any, path: str) -> bytes:
+        """One request. The Hub's file system would read ahead, and spend the rate limit on listings in each thread."""
+        from huggingface_hub import constants, utils
+
+        if not self._hub_url:
+            self._hub_url = system.url(path).removesuffix(name)
+        headers = utils.build_hf_headers(token=system.token)
+        if end != _TO_THE_END:
+            headers["Range"] = f"bytes={start}-{end - 1}"
+        timeout = constants.HF_HUB_DOWNLOAD_TIMEOUT
+        response = utils.get_session().get(self._hub_url + name, headers=headers, timeout=timeout)
+        utils.hf_raise_for_status(response)
+        if response.status_code == 200 and start:
+            _warn_of_whole_files(self.name)
+        return bytes(response.content if response.status_code == 206 else response.content[start:end])
 
     def optional(self, name: str) -> bytes | None:
         try:
@@ -85,7 +111,7 @@ class RemoteFolder:
         """Call `attempt` until it gives a result. It returns None for bytes that fail their checksum."""
         problem = "does not match its checksums"
         try:
-            for _ in range(ATTEMPTS):
+            for _ in range(_ATTEMPTS):
                 if (result := attempt()) is not None:
                     return result
         except NoSuchFile:
@@ -132,19 +158,32 @@ class RemoteFolder:
             raise OptionError(f"{self.name}: a web address can't be written to. Write to a folder, and serve that.")
 
     def names(self) -> list[str]:
-        with file_system(self._url, self._options) as (system, path):
+        def find(system: Any, path: str) -> list[str]:
             system.invalidate_cache()
             return [posixpath.relpath(found, path) for found in system.find(path)]
 
+        return self._on_store(self._url, find)
+
     def upload(self, name: str, file: Path) -> None:
-        with file_system(self._url_of(name), self._options) as (system, path):
+        def put(system: Any, path: str) -> None:
             if not system.async_impl:  # object stores have no folders, and would make a bucket
                 system.makedirs(posixpath.dirname(path), exist_ok=True)
             system.put_file(str(file), path)
 
+        self._on_store(self._url_of(name), put)
+
     def remove(self, name: str) -> None:
-        with file_system(self._url_of(name), self._options) as (system, path):
-            system.rm_file(path)
+        with suppress(NoSuchFile):  # an attempt may have worked, and lost its answer
+            self._on_store(self._url_of(name), lambda system, path: system.rm_file(path))
+
+
+def _checked_headers(headers: object) -> dict[str, str]:
+    """A token that was read from a file keeps its line's end, which is dropped here."""
+    if isinstance(headers, Mapping) and all(isinstance(value, str | int) for value in headers.values()):
+        texts = {str(name): str(value).strip() for name, value in headers.items()}
+        if all((name + text).isprintable() for name, text in texts.items()):
+            return texts
+    raise OptionError('`headers` must map each name to one line of text, as in {"Authorization": "Bearer ..."}.')
 
 
 @cache

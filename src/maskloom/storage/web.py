@@ -11,12 +11,8 @@ import gzip
 import io
 import os
 import re
-import time
 from collections.abc import Coroutine, Mapping
-from contextlib import suppress
-from email.utils import mktime_tz, parsedate_tz
 from functools import cache
-from http.client import responses
 from typing import IO, Any, TypeVar
 from urllib.parse import quote
 
@@ -26,7 +22,8 @@ from fsspec import AbstractFileSystem
 from fsspec.asyn import get_loop
 
 from maskloom.errors import InputError
-from maskloom.storage.download import Download, Interruption, NoSuchFile
+from maskloom.storage.download import Download, NoSuchFile
+from maskloom.storage.retries import Answer, Interruption, broken_connection
 from maskloom.storage.urls import public_name
 
 STALL_SECONDS = 60.0
@@ -35,7 +32,6 @@ _SKIP_BYTES = 1 << 20
 """Reading on through a gap of this size is quicker than a new request."""
 _CONNECTIONS = 128
 _BUSY = (429, 503)
-_PASSING = (408, 425, 500, 502, 504, *_BUSY, *range(520, 525))
 _REMEDIES = {
     401: "Check the user and password, in the URL or in ~/.netrc.",
     403: "Check your access to it. A signed URL may have expired.",
@@ -59,7 +55,7 @@ class WebFileSystem(AbstractFileSystem):
 
     def info(self, path: str, **options: Any) -> dict[str, Any]:
         with WebDownload(self._url) as download:
-            download.with_retries(download.find_size)
+            download.with_retries(download.find_size, first=True)
             return {"name": path, "type": "file", "size": None if download.coding else download.size}
 
     def _open(self, path: str, mode: str = "rb", **options: Any) -> IO[bytes]:
@@ -85,6 +81,8 @@ class WebDownload(Download):
         self.coding: str | None = None
         self.ignores_ranges = False
         self._headers = dict(headers or {})
+        self._withheld = False
+        """Whether the latest request was redirected to another origin, and so went without the user's headers."""
         self._url, self._loop = url, get_loop()
         self._marks: dict[str, str] = {}
         self._reply: _Reply | None = None
@@ -179,7 +177,21 @@ class WebDownload(Download):
         timeout = aiohttp.ClientTimeout(total=None, sock_connect=STALL_SECONDS, sock_read=STALL_SECONDS)
         origin, rest = re.split(r"(?<![:/])(?=[/?#]|$)", self._url, maxsplit=1)
         url = yarl.URL(str(yarl.URL(origin)) + rest, encoded=True)  # quoting it anew would break a signature
-        return _Reply(_session(self._loop).request(method, url, headers=self._headers | headers, timeout=timeout))
+
+        async def add_users_headers(request: aiohttp.ClientRequest, send: Any) -> Any:
+            """Runs for each redirect too. Given them, aiohttp would pass most headers on, and clash with netrc."""
+            is_home = (request.url.scheme, request.url.host, request.url.port) == (url.scheme, url.host, url.port)
+            self._withheld = bool(self._headers) and not is_home
+            if is_home:
+                servers_cookies = request.headers.popall("Cookie", [])
+                request.headers.update(self._headers)
+                request.headers.update(headers)
+                if servers_cookies:
+                    request.headers["Cookie"] = "; ".join([*request.headers.getall("Cookie", []), *servers_cookies])
+            return await send(request)
+
+        steps = _quote_unsendable, add_users_headers
+        return _Reply(_session(self._loop).request(method, url, headers=headers, timeout=timeout, middlewares=steps))
 
     def _run(self, coroutine: Coroutine[Any, Any, T]) -> T:
         try:
@@ -206,22 +218,24 @@ class WebDownload(Download):
         elif isinstance(error, ValueError):
             problem = "it or its proxy is not a valid URL"
             remedy = "In a user or password, write / as %2F, ? as %3F, # as %23 and @ as %40."
-        elif isinstance(error, TimeoutError | asyncio.TimeoutError):
+        elif isinstance(error, aiohttp.SocketTimeoutError):
             return Interruption(f"nothing came for {STALL_SECONDS:g} s")
-        elif isinstance(error, aiohttp.ClientConnectorError):
-            peer = "proxy" if isinstance(error, aiohttp.ClientProxyConnectionError) else "host"
-            why = os.strerror(error.errno) if error.errno and error.errno > 0 else "it was not found"
-            return Interruption(f"the {peer} can't be reached: {why}")
         else:
-            return Interruption(f"the connection broke: {type(error).__name__}")
+            return broken_connection(
+                error, "proxy" if isinstance(error, aiohttp.ClientProxyConnectionError) else "host"
+            )
         return InputError(f"{self.name}: can't be opened ({problem}). {remedy}")
 
     def _refusal(self, status: int, headers: Any, peer: str = "the server") -> Exception:
-        reason = f"{peer} answered {status} {responses.get(status, '')}".rstrip()
-        if status in _PASSING:
-            return Interruption(reason, _seconds(headers.get("Retry-After", "")))
+        answer = Answer(status, headers)
+        if interruption := answer.interruption(peer):
+            return interruption
+        remedy = _REMEDIES.get(status, "Check the URL.")
+        if self._withheld:
+            remedy += " It redirects to another scheme, host or port, which gets none of your headers."
+            remedy += " If that place needs them, give its URL."
         kind = NoSuchFile if status in (404, 410) else InputError
-        return kind(f"{self.name}: can't be opened ({reason}). {_REMEDIES.get(status, 'Check the URL.')}")
+        return kind(f"{self.name}: can't be opened ({answer.reason(peer)}). {remedy}")
 
 
 @cache
@@ -234,7 +248,6 @@ def _session(loop: asyncio.AbstractEventLoop) -> aiohttp.ClientSession:
         read_bufsize=1 << 19,
         trust_env=True,
         requote_redirect_url=False,
-        middlewares=(_quote_unsendable,),
     )
     atexit.register(_close, session, loop, os.getpid())
     return session
@@ -282,13 +295,3 @@ async def _quote_unsendable(request: aiohttp.ClientRequest, send: Any) -> Any:
 
 def _coding(response: aiohttp.ClientResponse) -> str:
     return response.headers.get("Content-Encoding", "").lower().replace("identity", "")
-
-
-def _seconds(retry_after: str) -> float:
-    """The header gives either seconds or a date."""
-    if retry_after.isdecimal():
-        return float(retry_after)
-    with suppress(ValueError, OverflowError):
-        if date := parsedate_tz(retry_after):
-            return mktime_tz(date) - time.time()
-    return 0.0
