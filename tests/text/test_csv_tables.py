@@ -22,6 +22,11 @@ def test_a_table_with_no_header_is_read_by_column_number_from_its_first_row(tmp_
     assert (found.texts, found.lines, found.ids[0]) == (BODIES, [1, 2, 3, 5], "Title 0")
 
 
+def test_the_cells_of_a_first_row_are_not_offered_as_names(tmp_path):
+    with pytest.raises(ml.InputError, match=r"first row is \['1', 'Short'\]\. If the table has no header"):
+        read(saved(tmp_path, "a.csv", "1,Short\n2,Long\n"))
+
+
 def test_a_table_with_no_header_is_refused_with_the_number_that_reads_it(tmp_path):
     path = saved(tmp_path, "a.csv", written([(1, body, "x") for body in BODIES]))
     with pytest.raises(ml.InputError, match=r"--text-field 2\.$"):
@@ -66,6 +71,25 @@ def test_quotes_that_join_the_numbered_rows_of_a_csv_are_refused(tmp_path):
     assert read(path, format="csv").texts == ["We go.\n2,Pack.\n3,Now."]
     mended = saved(tmp_path, "b.csv", 'id,text\n1,"""We go."\n2,Pack.\n3,"Now."""\n')
     assert read(mended).texts == ['"We go.', "Pack.", 'Now."']
+
+
+@pytest.mark.parametrize("row", ["pos,{}", "{},1"])
+def test_quotes_that_join_many_labelled_rows_of_a_csv_are_refused(tmp_path, row):
+    rows = [row.format(text) for text in ("text", '"We go.', "Pack.", "Eat.", "Run.", 'Now."', "Gone.")]
+    with pytest.raises(ml.InputError, match="quotes join 5 lines"):
+        read(saved(tmp_path, "a.csv", "\n".join(rows)))
+
+
+def test_a_first_row_that_holds_the_word_text_is_no_header(tmp_path):
+    path = saved(tmp_path, "a.csv", "1,text,the first\n2,image,the second\n3,text,the third\n")
+    with pytest.raises(ml.InputError, match="--text-field 3"):
+        read(path)
+    assert len(read(path, text_field="3").texts) == 3
+
+
+@pytest.mark.parametrize("content", ["Report,March\nid,text\n1,one\n2,two\n", "Report\ntext\none\ntwo\n"])
+def test_a_title_may_be_as_wide_as_the_header(tmp_path, content):
+    assert read(saved(tmp_path, "a.txt", content), text_field="text").texts == ["one", "two"]
 
 
 @pytest.mark.parametrize(("name", "delimiter"), [("a.csv", ","), ("a.tsv", "\t")])

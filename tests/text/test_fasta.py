@@ -19,6 +19,11 @@ def test_fasta_gives_a_document_for_each_sequence(tmp_path, name, newline, optio
     assert (found.texts, found.lines, found.ids[0]) == (SEQUENCES, [1, 5, 8, 9], "sp|P1| a protein")
 
 
+@pytest.mark.parametrize("sequences", [["MKV", "MLA"], ["acgt", "ggcc"], ["mktayiakqrqisfvkshfsrq"]])
+def test_short_sequences_need_no_suffix(tmp_path, sequences):
+    assert read(saved(tmp_path, "a", "".join(f">id\n{each}\n" for each in sequences))).texts == sequences
+
+
 def test_a_corpus_has_each_header_as_its_id(tmp_path):
     corpus = quietly(saved(tmp_path, "a.fa", ">one x\nthe\n>two\nand\n"), tmp_path / "corpus")
     assert [corpus.origin(number).id for number in range(2)] == ["one x", "two"]
@@ -30,6 +35,7 @@ def test_a_corpus_has_each_header_as_its_id(tmp_path):
         ("mail", "> Are you coming?\nYes\n> When?\nTomorrow\n"),
         ("mail", "> Are you coming?\nYES\n> Now?\nNO\n"),
         ("mail", ">Are you coming?\n>Tell me.\nI am, at six.\n"),
+        ("mail", ">Bob wrote:\n>hi\nOK\nBYE\n"),
         ("a.md", "> Note\n\n--------------------------------\n"),
         ("a.md", "> Only a quotation.\n"),
         ("train.fa", "> سلام\nحال شما چطور است\n"),

@@ -23,3 +23,9 @@ def test_the_advice_on_one_cp1252_file_converts_it_and_harms_no_other(tmp_path):
 def test_iconv_is_not_advised_on_compressed_bytes(tmp_path):
     with pytest.raises(ml.InputError, match=r"unpacked file\. Then `iconv -f cp1252 -t utf-8 < FILE "):
         read(saved(tmp_path, "a.txt.gz", gzip.compress(b"\xa37")))
+
+
+def test_converting_is_not_advised_where_the_given_encoding_would_garble_the_copy(tmp_path):
+    with pytest.raises(ml.InputError) as caught:
+        read(saved(tmp_path, "a.txt", b"\x81"), encoding="cp1252")
+    assert "UTF-8" not in str(caught.value)

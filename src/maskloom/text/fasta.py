@@ -12,6 +12,8 @@ _SUFFIXES = (".fasta", ".fa", ".fna", ".faa", ".ffn", ".frn", ".fas", ".fsa", ".
 _START = re.compile(r"([;#].*\n\s*)*>")
 _RESIDUES = re.compile(r"[A-Za-z*.-]*")
 _NO_WORD = re.compile(r"[A-Za-z]{30}|[A-Z]{15}|^[ACGTUNacgtun]{8,}$")
+_UNLIKE_A_WORD = re.compile(r"[A-Za-z]{20}|^[ACGTUNacgtun]{4,}$")
+_QUOTATION = re.compile(r">[\s>]|.*[?!:]$")
 
 
 def is_fasta(head: str, suffix: str) -> bool:
@@ -25,8 +27,10 @@ def is_fasta(head: str, suffix: str) -> bool:
     if not sequences or not all(map(_RESIDUES.fullmatch, sequences)):
         return False
     headers = [line for line in lines if line.startswith(">")]
-    peptides = len(headers) > 1 and all(map(str.isupper, sequences)) and all(line[1:2].strip() for line in headers)
-    return peptides or any(map(_NO_WORD.search, sequences))
+    if any(map(_NO_WORD.search, sequences)):
+        return True
+    peptides = len(sequences) > 1 and all(map(str.isupper, sequences))
+    return not any(map(_QUOTATION.match, headers)) and (peptides or any(map(_UNLIKE_A_WORD.search, sequences)))
 
 
 def fasta_excerpts(stream: IO[bytes], file: str, reading: Reading, size: int) -> Iterator[Excerpt]:

@@ -24,6 +24,7 @@ LATER_OPTIONS: dict[str, Any] = {"keep": [], "tokens_field": None, "dtype": None
 """The options added after the first release, with their defaults."""
 CONTAINER = "container"
 """The `reason` of a fault that may affect any number of records, such as a damaged file. It is never skipped."""
+_CONVERT = "Repair this line, or convert this file into UTF-8."
 ONE_FORMAT = "A --format holds for all inputs, so add files of another kind afterwards, with --append."
 
 
@@ -150,7 +151,7 @@ def skip_or_fail(bad: BadRecord, file: str | None, line: int, reading: Reading, 
         raise InputError(f"{place(file, line, numbered)}: {bad.message}") from None
     if reading.on_error == "fail":
         where = place(file, line, numbered)
-        how = f" {_conversion(file)}" if file and bad.message == undecodable(reading).message else ""
+        how = f" {_conversion(file)}" if file and bad.message.endswith(_CONVERT) else ""
         raise InputError(f"{where}: {bad.message}{how} To leave out such records, use --on-error skip.") from None
     return Skip(file, line, bad.reason, bad.message)
 
@@ -161,11 +162,11 @@ def two_ways(kind: str, remedy: str) -> BadRecord:
 
 def undecodable(reading: Reading) -> BadRecord:
     # The length of a skipped record's message bears on where excerpts end, and so on the digests of stored builds.
-    return BadRecord(
-        "bad encoding",
-        f"this is not valid {reading.encoding or 'Unicode text (UTF-8, unless the file is marked otherwise)'}. "
-        "Repair this line, or convert this file into UTF-8.",
-    )
+    remedy = _CONVERT
+    if reading.encoding not in (None, "utf-8"):  # which would garble the converted file
+        remedy = "Repair this line, or check the name in --encoding."
+    encoding = reading.encoding or "Unicode text (UTF-8, unless the file is marked otherwise)"
+    return BadRecord("bad encoding", f"this is not valid {encoding}. {remedy}")
 
 
 def _conversion(file: str) -> str:

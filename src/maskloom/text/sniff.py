@@ -6,9 +6,9 @@ from collections.abc import Collection
 
 from maskloom.storage.archives import ARCHIVE_SUFFIXES
 from maskloom.storage.streams import Peeked
-from maskloom.text.csv_tables import is_table
 from maskloom.text.fasta import is_fasta
 from maskloom.text.reading import COMPRESSED_SUFFIXES, CONTAINER, BadRecord, Reading, two_ways
+from maskloom.text.table_headers import is_table
 
 RECORD_SUFFIXES = (".jsonl", ".ndjson", ".json", ".parquet", ".arrow", ".feather", ".csv", ".tsv")
 DATA_SUFFIXES = (*RECORD_SUFFIXES, *ARCHIVE_SUFFIXES, ".mds", ".ds")

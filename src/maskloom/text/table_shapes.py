@@ -28,7 +28,7 @@ class Shape:
         self.numeric = [column for column, cells in columns if all(map(_NUMBER.fullmatch, cells))]
         """The columns that hold only numbers below the first row."""
         spaced = sum(all(cell.startswith(" ") for cell in row[1:]) for row in self.rows)
-        self.like_prose = delimiter != "\t" and spaced * 2 > len(self.rows) and not self.numeric
+        self.like_prose = delimiter != "\t" and spaced * 2 > len(self.rows) and 0 not in self.numeric
         """Writers put a space after a comma, and programs don't."""
 
     @property
@@ -39,18 +39,30 @@ class Shape:
     @property
     def starts_with_names(self) -> bool:
         """Whether the first row could be a header."""
+        return self._is_short() and not any(_NUMBER.fullmatch(self.rows[0][column]) for column in self.numeric)
+
+    def _is_short(self) -> bool:
         return bool(self.rows) and all(_NAME.fullmatch(cell.strip()) for cell in self.rows[0])
 
     def has_header(self, number: int) -> bool:
         """Whether the first row is plainly a header, if the text is in the column of this `number`."""
-        if not self.starts_with_names:
+        if not self._is_short():
             return False
         names = [cell.strip().casefold() for cell in self.rows[0]]
         if list(filter(None, names)) in ([str(n) for n in range(self.width - index)] for index in (0, 1)):
             return self.width > 1  # as pandas names columns, with or without its index
         name = names[min(number, self.width) - 1]
-        over_numbers = any(names[column].isidentifier() for column in self.numeric)
-        return name in _USUAL_NAMES or (over_numbers and " " not in name)
+        return (name in _USUAL_NAMES and not names[0].isdecimal()) or (self.names_numbers and " " not in name)
+
+    @property
+    def names_numbers(self) -> bool:
+        """Whether a word stands above a column of numbers."""
+        return any(self.rows[0][column].strip().isidentifier() for column in self.numeric)
+
+    def starts_with_data(self, word: str) -> bool:
+        """Whether the first row, though it holds `word`, is like those below: numbers over numbers, `word` again."""
+        again = any(word in row for row in self.rows[1:])
+        return again and bool(self.numeric) and all(_NUMBER.fullmatch(self.rows[0][at]) for at in self.numeric)
 
 
 def likeliest_shape(head: str, kind: str) -> Shape:
