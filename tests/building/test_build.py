@@ -159,7 +159,7 @@ def test_nothing_to_store_is_an_error_that_leaves_no_folder(tmp_path, texts):
 
 def test_likely_mistakes_are_warned_of(tmp_path):
     with pytest.warns(ml.DataWarning, match="unknown token"):
-        build(["ሰላም ለዓለም and more"], tmp_path / "unknown")
+        build(["ሰላም and some more"], tmp_path / "unknown")
     with pytest.warns(ml.DataWarning, match="too long for a title"):
         build(["word " * 100 + "\n\nthe rest"], tmp_path / "title", skip_title=True)
     (tmp_path / "a.txt").write_text("one\ntwo\n")

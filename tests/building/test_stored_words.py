@@ -148,16 +148,14 @@ def test_pairs_rows_across_documents_and_parts_without_stored_words_keep_their_w
     assert {word.replace("#", "") for word in seen} == {"我们", "喜欢", "学习。", "Unbelievably", "so", "."}
 
 
-def test_word_masks_on_unspaced_text_draw_a_warning_whose_advice_works(tmp_path):
+def test_word_masks_on_unspaced_text_are_refused_with_advice_that_works(tmp_path):
     plain, by_word = build(TEXTS, tmp_path / "plain", words=None), ml.MLM(unit="word")
-    with pytest.warns(ml.DataWarning, match="without spaces") as caught:
-        ml.Loader(plain, objective=by_word)
-    advised = build(TEXTS, tmp_path / "advised", words=re.search(r'words="(\w+)"', str(caught[0].message))[1])
-    english = plain.select(np.arange(len(plain)) % 4 == 3)
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        for corpus, objective in ((advised, by_word), (plain, ml.MLM()), (english, by_word)):
-            ml.Loader(corpus, objective=objective)
+    chinese, english = (plain.select(np.arange(len(plain)) % 4 == number) for number in (0, 3))
+    with pytest.raises(ml.OptionError, match="without spaces") as caught:
+        ml.Loader(chinese, objective=by_word).batch_at(0)
+    advised = build(TEXTS[::4], tmp_path / "advised", words=re.search(r'words="(\w+)"', str(caught.value))[1])
+    for corpus, objective in ((advised, by_word), (chinese, ml.MLM()), (english, by_word)):
+        assert (ml.Loader(corpus, objective=objective).batch_at(0)["labels"] != -100).any()
 
 
 @pytest.mark.parametrize("options", [{"unit": "word"}, {"unit": "span"}, {"word_weights": {"w5" + "p205" * 19: 1}}])

@@ -158,9 +158,15 @@ def test_a_wrong_selection_is_refused(make, said):
         make(corpus())
 
 
+@pytest.mark.parametrize("condition", ["dee", ["en", "DE"], {"not": ["de "]}])
+def test_a_misspelt_value_is_refused(condition):
+    with pytest.raises(ml.OptionError, match="Did you mean 'de'"):
+        corpus().where({"lang": condition})
+
+
 def test_a_value_that_no_document_has_draws_a_warning_and_none_can_be_excluded():
-    with pytest.warns(ml.DataWarning, match="no document's lang is 'dee'. Did you mean 'de'"):
-        view = corpus().where({"lang": {"not": ["dee", None]}})
+    with pytest.warns(ml.DataWarning, match="no document's lang is 'da'"):
+        view = corpus().where({"lang": {"not": ["da", None]}})
     assert len(view) == sum(record["lang"] is not None for record in records())
 
 

@@ -100,8 +100,7 @@ def test_a_corpus_covers_itself(name, tmp_path):
     assert ml.Loader(corpus, 128, objective=ml.MLM(word_weights=corpus.document_frequencies())).word_coverage > 0.97
 
 
-def test_a_cased_table_on_an_uncased_corpus_is_reported(tmp_path):
+def test_a_cased_table_covers_an_uncased_corpus(tmp_path):
     corpus = ml.build([{"text": "the cat of Paris"}], tmp_path / "c", tokenizer=BERT)
-    with pytest.warns(ml.DataWarning, match="'Paris', have capitals"):
-        loader = ml.Loader(corpus, objective=ml.MLM(word_weights={"the": 1, "cat": 1, "of": 1, "Paris": 1}))
+    loader = ml.Loader(corpus, objective=ml.MLM(word_weights={"the": 1, "The": 2, "cat": 1, "Paris": 1}))
     assert loader.word_coverage == 0.75

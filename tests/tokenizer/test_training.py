@@ -35,7 +35,14 @@ def test_wordpiece_keeps_the_commonest_of_too_many_characters():
     rare = "".join(map(chr, range(0x4E00, 0x5600)))
     tokenizer = train_tokenizer([rare, *TEXTS, "龍" * 999], "wordpiece", 400)
     assert tokenizer.vocab_size == 400
-    assert tokenizer.pieces(tokenizer.encode("龍" + rare[-1] + "the")) == ["龍", "[UNK]", "the"]
+    assert tokenizer.pieces(tokenizer.encode("龍" + rare[-1] + "the")) == ["龍", "[UNK]", "t", "##h", "##e"]
+
+
+def test_wordpiece_takes_every_character_that_fits_before_any_longer_token():
+    rare = "".join(map(chr, range(0x4E00, 0x4F00)))
+    tokenizer = train_tokenizer([rare, *TEXTS], "wordpiece", 500)
+    assert tokenizer.vocab_size == 500
+    assert tokenizer.unk_id not in tokenizer.encode(rare + " ".join(TEXTS))
 
 
 @pytest.mark.parametrize("kind", KINDS)

@@ -17,6 +17,7 @@ from maskloom.building.join import Join
 from maskloom.building.kept_fields import check_columns, kinds_in
 from maskloom.building.shard_writer import library_versions, make_manifest, tokenizer_files
 from maskloom.building.tasks import TaskRunner
+from maskloom.building.tokenizer_fit import misfit, survey
 from maskloom.corpus.manifest import WORK
 from maskloom.corpus.stored import open_corpus, verify_corpus
 from maskloom.errors import DataError, DataWarning, InputError, OptionError
@@ -166,6 +167,7 @@ class Builder:
     def _tokenize(self, tokenizer: Tokenizer, runner: TaskRunner, part: tuple[int, int]) -> None:
         lend_tokenizer(tokenizer)
         try:
+            survey(self.plan, runner.work.fit)
             with progress_bar("tokenizing", unit="bytes", say=log.info, enabled=self.progress) as progress:
                 runner.tokenize(part, progress)
         finally:
@@ -191,6 +193,9 @@ class Builder:
         if not self.markers_are_text:
             refuse_end_markers(join.account.end_markers, join.account.read, tokenizer)
         kinds = dict.fromkeys(self.plan.reading.keep) | kinds_in(base)
+        if error := misfit([summary.fit for summary in join.summaries]):
+            remove(runner.work.folder)
+            raise error
         with writing(self.folder):
             shards = [*base["shards"], *join.write(self.folder, self.shard_tokens, kinds, runner.run_all)]
         if not shards:

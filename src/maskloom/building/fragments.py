@@ -23,6 +23,7 @@ from maskloom.building.folder import writing
 from maskloom.building.input_plan import InputGroup, TextBatch
 from maskloom.building.kept_fields import FirstSeen, kind_of_value
 from maskloom.building.shard_writer import DocumentRun, make_origins
+from maskloom.building.tokenizer_fit import Fit, fit_of
 from maskloom.building.unframing import known_ids_of, unframed
 from maskloom.corpus.shard import hash_documents, token_dtype
 from maskloom.corpus.stored import FILE, LINE
@@ -45,6 +46,7 @@ class Summary(msgspec.Struct):
     skips: list[Skip]
     first_seen: list[FirstSeen]
     body_checksum: str = ""
+    fit: Fit = msgspec.field(default_factory=Fit)
 
 
 class Fragment(msgspec.Struct):
@@ -85,6 +87,9 @@ class BuildFolder:
             summary.body_checksum = checksum(body := msgspec.msgpack.encode(fragment))
             start = msgspec.msgpack.encode(summary)
             self._write(f"{batch.name}.fragment", _HEAD.pack(checksum(start).encode(), len(start)), start, body)
+
+    def fit(self, batch: TextBatch) -> Fit:
+        return self._fragment(batch)[0].fit
 
     def has(self, name: str) -> bool:
         return os.path.exists(self._path(name))
@@ -150,7 +155,7 @@ class BuildFolder:
             kept=len(origins),
             skipped={**Counter(skip.reason for skip in skips), EMPTY: len(kept) - len(origins)},
             tokens=len(tokens),
-            unknown_tokens=0 if tokenizer.unk_id is None else int(np.count_nonzero(tokens == tokenizer.unk_id)),
+            unknown_tokens=tokenizer.count_unknown(tokens),
             long_titles=sum(found.long_titles for found in parsed),
             files=dict(Counter(note for excerpt in batch.excerpts for note in excerpt.notes)),
             doubts=[doubt for excerpt in batch.excerpts for doubt in excerpt.doubts],
@@ -172,7 +177,8 @@ class BuildFolder:
             starts = tokenizer.word_starts(texts, self.words, special_tokens=self.special_tokens)
             assert len(starts) == len(tokens), "every engine gives the reference's ids"
             fragment.word_bits = np.packbits(starts).tobytes()
-        return Summary(account, skips, first_seen), fragment
+        fit = fit_of(batch, parsed, tokens, tokenizer, self.special_tokens)
+        return Summary(account, skips, first_seen, fit=fit), fragment
 
     def _encode(
         self, parsed: list[Documents], texts: list[str], tokenizer: Tokenizer

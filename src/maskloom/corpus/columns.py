@@ -1,6 +1,8 @@
 """Columns: a value for each document, and the conditions that `Corpus.where` puts on them."""
 
+import difflib
 import numbers
+import re
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -92,6 +94,7 @@ class Column(NamedTuple):
         asked = set(wanted)
         table = np.array([*(string in asked for string in self.strings), False])
         if unknown := sorted(map(str, asked.difference(self.strings))):
+            _refuse_misspelt(name, unknown, set(self.strings) - asked)
             hint = suggest(unknown[0], self.strings) if 0 < len(self.strings) < 10_000 else ""
             warnings.warn(f"where: no document's {name} is {unknown[0]!r}. {hint:.300}", DataWarning, stacklevel=4)
         return table[self.codes()]
@@ -105,6 +108,18 @@ class Column(NamedTuple):
                 f"where: {name!r} holds {self.kind or 'missing value'}s ({self.summary()}), and {value!r:.60} is not "
                 f"one.{missing or quotes}"
             )
+
+
+def _refuse_misspelt(name: str, absent: list[str], others: set[str]) -> None:
+    """One list may serve many corpora, so a value may be absent. Values that differ in their digits are no slips."""
+    folded = {other.casefold().strip(): other for other in sorted(others)} if len(others) < 10_000 else {}
+    for value in absent[:100]:
+        for near in difflib.get_close_matches(value.casefold().strip(), folded, 1, 0.8):
+            if re.findall(r"\d+", near) == re.findall(r"\d+", value):
+                raise OptionError(
+                    f"where: no document's {name} is {value!r}. Did you mean {folded[near]!r}? If not, leave "
+                    f"{value!r} out, which selects the same documents."
+                )
 
 
 def kind_of(value: Any) -> str | None:

@@ -2,10 +2,13 @@
 
 import os
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
 from importlib import import_module
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from maskloom.corpus.corpus import Corpus
 from maskloom.corpus.stored import check_file, is_corpus, open_corpus
@@ -15,6 +18,7 @@ from maskloom.formats.exported import TOKENIZER, read_export
 from maskloom.formats.records import RecordOptions, Records
 from maskloom.formats.sums import ExportedFile
 from maskloom.storage.files import checksum
+from maskloom.tokenizer.foreign_framing import foreign_framing
 from maskloom.tokenizer.tokenizer import Tokenizer, same_vocabulary
 
 _READERS = {
@@ -24,6 +28,7 @@ _READERS = {
     "raw": ("raw", "RawRecords"),
 }
 FORMATS = ("corpus", "megatron", *_READERS)
+_FRAMES_CHECKED = 64
 
 Exports = dict[Path, dict[str, Any]]
 """For each file that an export wrote, that export's manifest."""
@@ -157,7 +162,22 @@ def _open_records(found: dict[Path, str], options: RecordOptions, exports: Expor
         options = replace(options, exported=RowShape(**shape), **notes)
     module, name = _READERS[kind]
     records: Records = getattr(import_module(f"maskloom.formats.{module}"), name)(list(found), options)
+    if records.tokenizer and len(exports) < len(found):
+        _check_framing(first, records, records.tokenizer)
     return records
+
+
+def _check_framing(path: Path, data: Corpus | Records, tokenizer: Tokenizer) -> None:
+    numbers, texts = np.arange(min(len(data), _FRAMES_CHECKED)), []
+    with suppress(DataError):  # damage is reported when its row is asked for
+        if isinstance(data, Corpus):
+            texts = [data[number] for number in numbers]
+        else:
+            rows = data.read(numbers)
+            texts = [tokens[:length] for tokens, length in zip(rows.tokens, rows.lengths, strict=True)]
+    ends = np.cumsum([len(text) for text in texts])
+    if texts and (problem := foreign_framing(np.concatenate(texts), ends, tokenizer)):
+        raise OptionError(f"{path}: {problem}")
 
 
 def _open_corpora(found: dict[Path, str], options: RecordOptions) -> Corpus:
@@ -190,4 +210,6 @@ def _open_corpus(path: Path, kind: str, options: RecordOptions) -> Corpus:
         raise OptionError(f"{path}: Megatron files store no tokenizer. Give theirs (tokenizer=, or --tokenizer).")
     from maskloom.formats.megatron import open_megatron
 
-    return open_megatron(path, tokenizer, options.checked)
+    corpus = open_megatron(path, tokenizer, options.checked)
+    _check_framing(path, corpus, tokenizer)
+    return corpus

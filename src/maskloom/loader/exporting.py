@@ -150,6 +150,7 @@ def _write_rows(
     progress: Callable[[int, int], None],
     work: Path,
 ) -> dict[str, Any]:
+    loader.refuse_misfits()
     maker, step = loader.row_maker, writer.batch_rows
     counts, total = Counter(rows=0, tokens=0, targets=0), sum(map(len, files.values()))
     batches = (rows[start : start + step] for rows in files.values() for start in range(0, len(rows), step))

@@ -145,6 +145,8 @@ class Loader:
         if self.staged is None:
             self.row_maker = RowMaker(stream_for(data, recipe), recipe)
             recipe.check_batch(self.shape, self.num_rows)
+        makers = [stage.row_maker for stage in self.staged.stages] if self.staged else [self.row_maker]
+        self._misfits = [misfit for maker in makers for misfit in maker.misfits]
         self.link = integrations.Link()
         self._start_at((recipe.epoch or 0) * (self.num_rows or 0))
 
@@ -279,7 +281,14 @@ class Loader:
     def maker_of(self, stage: int | None) -> RowMaker:
         return self.staged.stages[stage].row_maker if self.staged and stage is not None else self.row_maker
 
+    def refuse_misfits(self) -> None:
+        """Called before batches are made, and no sooner, so that `show` and `stats` can look at such text."""
+        if self._misfits:
+            more = f" ({len(self._misfits) - 1:,} more parts or stages have such faults.)" if self._misfits[1:] else ""
+            raise OptionError(self._misfits[0][1] + more)
+
     def _batch_maker(self, leg: Leg) -> BatchMaker:
+        self.refuse_misfits()
         return BatchMaker(self.maker_of(leg.stage), self.recipe, self.delivery, leg.schedule.batch_size)
 
     def _ranks(self) -> tuple[int, int]:
@@ -356,6 +365,8 @@ class Loader:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         stream, position = saved_state.restore(*self._resumable(), state)
         self.link.loading(state)
+        # A run that has begun on such text may finish. A part that joins it now is not in the state.
+        self._misfits = [(digest, problem) for digest, problem in self._misfits if digest not in repr(state)]
         self.close()
         if not self.staged:
             self.row_maker = self.row_maker.on(stream)

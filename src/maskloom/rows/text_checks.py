@@ -1,14 +1,12 @@
 """Warning of a recipe that does not suit its text, from a sample of the documents."""
 
 import warnings
-from collections.abc import Mapping
 
 import numpy as np
 
 from maskloom.corpus.corpus import Corpus
 from maskloom.corpus.shard import Shard
 from maskloom.errors import DataWarning
-from maskloom.tokenizer.token_flags import UNSPACED
 
 SAMPLED_DOCUMENTS = 128
 _NEIGHBOURS = 4
@@ -20,7 +18,7 @@ _END_ALL = 'ml.export(corpus, folder, "megatron", append_eos=True) writes a copy
 
 def check_separators(corpus: Corpus, separator: np.ndarray | None) -> None:
     """Warn of rows that would hold two separators between documents, or none."""
-    ends = np.array([(ids[0], ids[-1]) for ids in _sample(corpus, SAMPLED_DOCUMENTS)], np.int64).reshape(-1, 2)
+    ends = np.array([(ids[0], ids[-1]) for ids in sample_documents(corpus, SAMPLED_DOCUMENTS)], np.int64).reshape(-1, 2)
     name = f"{corpus.location}: " if corpus.location else ""
     if separator is None:
         bare = int((~np.isin(ends, list(corpus.tokenizer.special_ids))).all(axis=1).sum())
@@ -40,26 +38,7 @@ def check_separators(corpus: Corpus, separator: np.ndarray | None) -> None:
         warnings.warn(message + f" For the others, {_END_ALL}" * (doubled < len(ends)), DataWarning, stacklevel=2)
 
 
-def check_spacing(parts: Mapping[str, Corpus]) -> None:
-    """For masking by word: warn about the first part whose word boundaries can't be found from its tokens."""
-    unmarked = [(name, corpus) for name, corpus in parts.items() if not corpus.has_words]
-    for name, corpus in unmarked[:: -(-len(unmarked) // SAMPLED_DOCUMENTS) or 1]:
-        documents = _sample(corpus, max(_NEIGHBOURS, 32 // len(unmarked)))
-        tokens = np.concatenate([np.empty(0, np.int64), *(document[:256] for document in documents)])
-        unspaced = np.count_nonzero(corpus.tokenizer.token_flags.take(tokens, mode="clip") & UNSPACED)
-        # A third, because byte-level tokenizers spend half their tokens on the ends of characters.
-        if 3 * unspaced > len(tokens):
-            message = (
-                f"much of {f'the Mix part {name!r}' if name else 'this text'} is in a script without spaces, such as "
-                "Chinese or Thai, where tokens don't tell words apart. So a masked word will be one character, or a "
-                'whole phrase. Build the corpus with words="icu" (--words icu), or with words="spaces" if the text is '
-                "already segmented."
-            )
-            warnings.warn(message, DataWarning, stacklevel=4)
-            return
-
-
-def _sample(corpus: Corpus, wanted: int) -> list[np.ndarray]:
+def sample_documents(corpus: Corpus, wanted: int) -> list[np.ndarray]:
     """Documents from all over the corpus. Checksums are skipped, since only a warning depends on them.
 
     A side of a split is sampled as if it were the whole corpus.

@@ -10,7 +10,7 @@ from maskloom.examples import IGNORE, Examples
 from maskloom.formats.records import Records
 from maskloom.objectives.masking.mlm import MLM, warn_if_unframed
 from maskloom.recipe import Recipe
-from maskloom.rows.text_checks import check_spacing
+from maskloom.rows.misfits import misfits
 from maskloom.stream.mix import Mix
 from maskloom.stream.mix_stream import MixStream
 from maskloom.stream.readers import DocumentReader, Reader, Selection, Source
@@ -32,10 +32,13 @@ class RowMaker:
         self._labeller = None if recipe.objective is None else recipe.objective.labeller(tokenizer, self.reader.shape)
         if isinstance(recipe.objective, MLM) and tokenizer and recipe.rows and getattr(recipe.rows, "frame", True):
             warn_if_unframed(tokenizer)
+        self.misfits: list[tuple[str, str]] = []
+        """For the Loader to refuse. Rows can still be looked at."""
+        if isinstance(self.reader, DocumentReader) and stream.account:
+            parts = dict(zip(self.reader.names, self.reader.corpora, strict=True))
+            self.misfits += misfits(parts, stream.account, bool(self._labeller and self._labeller.uses_words))
         if self._labeller is not None:
             self.shape, self.is_slow = self._labeller.shape, self._labeller.is_slow
-            if self._labeller.uses_words and isinstance(self.reader, DocumentReader):
-                check_spacing(dict(zip(self.reader.names, self.reader.corpora, strict=True)))
             sample = self.first_positions(COVERAGE_TOKENS)
             self.word_coverage = self._labeller.word_coverage(lambda: self.reader.read(stream.select(sample)))
 

@@ -18,6 +18,7 @@ from maskloom.errors import DataError, InputError, OptionError, check_choice
 from maskloom.tokenizer.engines.engine import Encoded
 from maskloom.tokenizer.identity import Template, digest_of, identify
 from maskloom.tokenizer.loading import TokenizerFiles, read_tokenizer
+from maskloom.tokenizer.losses import dropped_share, unknown_share
 from maskloom.tokenizer.token_flags import token_tables
 from maskloom.tokenizer.vocabulary import Vocabulary
 
@@ -191,6 +192,31 @@ class Tokenizer:
     def word_starts(self, texts: Sequence[str], words: str, *, special_tokens: str = "text") -> np.ndarray:
         """bool, for each token of `encode_documents`: whether it starts a word, as "icu" or "spaces" finds them."""
         return (self._keeping_encoder if special_tokens == "keep" else self._encoder).word_starts(texts, words)
+
+    def count_unknown(self, ids: np.ndarray) -> int:
+        """How many of `ids` stand for unknown text. GPT-2 names its end of text as the unknown token, and has none."""
+        return 0 if self.unk_id in (None, self.eos_id) else int(np.count_nonzero(ids == self.unk_id))
+
+    def losses(
+        self, texts: Sequence[str], ids: np.ndarray, *, special_tokens: str = "text"
+    ) -> tuple[float, float, str]:
+        """The shares of the characters that are unknown and that are dropped, and some of the dropped ones.
+
+        `ids` are those of `texts`. The first share is given as 0 where they show that it is well under half.
+        """
+        encoder = self._keeping_encoder if special_tokens == "keep" else self._encoder
+        count, unknown = self.count_unknown(ids), 0.0
+        # A few unknown tokens can hold much of the text only if the average token is unusually long.
+        if self.unk_id is not None and count and (50 * count > len(ids) or sum(map(len, texts)) > 7 * len(ids)):
+            unknown = unknown_share(texts, encoder.library, self.unk_id)
+        if not encoder.may_drop:
+            return unknown, 0.0, ""
+
+        def encode(passages: list[str]) -> list[np.ndarray]:
+            tokens, sentences, documents = encoder.encode(passages, "none")
+            return np.split(tokens, sentences[documents[1:-1]])
+
+        return unknown, *dropped_share(texts, encoder.library, encode, self._vocabulary, encoder.keeps_spaces)
 
     def count_spelled_specials(self, texts: Sequence[str]) -> Counter[str]:
         """How often `texts` spell each special token."""

@@ -83,13 +83,13 @@ def _train_wordpiece(texts: Iterator[str], vocab_size: int) -> Tokenizer:
     learner.train_from_iterator(counted(), trainers.BpeTrainer(**options))
     learned = learner.get_vocab()
 
-    # The commonest characters, in up to half of the vocabulary. The others will be unknown.
+    # Characters come first, by their counts: one that is left out makes each of its words unknown.
     pieces = dict.fromkeys(vocab_file.SPECIALS)
     for letter in sorted((piece for piece in learned if len(piece) == 1), key=lambda c: (-counts[ord(c)], c)):
-        if letter != _WORD_START and len(pieces) < vocab_size // 2:
-            pieces[letter] = None
-            if len(splitter.pre_tokenize_str(normalizer.normalize_str("a" + letter))) == 1:
-                pieces["##" + letter] = None
+        joins_words = len(splitter.pre_tokenize_str(normalizer.normalize_str("a" + letter))) == 1
+        forms = [letter, "##" + letter] if joins_words else [letter]
+        if letter != _WORD_START and len(pieces) + len(forms) <= vocab_size:
+            pieces.update(dict.fromkeys(forms))
     for piece in sorted(learned, key=learned.__getitem__):
         letters = piece.lstrip(_WORD_START)
         if len(letters) > 1 and len(pieces) < vocab_size and all(letter in pieces for letter in letters):

@@ -110,9 +110,14 @@ def _like_bert(name: str, vocab: dict[str, int], unk: str, beside: Beside) -> di
 
 
 def _is_cased(vocab: dict[str, int]) -> bool:
-    """Uncased vocabularies have capitals too, in markers such as [CLS] and <S> and in a few stray symbols."""
+    """Uncased vocabularies have capitals too, in markers such as [CLS] and <S> and in a few stray symbols.
+
+    Where most tokens have no case, as in Chinese, the capitals are weighed against those that have.
+    """
     words = [piece for piece in vocab if not re.fullmatch(r"\[.+\]|<.+>", piece)]
-    return sum(word != word.lower() for word in words) > len(words) // 200
+    capitals, small = sum(word != word.lower() for word in words), [word for word in words if word.islower()]
+    alphabet = min(sum(len(word) == 1 for word in small), 52)
+    return capitals > len(words) // 200 or capitals > max(len(small) // 200, alphabet // 4, 1)
 
 
 def _marked(vocab: dict[str, int]) -> list[str]:

@@ -52,7 +52,7 @@ def weight_table(
             f"{name}: {len(weights) - len(usable):,} of {len(weights):,} words will never be masked: {negative:,} have "
             "a negative weight, and the rest a weight of 0. To favour rare words, use a negative power."
         )
-    _warn_if_cased(name, usable, tokenizer)
+    usable = _in_own_case(usable, tokenizer)
     logs = power * np.log(np.array(list(usable.values()), np.float64))
     # Rounding to float32 hides the last bit of a machine's logarithm. The floor keeps every weight above 0.
     powers = np.exp(np.maximum(logs - logs.max(initial=-math.inf), -87)).astype(np.float32)
@@ -89,14 +89,13 @@ def _read(path: Path) -> Mapping[str, float]:
     return weights
 
 
-def _warn_if_cased(name: str, weights: Mapping[str, float], tokenizer: Tokenizer) -> None:
-    """Warn of capitalised words for an uncased corpus. Coverage would look fine, yet no name would be masked."""
-    capitalised = [word for word in weights if word != word.lower()]
-    if capitalised and all(spelling == spelling.lower() for spelling in tokenizer.spellings):
-        _warn(
-            f"{name}: {len(capitalised):,} of {len(weights):,} words, such as {capitalised[0]!r}, have capitals, but "
-            "the corpus is uncased, so they will never be masked. Lower-case the table."
-        )
+def _in_own_case(weights: dict[str, float], tokenizer: Tokenizer) -> dict[str, float]:
+    """An uncased corpus has no capitals to match. A word that is listed in lower case too keeps that weight."""
+    folded = {word.lower(): weight for word, weight in weights.items() if word != word.lower()}
+    if not folded or any(spelling != spelling.lower() for spelling in tokenizer.spellings):
+        return weights
+    own = {word: weight for word, weight in weights.items() if word == word.lower()}
+    return own | {word: weight for word, weight in folded.items() if word not in own}
 
 
 def _warn(message: str) -> None:

@@ -5,7 +5,7 @@ import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from itertools import islice
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 import numpy as np
@@ -19,6 +19,10 @@ from maskloom.tokenizer.engines.engine import Encoded, EngineOutput, offsets_of
 from maskloom.tokenizer.engines.reference import Reference
 from maskloom.tokenizer.engines.special_engine import SpecialEngine, works_between_added, works_between_specials
 from maskloom.tokenizer.engines.word_engine import CachingEngine, MarkedEngine, WordEngine, marking_of, works_by_word
+from maskloom.tokenizer.losses import keeps_spaces, may_drop
+
+if TYPE_CHECKING:
+    import tokenizers
 
 BATCH_BYTES = 1 << 19
 """Enough to hide the cost of calling NumPy, and little enough for the arrays to stay in the processor's cache."""
@@ -32,6 +36,11 @@ class Encoder:
         definition = msgspec.json.decode(json)
         self.engine = self._fast_engine(definition, vocab_size, keeps_specials) or self._reference
         self._drops_spaces = works_by_word(definition)
+        self.may_drop, self.keeps_spaces = may_drop(definition), keeps_spaces(definition)
+
+    @property
+    def library(self) -> "tokenizers.Tokenizer":
+        return self._reference.library
 
     @property
     def is_fast(self) -> bool:

@@ -1,0 +1,84 @@
+"""Refusing input that the tokenizer does not fit."""
+
+from collections.abc import Callable, Sequence
+
+import msgspec
+import numpy as np
+
+from maskloom.building.input_plan import InputPlan, TextBatch
+from maskloom.errors import InputError
+from maskloom.text.documents import Documents
+from maskloom.text.ready_ids import MASKED_OUT
+from maskloom.tokenizer import Tokenizer
+from maskloom.tokenizer.foreign_framing import foreign_framing
+
+MOST_UNKNOWN, MOST_DROPPED = 0.5, 0.01
+LARGE_INPUT = 1 << 28
+_PLACES_SURVEYED, _BATCHES_SURVEYED = 16, 32
+
+
+class Fit(msgspec.Struct):
+    """Of one batch, in characters. Ready ids count as one each."""
+
+    size: int = 0
+    unknown: float = 0
+    dropped: float = 0
+    examples: str = ""
+    """Some of the characters dropped."""
+    file: str | None = None
+
+
+def fit_of(
+    batch: TextBatch, parsed: list[Documents], tokens: np.ndarray, tokenizer: Tokenizer, special_tokens: str
+) -> Fit:
+    """`tokens` are the whole batch's. Ids with another tokenizer's framing are refused here and now."""
+    for excerpt, found in zip(batch.excerpts, parsed, strict=True):
+        if found.tokens is not None and found.ends is not None:
+            ids, ends = found.tokens, found.ends
+            if ids.dtype.itemsize > 2 and ids.max(initial=0) == MASKED_OUT:
+                ids, ends = ids[ids != MASKED_OUT], ends - np.searchsorted(np.flatnonzero(ids == MASKED_OUT), ends)
+            if problem := foreign_framing(ids, ends, tokenizer, flat=excerpt.layout == "ids"):
+                raise InputError(f"{excerpt.file or 'the input'}: {problem}")
+    texts, file = [text for found in parsed for text in found.texts], batch.excerpts[0].file
+    if not texts:
+        return Fit(len(tokens), tokenizer.count_unknown(tokens), file=file)
+    size = sum(map(len, texts))
+    unknown, dropped, examples = tokenizer.losses(texts, tokens, special_tokens=special_tokens)
+    return Fit(size, unknown * size, dropped * size, examples, file)
+
+
+def misfit(fits: Sequence[Fit], what: str = "the input") -> InputError | None:
+    size = sum(fit.size for fit in fits)
+    unknown, dropped = sum(fit.unknown for fit in fits), sum(fit.dropped for fit in fits)
+    if unknown > MOST_UNKNOWN * size:
+        worst = max(fits, key=lambda fit: fit.unknown)
+        problem = f"{unknown / size:.0%} of {what} is unknown to the tokenizer"
+    elif dropped > MOST_DROPPED * size:
+        worst = max(fits, key=lambda fit: fit.dropped)
+        problem = (
+            f"the tokenizer drops {dropped / size:.1%} of the characters of {what}, such as "
+            f"{', '.join(map(repr, worst.examples))}, with no unknown token in their place"
+        )
+    else:
+        return None
+    where = f" (see {worst.file})" if worst.file else ""
+    return InputError(
+        f"{problem}{where}, so that text would be lost. Give a --tokenizer that knows it, or learn one with "
+        "--train-tokenizer bpe. If the text is not what you meant, check --encoding and --text-field, or leave it out."
+    )
+
+
+def survey(plan: InputPlan, measure: Callable[[TextBatch], Fit]) -> None:
+    """Refuse a large input before the work starts. This costs one batch if the first one fits."""
+    is_large = not plan.repeatable if plan.size is None else plan.size > LARGE_INPUT
+    first = plan.groups[0].preview(1) if is_large else []
+    if not first or first[0].size < plan.batch_bytes // 4 or not misfit([measure(first[0])]):
+        return
+    ends = np.cumsum([group.size or plan.batch_bytes for group in plan.groups])
+    places = np.searchsorted(ends, (np.arange(_PLACES_SURVEYED) + 0.5) * ends[-1] / _PLACES_SURVEYED)
+    fits: list[Fit] = []
+    for number, share in zip(*np.unique(places, return_counts=True), strict=True):
+        size = share * _BATCHES_SURVEYED // _PLACES_SURVEYED * plan.batch_bytes
+        fits += map(measure, plan.groups[number].preview(size))
+    if error := misfit(fits, "a sample of the input"):
+        raise error
