@@ -82,6 +82,8 @@ def test_a_text_field_that_is_given_is_obeyed(tmp_path, field, title, options):
 
 
 def test_a_text_field_that_is_given_is_not_ignored_for_prose(tmp_path):
+    markdown = "| text | size |\n|---|---|\n| a | 1 |\n| b | 2 |\n"
+    assert read(saved(tmp_path, "a.md", markdown), text_field="text", document_per="file").texts == [markdown]
     path = saved(tmp_path, "a.txt", "It rained.")
     with pytest.raises(ml.InputError, match=r"no field 'text'.*--document-per file"):
         read(path, text_field="text")

@@ -8,10 +8,7 @@ from typing import Any, NamedTuple
 
 from maskloom.errors import InputError
 from maskloom.text.fields import matching, missing_field
-from maskloom.text.reading import (
-    Reading,
-    two_ways,
-)
+from maskloom.text.reading import Reading, two_ways
 from maskloom.text.table_shapes import Shape, likeliest_shape
 
 _DELIMITERS = ",\t;|"
@@ -21,8 +18,7 @@ _ROWS_SEARCHED = 20
 _FEW_ROWS = 5
 _NOT_CODE = ("", ".txt", ".text", ".tab", ".dat", ".data", ".train")
 _COLUMN_NUMBER = re.compile(r"[1-9][0-9]{0,5}")
-
-
+_SENTENCE = re.compile(r"[^\W\d]\S* \S+ \S|[^\0-\x7f]{15}")
 _EXCEL_HINT = re.compile(r'"?sep=.?"?\W*\n')
 
 
@@ -78,7 +74,7 @@ def _lacks_the_field(head: str, suffix: str, reading: Reading) -> bool:
         if wants_records:
             return True
         names, number = shape.rows[0], shape.text_column
-        has_sentences = sum(row[number - 1].strip().count(" ") > 1 for row in shape.rows) * 2 > len(shape.rows)
+        has_sentences = sum(bool(_SENTENCE.search(row[number - 1][:200])) for row in shape.rows) * 2 > len(shape.rows)
         over_sentences = has_sentences and shape.starts_with_names and any(names[:-1]) and " " not in "".join(names)
         if over_sentences or shape.has_header(number):
             raise two_ways(f"a table with the columns {names[:20]}", "choose one with --text-field")
@@ -98,12 +94,11 @@ def _find_header(head: str, kind: str, reading: Reading) -> Header | None:
             width = sum(1 for name in names if name.strip())
             # A title is narrower than the header. A row as wide is data, and must not be dropped.
             # Unless the table's own commas have spaces after them, such commas are a title's.
-            spaced = dialect_of(delimiter, line, kind)["skipinitialspace"]
+            dialect = dialect_of(delimiter, line, kind)
+            spaced = dialect["skipinitialspace"]
             widest = widest_above if spaced else widest_unspaced
             if matching(names, reading.text_field) and (widest < width or _is_header(lines, above, delimiter, reading)):
-                rows = list(
-                    islice(filter(None, csv.reader(lines[above + 1 :], **dialect_of(delimiter, line, kind))), 6)
-                )
+                rows = list(islice(filter(None, csv.reader(lines[above + 1 :], **dialect)), 6))
                 widths = {len(row) for row in rows[:-1] or rows}  # the head may end inside a row
                 found.append(Header(delimiter, above, names, widths == {len(names)}))
             if not _EXCEL_HINT.fullmatch(line) and not line.startswith("#"):

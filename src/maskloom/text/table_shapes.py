@@ -27,7 +27,7 @@ class Shape:
         columns = enumerate(zip(*self.rows[1:], strict=True))
         self.numeric = [column for column, cells in columns if all(map(_NUMBER.fullmatch, cells))]
         """The columns that hold only numbers below the first row."""
-        spaced = sum(all(cell.startswith(" ") for cell in row[1:]) for row in self.rows)
+        spaced = sum({cell[0] for cell in row[1:] if cell} == {" "} for row in self.rows)
         self.like_prose = delimiter != "\t" and spaced * 2 > len(self.rows) and 0 not in self.numeric
         """Writers put a space after a comma, and programs don't."""
 
