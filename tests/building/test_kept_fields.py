@@ -79,7 +79,7 @@ def test_columns_follow_their_documents_through_skips_duplicates_shards_append_a
 
 
 def test_keep_is_part_of_a_builds_identity_only_where_it_is_set(tmp_path):
-    assert "keep" not in build(RECORDS, tmp_path / "plain", keep=[]).manifest["builds"][0]["settings"]
+    assert build(RECORDS, tmp_path / "plain", keep=[]).manifest["builds"][0]["settings"]["keep"] == []
     assert build(RECORDS, tmp_path / "c").manifest == build(RECORDS, tmp_path / "c").manifest
     for keep in ([], ["lang"]):
         with pytest.raises(ml.DataError, match=r"built with keep=\['lang', "):

@@ -7,7 +7,7 @@ from maskloom.text.reading import Reading
 
 def read(inputs, size=1 << 20, **options):
     reading, whole = Reading(**options), Documents()
-    for each in find_inputs(inputs):
+    for each in find_inputs(inputs, reading):
         for excerpt in each.excerpts(reading, size):
             found = parse(excerpt, reading)
             for name in ("texts", "lines", "ids", "skips"):
@@ -16,7 +16,8 @@ def read(inputs, size=1 << 20, **options):
 
 
 def excerpts(inputs, **options):
-    return [excerpt for each in find_inputs(inputs) for excerpt in each.excerpts(Reading(**options), 1 << 20)]
+    reading = Reading(**options)
+    return [excerpt for each in find_inputs(inputs, reading) for excerpt in each.excerpts(reading, 1 << 20)]
 
 
 def saved(folder, name, content):

@@ -40,13 +40,12 @@ def test_a_dataset_that_lacks_a_listed_file_is_refused(dataset):
         read("saved", on_error="skip")
 
 
-def test_several_splits_draw_a_warning_and_an_unlisted_one_is_left_out(tmp_path):
-    splits = {name: datasets.Dataset.from_dict({"text": [name]}) for name in ("train", "test", "old")}
+def test_several_splits_give_the_train_split_and_an_unlisted_one_is_left_out(tmp_path):
+    splits = {name: datasets.Dataset.from_dict({"text": [name]}) for name in ("train", "held", "old")}
     splits.pop("old").save_to_disk(tmp_path / "old")
     datasets.DatasetDict(splits).save_to_disk(tmp_path)
-    with pytest.warns(ml.DataWarning, match=r"splits \['train', 'test'\] are read.*/train"):
-        assert read(tmp_path).texts == ["test", "train"]
-    assert read(tmp_path / "train").texts == ["train"]
+    assert read(tmp_path).texts == ["train"]
+    assert read(tmp_path / "held").texts == ["held"]
 
 
 def test_the_librarys_cache_folder_is_read_once(tmp_path):

@@ -13,6 +13,7 @@ from maskloom.errors import DataWarning
 from maskloom.text.inputs import DEFAULT_TEXT
 
 EMPTY, DUPLICATE = "no tokens", "duplicate"
+_NAMES_SHOWN = 5
 _MANY_UNKNOWN = 0.01
 _DOUBTS_SHOWN = 5
 
@@ -35,11 +36,15 @@ class BuildAccount(msgspec.Struct):
     """Marker, such as <|endoftext|> → how often it stood between texts and stayed text."""
     taken_off: dict[str, int] = {}
     """For inputs that are already ids: kind of token (special, padding) → how many were removed."""
+    left_out: dict[str, list[str]] = {}
+    """Reason → the files that were found and not read. A name that ends in a slash is a whole folder."""
 
     def add(self, *others: "BuildAccount") -> None:
         every = self, *others
         for name in ("read", "kept", "tokens", "unknown_tokens", "long_titles"):
             setattr(self, name, sum(map(attrgetter(name), every)))
+        out = ((name, reason) for each in every for reason, names in each.left_out.items() for name in names)
+        self.left_out = by_reason(out)
         self.doubts = [doubt for each in every for doubt in each.doubts][: _DOUBTS_SHOWN + 1]
         for name in ("skipped", "files", "spelled_specials", "end_markers", "taken_off"):
             counts = Counter[str]()
@@ -63,6 +68,7 @@ class BuildAccount(msgspec.Struct):
         taken = "taken off: " + " and ".join(f"{count:,} {kind}" for kind, count in self.taken_off.items())
         return [
             *files,
+            *(f"left out ({reason}): {_some_of(names)}" for reason, names in self.left_out.items()),
             *[self._spelled()] * bool(self.spelled_specials),
             *[taken] * bool(self.taken_off),
             self.balance(),
@@ -90,6 +96,18 @@ class BuildAccount(msgspec.Struct):
             )
         if self.read == self.files.get(DEFAULT_TEXT) == 1:
             yield "the whole file is one document. If it holds many, set --document-per line or paragraph."
+
+
+def by_reason(files: Iterable[tuple[str, str]]) -> dict[str, list[str]]:
+    names: dict[str, list[str]] = {}
+    for name, reason in files:
+        names.setdefault(reason, []).append(name)
+    return dict(sorted(names.items()))
+
+
+def _some_of(names: list[str]) -> str:
+    shown = ", ".join(names[:_NAMES_SHOWN])
+    return f"{shown} and {len(names) - _NAMES_SHOWN:,} more" if len(names) > _NAMES_SHOWN else shown
 
 
 def counted(count: int, noun: str) -> str:

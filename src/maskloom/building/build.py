@@ -3,18 +3,16 @@
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 from maskloom.building.builder import Builder
 from maskloom.building.folder import output_folder
-from maskloom.building.input_plan import InputPlan
 from maskloom.building.unframing import known_ids_of
 from maskloom.corpus.corpus import Corpus
 from maskloom.corpus.manifest import MANIFEST
-from maskloom.corpus.stored import is_corpus, open_corpus
+from maskloom.corpus.stored import open_corpus
 from maskloom.errors import OptionError, check_choice, check_flag, check_int
-from maskloom.text.find_inputs import find_inputs
+from maskloom.text.find_inputs import sources_of
 from maskloom.text.reading import MAX_DOCUMENT_BYTES, MAX_JSON_DEPTH, MAX_LINE_BYTES, Reading
 from maskloom.text.sentences import SPLITS
 from maskloom.text.word_breaks import WORDS, word_boundaries
@@ -119,14 +117,10 @@ def build(
     if not training:
         tokenizer = Tokenizer(tokenizer)
         reading = replace(reading, known_ids=known_ids_of(tokenizer))
-    plan = InputPlan(
-        find_inputs(inputs, lambda path: is_corpus(path) or Path(os.path.abspath(path)) == folder), reading
-    )
-    if part and not plan.stamp:
-        raise OptionError("--part needs files that every part can read: not a pipe, a web page or texts in memory.")
     builder = Builder(
         folder=folder,
-        plan=plan,
+        sources=sources_of(inputs),
+        reading=reading,
         tokenizer=tokenizer,
         training=training,
         split=split,

@@ -1,14 +1,16 @@
 """One build, from what the folder already holds to the commit."""
 
 import logging
+import os
 import warnings
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
-from maskloom.building.account import warn_about
+from maskloom.building.account import BuildAccount, by_reason, warn_about
 from maskloom.building.end_markers import refuse_end_markers
 from maskloom.building.folder import commit, existing_manifest, holding, sweep_after_crash, writing
 from maskloom.building.fragments import BuildFolder, lend_tokenizer
@@ -18,17 +20,18 @@ from maskloom.building.kept_fields import check_columns, kinds_in
 from maskloom.building.shard_writer import library_versions, make_manifest, tokenizer_files
 from maskloom.building.tasks import TaskRunner
 from maskloom.building.tokenizer_fit import misfit, survey
+from maskloom.building.upgrade_build import RULES, EarlierRules, is_earlier, stored_settings
 from maskloom.corpus.manifest import WORK
-from maskloom.corpus.stored import open_corpus, verify_corpus
+from maskloom.corpus.stored import is_corpus, open_corpus, verify_corpus
 from maskloom.errors import DataError, DataWarning, InputError, OptionError
 from maskloom.progress import progress_bar
 from maskloom.storage.files import checksum, remove, write_file
-from maskloom.text.reading import LATER_OPTIONS, Reading
+from maskloom.text.choosing import Rules
+from maskloom.text.find_inputs import Sources, inputs_of
+from maskloom.text.reading import Reading
 from maskloom.tokenizer import Tokenizer
 
 log = logging.getLogger("maskloom")
-
-_LATER_DEFAULTS = {"special_tokens": "text", "words": None}
 
 
 class OtherCorpusError(DataError):
@@ -40,7 +43,8 @@ class OtherCorpusError(DataError):
 @dataclass(kw_only=True)
 class Builder:
     folder: Path
-    plan: InputPlan
+    sources: Sources
+    reading: Reading
     tokenizer: Tokenizer | None
     training: tuple[str, int] | None
     split: str
@@ -56,9 +60,22 @@ class Builder:
     executor: Any
     progress: bool
 
+    @cached_property
+    def plan(self) -> InputPlan:
+        """Made only when needed, since today's rules may refuse the inputs of a build that is finished."""
+        return self._plan_by(Rules("train"))
+
+    def _plan_by(self, rules: Rules) -> InputPlan:
+        inputs = inputs_of(self.sources, self.reading, rules, lambda path: is_corpus(path) or self._is_output(path))
+        return InputPlan(inputs, self.reading)
+
+    def _is_output(self, path: str) -> bool:
+        return Path(os.path.abspath(path)) == self.folder
+
     def run(self) -> None:
         if self._is_done():
             return
+        _ = self.plan  # inputs are refused before the folder is made
         with holding(self.folder):
             if self._is_done():
                 return
@@ -76,6 +93,8 @@ class Builder:
         """Parts tokenize side by side, unlocked. The one that finds all fragments commits, and returns True."""
         if self._is_done():
             return True
+        if not self.plan.stamp:
+            raise OptionError("--part needs files that every part can read: not a pipe, a web page or texts in memory.")
         with holding(self.folder):
             if self._is_done():
                 return True
@@ -95,8 +114,8 @@ class Builder:
 
     def _settings(self) -> dict[str, Any]:
         """What the corpus depends on, beside its inputs."""
-        reading = self.plan.reading.settings()
-        skips = self.plan.reading.on_error == "skip"  # otherwise a limit can only stop a build
+        reading = self.reading.settings()
+        skips = self.reading.on_error == "skip"  # otherwise a limit can only stop a build
         return {
             "tokenizer": self.tokenizer and self.tokenizer.digest,
             "train_tokenizer": self.training and self.training[0],
@@ -105,12 +124,9 @@ class Builder:
             "dedupe": self.dedupe,
             "shard_tokens": self.shard_tokens,
             **{name: value for name, value in reading.items() if skips or not name.startswith("max_")},
-            **self._later_options(),
+            "special_tokens": self.special_tokens,
+            "words": self.words,
         }
-
-    def _later_options(self) -> dict[str, Any]:
-        """The options added after release 1 that are not at their default. A default changes no build's identity."""
-        return {name: getattr(self, name) for name, value in _LATER_DEFAULTS.items() if getattr(self, name) != value}
 
     def _is_done(self) -> bool:
         """Whether the folder holds this very build. Another corpus that may not be touched is an error."""
@@ -123,8 +139,7 @@ class Builder:
     def has_made(self, manifest: dict[str, Any], where: str) -> bool:
         builds, settings, may_change = manifest["builds"], self._settings(), self.overwrite or self.append
         alike = [build for build in builds if _is_alike(build, settings) and (self.append or len(builds) == 1)]
-        digests = [build["inputs"]["digest"] for build in alike if build["inputs"]["bytes"] == self.plan.size]
-        if digests and (self.plan.repeatable or not may_change) and self.plan.digest in digests:
+        if any(self._had_these_inputs(build, may_change) for build in alike):
             if self.overwrite and not _is_sound(self.folder):
                 return False
             log.info("%s already holds these inputs, built with these settings", where)
@@ -139,6 +154,16 @@ class Builder:
         error.difference = difference
         raise error
 
+    def _had_these_inputs(self, build: dict[str, Any], may_change: bool) -> bool:
+        plan = self._earlier_plan if is_earlier(build) else self.plan
+        if build["inputs"]["bytes"] != plan.size or (may_change and not plan.repeatable):
+            return False
+        return bool(build["inputs"]["digest"] == plan.digest)
+
+    @cached_property
+    def _earlier_plan(self) -> InputPlan:
+        return self._plan_by(EarlierRules())
+
     def _set_up(self) -> tuple[Tokenizer, BuildFolder]:
         tokenizer = self.tokenizer
         if tokenizer is None:
@@ -148,10 +173,15 @@ class Builder:
             tokenizer = trained_tokenizer(self.plan, *self.training, self.folder / WORK)
         if self.append and (manifest := existing_manifest(self.folder, False)):
             check_fit(self.folder, manifest, tokenizer.digest, self._settings())
-            check_columns(self.folder, manifest, dict.fromkeys(self.plan.reading.keep))
+            check_columns(self.folder, manifest, dict.fromkeys(self.reading.keep))
         # `on_error` is left out of the key: a fragment with no bad records is the same under "fail" and "skip".
-        options = {**self.plan.reading.settings(), "on_error": None, **self._later_options()}
-        if self.plan.reading.field_given:  # it may decide that a file is a table
+        options = {
+            **self.reading.settings(),
+            "on_error": None,
+            "special_tokens": self.special_tokens,
+            "words": self.words,
+        }
+        if self.reading.field_given:  # it may decide that a file is a table
             options["field_given"] = True
         key = options, self.split, tokenizer.digest, library_versions()
         path = self.folder / WORK / checksum(msgspec.json.encode(key))
@@ -162,7 +192,7 @@ class Builder:
             if not (path / "tokenizer.json").exists():
                 write_file(path / "tokenizer.json", tokenizer.json.encode())
         how = self.split, tokenizer.describe(), self.special_tokens, self.words
-        return tokenizer, BuildFolder(path, self.plan.reading, *how)
+        return tokenizer, BuildFolder(path, self.reading, *how)
 
     def _tokenize(self, tokenizer: Tokenizer, runner: TaskRunner, part: tuple[int, int]) -> None:
         lend_tokenizer(tokenizer)
@@ -181,6 +211,7 @@ class Builder:
             raise DataError(f"{self.folder}: some of the workers' files are not there. All must share the file system.")
         inputs = {"digest": self.plan.remember(names), "bytes": self.plan.size}
         record: dict[str, Any] = {"inputs": inputs, "settings": self._settings(), "versions": library_versions()}
+        record["rules"] = RULES
         base: dict[str, Any] = {"shards": [], "builds": [], "files": {}}
         if self.append:
             base = existing_manifest(self.folder, False) or base
@@ -192,7 +223,7 @@ class Builder:
         join = Join(runner.work, names, open_corpus(self.folder).shards if base["shards"] else [], self.dedupe)
         if not self.markers_are_text:
             refuse_end_markers(join.account.end_markers, join.account.read, tokenizer)
-        kinds = dict.fromkeys(self.plan.reading.keep) | kinds_in(base)
+        kinds = dict.fromkeys(self.reading.keep) | kinds_in(base)
         if error := misfit([summary.fit for summary in join.summaries]):
             remove(runner.work.folder)
             raise error
@@ -207,6 +238,8 @@ class Builder:
         skipped_list = f"skipped-{checksum(join.skipped)[:12]}.jsonl"
         if join.skipped:
             files[skipped_list] = bytes(join.skipped)
+        left_out = (file for each in self.plan.inputs for file in each.left_out if not self._is_output(file[0]))
+        join.account.add(BuildAccount(left_out=by_reason(left_out)))
         record |= {"account": msgspec.to_builtins(join.account), "skipped_list": skipped_list if join.skipped else None}
         checksums = base["files"] | {name: checksum(data) for name, data in files.items()}
         manifest = make_manifest(tokenizer, shards, checksums, [*base["builds"], record])
@@ -224,19 +257,14 @@ def check_fit(folder: Path, manifest: dict[str, Any], tokenizer_digest: str, set
         raise OptionError(f"{folder}: was built with another tokenizer, or other roles. Build all with the same one.")
     for name in ("split", "words") if settings else ():
         wanted = (settings or {}).get(name)
-        if other := {build["settings"].get(name) for build in manifest["builds"]} - {wanted}:
+        if other := {stored_settings(build)[name] for build in manifest["builds"]} - {wanted}:
             raise OptionError(
                 f"{folder}: was built with {name}={other.pop()!r}, not {wanted!r}. Build all with the same one."
             )
 
 
-def _with_defaults(settings: dict[str, Any]) -> dict[str, Any]:
-    """A build by an earlier release does not list the options that were added since."""
-    return {**Reading().settings(), **LATER_OPTIONS, **_LATER_DEFAULTS, **settings}
-
-
 def _is_alike(build: dict[str, Any], settings: dict[str, Any]) -> bool:
-    return _with_defaults(build["settings"]) == _with_defaults(settings)
+    return settings.items() <= stored_settings(build).items()
 
 
 def _is_sound(folder: Path) -> bool:
@@ -250,11 +278,10 @@ def _is_sound(folder: Path) -> bool:
 def _difference(builds: list[dict[str, Any]], settings: dict[str, Any]) -> str:
     if len(builds) != 1:
         return "which one build did not make"
-    stored = _with_defaults(builds[0]["settings"])
-    wanted: dict[str, Any] = {**LATER_OPTIONS, **_LATER_DEFAULTS, **settings}
+    stored = stored_settings(builds[0])
     changes = [
         "another tokenizer" if name == "tokenizer" else f"{name}={stored[name]!r}, not {value!r}"
-        for name, value in wanted.items()
+        for name, value in settings.items()
         if stored.get(name, value) != value
     ]
     return (

@@ -17,7 +17,7 @@ from typing import IO, Any, NoReturn
 import msgspec
 import numpy as np
 
-from maskloom.building.account import EMPTY, BuildAccount
+from maskloom.building.account import EMPTY, BuildAccount, by_reason
 from maskloom.building.end_markers import count_end_markers
 from maskloom.building.folder import writing
 from maskloom.building.input_plan import InputGroup, TextBatch
@@ -162,6 +162,7 @@ class BuildFolder:
             spelled_specials=dict(spelled),
             end_markers=dict(count_end_markers(texts, tokenizer, spelled, self.special_tokens == "keep")),
             taken_off=taken_off,
+            left_out=by_reason(file for excerpt in batch.excerpts for file in excerpt.left_out),
         )
         arrays = tokens, sentences, documents, hash_documents(tokens, sentences[documents]), origins.ravel()
         values = [values for found in parsed for values in found.kept]

@@ -37,7 +37,9 @@ class TextBatch(NamedTuple):
 
 def _batch(excerpts: list[Excerpt]) -> TextBatch:
     content = [(excerpt.layout, checksum(excerpt.data), [skip.line for skip in excerpt.skips]) for excerpt in excerpts]
-    places = [(excerpt.file, excerpt.first_line, excerpt.notes, *excerpt.doubts) for excerpt in excerpts]
+    places = [
+        (excerpt.file, excerpt.first_line, excerpt.notes, *excerpt.doubts, *excerpt.left_out) for excerpt in excerpts
+    ]
     return TextBatch(f"{checksum(ascii(content).encode())}-{checksum(ascii(places).encode())[:16]}", excerpts)
 
 
@@ -52,7 +54,7 @@ class InputGroup:
     def __init__(self, inputs: list[Input], reading: Reading, batch_bytes: int) -> None:
         self.inputs, self.reading, self.batch_bytes = inputs, reading, batch_bytes
         self.size = sum(each.size or 0 for each in inputs)
-        facts = [(each.name, each.location, each.stamp, *_selection(each)) for each in inputs]
+        facts = [(each.name, each.location, each.stamp, each.rules, *_selection(each)) for each in inputs]
         stamped = all(each.stamp for each in inputs)
         self.stamp = checksum(ascii((facts, batch_bytes)).encode()) if stamped else None
         """Identifies the files and their versions. If None, only this process can read the group, perhaps only once."""

@@ -58,7 +58,7 @@ def documents(data: Any, tokenizer: Tokenizer, reading: Reading) -> Iterator[Doc
     if isinstance(data, Corpus):
         yield from data
         return
-    for each in find_inputs(data):
+    for each in find_inputs(data, reading, splits="refuse"):
         if each.records is not None:
             rest = iter(each.records)
             first = list(islice(rest, 1))

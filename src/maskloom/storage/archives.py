@@ -5,9 +5,12 @@ import posixpath
 import re
 import stat
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import partial
 from typing import IO, Any, NamedTuple
+
+from maskloom.storage.spool import Spool
+from maskloom.storage.streams import Peeked, decompressed
 
 ARCHIVE_SUFFIXES = (".tar", ".tgz", ".tbz2", ".txz", ".tzst", ".zip")
 INTO_ARCHIVE = re.compile(r"\.(tar(\.\w+)?|tgz|tbz2|txz|tzst|zip)/", re.IGNORECASE)
@@ -24,6 +27,7 @@ class Member(NamedTuple):
     open: Opener
 
 
+MemberTest = Callable[[str, Member], bool]
 Entries = dict[str, Member | str]
 """Path → member or, for a link, the path it points to. If a path occurs twice the later entry wins, as in unpacking."""
 
@@ -37,8 +41,11 @@ def archive_kind(head: bytes, suffix: str) -> str | None:
 
 
 @contextmanager
-def open_archive(file: IO[bytes], kind: str) -> Iterator[dict[str, Member]]:
-    """The files in it, by path. `file` is seekable and decompressed, so they can be read in any order at no cost."""
+def open_archive(file: IO[bytes], kind: str, stops_early: MemberTest) -> Iterator[dict[str, Member]]:
+    """The files in it, by path. `file` is seekable and decompressed, so they can be read in any order at no cost.
+
+    If it is a `Spool`, then of a member that `stops_early`, only what that test read is kept.
+    """
     import tarfile
     import zipfile
 
@@ -47,9 +54,23 @@ def open_archive(file: IO[bytes], kind: str) -> Iterator[dict[str, Member]]:
             yield _followed(_zip_entries(zipped))
     else:
         with tarfile.open(fileobj=file, mode="r:", encoding="utf-8") as tar:
-            entries = _tar_entries(tar)
+            entries = _tar_entries(tar, file, stops_early)
             _check_end(file, tar.offset)
             yield _followed(entries)
+
+
+def member_sizes(path: str) -> dict[str, int]:
+    """The files in a local archive, without storing any. Empty if it can't be read."""
+    import tarfile
+    import zipfile
+
+    with suppress(Exception), open(path, "rb") as file:  # each decompressor has errors of its own
+        if path.lower().endswith(".zip"):
+            listed = zipfile.ZipFile(file).infolist()
+            return {_plain(entry.filename): entry.file_size for entry in listed if not entry.is_dir()}
+        with tarfile.open(fileobj=decompressed(Peeked(file)), mode="r|") as tar:
+            return {_plain(entry.name): entry.size for entry in tar if entry.isfile()}
+    return {}
 
 
 def _zip_entries(archive: Any) -> Entries:
@@ -64,7 +85,7 @@ def _zip_entries(archive: Any) -> Entries:
     return entries
 
 
-def _tar_entries(archive: Any) -> Entries:
+def _tar_entries(archive: Any, file: IO[bytes], stops_early: MemberTest) -> Entries:
     entries: Entries = {}
     for entry in archive:
         path = _plain(entry.name)
@@ -73,7 +94,9 @@ def _tar_entries(archive: Any) -> Entries:
         elif entry.islnk():  # tarfile would search all members for each link
             entries[path] = entries.get(_plain(entry.linkname), _plain(entry.linkname))
         elif entry.isfile():
-            entries[path] = Member(entry.size, partial(archive.extractfile, entry))
+            entries[path] = member = Member(entry.size, partial(archive.extractfile, entry))
+            if isinstance(file, Spool) and stops_early(path, member):
+                file.drop_until(archive.offset - 1)  # tarfile checks that a member's last byte is there
     return entries
 
 

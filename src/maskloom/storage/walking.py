@@ -42,6 +42,8 @@ class Match(NamedTuple):
 
     files: list[FoundFile]
     is_folder: bool = False
+    passed_over: tuple[str, ...] = ()
+    """What else the folder holds: `LITTER`, and folders that were excluded or hidden, each with a final slash."""
 
 
 def find_files(name: str, exclude: FolderTest) -> list[Match] | None:
@@ -76,25 +78,27 @@ def glob_paths(pattern: str) -> list[str]:
     return sorted(glob.glob(pattern, recursive=True), key=natural_key) if could_match else []
 
 
-def list_folder(folder: str | os.PathLike[str], error_type: type[Error]) -> list[os.DirEntry[str]]:
-    """A folder's entries in natural order, without those that match `LITTER`."""
+def list_folder(
+    folder: str | os.PathLike[str], error_type: type[Error], litter: bool = False
+) -> list[os.DirEntry[str]]:
+    """A folder's entries in natural order. Those that match `LITTER` are among them only if `litter`."""
     try:
         with os.scandir(folder) as listing:
-            entries = [entry for entry in listing if not LITTER.fullmatch(entry.name)]
+            entries = [entry for entry in listing if litter or not LITTER.fullmatch(entry.name)]
     except OSError as error:
         raise error_type(f"{folder}: can't be listed ({error.strerror}). Check its permissions.") from error
     return sorted(entries, key=lambda entry: natural_key(entry.name))
 
 
 def walk(
-    folder: str, stop: FolderTest, error_type: type[Error], above: frozenset[str] = frozenset()
+    folder: str, stop: FolderTest, error_type: type[Error], litter: bool = False, above: frozenset[str] = frozenset()
 ) -> Iterator[os.DirEntry[str]]:
     """Every file under a folder, depth first, following links. A folder that passes `stop` is yielded, not entered."""
     if (real := os.path.realpath(folder)) in above:
         return
-    for entry in list_folder(folder, error_type):
+    for entry in list_folder(folder, error_type, litter):
         if os.path.isdir(entry) if entry.is_symlink() else entry.is_dir():
-            yield from [entry] if stop(entry.path) else walk(entry.path, stop, error_type, above | {real})
+            yield from [entry] if stop(entry.path) else walk(entry.path, stop, error_type, litter, above | {real})
         else:
             yield entry
 
@@ -104,7 +108,7 @@ def local_file(path: str) -> FoundFile:
         status = os.stat(path)
     except OSError as error:
         raise InputError(f"{path}: can't be read ({error.strerror}). Check the path and its permissions.") from error
-    name = os.fsencode(os.path.normpath(path)).decode(errors="backslashreplace")
+    name = _printable(path)
     if not stat.S_ISREG(status.st_mode):
         return FoundFile(name, os.path.abspath(path))  # a pipe, as from <(command)
     stamp = f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
@@ -114,10 +118,32 @@ def local_file(path: str) -> FoundFile:
 def _local_match(path: str, exclude: FolderTest) -> Match:
     if not os.path.isdir(path):
         return Match([local_file(path)])
-    entries = () if exclude(path) else walk(path, exclude, InputError)
-    # A broken link stays in, to be reported.
-    paths = [entry.path for entry in entries if (not os.path.isdir(entry) if entry.is_symlink() else entry.is_file())]
-    return Match([local_file(path) for path in sorted(paths, key=natural_key)], is_folder=True)
+
+    def stop(folder: str) -> bool:
+        return bool(LITTER.fullmatch(os.path.basename(folder))) or exclude(folder)
+
+    paths, passed_over = [], []
+    for entry in () if exclude(path) else walk(path, stop, InputError, litter=True):
+        if os.path.isdir(entry) if entry.is_symlink() else entry.is_dir():
+            passed_over.append(f"{_printable(entry.path)}/")
+        elif LITTER.fullmatch(entry.name):
+            passed_over.append(_printable(entry.path))
+        elif entry.is_symlink() or entry.is_file():  # a broken link stays in, to be reported
+            paths.append(entry.path)
+    return Match([local_file(path) for path in sorted(paths, key=natural_key)], True, tuple(passed_over))
+
+
+def _printable(path: str) -> str:
+    return os.fsencode(os.path.normpath(path)).decode(errors="backslashreplace")
+
+
+def litter_in(path: str) -> str | None:
+    """The start of a relative path, up to its first part that is `LITTER`, if it has one."""
+    parts = path.split("/")
+    for count, part in enumerate(parts, 1):
+        if LITTER.fullmatch(part):
+            return path if count == len(parts) else "/".join([*parts[:count], ""])
+    return None
 
 
 def _is_inside(path: str, test: FolderTest) -> bool:
@@ -139,12 +165,14 @@ def _url_match(url: str) -> Match:
         # Keeps the host, and any outer layers of a chained URL.
         return url.replace(path, inner, 1) if path and path in url else str(system.unstrip_protocol(inner))
 
-    def is_litter(file: FoundFile) -> bool:
-        return any(map(LITTER.fullmatch, file.name.removeprefix(public_name(url)).split("/")))
-
     names = sorted((name for name, details in found.items() if details["type"] == "file"), key=natural_key)
     files = [_url_file(url_of(name), found[name]) for name in names]
-    return Match(files) if is_glob else Match([file for file in files if not is_litter(file)], is_folder=True)
+    if is_glob:
+        return Match(files)
+    root = public_name(url)
+    litter = {file.name: start for file in files if (start := litter_in(file.name.removeprefix(root)))}
+    passed_over = {(root if name.startswith(root) else "") + start for name, start in litter.items()}
+    return Match([file for file in files if file.name not in litter], True, tuple(sorted(passed_over)))
 
 
 def _url_file(url: str, details: dict[str, Any]) -> FoundFile:

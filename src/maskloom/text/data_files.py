@@ -1,22 +1,15 @@
-"""Which files of a folder or an archive are data. System files, READMEs, indexes and files they omit are not."""
+"""The files of a folder that its indexes list, without its READMEs. The digests of stored builds rest on this."""
 
-import logging
 import posixpath
 import re
-import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 
 import msgspec
 
-from maskloom.errors import DataWarning, InputError
-from maskloom.storage.archives import Member
-from maskloom.storage.files import natural_key
-from maskloom.storage.walking import LITTER
+from maskloom.errors import InputError
 from maskloom.text import mds
 from maskloom.text.flat_ids import DATATROVE, DATATROVE_COMPANIONS
 from maskloom.text.sniff import DATA_SUFFIXES, suffix_of
-
-log = logging.getLogger("maskloom")
 
 _SIDECAR = re.compile(
     r"(readme|licen[cs]e|notice)(\.(md|txt|rst))?|dataset_(infos?|dict)\.json|state\.json", re.IGNORECASE
@@ -47,43 +40,10 @@ def data_files(folders: list[list[str]], matched: list[str], read: ReadFile) -> 
     kept = {name for folder in folders for name in _without_sidecars(folder)}.union(matched)
     kept -= _unlisted(names, in_folders, read) | mds.not_the_data(names, in_folders, read)
     kept -= {name + suffix for name in names if name.endswith(DATATROVE) for suffix in DATATROVE_COMPANIONS}
-    if left_out := sorted(names - kept):
-        log.info(
-            "left out, as they are not the data: %s", ", ".join(left_out[:10]) + " and more" * (len(left_out) > 10)
-        )
     return kept
 
 
-def data_members(archive: str, members: Mapping[str, Member], pattern: str, read_before: tuple[str, ...]) -> list[str]:
-    """The paths to read, in order, as if the archive were a folder and `pattern` a path or glob in it."""
-
-    def read(name: str) -> bytes | None:
-        if (member := members.get(name.removeprefix(f"{archive}/"))) is None:
-            return None
-        with member.open() as file:
-            return file.read()
-
-    def chosen(glob: str) -> set[str]:
-        from fsspec.utils import glob_translate
-
-        glob = posixpath.normpath(f"/{glob}").lstrip("/")
-        if glob in members:
-            return {glob}
-        fits = re.compile(glob_translate(glob)).match
-        paths = [path for path in members if not any(map(LITTER.fullmatch, path.split("/")))]
-        under = [path for path in paths if not glob or any(above == glob or fits(above) for above in _parents(path))]
-        matched = [f"{archive}/{path}" for path in paths if glob and fits(path)]
-        kept = data_files([[f"{archive}/{path}" for path in under]], matched, read)
-        return {name.removeprefix(f"{archive}/") for name in kept}
-
-    paths = chosen(pattern)
-    if pattern and not paths:
-        some = sorted(members, key=natural_key)[:5]
-        raise InputError(f"{archive}: has no member {pattern!r}; its first are {some}. Check the path.")
-    return sorted(paths.difference(*map(chosen, read_before)), key=natural_key)
-
-
-def _parents(name: str) -> Iterator[str]:
+def parents(name: str) -> Iterator[str]:
     """The folders above `name`, the nearest first."""
     while name := name.rpartition("/")[0]:
         yield name
@@ -109,19 +69,16 @@ def _unlisted(names: set[str], in_folders: set[str], read: ReadFile) -> set[str]
         if files & names or index_name in in_folders:  # otherwise a glob asked for other files on purpose
             listed[folder] = files
     for name in sorted(name for name in names if posixpath.basename(name) == "dataset_dict.json"):
-        if splits := _splits(name, read):
+        if splits := saved_splits(name, read):
             folders = [posixpath.join(posixpath.dirname(name), split) for split in splits]
             if lost := [folder for folder in folders if folder not in listed]:
                 if name not in in_folders:
                     continue
                 raise InputError(f"{lost[0]}: is listed in {name} but is no saved dataset. Copy the dataset again.")
             listed[posixpath.dirname(name)] = {file for folder in folders for file in listed[folder]}
-            if len(splits) > 1:
-                message = f"{name}: all of the splits {splits} are read. For one alone, give its folder: {folders[0]}."
-                warnings.warn(message, DataWarning, stacklevel=2)
     for name in names:
         folder, file = posixpath.split(name)
-        if listed and any(name not in listed[above] for above in (*_parents(name), "") if above in listed):
+        if listed and any(name not in listed[above] for above in (*parents(name), "") if above in listed):
             unlisted.add(name)
         elif _MAP_CACHE.fullmatch(file) and posixpath.join(folder, "dataset_info.json") in names:
             unlisted.add(name)  # the library's own cache folder has no index of files
@@ -139,7 +96,7 @@ def _dataset_files(name: str, read: ReadFile) -> set[str] | None:
     return {posixpath.join(posixpath.dirname(name), file.filename) for file in files}
 
 
-def _splits(name: str, read: ReadFile) -> list[str]:
+def saved_splits(name: str, read: ReadFile) -> list[str]:
     try:
         return msgspec.json.decode(read(name) or b"", type=_SplitIndex).splits
     except msgspec.DecodeError:

@@ -43,6 +43,8 @@ class Excerpt:
     doubts: list[str] = field(default_factory=list)
     """Warnings that the file could be read another way."""
     whole_file: bool = False
+    left_out: list[tuple[str, str]] = field(default_factory=list)
+    """Members of its archive that are not read, each with the reason."""
 
 
 Packed = tuple[list[int], list[bytes], list[Id], list[list[Kept]]]

@@ -13,37 +13,47 @@ from itertools import chain, islice
 from typing import Any
 
 from maskloom.errors import DataWarning, InputError, OptionError
+from maskloom.storage.archives import Opener
 from maskloom.storage.files import natural_key
 from maskloom.storage.remote import public_name
-from maskloom.storage.walking import FolderTest, FoundFile, find_files
+from maskloom.storage.walking import LITTER, FolderTest, FoundFile, find_files
 from maskloom.text import mds
-from maskloom.text.data_files import data_files
-from maskloom.text.inputs import Input, read_if_there
+from maskloom.text.choosing import HIDDEN, Listing, Rules, Selection, Splits
+from maskloom.text.inputs import Input, can_look_ahead, open_file, read_if_there
+from maskloom.text.reading import Reading
 from maskloom.text.sniff import DATA_SUFFIXES, suffix_of
 
 _SAY_WHICH = "Give files as pathlib.Path objects, or texts as {'text': ...} records."
 
 
-def find_inputs(given: Any, exclude: FolderTest = lambda folder: False) -> list[Input]:
+Sources = list[str | os.PathLike[str]] | Input
+"""Paths that have yet to be searched, or the one input that is no file."""
+
+
+def find_inputs(given: Any, reading: Reading | None = None, *, splits: Splits = "train") -> list[Input]:
     """Paths, globs, folders, URLs and "-"; or a binary file object; or an iterable of texts or records."""
+    return inputs_of(sources_of(given), reading or Reading(), Rules(splits))
+
+
+def sources_of(given: Any) -> Sources:
     if isinstance(given, str | os.PathLike):
-        return _path_inputs([given], exclude)
+        return [given]
     if isinstance(given, io.RawIOBase | io.BufferedIOBase):
-        return [Input("<stream>", stream=given)]  # type: ignore[arg-type]
+        return Input("<stream>", stream=given)  # type: ignore[arg-type]
     _refuse_mistakes(given)
     if (rows := _table_rows(given)) is not None:
-        return [Input(None, records=rows)]
+        return Input(None, records=rows)
     if isinstance(given, list | tuple):
-        return _path_inputs(given, exclude) if _are_paths(given) else [Input(None, records=given)]
+        return list(given) if _are_paths(given) else Input(None, records=given)
     items = iter(given)
     first = list(islice(items, 1))
     if first and isinstance(first[0], os.PathLike):
-        return _path_inputs(sorted([*first, *items], key=natural_key), exclude)  # as from Path.glob, in no order
+        return sorted([*first, *items], key=natural_key)  # as from Path.glob, in no order
     if first and isinstance(first[0], str) and _names_files(first[0]):
         raise OptionError(
             f"the first of these texts, {first[0]!r}, names a file. Give file names in a list. {_SAY_WHICH}"
         )
-    return [Input(None, records=chain(first, items))]
+    return Input(None, records=chain(first, items))
 
 
 def _refuse_mistakes(given: Any) -> None:
@@ -115,15 +125,22 @@ def _spelled_like_path(text: str) -> bool:
     return suffix_of(text) in (*DATA_SUFFIXES, ".txt", ".bin") or (os.sep in text and " " not in text and len(text) > 1)
 
 
-def _path_inputs(paths: Iterable[Any], exclude: FolderTest) -> list[Input]:
-    found, repeated = [], []
+def inputs_of(sources: Sources, reading: Reading, rules: Rules, exclude: FolderTest = lambda _: False) -> list[Input]:
+    """The first input also tells what was left out. `exclude` says which local folders are corpora."""
+    if isinstance(sources, Input):
+        return [replace(sources, rules=rules)]
+    found, repeated, selection = [], [], Selection()
     asked: dict[str | None, tuple[str, ...]] = {}
-    for path in paths:
+    for path in sources:
         if not isinstance(path, str | os.PathLike):
             raise OptionError(f"the inputs mix paths with {type(path).__name__} values. Give one kind.")
-        inputs = _inputs_at(os.fspath(path), exclude)
+        before = len(selection.left_out)
+        inputs = _inputs_at(os.fspath(path), reading, rules, exclude, selection)
         if not inputs:
-            raise InputError(f"{public_name(os.fspath(path))}: holds no files to read. Check the path.")
+            rules.check(None, reading, selection)
+            out = [f"{name} ({reason})" for name, reason in islice(selection.left_out.items(), before, before + 5)]
+            advice = f"Left out: {', '.join(out)}. To read such a file, name it." if out else "Check the path."
+            raise InputError(f"{public_name(os.fspath(path))}: holds no files to read. {advice}")
         for each in inputs:
             earlier = asked.get(each.location, ())
             if "" in earlier or each.members in earlier:
@@ -131,15 +148,17 @@ def _path_inputs(paths: Iterable[Any], exclude: FolderTest) -> list[Input]:
             else:
                 found.append(replace(each, read_before=earlier) if earlier else each)
                 asked[each.location] = (*earlier, each.members)
+    named = {each.name: each for each in found if each.name and each.name not in selection.sizes}
+    rules.check(_listing("", named, [], list(named)), reading, selection)
     if repeated:
         more = f" and {len(repeated) - 1:,} more" * (len(repeated) > 1)
         warnings.warn(f"{repeated[0]}{more}: named more than once, and read once.", DataWarning, stacklevel=4)
-    return found
+    return [replace(found[0], left_out=selection.not_among({each.name for each in found})), *found[1:]]
 
 
-def _inputs_at(path: str, exclude: FolderTest) -> list[Input]:
+def _inputs_at(path: str, reading: Reading, rules: Rules, exclude: FolderTest, selection: Selection) -> list[Input]:
     if path == "-":
-        return [Input("<stdin>", stream=sys.stdin.buffer)]
+        return [Input("<stdin>", stream=sys.stdin.buffer, rules=rules)]
     if posixpath.basename(path) == mds.INDEX and mds.listed_shards([path], partial(_read_index, None)):
         path = posixpath.dirname(path) or "."
     if (matches := find_files(path, exclude)) is None:
@@ -149,15 +168,27 @@ def _inputs_at(path: str, exclude: FolderTest) -> list[Input]:
     files = {file.name: file for match in matches for file in match.files}
     folders = [[file.name for file in match.files] for match in matches if match.is_folder]
     by_name = [file.name for match in matches if not match.is_folder for file in match.files]
-    read = cache(lambda name: _read_index(files.get(name), name))
-    kept = data_files(folders, by_name, read) if folders or len(files) > 1 else set(files)
-    listed = {name: shard.raw_data for name, shard in mds.listed_shards(kept, read).items()}
-    inputs = (Input(*file, listed=listed.get(mds.raw_name(name))) for name, file in files.items() if name in kept)
+    for name in (name for match in matches for name in match.passed_over):
+        selection.left_out[name] = HIDDEN if LITTER.fullmatch(posixpath.basename(name.rstrip("/"))) else "corpus"
+    listing = _listing(public_name(path), files, folders, by_name)
+    kept = rules.choose(listing, reading, selection) if folders or len(files) > 1 else set(files)
+    listed = {name: shard.raw_data for name, shard in mds.listed_shards(kept, listing.read).items()}
+    chosen = (file for name, file in files.items() if name in kept)
+    inputs = (Input(*file, listed=listed.get(mds.raw_name(file.name)), rules=rules) for file in chosen)
     return list({each.location: each for each in inputs}.values())
 
 
-def _read_index(file: FoundFile | None, name: str) -> bytes | None:
+def _listing(path: str, files: Mapping[str, FoundFile | Input], folders: list[list[str]], named: list[str]) -> Listing:
+    def opener(name: str) -> Opener | None:
+        location = files[name].location
+        return partial(open_file, location) if location and can_look_ahead(location, files[name].size) else None
+
+    sizes = {name: file.size or 0 for name, file in files.items()}
+    return Listing(path, sizes, folders, named, opener, cache(lambda name: _read_index(files.get(name), name)))
+
+
+def _read_index(file: FoundFile | Input | None, name: str) -> bytes | None:
     """Read an index file, even one that is not among the inputs: a glob such as `*.arrow` does not match it."""
     if file is None and ("://" in name or not os.path.isfile(name)):
         return None
-    return read_if_there(file.location if file else name)
+    return read_if_there(str(file.location) if file else name)

@@ -4,24 +4,28 @@ import errno
 import io
 import tempfile
 from collections.abc import Iterable, Iterator
-from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from dataclasses import dataclass, field
+from itertools import islice
 from typing import IO, Any
 
 from maskloom.errors import Error, InputError
-from maskloom.storage.archives import ARCHIVE_SUFFIXES, Opener, archive_kind, open_archive
+from maskloom.storage.archives import ARCHIVE_SUFFIXES, Member, Opener, archive_kind, open_archive
 from maskloom.storage.download import NoSuchFile
-from maskloom.storage.remote import open_url
+from maskloom.storage.remote import is_web, open_url
+from maskloom.storage.spool import Spool
 from maskloom.storage.streams import Peeked, as_utf8, decompressed, random_access
+from maskloom.storage.walking import litter_in
 from maskloom.text import mds, sniff
 from maskloom.text.arrow_tables import column_excerpts
+from maskloom.text.choosing import Rules, data_members
 from maskloom.text.csv_tables import table_excerpts
-from maskloom.text.data_files import data_members
 from maskloom.text.excerpts import Excerpt, file_excerpts, line_excerpts, record_excerpts
 from maskloom.text.fasta import fasta_excerpts
 from maskloom.text.flat_ids import DATATROVE, NUMPY_MAGIC, flat_excerpts, is_llm_c
 from maskloom.text.json_values import json_excerpts
 from maskloom.text.reading import CONTAINER, BadRecord, Reading, skip_or_fail
+from maskloom.text.splits import has_keyword
 
 DEFAULT_TEXT = "as plain text, a document per file (the default; --document-per line or paragraph cuts it up)"
 _TEXT_NOTES = {None: DEFAULT_TEXT, "auto": "as plain text, with long files cut into documents at paragraph ends"}
@@ -35,6 +39,7 @@ _NOTES = {
     "mds": "as MDS",
 }
 _DEEPEST_ARCHIVE = 4
+_READ_WHOLE = (".parquet", ".arrow", ".feather", *ARCHIVE_SUFFIXES)
 
 
 @dataclass(frozen=True)
@@ -52,6 +57,9 @@ class Input:
     records: Iterable[Any] | None = None
     listed: mds.StoredFile | None = None
     """What an MDS index says of this shard."""
+    rules: Rules = field(default_factory=Rules)
+    left_out: list[tuple[str, str]] = field(default_factory=list)
+    """Files that were found with this one and are not read, each with the reason."""
 
     def excerpts(self, reading: Reading, size: int) -> Iterator[Excerpt]:
         """Excerpts of about `size` bytes: the same ones every time."""
@@ -65,7 +73,7 @@ class Input:
     def _open(self) -> AbstractContextManager[IO[bytes]]:
         if self.location is None:
             return nullcontext(self.stream)  # type: ignore[arg-type]
-        return open_url(self.location) if "://" in self.location else open(self.location, "rb")
+        return open_file(self.location)
 
     def _beside(self, suffix: str) -> bytes | None:
         return None if self.location is None else read_if_there(self.location + suffix)
@@ -86,9 +94,13 @@ class Input:
                 if not (binary and stream.head.startswith(NUMPY_MAGIC)):
                     sniff.refuse_stand_ins(stream.head, name)
                 if not is_bare and (kind := archive_kind(stream.head, sniff.suffix_of(name))):
-                    with random_access(stream, seekable) as archive:
-                        stored_size = self.size or stored.position
-                        yield from self._archive_excerpts(archive, kind, stored_size, reading, size, depth)
+                    with ExitStack() as stack:
+                        archive: Any
+                        if kind == "tar" and seekable is None:
+                            archive = Spool(stream, stack.enter_context(tempfile.TemporaryFile()))
+                        else:
+                            archive = stack.enter_context(random_access(stream, seekable))
+                        yield from self._archive_excerpts(archive, kind, stored, reading, size, depth)
                     return
                 if self.members:
                     raise InputError(f"{name}: is not a tar or ZIP archive, so it has no {self.members!r} in it.")
@@ -97,7 +109,8 @@ class Input:
                 elif binary == "mds":
                     excerpts = _noted(mds.mds_excerpts(stream, name, self.listed, reading, size), _NOTES["mds"])
                 else:
-                    excerpts = _cut(stream, seekable, name, reading, size)
+                    unseen = depth == 0 and not can_look_ahead(self.location, self.size)
+                    excerpts = _cut(stream, seekable, name, reading, size, self.rules, unseen)
                 for excerpt in excerpts:
                     position = max(len(stored.head), file.tell() if can_seek else stored.position)
                     excerpt.progress = max(0, position - done)
@@ -121,28 +134,50 @@ class Input:
             ) from error
 
     def _archive_excerpts(
-        self, file: IO[bytes], kind: str, stored_size: int, reading: Reading, size: int, depth: int
+        self, file: IO[bytes], kind: str, stored: Peeked, reading: Reading, size: int, depth: int
     ) -> Iterator[Excerpt]:
         if depth == _DEEPEST_ARCHIVE:
             raise BadRecord(CONTAINER, f"this archive is inside {depth} others. Unpack the outer ones.")
-        with open_archive(file, kind) as members:
+
+        def excerpts_of(path: str, member: Member) -> Iterator[Excerpt]:
+            inner = Input(f"{self.name}/{path}", size=member.size, rules=self.rules)
+            return inner._file_excerpts(member.open, kind == "tar", reading, size, depth + 1)
+
+        def stops_early(path: str, member: Member) -> bool:
+            """Whether the reader of a large member gives up at its start, so that the rest need not be inflated."""
+            if member.size <= reading.max_document_bytes or sniff.suffix_of(path) in _READ_WHOLE:
+                return False
+            try:
+                return len(list(islice(excerpts_of(path, member), 2))) < 2
+            except InputError:
+                if path.endswith(".txt") and not (self.members or litter_in(path) or has_keyword(path)):
+                    raise  # it will be chosen, whatever the other members are
+                return True
+
+        with open_archive(file, kind, stops_early) as members:
             if kind == "zip":
                 sniff.refuse_other_zips(members, str(self.name))
-            chosen = data_members(str(self.name), members, self.members, self.read_before)
-            share = stored_size / max(1, sum(members[path].size for path in chosen))
+            globs = self.members, *self.read_before
+            chosen, left_out = data_members(str(self.name), members, globs, self.rules, reading)
+            share = (self.size or stored.position) / max(1, sum(members[path].size for path in chosen))
             for path in chosen:
-                member = Input(f"{self.name}/{path}", size=members[path].size)
-                for excerpt in member._file_excerpts(members[path].open, kind == "tar", reading, size, depth + 1):
+                for excerpt in excerpts_of(path, members[path]):
                     excerpt.progress = int(excerpt.progress * share)
+                    excerpt.left_out += left_out
+                    left_out = []
                     yield excerpt
+            if left_out:
+                yield Excerpt(self.name, "line", 1, b"", left_out=left_out)
 
 
-def _cut(stream: Peeked, seekable: IO[bytes] | None, name: str, reading: Reading, size: int) -> Iterator[Excerpt]:
+def _cut(
+    stream: Peeked, seekable: IO[bytes] | None, name: str, reading: Reading, size: int, rules: Rules, unseen: bool
+) -> Iterator[Excerpt]:
     kind = reading.format or sniff.binary_format(stream.head)
     if kind not in ("parquet", "arrow"):
         stream, seekable = as_utf8(stream, reading.encoding), None
-        if kind is None:
-            kind = sniff.text_format(stream, name, reading)
+        reading = rules.reading_of(stream, name, reading, unseen)
+        kind = reading.format or sniff.text_format(stream, name, reading)
     if reading.tokens_field and kind not in ("jsonl", "json", "parquet", "arrow"):
         raise BadRecord(CONTAINER, "--tokens-field needs JSON, Parquet, Arrow or MDS. Name this file's real --format.")
     note = _NOTES.get(kind, "as a table")
@@ -179,10 +214,19 @@ def _binary_kind(name: str, reading: Reading) -> str | None:
     return "ids" if name.endswith(DATATROVE) or (reading.dtype and not reading.tokens_field) else None
 
 
+def open_file(location: str) -> AbstractContextManager[IO[bytes]]:
+    return open_url(location) if "://" in location else open(location, "rb")
+
+
+def can_look_ahead(location: str | None, size: int | None) -> bool:
+    """Whether a file's start can be read before its turn comes. A pipe's can't, and a web address may serve once."""
+    return location is not None and size is not None and not is_web(location)
+
+
 def read_if_there(location: str) -> bytes | None:
     """A small file that goes with the data, from a path or a URL."""
     try:
-        with open_url(location) if "://" in location else open(location, "rb") as file:
+        with open_file(location) as file:
             return file.read()
     except (FileNotFoundError, IsADirectoryError, NotADirectoryError, NoSuchFile):
         return None

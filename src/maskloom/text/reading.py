@@ -20,8 +20,6 @@ MAX_LINE_BYTES = 1 << 28
 MAX_JSON_DEPTH = 100
 DEEPEST_JSON = 700
 """The parsers recurse, and Python allows them about a thousand levels."""
-LATER_OPTIONS: dict[str, Any] = {"keep": [], "tokens_field": None, "dtype": None}
-"""The options added after the first release, with their defaults."""
 CONTAINER = "container"
 """The `reason` of a fault that may affect any number of records, such as a damaged file. It is never skipped."""
 _CONVERT = "Repair this line, or convert this file into UTF-8."
@@ -107,10 +105,9 @@ class Reading:
             object.__setattr__(self, "encoding", codecs.lookup(self.encoding).name)
 
     def settings(self) -> dict[str, Any]:
-        """As a manifest stores them. An option that the first release lacks is listed only where it is set."""
-        settings = vars(self) | {"keep": list(self.keep), "known_ids": None}
-        del settings["field_given"]
-        return {name: value for name, value in settings.items() if value or name not in (*LATER_OPTIONS, "known_ids")}
+        """As a manifest stores them."""
+        settings = vars(self) | {"keep": list(self.keep)}
+        return {name: value for name, value in settings.items() if name not in ("known_ids", "field_given")}
 
     @property
     def named_field(self) -> str | None:

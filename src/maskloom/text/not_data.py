@@ -1,0 +1,118 @@
+"""Files that lie among the data and plainly are none of it: keys, backups, scripts and other tools' side files."""
+
+import posixpath
+import re
+from collections.abc import Mapping
+
+from maskloom.text.sniff import DATA_SUFFIXES, suffix_of
+
+
+def _named(suffixes: str, names: str) -> re.Pattern[str]:
+    return re.compile(rf".*\.({suffixes.replace(' ', '|')})|{names}", re.IGNORECASE)
+
+
+DESCRIPTION = re.compile(
+    r"(readme|licen[cs]e|notice|copying|changelog|citation|contributing|data_?(sheet|card))(\.(md|txt|rst|cff|bib))?",
+    re.IGNORECASE,
+)
+_CODE = _named(
+    "py pyi ipynb sh bash zsh bat cmd ps1 pl rb r jl lua php sql js mjs jsx ts tsx vue css scss c h cc cpp hpp cu cs "
+    "go rs java kt scala swift hs slurm sbatch",
+    "makefile|dockerfile",
+)
+_SETTINGS = _named("yaml yml toml ini cfg conf lock log", r"requirements.*\.txt|nohup\.out|slurm-\d+\.out")
+_TOKENIZER = re.compile(r"tokenizer(_config)?\.json|special_tokens_map\.json|vocab\.(txt|json)|merges\.txt")
+_ABOUT = re.compile(
+    r"(.*[._-])?(meta|metadata|stats|statistics|manifest|config|schema|info|croissant|datapackage|executor|package|"
+    r"package-lock|tsconfig)\.json"
+)
+_ALWAYS_BESIDE = _named(
+    r"md5 sha1 sha256 sha512 crc dvc pyc ds\.metadata (jsonl?|gz|zst|tar)\.(idx|index|lock)",
+    r"(md5|sha\d+|check)sums?(\.txt)?|desktop\.ini|.*:Zone\.Identifier",
+)
+_NEVER_IDS = (".txt", ".md", ".pkl", ".idx", ".index", ".model", ".jsonl", ".json", ".csv", ".tsv", ".parquet")
+
+_SECRET = _named(
+    r"env env\.(local|dev\w*|prod\w*|staging|bak) pem p12 pfx ppk jks keystore kdbx tfvars tfstate kubeconfig",
+    r"id_(rsa|dsa|ecdsa|ed25519)(\.pub)?|_?netrc|kubeconfig|kaggle\.json|client_secret.*\.json|.*_accesskeys\.csv|"
+    r"(.*[._-])?(credentials|secrets?)\.(ya?ml|toml|ini|cfg)",
+)
+_MAYBE_SECRET = _named(
+    "key", r"(.*[._-])?(credentials?|creds|secrets?|passwords?|token|(api)?keys?)(\.(txt|json|csv))?"
+)
+_SECRET_CONTENT = re.compile(
+    r"\s*(-----BEGIN [A-Z ]*PRIVATE KEY|PuTTY-User-Key-File|(hf_|sk-|gh[pous]_|xox[bp]-)[\w-]{20,}\s*\Z)"
+    r'|\s*\{[^{}]*"(private_key|client_secret|refresh_token|api_key)"\s*:'
+    r"|(\s*(#.*|\[.*\]|(export )?\w+ ?=.*)\n)*?\s*(export )?"
+    r"((\w+_)?(KEY|TOKEN|SECRET|PASSWORD)=|aws_secret_access_key ?=)"
+)
+_PROSE = re.compile(r"([^\W\d_]+,? ){3}|[^\x00-\x7f]|[.!?]\s*\Z")
+_BACKUP = re.compile(r".*(~|\.(bak|backup|swp))|#.*#", re.IGNORECASE)
+_BACKUP_MARK = re.compile(r"([._-](bak|backup|orig)|\.old)(?=[./]|$)|\.(tmp|part|save)$|(?<=/)backups?/", re.IGNORECASE)
+_FEW_SCRIPTS = 3
+
+
+def holds_records(name: str) -> bool:
+    return suffix_of(name) in (*DATA_SUFFIXES, ".bin", ".npy")
+
+
+def has_secret_name(name: str) -> bool:
+    base = posixpath.basename(name)
+    return bool(_SECRET.fullmatch(base) or _MAYBE_SECRET.fullmatch(base))
+
+
+def is_secret(name: str, head: str | None, field: str) -> bool:
+    """An essay may be called "secrets.txt", so a name such as that counts only for a short file that is no prose."""
+    base = posixpath.basename(name)
+    if _SECRET.fullmatch(base):
+        return True
+    if head is None or f'"{field}"' in head or _CODE.fullmatch(base):
+        return False
+    if _SECRET_CONTENT.match(head[:2000]):
+        return True
+    is_table = base.endswith(".csv") and field in head.partition("\n")[0]
+    return bool(_MAYBE_SECRET.fullmatch(base)) and len(head) < 4000 and not is_table and not _PROSE.search(head)
+
+
+def is_backup(name: str, others: Mapping[str, int]) -> bool:
+    original = _BACKUP_MARK.sub("", name)
+    return bool(_BACKUP.fullmatch(posixpath.basename(name))) or (original != name and original in others)
+
+
+def is_source_tree(sizes: Mapping[str, int], has_records: bool) -> bool:
+    """Whether the code among these files is the data, rather than the few scripts that fetched or cleaned it."""
+    code, records, texts = [], [], []
+    for name, size in sizes.items():
+        base = posixpath.basename(name)
+        if _CODE.fullmatch(base):
+            code.append(size)
+        elif has_records and holds_records(name) and not _ABOUT.fullmatch(base):
+            records.append(size)
+        elif not (DESCRIPTION.fullmatch(base) or _SETTINGS.fullmatch(base) or holds_records(name)):
+            texts.append(size)
+    if records:
+        return len(code) > max(_FEW_SCRIPTS, len(records)) and (
+            sum(code) > sum(records) or len(code) > 20 * len(records)
+        )
+    if len(code) > _FEW_SCRIPTS:
+        return 10 * len(code) > len(texts)
+    return len(texts) < 3 * len(code) and sum(texts) <= 10 * sum(code)
+
+
+def is_script(name: str) -> bool:
+    return bool(_CODE.fullmatch(posixpath.basename(name)))
+
+
+def is_side_file(name: str, beside: str) -> bool:
+    """`beside` is what the data is: "ids", "records" or "text"."""
+    base = posixpath.basename(name)
+    if _ALWAYS_BESIDE.fullmatch(base):
+        return True
+    if beside == "ids" and suffix_of(name) in _NEVER_IDS:
+        return True
+    return beside != "text" and any(kind.fullmatch(base) for kind in (DESCRIPTION, _SETTINGS, _TOKENIZER))
+
+
+def may_describe(name: str) -> bool:
+    """Whether a JSON file is named as one that describes data. It may still hold records."""
+    return name.endswith(".json") and bool(_ABOUT.fullmatch(posixpath.basename(name)))
