@@ -8,7 +8,9 @@ import shutil
 import signal
 import subprocess
 import sys
+import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
 
 import numpy as np
@@ -22,6 +24,7 @@ from maskloom.formats.finding import kind_of_tokens
 from maskloom.rows import windows
 from maskloom.storage import retries, web
 from maskloom.storage.files import checksum
+from maskloom.storage.parallel import FETCHING
 from maskloom.storage.remote_folder import RemoteFolder
 from maskloom.stream import order
 from tests import toy
@@ -148,6 +151,20 @@ def test_views_and_mixes_equal_the_local_ones(served, root):
     assert [digests(loader, 150) for loader in loaders(remote)] == [digests(loader, 150) for loader in loaders(local)]
     assert (remote[-1].tolist(), remote.origin(3), remote.digest) == (local[-1].tolist(), local.origin(3), local.digest)
     assert remote.integer_ids(np.array([499, 0, 60])).tolist() == [7 * 499, 0, 420]
+
+
+def test_staged_mixes_in_several_loaders_share_64_fetching_threads(served, server):
+    def first_batches(place, seed):
+        corpus = ml.open(f"{place}/large")
+        mix = ml.Mix({str(number): (corpus.split(0.5, seed=number)[0], 1) for number in range(6)})
+        return digests(ml.Loader(mix, 128, 64, seed=seed, stages=[ml.Stage(tokens=120_000)]), 8)
+
+    counts, server.delay = [], 0.02
+    server.instead = lambda request: counts.append(sum(each.name == FETCHING for each in threading.enumerate()))
+    with ThreadPoolExecutor(2) as pool:
+        found = list(pool.map(first_batches, [server.url] * 2, range(2)))
+    assert found == [first_batches(served, seed) for seed in range(2)]
+    assert 32 < max(counts) <= 64
 
 
 def test_a_window_of_one_document_draws_on_others(served, server):
