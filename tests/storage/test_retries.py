@@ -17,6 +17,7 @@ from huggingface_hub.utils import _http
 import maskloom as ml
 from maskloom.building.shard_writer import write_corpus
 from maskloom.storage import retries
+from maskloom.tokenizer.hub import HubRepository
 from tests import toy
 from tests.servers import DROP, FolderServer, s3_environment
 from tests.support import move_cache
@@ -158,6 +159,19 @@ def test_a_corpus_opens_and_reads_through_outages(kind, outage, served, server, 
     assert waits and (not asked or set(waits) == {asked})
 
 
+@pytest.mark.parametrize("outage", ["502", "RateLimit"])
+def test_a_tokenizers_file_comes_from_the_hub_through_outages(outage, server, waits, tmp_path, monkeypatch):
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
+    monkeypatch.setattr(
+        constants, "HUGGINGFACE_CO_URL_TEMPLATE", server.url + "/{repo_id}/resolve/{revision}/{filename}"
+    )
+    monkeypatch.setattr(constants, "ENDPOINT", server.url)
+    answers = iter([OUTAGES[outage][0]] * 4)
+    server.instead = lambda request: next(answers, (200, {"X-Repo-Commit": "0" * 40}, "{}"))
+    assert HubRepository("a/b").find("tokenizer.json").read_text() == "{}"
+    assert waits
+
+
 def test_s3_may_give_its_wait_as_a_date(server, waits):
     fail_at_first(server, (503, {"Retry-After": formatdate(time.time() + 100, usegmt=True)}), times=1)
     ml.open("s3://bucket/c")
@@ -223,6 +237,15 @@ def test_an_address_that_never_answered_gets_little_patience(kind, monkeypatch, 
         with pytest.raises(ml.InputError, match="it was not found"):
             ml.open(f"{bucket(kind, endpoint)}/c")
         assert not waits
+
+
+@pytest.mark.parametrize("kind", ["web", "s3", "hub"])
+def test_https_to_a_server_without_it_is_not_taken_for_an_outage(kind, server, monkeypatch, waits):
+    monkeypatch.setattr(server, "finish_request", lambda connection, _: connection.sendall(b"HTTP/1.1 400 No\r\n\r\n"))
+    point_at(endpoint := server.url.replace("http", "https"), monkeypatch)
+    with pytest.raises(ml.InputError, match="TLS fails"):
+        ml.open(f"{bucket(kind, endpoint)}/c")
+    assert sum(waits) <= 30.01
 
 
 @pytest.mark.parametrize("kind", ["web", "s3", "hub"])

@@ -7,11 +7,9 @@ import os
 import random
 import re
 import socket
-import ssl
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
-from email.utils import mktime_tz, parsedate_tz
-from http.client import responses
+from http import HTTPStatus
 from threading import current_thread
 from time import monotonic, sleep, time
 from typing import NamedTuple, TypeVar
@@ -28,6 +26,7 @@ SHORT_PATIENCE = 30.0
 FIRST_WAIT, LONGEST_WAIT = 0.5, 30.0
 
 _PASSING = (408, 425, 429, 500, 502, 503, 504, *range(520, 525))
+_PHRASES = {status.value: status.phrase for status in HTTPStatus}
 _RATE_LIMIT = re.compile(r"\br=0\s*;\s*t=(\d+)")
 """In a RateLimit header: no request remains for so many seconds."""
 # Errors are told by their classes' names, since each library has its own and none of them need be installed.
@@ -64,7 +63,7 @@ class Answer(NamedTuple):
     """S3's name for the error."""
 
     def reason(self, peer: str = "the server") -> str:
-        name = self.code if self.code.isalpha() else responses.get(self.status, "")
+        name = self.code if self.code.isalpha() else _PHRASES.get(self.status, "")
         return f"{peer} answered {self.status} {name}".rstrip()
 
     def interruption(self, peer: str = "the server") -> Interruption | None:
@@ -78,6 +77,8 @@ class Answer(NamedTuple):
 
 def _seconds(retry_after: str) -> float:
     """The header gives either seconds or a date."""
+    from email.utils import mktime_tz, parsedate_tz  # slow to import
+
     if retry_after.isdecimal():
         return float(retry_after)
     with suppress(ValueError, OverflowError):
@@ -120,7 +121,7 @@ def interruption_behind(error: BaseException) -> Interruption | None:
 
 def broken_connection(error: BaseException, peer: str = "host") -> Interruption:
     for cause in _causes(error):
-        if isinstance(cause, ssl.SSLError):  # perhaps https:// for a server that speaks plain HTTP
+        if type(cause).__name__ == "SSLError":  # perhaps https:// for a server that speaks plain HTTP
             return Interruption("its TLS fails", at_first=SHORT_PATIENCE)
         if isinstance(cause, socket.gaierror):
             at_first = SHORT_PATIENCE if cause.errno == socket.EAI_AGAIN else 0.0

@@ -9,6 +9,7 @@ from huggingface_hub import constants
 
 from maskloom.errors import DataWarning, InputError
 from maskloom.storage import cache
+from maskloom.storage.retries import interruption_behind, with_retries
 
 
 class HubRepository:
@@ -30,12 +31,20 @@ class HubRepository:
             if noted or (self._cache / ".no_exist" / commit / file).exists():
                 return None
         try:
-            path = Path(huggingface_hub.hf_hub_download(self.name, file))
+            path = with_retries(lambda: self._download(file), "the hub", first=True)
         except Exception as error:
             self._explain_absence(file, error)
             return None
         self._found_any = True
         return path
+
+    def _download(self, file: str) -> Path:
+        try:
+            return Path(huggingface_hub.hf_hub_download(self.name, file))
+        except Exception as error:
+            if interruption := interruption_behind(error):
+                raise interruption from None
+            raise
 
     def _explain_absence(self, file: str, error: Exception) -> None:
         if _status(error) == 404:
