@@ -179,7 +179,7 @@ def test_s3_may_give_its_wait_as_a_date(server, waits):
 
 
 @pytest.mark.parametrize(
-    ("pattern", "outage"), [("", "dropped"), ("/*/*.txt", "502"), ("/[0-2]*/?.txt", "RateLimit"), ("/**/*.txt", "502")]
+    ("pattern", "outage"), [("", "dropped"), ("/*/*.txt", "502"), ("/[0-2]*/?.txt", "SlowDown"), ("/**/*.txt", "502")]
 )
 @pytest.mark.parametrize("kind", ["s3", "hub"])
 def test_an_outage_costs_a_build_none_of_its_inputs(kind, pattern, outage, server, tmp_path):

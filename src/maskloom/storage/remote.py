@@ -41,13 +41,13 @@ def on_file_system(
 
 
 @contextmanager
-def file_system(url: str) -> Iterator[tuple["Listing", str]]:
+def file_system(url: str) -> Iterator[tuple["PatientFileSystem", str]]:
     """For finding files: a URL's file system, and its path there."""
     system, path = on_file_system(url, lambda *found: found, first=True)
-    yield Listing(url, system), path
+    yield PatientFileSystem(url, system), path
 
 
-class Listing:
+class PatientFileSystem:
     """The methods of an fsspec file system, which here wait out failures, and report others as the URL's."""
 
     def __init__(self, url: str, system: Any) -> None:
