@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 import maskloom as ml
+from maskloom.corpus.manifest import seal
 from tests import toy
 from tests.compatibility.earlier_builds import CASES, build, write
 
@@ -15,7 +16,8 @@ BUILDS = json.loads(Path(__file__).with_name("v2").joinpath("builds.json").read_
 def stored(record, folder):
     """A corpus that no case's inputs give, under the record of a build by release 0.2."""
     corpus = ml.build([{"text": "w20 w21."}], folder, tokenizer=toy.tokenizer(), progress=False)
-    (folder / "manifest.json").write_text(json.dumps(corpus.manifest | {"builds": [record]}))
+    manifest = {name: value for name, value in corpus.manifest.items() if name != "checksum"}
+    (folder / "manifest.json").write_bytes(seal(manifest | {"builds": [record]}))
     return corpus.digest
 
 

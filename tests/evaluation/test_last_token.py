@@ -110,9 +110,10 @@ def test_a_batch_is_the_callers_to_change_and_a_loader_can_be_pickled():
     assert rows(loader) == rows(pickle.loads(pickle.dumps(loader))) == expected
 
 
-def test_padded_tuples_for_a_masked_model_warn_that_they_have_no_mask():
-    with pytest.warns(ml.DataWarning, match="no attention mask"):
+def test_padded_tuples_for_a_masked_model_are_refused_as_they_have_no_mask():
+    with pytest.raises(ml.OptionError, match="no attention mask"):
         load(TEXTS, BERT, batch_size=4).as_tuples()
+    assert len(list(load(TEXTS, BERT, batch_size=1).as_tuples())) == len(TEXTS)
 
 
 def test_passages_with_no_context_or_no_room_are_counted():

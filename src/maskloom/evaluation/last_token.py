@@ -96,11 +96,9 @@ class LastTokenLoader(Batches):
     def as_tuples(self) -> View:
         """`(input_ids, labels, label_indices)` for each batch. No filler rows, since scripts count every row."""
         if self.masked and self._has_padding():
-            warnings.warn(
-                "tuples have no attention mask, so a masked model will attend to their padding. "
-                "Use the loader's own batches, or batch_size=1 without pad_to.",
-                DataWarning,
-                stacklevel=2,
+            raise OptionError(
+                "tuples have no attention mask, so a masked model would attend to their padding. "
+                "Use the loader's own batches, or batch_size=1 without pad_to."
             )
         return View(self, self._tuple)
 

@@ -1,5 +1,6 @@
 """Reads any supported input as documents, each a text or an array of ids."""
 
+import logging
 import os
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -18,6 +19,8 @@ from maskloom.text.find_inputs import find_inputs
 from maskloom.text.inputs import Input
 from maskloom.text.reading import Reading
 from maskloom.tokenizer.tokenizer import Tokenizer, same_vocabulary
+
+log = logging.getLogger("maskloom")
 
 EXCERPT_BYTES = 1 << 20
 
@@ -59,6 +62,9 @@ def documents(data: Any, tokenizer: Tokenizer, reading: Reading) -> Iterator[Doc
         yield from data
         return
     for each in find_inputs(data, reading, splits="refuse"):
+        if each.left_out:
+            some = ", ".join(f"{name} ({reason})" for name, reason in each.left_out[:10])
+            log.info("files left out: %s, starting with %s", f"{len(each.left_out):,}", some)
         if each.records is not None:
             rest = iter(each.records)
             first = list(islice(rest, 1))

@@ -51,6 +51,14 @@ class Listing:
                     return as_utf8(decompressed(Peeked(file)), None).read(size)
         return None
 
+    def starts_oddly(self, name: str) -> bool:
+        """Whether a file starts like markup or a key. Many times as fast as `head`."""
+        with suppress(Exception):
+            if opener := self.opener(name):
+                with opener() as file:
+                    return file.read(16).lstrip().startswith((b"<", b"-----BEGIN"))
+        return False
+
     def head(self, name: str) -> str | None:
         start = self.start(name, 1 << 13)
         return None if start is None else start.decode(errors="replace")
@@ -87,13 +95,17 @@ class Rules:
         kinds = _by_content(listing, rest(), reading)
         out |= {name: SECRET for name in kept if kinds.get(name) == SECRET}
         out |= {name: "backup" for name in kept - asked if name not in out and not_data.is_backup(name, listing.sizes)}
-        is_source = not_data.is_source_tree(rest(), reading.format != "text")
+        scripts = not_data.scripts_among(rest(), listing.head)
+        is_source = not_data.is_source_tree(rest(), scripts, reading.format != "text")
         beside = _beside_the_data(listing, rest().keys() - asked, reading, is_source)
+        beside |= {} if is_source else dict.fromkeys(scripts - asked, "script")
         if len(beside) < len(rest()):
             out |= beside
         out |= dict.fromkeys(_copies(listing, rest().keys() - asked), "copy of another file")
-        for folder in listing.folders if self.splits != "all" and not is_source else ():
+        for folder in listing.folders if self.splits != "all" else ():
             sizes = {name: listing.sizes[name] for name in folder if name not in out}
+            if is_source:  # whose tests are no split
+                sizes = {name: size for name, size in sizes.items() if not_data.holds_records(name)}
             held_out = self._held_out(listing.path, splits_of(sizes, folder, listing.read), sizes)
             out |= {name: f"{held_out[name]} split" for name in held_out.keys() - set(listing.matched)}
         selection.sizes |= rest()
@@ -108,7 +120,7 @@ class Rules:
         """Judge the input as a whole. `named` is the files that were given one by one, all of which are read."""
         if named:
             selection.sizes |= named.sizes
-            if not not_data.is_source_tree(named.sizes, True):
+            if not not_data.is_source_tree(named.sizes, not_data.scripts_among(named.sizes, named.head), True):
                 kinds = _by_content(named, named.sizes, reading)
                 selection.markup |= {name: kind for name, kind in kinds.items() if kind != SECRET}
         refuse_if_most(selection.markup, selection.sizes)
@@ -123,12 +135,10 @@ class Rules:
     def _held_out(self, path: str, splits: dict[str, str], files: Collection[str]) -> dict[str, str]:
         examples = {split: name for name, split in sorted(splits.items(), reverse=True)}
         others = {split for split in examples if not is_train(split)}
-        if not others or not any(map(has_keyword, examples)):  # splits may also be languages or topics
-            return {}
-        if len(examples) == len(others):
+        if len(examples) == len(others) and all(map(has_keyword, others)):
             rest = [name for name in files if name not in splits and not_data.holds_records(name)]
             examples |= {TRAIN: min(rest)} if rest else {}
-        if len(examples) == 1:
+        if len(examples) < 2 or not others:
             return {}
         if self.splits == "refuse" or len(examples) == len(others):
             which = ", ".join(f"{split} ({name})" for split, name in sorted(examples.items())[:10])
@@ -209,6 +219,8 @@ def _by_content(listing: Listing, names: Collection[str], reading: Reading) -> d
         sample = {name: kind_of(name) for name in alike[:: -(-len(alike) // most)]}
         if len(set(sample.values())) == 1:
             kinds |= dict.fromkeys(alike, sample[alike[0]])
+            if not sample[alike[0]] and "://" not in alike[0]:
+                kinds |= {name: kind_of(name) for name in alike if name not in sample and listing.starts_oddly(name)}
         else:
             kinds |= {name: sample[name] if name in sample else kind_of(name) for name in alike}
     return {name: kind for name, kind in kinds.items() if kind}
@@ -222,8 +234,6 @@ def _beside_the_data(listing: Listing, names: set[str], reading: Reading, is_sou
     else:
         data = "text"
     out = {name: SIDE_FILE for name in names if not_data.is_side_file(name, data)}
-    if data == "ids" or not is_source:
-        out |= dict.fromkeys(filter(not_data.is_script, names), "script")
     key = f'"{reading.text_field.partition(".")[0]}"'
     for name in filter(not_data.may_describe, names) if reading.format != "text" else ():
         head = listing.head(name)

@@ -2,7 +2,7 @@
 
 import posixpath
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 
 from maskloom.text.sniff import DATA_SUFFIXES, suffix_of
 
@@ -16,11 +16,13 @@ DESCRIPTION = re.compile(
     re.IGNORECASE,
 )
 _CODE = _named(
-    "py pyi ipynb sh bash zsh bat cmd ps1 pl rb r jl lua php sql js mjs jsx ts tsx vue css scss c h cc cpp hpp cu cs "
+    "py pyi ipynb sh bash zsh bat cmd ps1 pl rb r lua php sql js mjs jsx ts tsx vue css scss c h cc cpp hpp cu cs "
     "go rs java kt scala swift hs slurm sbatch",
     "makefile|dockerfile",
 )
-_SETTINGS = _named("yaml yml toml ini cfg conf lock log", r"requirements.*\.txt|nohup\.out|slurm-\d+\.out")
+_SETTINGS = _named(
+    "yaml yml toml ini cfg conf lock log idx index metadata", r"requirements.*\.txt|nohup\.out|slurm-\d+\.out"
+)
 _TOKENIZER = re.compile(r"tokenizer(_config)?\.json|special_tokens_map\.json|vocab\.(txt|json)|merges\.txt")
 _ABOUT = re.compile(
     r"(.*[._-])?(meta|metadata|stats|statistics|manifest|config|schema|info|croissant|datapackage|executor|package|"
@@ -50,6 +52,7 @@ _PROSE = re.compile(r"([^\W\d_]+,? ){3}|[^\x00-\x7f]|[.!?]\s*\Z")
 _BACKUP = re.compile(r".*(~|\.(bak|backup|swp))|#.*#", re.IGNORECASE)
 _BACKUP_MARK = re.compile(r"([._-](bak|backup|orig)|\.old)(?=[./]|$)|\.(tmp|part|save)$|(?<=/)backups?/", re.IGNORECASE)
 _FEW_SCRIPTS = 3
+_CODE_SIGN = re.compile(r"^#!|[;{]\s*$", re.MULTILINE)
 
 
 def holds_records(name: str) -> bool:
@@ -79,19 +82,19 @@ def is_backup(name: str, others: Mapping[str, int]) -> bool:
     return bool(_BACKUP.fullmatch(posixpath.basename(name))) or (original != name and original in others)
 
 
-def is_source_tree(sizes: Mapping[str, int], has_records: bool) -> bool:
+def is_source_tree(sizes: Mapping[str, int], scripts: set[str], has_records: bool) -> bool:
     """Whether the code among these files is the data, rather than the few scripts that fetched or cleaned it."""
     code, records, texts = [], [], []
     for name, size in sizes.items():
         base = posixpath.basename(name)
-        if _CODE.fullmatch(base):
+        if name in scripts:
             code.append(size)
         elif has_records and holds_records(name) and not _ABOUT.fullmatch(base):
             records.append(size)
         elif not (DESCRIPTION.fullmatch(base) or _SETTINGS.fullmatch(base) or holds_records(name)):
             texts.append(size)
     if records:
-        return len(code) > max(_FEW_SCRIPTS, len(records)) and (
+        return len(code) > 2 * max(_FEW_SCRIPTS, len(records)) and (
             sum(code) > sum(records) or len(code) > 20 * len(records)
         )
     if len(code) > _FEW_SCRIPTS:
@@ -99,8 +102,13 @@ def is_source_tree(sizes: Mapping[str, int], has_records: bool) -> bool:
     return len(texts) < 3 * len(code) and sum(texts) <= 10 * sum(code)
 
 
-def is_script(name: str) -> bool:
-    return bool(_CODE.fullmatch(posixpath.basename(name)))
+def scripts_among(names: Iterable[str], head: Callable[[str], str | None]) -> set[str]:
+    scripts = {name for name in names if _CODE.fullmatch(posixpath.basename(name))}
+    for suffix in (".cs", ".pl"):  # which also mean Czech and Polish
+        alike = {name for name in scripts if name.endswith(suffix)}
+        if alike and not _CODE_SIGN.search(head(min(alike)) or ""):
+            scripts -= alike
+    return scripts
 
 
 def is_side_file(name: str, beside: str) -> bool:
@@ -108,7 +116,7 @@ def is_side_file(name: str, beside: str) -> bool:
     base = posixpath.basename(name)
     if _ALWAYS_BESIDE.fullmatch(base):
         return True
-    if beside == "ids" and suffix_of(name) in _NEVER_IDS:
+    if beside == "ids" and (suffix_of(name) in _NEVER_IDS or _CODE.fullmatch(base)):
         return True
     return beside != "text" and any(kind.fullmatch(base) for kind in (DESCRIPTION, _SETTINGS, _TOKENIZER))
 

@@ -4,6 +4,7 @@ import re
 from collections.abc import Mapping
 
 from maskloom.errors import InputError
+from maskloom.text.not_data import holds_records
 from maskloom.text.sniff import suffix_of
 
 _PAGE_SUFFIXES = (".html", ".htm", ".xhtml")
@@ -32,7 +33,8 @@ def markup_kind(name: str, head: str) -> str | None:
 def refuse_if_most(markup: Mapping[str, str], sizes: Mapping[str, int]) -> None:
     """`markup` gives the kind of some of the files in `sizes`. A stray page can outweigh many notes."""
     size = sum(sizes[name] for name in markup)
-    are_strays = set(markup.values()) == {"HTML"} and 2 * len(markup) < len(sizes) and size < _LARGEST_STRAYS
+    are_few = 2 * len(markup) < len(sizes) or any(map(holds_records, sizes))
+    are_strays = set(markup.values()) == {"HTML"} and are_few and size < _LARGEST_STRAYS
     if 2 * size > sum(sizes.values()) and not are_strays:
         raise not_prose(*next(iter(markup.items())))
 

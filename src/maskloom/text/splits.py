@@ -19,6 +19,8 @@ _KEYWORDS = {
     **dict.fromkeys(("test", "testing", "eval", "evaluation", "testa", "testb"), "test"),
 }
 _SEPARATORS = re.compile(r"[-._ 0-9]+")
+_TOPIC = re.compile("dev|testing|training|evaluation", re.IGNORECASE)
+"""These name a split only beside another."""
 _SHARD = re.compile(r"(.+)-\d{5}-of-\d{5}")
 _FRONT_MATTER = re.compile(rb"\s*---\s*\n(.*?)\n---", re.DOTALL)
 
@@ -114,10 +116,10 @@ def _labels(entries: Mapping[str, Mapping[str, int]]) -> dict[str, str]:
 
     if len(set(labels.values())) > 1 and 2 * len(labels) > len(records):
         paired = labels
-    # Alone, only the bare word counts, and "dev" is too often a topic.
-    bare = {entry: split for entry, split in labels.items() if not _stem(entry) and not entry.lower().startswith("dev")}
+    bare = {entry: split for entry, split in labels.items() if not _stem(entry) and not _TOPIC.match(entry)}
     found = paired | bare
-    if TRAIN in bare.values() and len(set(found.values())) > 1:  # the rest may hold all splits once more
+    is_plain = any(split == TRAIN and not _stem(entry) for entry, split in found.items())
+    if is_plain and len(set(found.values())) > 1:  # the other files may hold all splits once more
         found = {entry: entry.partition(".")[0] for entry in records if not entry.endswith("/")} | found
     shards = {entry: shard[1] for entry in records if (shard := _SHARD.match(entry))}
     return found | shards if TRAIN in shards.values() else found
