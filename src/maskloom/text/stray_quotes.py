@@ -27,12 +27,14 @@ class StrayQuotes:
 
     def see(self, line: int, lines: list[str], row: list[str]) -> None:
         if len(lines) > 1:
-            self.escapes |= '"' in "".join(row)
+            self.escapes = self.escapes or '"' in "".join(row)
+            if self.escapes and not self.bare and not self._may_be_a_row(lines[1]):  # spares nearly every long cell
+                return
             joined = [each for each in lines if each.strip()]
             by_chance = len(joined) <= 2 and self.escapes and not self.bare
             if len(joined) > 1 and not by_chance and self._are_rows(joined):
                 self._refuse(line, f"quotes join {len(lines):,} lines into one cell, though they look like rows.")
-        elif self.header.delimiter == "\t" and '"' in lines[0]:
+        elif self.header.delimiter == "\t" and not self.escapes and '"' in lines[0]:
             # A program that quotes cells leaves no quote bare.
             cells = lines[0].rstrip("\n").split("\t")
             if len(cells) == len(row):
@@ -44,6 +46,9 @@ class StrayQuotes:
                         self.bare = self.bare or line
             if self.quoted and self.bare and not self.escapes:
                 self._refuse(self.quoted, f"a cell would lose its quotes, though line {self.bare} has bare ones.")
+
+    def _may_be_a_row(self, line: str) -> bool:
+        return "\t" in line if self.header.delimiter == "\t" else line[0].isdecimal()
 
     def _are_rows(self, lines: list[str]) -> bool:
         delimiter, width = self.header.delimiter, len(self.header.names)
