@@ -80,8 +80,9 @@ def test_quotes_that_join_many_labelled_rows_of_a_csv_are_refused(tmp_path, row)
         read(saved(tmp_path, "a.csv", "\n".join(rows)))
 
 
-def test_a_first_row_that_holds_the_word_text_is_no_header(tmp_path):
-    path = saved(tmp_path, "a.csv", "1,text,the first\n2,image,the second\n3,text,the third\n")
+@pytest.mark.parametrize("name", ["a.csv", "a.txt"])
+def test_a_first_row_that_holds_the_word_text_is_no_header(tmp_path, name):
+    path = saved(tmp_path, name, "1,text,the first\n2,image,the second\n3,text,the third\n")
     with pytest.raises(ml.InputError, match="--text-field 3"):
         read(path)
     assert len(read(path, text_field="3").texts) == 3

@@ -29,7 +29,7 @@ class BuildAccount(msgspec.Struct):
     files: dict[str, int] = {}
     """How files were read → how many were."""
     doubts: list[str] = []
-    """Warnings about the first few files that could be read another way."""
+    """Warnings about the tokenizer that made the ids of the first few files."""
     spelled_specials: dict[str, int] = {}
     """Special token → how often text spelled it and stayed text."""
     end_markers: dict[str, int] = {}

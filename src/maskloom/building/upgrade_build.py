@@ -49,7 +49,11 @@ class EarlierRules(Rules):
         return
 
     def reading_of(self, stream: Peeked, name: str, reading: Reading, unseen: bool) -> Reading:
-        return reading if reading.format else replace(reading, format=_guessed_format(stream, name, reading))
+        kind = reading.format or _guessed_format(stream, name, reading)
+        if kind in ("csv", "tsv", "tsv-unquoted") and reading.text_field.isdecimal():
+            # A number was a name, even in a row of data. With a space before it, it still is.
+            return replace(reading, format=kind, text_field=f" {reading.text_field}")
+        return reading if reading.format else replace(reading, format=kind)
 
 
 def _guessed_format(stream: Peeked, name: str, reading: Reading) -> str:

@@ -41,7 +41,7 @@ class Excerpt:
     progress: int = 0
     """How many bytes of the stored input this excerpt covers, for the progress bar."""
     doubts: list[str] = field(default_factory=list)
-    """Warnings that the file could be read another way."""
+    """Warnings about the tokenizer that made the file's ids."""
     whole_file: bool = False
     left_out: list[tuple[str, str]] = field(default_factory=list)
     """Members of its archive that are not read, each with the reason."""

@@ -50,7 +50,7 @@ def is_table(head: str, suffix: str, reading: Reading) -> bool:
         in_doubt = shape.regular and bool(reading.named_field or not (header.lines_above or reading.says_text))
     elif header.lines_above:  # prose may quote a table
         in_doubt = shape.regular and len(shape.rows) > 2
-    elif reading.says_text or shape.starts_with_data(reading.text_field):
+    elif reading.says_text:
         in_doubt = True
     else:
         return True
@@ -120,7 +120,7 @@ def header_of(head: str, file: str, kind: str, reading: Reading) -> Header:
     """A number means a column's place, unless a header has it as a name. A row's cell may hold that number too."""
     named = _find_header(head, kind, reading)
     numbered = _COLUMN_NUMBER.fullmatch(reading.text_field)
-    if named and not numbered and not any(name.isdecimal() for name in named.names):
+    if named and not numbered and (reading.format or not any(map(str.isdecimal, named.names))):
         return named
     shape = likeliest_shape(head, kind)
     is_name = int(reading.text_field) > shape.width if numbered else not shape.starts_with_data(reading.text_field)
