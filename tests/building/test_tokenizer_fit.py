@@ -9,6 +9,7 @@ from tokenizers import models, normalizers, pre_tokenizers
 import maskloom as ml
 from maskloom.building import input_plan, tokenizer_fit, tokenizer_sample
 from maskloom.building.shard_writer import write_corpus
+from maskloom.corpus.manifest import read_manifest, seal
 from tests import toy
 from tests.support import PROSE
 
@@ -157,8 +158,8 @@ def test_texts_that_all_start_and_end_alike_show_no_framing():
 def test_a_flat_file_with_another_tokenizers_framing_is_refused(tmp_path):
     np.save(tmp_path / "ids.npy", np.array(framed([101], [102]), np.uint16).ravel())
     with pytest.raises(ml.InputError, match=r"ids.npy: .*another tokenizer"):
-        build(tmp_path / "ids.npy", GPT2)
-    assert len(build(tmp_path / "ids.npy", BERT)) == 40
+        build(tmp_path / "ids.npy", GPT2, format="ids")
+    assert len(build(tmp_path / "ids.npy", BERT, format="ids")) == 40
 
 
 @pytest.mark.parametrize("format", ["tfrecord", "hdf5", "megatron"])
@@ -189,3 +190,17 @@ def test_case_is_judged_by_the_tokens_that_have_case(capitals, pieces, tmp_path)
     (tmp_path / "vocab.txt").write_text("\n".join(tokens), "utf-8")
     tokenizer = ml.Tokenizer(tmp_path)
     assert tokenizer.pieces(tokenizer.encode("A")) == pieces
+
+
+def test_a_corpus_that_an_earlier_release_lower_cased_by_its_guess_is_found_finished(tmp_path):
+    (tmp_path / "vocab.txt").write_text("\n".join(["[UNK]", *map(chr, range(0x4E00, 0x5600)), *"ABCabc"]), "utf-8")
+    config, out = tmp_path / "tokenizer_config.json", tmp_path / "out"
+    config.write_text('{"do_lower_case": true}')
+    earlier = build(["A b"], tmp_path, output=out)
+    manifest = read_manifest(out)
+    del manifest["builds"][0]["rules"]
+    (out / "manifest.json").write_bytes(seal(manifest))
+    config.unlink()
+    assert build(["A b"], tmp_path, output=out).digest == earlier.digest
+    config.write_text('{"do_lower_case": false}')
+    assert build(["A b"], tmp_path, output=out, overwrite=True).text(0) == "A b"

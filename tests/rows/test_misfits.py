@@ -3,8 +3,8 @@ import json
 import pytest
 
 import maskloom as ml
-from maskloom.cli import main
 from tests import toy
+from tests.support import maskloom
 
 pytestmark = pytest.mark.filterwarnings("ignore::maskloom.DataWarning")
 
@@ -51,9 +51,9 @@ def test_a_saved_state_goes_on_with_such_text_but_a_new_part_is_refused(corpus):
 
 
 @pytest.mark.parametrize(("command", "said"), [("show", "[UNK]"), ("stats", "unknown to the tokenizer")])
-def test_show_and_stats_can_look_at_unknown_text(corpus, command, said, capsys):
-    main([command, str(corpus.path), "data.where.lang=am", "--seq-len", "16", "--batch-size", "4"])
-    assert said in " ".join(capsys.readouterr().out.split())
+def test_show_and_stats_can_look_at_unknown_text(corpus, command, said):
+    done = maskloom(command, corpus.path, "data.where.lang=am", "--seq-len", "16", "--batch-size", "4")
+    assert said in " ".join(done.stdout.split())
 
 
 @pytest.mark.parametrize("name", ["google-bert/bert-base-multilingual-cased", "FacebookAI/roberta-base"])

@@ -20,7 +20,7 @@ from maskloom.building.kept_fields import check_columns, kinds_in
 from maskloom.building.shard_writer import library_versions, make_manifest, tokenizer_files
 from maskloom.building.tasks import TaskRunner
 from maskloom.building.tokenizer_fit import misfit, survey
-from maskloom.building.upgrade_build import RULES, EarlierRules, is_earlier, stored_settings
+from maskloom.building.upgrade_build import RULES, EarlierRules, is_earlier, stored_settings, with_todays_tokenizer
 from maskloom.corpus.manifest import WORK
 from maskloom.corpus.stored import is_corpus, open_corpus, verify_corpus
 from maskloom.errors import DataError, DataWarning, InputError, OptionError
@@ -137,7 +137,8 @@ class Builder:
         return True
 
     def has_made(self, manifest: dict[str, Any], where: str) -> bool:
-        builds, settings, may_change = manifest["builds"], self._settings(), self.overwrite or self.append
+        builds = [with_todays_tokenizer(build, self.tokenizer) for build in manifest["builds"]]
+        settings, may_change = self._settings(), self.overwrite or self.append
         alike = [build for build in builds if _is_alike(build, settings) and (self.append or len(builds) == 1)]
         if any(self._had_these_inputs(build, may_change) for build in alike):
             if self.overwrite and not _is_sound(self.folder):

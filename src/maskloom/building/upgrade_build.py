@@ -2,9 +2,12 @@
 
 import csv
 import io
+import re
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
+
+import msgspec
 
 from maskloom.errors import InputError
 from maskloom.storage.streams import Peeked
@@ -12,6 +15,8 @@ from maskloom.text import sniff
 from maskloom.text.choosing import Listing, Rules, Selection
 from maskloom.text.data_files import data_files
 from maskloom.text.reading import CONTAINER, BadRecord, Reading
+from maskloom.tokenizer import Tokenizer
+from maskloom.tokenizer.identity import digest_of
 
 RULES = 3
 """Stored with each build. Raise it when the same files and settings come to give other documents."""
@@ -36,6 +41,21 @@ def stored_settings(build: dict[str, Any]) -> dict[str, Any]:
 
 def is_earlier(build: dict[str, Any]) -> bool:
     return "rules" not in build
+
+
+def with_todays_tokenizer(build: dict[str, Any], tokenizer: Tokenizer | None) -> dict[str, Any]:
+    """They lower-cased text for a bare vocab.txt unless over 1 in 200 of all its tokens had a capital."""
+    if not (is_earlier(build) and tokenizer and tokenizer._case_is_guessed):
+        return build
+    definition = msgspec.json.decode(tokenizer.json)
+    words = [piece for piece in definition["model"]["vocab"] if not re.fullmatch(r"\[.+\]|<.+>", piece)]
+    if sum(word != word.lower() for word in words) > len(words) // 200 or not definition["normalizer"]:
+        return build
+    for strip_accents in (definition["normalizer"].get("strip_accents"), False):
+        definition["normalizer"] |= {"lowercase": True, "strip_accents": strip_accents}
+        if digest_of(msgspec.json.encode(definition), tokenizer.describe()["roles"]) == build["settings"]["tokenizer"]:
+            return {**build, "settings": {**build["settings"], "tokenizer": tokenizer.digest}}
+    return build
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,8 @@ Text may well start or end with the same word in every record. So only ids that 
 vocabularies count, or two neighbouring ids, and only where they do not occur inside the text too.
 """
 
+import re
+
 import numpy as np
 
 from maskloom.tokenizer.tokenizer import Tokenizer
@@ -55,11 +57,16 @@ def _at_edges(
         return {}
     first, last = marker(ids[starts]), marker(ids[ends - 1])
     are_neighbours = min(first, last) >= 0 and 0 < abs(first - last) <= 2
-    if are_neighbours and tokenizer.spellings[first] not in (b"(", b"[", b"{", b"<", "“".encode(), "「".encode()):
+    if (first, last) in _FRAMES or (are_neighbours and not _is_punctuation(tokenizer.spellings[first])):
         return {"cls": first, "sep": last}
     if first in _STARTS:
         return {"cls": first}
     return {"eos": last} if last in _ENDS else {}
+
+
+def _is_punctuation(spelling: bytes) -> bool:
+    """Brackets and quotation marks are neighbours in most vocabularies, and may enclose every text."""
+    return bool(re.fullmatch(r"\W+", spelling.decode(errors="ignore")))
 
 
 def _inside(ids: np.ndarray, own: frozenset[int], flat: bool) -> dict[str, int]:

@@ -45,6 +45,9 @@ class Tokenizer:
     The other arguments give a role to a token of the vocabulary, by text or by id.
     """
 
+    _case_is_guessed = False
+    """Whether it was read from a vocab.txt with no word on `do_lower_case`."""
+
     def __init__(
         self,
         source: Any,
@@ -65,6 +68,7 @@ class Tokenizer:
         else:
             found = read_tokenizer(source)
         self._adopt(found.name, *identify(found, given))
+        self._case_is_guessed = found.bare and all(config.get("do_lower_case") is None for config in found.configs)
 
     @classmethod
     def restore(cls, json_path: str | os.PathLike[str], description: dict[str, Any], json: str = "") -> "Tokenizer":
