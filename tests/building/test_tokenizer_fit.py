@@ -151,7 +151,7 @@ def test_refused_ids_build_with_their_own_tokenizer_or_with_their_markers_named(
 
 def test_texts_that_all_start_and_end_alike_show_no_framing():
     gpt2 = ml.Tokenizer(GPT2)
-    for pattern in ("Question {}.", "# Title {}!", "{{ key {} }}", "[a {} b]", "(a {} b)", '"a {} b"'):
+    for pattern in ("Question {}.", "# Title {}!", "{{ key {} }}", "[a {} b]", "(a {} b)", '"a {} b"', '"A {}." Anon'):
         assert len(build_ids([gpt2.encode(pattern.format(n)).tolist() for n in range(40)], gpt2)) == 40
 
 

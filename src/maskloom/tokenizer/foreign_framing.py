@@ -28,11 +28,15 @@ def foreign_framing(ids: np.ndarray, ends: np.ndarray, tokenizer: Tokenizer, fla
     starts = np.append(0, ends[:-1])[: len(ends)]
     starts, ends = starts[ends - starts > 2], ends[ends - starts > 2]
     found = _at_edges(ids, starts, ends, own, tokenizer) or _inside(ids[:_SCANNED], own, flat)
-    if not found:
+    if not found or ids.max() >= tokenizer.vocab_size:  # such an id has an error of its own
         return None
     records = {ids[start:end].tobytes() for start, end in zip(starts[:256], ends[:256], strict=True)}
     if len(records) < _FEW <= len(starts):  # copies of a few records are no pattern
         return None
+    if b'"' in (tokenizer.spellings[id] for id in found.values()):
+        paired = [tokenizer.decode(np.frombuffer(record, ids.dtype)).count('"') % 2 == 0 for record in records]
+        if np.mean(paired) >= _NEARLY_ALL:  # quotations
+            return None
     named = " and ".join(f"{id} ({tokenizer.pieces([id])[0]!r})" for id in found.values())
     roles = ", ".join(f"{role}={id}" for role, id in found.items())
     return (
@@ -48,7 +52,7 @@ def _at_edges(
     def marker(edges: np.ndarray) -> int:
         id = int(np.median(edges))
         count = np.count_nonzero(edges == id)
-        if id in own or id >= tokenizer.vocab_size or count < _NEARLY_ALL * len(edges):
+        if id in own or not 0 <= id < tokenizer.vocab_size or count < _NEARLY_ALL * len(edges):
             return -1
         at_edges = np.count_nonzero(ids[starts] == id) + np.count_nonzero(ids[ends - 1] == id)
         return id if at_edges >= _NEARLY_ALL * np.count_nonzero(ids == id) else -1
