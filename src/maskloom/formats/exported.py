@@ -106,7 +106,7 @@ def _describe(work: Path, data: list[str]) -> dict[str, dict[str, int | str]]:
         if path.suffix in _IN_PLACE:
             with open(work / SUMS, "ab") as sums:
                 first, whole = sums.tell() // 4, xxhash.xxh3_128()
-                sums.writelines(read_sums(path, whole))
+                sums.writelines(part.data for part in read_sums(path, whole))
             files[path.name] = {"bytes": path.stat().st_size, "checksum": whole.hexdigest(), "first_sum": first}
     return {
         path.name: files.get(path.name) or {"bytes": path.stat().st_size, "checksum": file_checksum(path)}

@@ -41,7 +41,7 @@ def meet(loader: Any) -> None:
         if issubclass(type(made), data.DataLoader) and names.get("dataset") is loader:
             _check_options(loader, names)
             if not hasattr(type(made), "state_dict"):  # hosts such as Lightning save a DataLoader that has these
-                made.state_dict, made.load_state_dict = loader.state_dict, loader.load_state_dict
+                vars(made).update(state_dict=loader.state_dict, load_state_dict=loader.load_state_dict)
             made.__class__ = _watched(made.__class__)
         elif hasattr(made, "__next__") and not hasattr(made, "maskloom_follower"):
             for value in list(names.values()):

@@ -32,9 +32,11 @@ class TFRecords(FileRecords):
         self._widths = (graphcore if self.shape.packed else bert_features).widths(self.shape)
         files = zip(self._data, self._offsets, counts, strict=True)
         table = np.array([(data.ctypes.data, len(data), at.ctypes.data, count) for data, at, count in files], FILE)
-        self._reader = BatchReader(table, Schema.of(self._widths), self._options.check_crc)
         self._offset_tables = RowTables(self._offsets, np.dtype(np.int64))
         self._load_sums()
+        # Sums do the CRCs' job, and also catch a sound record that lies in another's place.
+        needs_crcs = self._options.check_crc and len(self._sums) < len(self.paths)
+        self._reader = BatchReader(table, Schema.of(self._widths), needs_crcs)
         return counts
 
     def _shape(self, file: int) -> RowShape:
@@ -56,7 +58,7 @@ class TFRecords(FileRecords):
 
     def _examples(self, files: np.ndarray, places: np.ndarray) -> Examples:
         examples = self._parse(files, places)
-        if self._sums:  # CRCs would pass a sound record that lies in another's place
+        if self._sums:
             self._check_bytes(files, *(self._offset_tables.gather(files, at) for at in (places, places + 1)))
         return examples
 
