@@ -171,7 +171,7 @@ def _check_framing(path: Path, data: Corpus | Records, tokenizer: Tokenizer) -> 
     numbers, texts = np.arange(min(len(data), _FRAMES_CHECKED)), []
     with suppress(DataError):  # damage is reported when its row is asked for
         if isinstance(data, Corpus):
-            texts = [data[number] for number in numbers]
+            texts = [data[number] for number in numbers.tolist()]
         else:
             rows = data.read(numbers)
             texts = [tokens[:length] for tokens, length in zip(rows.tokens, rows.lengths, strict=True)]

@@ -40,8 +40,7 @@ def meet(loader: Any) -> None:
         made: Any = names.get("self")
         if issubclass(type(made), data.DataLoader) and names.get("dataset") is loader:
             _check_options(loader, names)
-            if not hasattr(type(made), "state_dict"):  # hosts such as Lightning save a DataLoader that has these
-                vars(made).update(state_dict=loader.state_dict, load_state_dict=loader.load_state_dict)
+            _lend_state(loader, made)
             made.__class__ = _watched(made.__class__)
         elif hasattr(made, "__next__") and not hasattr(made, "maskloom_follower"):
             for value in list(names.values()):
@@ -50,6 +49,12 @@ def meet(loader: Any) -> None:
                     made.maskloom_follower = _Follower(loader, value)
                     made.__class__ = _followed(made.__class__)
         return
+
+
+def _lend_state(loader: Any, dataloader: Any) -> None:
+    """Hosts such as Lightning save and resume a DataLoader only if it has these two methods."""
+    if not hasattr(type(dataloader), "state_dict"):
+        dataloader.state_dict, dataloader.load_state_dict = loader.state_dict, loader.load_state_dict
 
 
 def _check_options(loader: Any, options: Mapping[str, Any]) -> None:
