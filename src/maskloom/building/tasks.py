@@ -18,6 +18,7 @@ from typing import Any, NamedTuple
 
 from maskloom.building.fragments import BuildFolder
 from maskloom.building.input_plan import InputGroup, InputPlan
+from maskloom.building.tokenizer_fit import surveyed
 from maskloom.errors import Error
 from maskloom.progress import Progress
 from maskloom.storage.files import usable_cores
@@ -135,7 +136,10 @@ class TaskRunner(ExitStack):
 
     def _batch_tasks(self, group: InputGroup, turn: int, every: int) -> Iterator[Task]:
         names = self._cut_here[group] = []
-        for number, batch in enumerate(group.batches()):
+        batches = group.batches()
+        if len(self.plan.groups) == 1 and not group.stamp:
+            batches = surveyed(batches, self.work.fit)
+        for number, batch in enumerate(batches):
             names.append(batch.name)
             if number % every == turn and not self.work.has(batch.name):
                 yield Task(partial(self.work.tokenize, batch), batch.size, batch.progress)

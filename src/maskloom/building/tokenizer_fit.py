@@ -1,6 +1,6 @@
 """Refusing input that the tokenizer does not fit."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import msgspec
 import numpy as np
@@ -69,12 +69,10 @@ def misfit(fits: Sequence[Fit], what: str = "the input") -> InputError | None:
 
 
 def survey(plan: InputPlan, measure: Callable[[TextBatch], Fit]) -> None:
-    """Refuse a large input before the work starts. This costs one batch if the first one fits."""
-    is_large = not plan.repeatable if plan.size is None else plan.size > LARGE_INPUT
-    first = plan.groups[0].preview(1) if is_large else []
-    if not first or first[0].size < plan.batch_bytes // 4 or not misfit([measure(first[0])]):
+    """Refuse large files before the work starts. This costs one batch if the first one fits."""
+    if not plan.stamp or (plan.size or 0) <= LARGE_INPUT or not misfit([*map(measure, plan.groups[0].preview(1))]):
         return
-    ends = np.cumsum([group.size or plan.batch_bytes for group in plan.groups])
+    ends = np.cumsum([group.size for group in plan.groups])
     places = np.searchsorted(ends, (np.arange(_PLACES_SURVEYED) + 0.5) * ends[-1] / _PLACES_SURVEYED)
     fits: list[Fit] = []
     for number, share in zip(*np.unique(places, return_counts=True), strict=True):
@@ -82,3 +80,19 @@ def survey(plan: InputPlan, measure: Callable[[TextBatch], Fit]) -> None:
         fits += map(measure, plan.groups[number].preview(size))
     if error := misfit(fits, "a sample of the input"):
         raise error
+
+
+def surveyed(stream: Iterator[TextBatch], measure: Callable[[TextBatch], Fit]) -> Iterator[TextBatch]:
+    """The same batches. A stream may be endless, so it is judged once it has proved to be large."""
+    sample, size = [], 0
+    for number, batch in enumerate(stream):
+        yield batch
+        if number % 32 == 0:
+            sample.append(batch)
+        size += batch.size
+        if size > LARGE_INPUT:
+            if error := misfit([*map(measure, sample)], "a sample of the input"):
+                raise error
+            break
+    del sample
+    yield from stream
