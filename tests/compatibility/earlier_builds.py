@@ -38,7 +38,7 @@ CASES = {
     "a table by line": ({"a.txt": TABLE, "b.txt": b'{"w11": 1}\n{"w12": 2}\n'}, {"document_per": "line"}),
     "the default field": ({"a.txt": b"w11\nid\ttext\n1\tw12\n", "b.txt": b"w13"}, {"text_field": "text"}),
     "quotes that join rows": ({"a.tsv": b'id\ttext\n1\t"w11\n2\tw12\n3\tw13\n4\tw14"\n5\tw15\n'}, {}),
-    "a number in the first row": ({"a.csv": b"2,w11\n1,w12\n3,w13\n"}, {"text_field": "2"}),
+    "a number in the first row": ({"a.csv": b"2,w11\nw12,w13\nw14,w15\n"}, {"text_field": "2"}),
     "the word text in the first row": ({"a.csv": b"1,text,w11\n2,w12,w13\n3,text,w14\n"}, {}),
     "end markers": ({"a.txt": b"w11 w12.\n<|endoftext|>\n" * 9}, {}),
     "skipped files": (
