@@ -38,16 +38,25 @@ def test_unknown_text_is_not_exported_as_rows(corpus, tmp_path):
         ml.export(ml.Loader(corpus.where({"lang": "am"}), 16, 4), tmp_path / "out", "tfrecord")
 
 
-def test_a_saved_state_goes_on_with_such_text_but_a_new_part_is_refused(corpus):
-    for make in (lambda: corpus.where({"lang": "am"}), lambda: mix(corpus, en=1, am=1)):
-        saved, resumed = ml.Loader(make(), 16, 4), ml.Loader(make(), 16, 4)
-        saved.seek(4)
-        resumed.load_state_dict(json.loads(json.dumps(saved.state_dict())))
+def state_at(loader, position):
+    loader.seek(position)
+    return json.loads(json.dumps(loader.state_dict()))
+
+
+@pytest.mark.parametrize("stages", [None, [ml.Stage(tokens=200)] * 2])
+def test_a_run_that_has_begun_on_such_text_goes_on(corpus, stages):
+    for data in (corpus.where({"lang": "am"}), mix(corpus, en=1, am=9)):
+        resumed = ml.Loader(data, 16, 4, stages=stages)
+        resumed.load_state_dict(state_at(ml.Loader(data, 16, 4, stages=stages), 4))
         assert toy.UNK in next(iter(resumed))["input_ids"]
-    grown = ml.Loader(mix(corpus, en=1, am=1), 16, 4)
-    grown.load_state_dict(ml.Loader(mix(corpus, en=1), 16, 4).state_dict())
+
+
+@pytest.mark.parametrize(("weights", "position"), [({"en": 1}, 4), ({"en": 1, "am": 1}, 0)])
+def test_a_state_excuses_no_part_that_it_had_not_begun(corpus, weights, position):
+    loader = ml.Loader(mix(corpus, en=1, am=1), 16, 4)
+    loader.load_state_dict(state_at(ml.Loader(mix(corpus, **weights), 16, 4), position))
     with pytest.raises(ml.OptionError, match="'am'"):
-        next(iter(grown))
+        next(iter(loader))
 
 
 @pytest.mark.parametrize(("command", "said"), [("show", "[UNK]"), ("stats", "unknown to the tokenizer")])

@@ -365,8 +365,8 @@ class Loader:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         stream, position = saved_state.restore(*self._resumable(), state)
         self.link.loading(state)
-        # A run that has begun on such text may finish. A part that joins it now is not in the state.
-        self._misfits = [(digest, problem) for digest, problem in self._misfits if digest not in repr(state)]
+        if position:  # a run that has begun on such text may finish, but no such part may join a plain Mix
+            self._misfits = [misfit for misfit in self._misfits if not (self.staged or misfit[0] in repr(state))]
         self.close()
         if not self.staged:
             self.row_maker = self.row_maker.on(stream)

@@ -50,7 +50,7 @@ def misfits(parts: Mapping[str, Corpus], account: TokenAccount, uses_words: bool
 
 
 def _unknown_share(corpus: Corpus) -> float:
-    """The build's count settles most cases. A view of a remote corpus is judged by the whole, to spare requests."""
+    """The build's count settles most cases. It is all that a remote corpus is judged by, to spare requests."""
     tokenizer, builds = corpus.tokenizer, corpus.manifest.get("builds", ())
     if not tokenizer.count_unknown(np.array([tokenizer.unk_id])):
         return 0
