@@ -12,7 +12,7 @@ import msgspec
 from maskloom.errors import InputError
 from maskloom.storage.streams import Peeked
 from maskloom.text import sniff
-from maskloom.text.choosing import Listing, Rules, Selection
+from maskloom.text.choosing import Chosen, Listing, Rules
 from maskloom.text.data_files import data_files
 from maskloom.text.reading import CONTAINER, BadRecord, Reading
 from maskloom.tokenizer import Tokenizer
@@ -62,10 +62,10 @@ def with_todays_tokenizer(build: dict[str, Any], tokenizer: Tokenizer | None) ->
 class EarlierRules(Rules):
     """They took every file that no index omitted, and refused none for being markup or for reading two ways."""
 
-    def choose(self, listing: Listing, reading: Reading, selection: Selection) -> set[str]:
+    def choose(self, listing: Listing, reading: Reading, selection: Chosen) -> set[str]:
         return data_files(listing.folders, listing.matched, listing.read)
 
-    def check(self, named: Listing | None, reading: Reading, selection: Selection) -> None:
+    def check(self, named: Listing | None, reading: Reading, selection: Chosen) -> None:
         return
 
     def reading_of(self, stream: Peeked, name: str, reading: Reading, unseen: bool) -> Reading:

@@ -78,27 +78,25 @@ def glob_paths(pattern: str) -> list[str]:
     return sorted(glob.glob(pattern, recursive=True), key=natural_key) if could_match else []
 
 
-def list_folder(
-    folder: str | os.PathLike[str], error_type: type[Error], litter: bool = False
-) -> list[os.DirEntry[str]]:
-    """A folder's entries in natural order. Those that match `LITTER` are among them only if `litter`."""
+def list_folder(folder: str | os.PathLike[str], error_type: type[Error], raw: bool = False) -> list[os.DirEntry[str]]:
+    """A folder's entries in natural order, without those that match `LITTER`. If `raw`, all of them, in no order."""
     try:
         with os.scandir(folder) as listing:
-            entries = [entry for entry in listing if litter or not LITTER.fullmatch(entry.name)]
+            entries = [entry for entry in listing if raw or not LITTER.fullmatch(entry.name)]
     except OSError as error:
         raise error_type(f"{folder}: can't be listed ({error.strerror}). Check its permissions.") from error
-    return sorted(entries, key=lambda entry: natural_key(entry.name))
+    return entries if raw else sorted(entries, key=lambda entry: natural_key(entry.name))
 
 
 def walk(
-    folder: str, stop: FolderTest, error_type: type[Error], litter: bool = False, above: frozenset[str] = frozenset()
+    folder: str, stop: FolderTest, error_type: type[Error], raw: bool = False, above: frozenset[str] = frozenset()
 ) -> Iterator[os.DirEntry[str]]:
     """Every file under a folder, depth first, following links. A folder that passes `stop` is yielded, not entered."""
     if (real := os.path.realpath(folder)) in above:
         return
-    for entry in list_folder(folder, error_type, litter):
+    for entry in list_folder(folder, error_type, raw):
         if os.path.isdir(entry) if entry.is_symlink() else entry.is_dir():
-            yield from [entry] if stop(entry.path) else walk(entry.path, stop, error_type, litter, above | {real})
+            yield from [entry] if stop(entry.path) else walk(entry.path, stop, error_type, raw, above | {real})
         else:
             yield entry
 
@@ -123,7 +121,7 @@ def _local_match(path: str, exclude: FolderTest) -> Match:
         return bool(LITTER.fullmatch(os.path.basename(folder))) or exclude(folder)
 
     paths, passed_over = [], []
-    for entry in () if exclude(path) else walk(path, stop, InputError, litter=True):
+    for entry in () if exclude(path) else walk(path, stop, InputError, raw=True):
         if os.path.isdir(entry) if entry.is_symlink() else entry.is_dir():
             passed_over.append(f"{_printable(entry.path)}/")
         elif LITTER.fullmatch(entry.name):

@@ -65,7 +65,7 @@ class Listing:
 
 
 @dataclass
-class Selection:
+class Chosen:
     """What has been chosen so far, from one listing or several."""
 
     left_out: dict[str, str] = field(default_factory=dict)
@@ -83,7 +83,7 @@ class Selection:
 class Rules:
     splits: Splits = "train"
 
-    def choose(self, listing: Listing, reading: Reading, selection: Selection) -> set[str]:
+    def choose(self, listing: Listing, reading: Reading, selection: Chosen) -> set[str]:
         """The files to read. A pattern that ends in `*` says no more about which are the data than a folder does."""
         kept = data_files(listing.folders, listing.matched, listing.read)
         out = dict.fromkeys(listing.sizes.keys() - kept, SIDE_FILE)
@@ -116,7 +116,7 @@ class Rules:
         selection.left_out |= out
         return set(rest())
 
-    def check(self, named: Listing | None, reading: Reading, selection: Selection) -> None:
+    def check(self, named: Listing | None, reading: Reading, selection: Chosen) -> None:
         """Judge the input as a whole. `named` is the files that were given one by one, all of which are read."""
         if named:
             selection.sizes |= named.sizes
@@ -164,9 +164,11 @@ def data_members(
         with files[name].open() as file:
             return file.read()
 
-    def chosen(glob: str, selection: Selection) -> set[str]:
+    def chosen(glob: str, selection: Chosen) -> set[str]:
         glob = posixpath.normpath(f"/{glob}").lstrip("/")
-        fits, under, matched = re.compile(glob_translate(glob)).match, [], []
+        fits = re.compile(glob_translate(glob)).match
+        under: list[str] = []
+        matched: list[str] = []
         for path in members:
             is_under = not glob or any(above == glob or fits(above) for above in parents(path))
             if path == glob:
@@ -183,12 +185,12 @@ def data_members(
         rules.check(listing if glob in members else None, reading, selection)
         return kept
 
-    selection = Selection()
+    selection = Chosen()
     names = chosen(globs[0], selection)
     if globs[0] and not names:
         some = sorted(members, key=natural_key)[:5]
         raise InputError(f"{archive}: has no member {globs[0]!r}; its first are {some}. Check the path.")
-    before = {name for glob in globs[1:] for name in chosen(glob, Selection())}
+    before = {name for glob in globs[1:] for name in chosen(glob, Chosen())}
     paths = sorted((name.removeprefix(f"{archive}/") for name in names - before), key=natural_key)
     return paths, selection.not_among(before)
 
@@ -212,9 +214,11 @@ def _by_content(listing: Listing, names: Collection[str], reading: Reading) -> d
     for name in names:
         if not_data.has_secret_name(name):
             kinds[name] = kind_of(name)
-        elif name.endswith(".json") or not not_data.holds_records(name):
+        else:
             by_suffix[suffix_of(name)].append(name)
-    for alike in by_suffix.values():
+    for suffix, alike in by_suffix.items():
+        if suffix != ".json" and not_data.holds_records(alike[0]):
+            continue
         most = 4 if "://" in alike[0] else 128
         sample = {name: kind_of(name) for name in alike[:: -(-len(alike) // most)]}
         if len(set(sample.values())) == 1:

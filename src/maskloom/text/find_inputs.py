@@ -18,7 +18,7 @@ from maskloom.storage.files import natural_key
 from maskloom.storage.remote import public_name
 from maskloom.storage.walking import LITTER, FolderTest, FoundFile, find_files
 from maskloom.text import mds
-from maskloom.text.choosing import HIDDEN, Listing, Rules, Selection, Splits
+from maskloom.text.choosing import HIDDEN, Chosen, Listing, Rules, Splits
 from maskloom.text.inputs import Input, can_look_ahead, open_file, read_if_there
 from maskloom.text.reading import Reading
 from maskloom.text.sniff import DATA_SUFFIXES, suffix_of
@@ -129,7 +129,7 @@ def inputs_of(sources: Sources, reading: Reading, rules: Rules, exclude: FolderT
     """The first input also tells what was left out. `exclude` says which local folders are corpora."""
     if isinstance(sources, Input):
         return [replace(sources, rules=rules)]
-    found, repeated, selection = [], [], Selection()
+    found, repeated, selection = [], [], Chosen()
     asked: dict[str | None, tuple[str, ...]] = {}
     for path in sources:
         if not isinstance(path, str | os.PathLike):
@@ -156,7 +156,7 @@ def inputs_of(sources: Sources, reading: Reading, rules: Rules, exclude: FolderT
     return [replace(found[0], left_out=selection.not_among({each.name for each in found})), *found[1:]]
 
 
-def _inputs_at(path: str, reading: Reading, rules: Rules, exclude: FolderTest, selection: Selection) -> list[Input]:
+def _inputs_at(path: str, reading: Reading, rules: Rules, exclude: FolderTest, selection: Chosen) -> list[Input]:
     if path == "-":
         return [Input("<stdin>", stream=sys.stdin.buffer, rules=rules)]
     if posixpath.basename(path) == mds.INDEX and mds.listed_shards([path], partial(_read_index, None)):

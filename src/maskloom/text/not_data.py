@@ -1,6 +1,5 @@
 """Files that lie among the data and plainly are none of it: keys, backups, scripts and other tools' side files."""
 
-import posixpath
 import re
 from collections.abc import Callable, Iterable, Mapping
 
@@ -60,13 +59,13 @@ def holds_records(name: str) -> bool:
 
 
 def has_secret_name(name: str) -> bool:
-    base = posixpath.basename(name)
+    base = name.rpartition("/")[2]
     return bool(_SECRET.fullmatch(base) or _MAYBE_SECRET.fullmatch(base))
 
 
 def is_secret(name: str, head: str | None, field: str) -> bool:
     """An essay may be called "secrets.txt", so a name such as that counts only for a short file that is no prose."""
-    base = posixpath.basename(name)
+    base = name.rpartition("/")[2]
     if _SECRET.fullmatch(base):
         return True
     if head is None or f'"{field}"' in head or _CODE.fullmatch(base):
@@ -79,14 +78,16 @@ def is_secret(name: str, head: str | None, field: str) -> bool:
 
 def is_backup(name: str, others: Mapping[str, int]) -> bool:
     original = _BACKUP_MARK.sub("", name)
-    return bool(_BACKUP.fullmatch(posixpath.basename(name))) or (original != name and original in others)
+    return bool(_BACKUP.fullmatch(name.rpartition("/")[2])) or (original != name and original in others)
 
 
 def is_source_tree(sizes: Mapping[str, int], scripts: set[str], has_records: bool) -> bool:
     """Whether the code among these files is the data, rather than the few scripts that fetched or cleaned it."""
+    if not scripts:
+        return False
     code, records, texts = [], [], []
     for name, size in sizes.items():
-        base = posixpath.basename(name)
+        base = name.rpartition("/")[2]
         if name in scripts:
             code.append(size)
         elif has_records and holds_records(name) and not _ABOUT.fullmatch(base):
@@ -103,7 +104,7 @@ def is_source_tree(sizes: Mapping[str, int], scripts: set[str], has_records: boo
 
 
 def scripts_among(names: Iterable[str], head: Callable[[str], str | None]) -> set[str]:
-    scripts = {name for name in names if _CODE.fullmatch(posixpath.basename(name))}
+    scripts = {name for name in names if _CODE.fullmatch(name.rpartition("/")[2])}
     for suffix in (".cs", ".pl"):  # which also mean Czech and Polish
         alike = {name for name in scripts if name.endswith(suffix)}
         if alike and not _CODE_SIGN.search(head(min(alike)) or ""):
@@ -113,7 +114,7 @@ def scripts_among(names: Iterable[str], head: Callable[[str], str | None]) -> se
 
 def is_side_file(name: str, beside: str) -> bool:
     """`beside` is what the data is: "ids", "records" or "text"."""
-    base = posixpath.basename(name)
+    base = name.rpartition("/")[2]
     if _ALWAYS_BESIDE.fullmatch(base):
         return True
     if beside == "ids" and (suffix_of(name) in _NEVER_IDS or _CODE.fullmatch(base)):
@@ -123,4 +124,4 @@ def is_side_file(name: str, beside: str) -> bool:
 
 def may_describe(name: str) -> bool:
     """Whether a JSON file is named as one that describes data. It may still hold records."""
-    return name.endswith(".json") and bool(_ABOUT.fullmatch(posixpath.basename(name)))
+    return name.endswith(".json") and bool(_ABOUT.fullmatch(name.rpartition("/")[2]))

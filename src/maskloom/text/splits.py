@@ -88,7 +88,8 @@ def _by_name(sizes: Mapping[str, int], start: int) -> dict[str, str]:
     for name, size in sizes.items():
         part, slash, _ = name[start:].partition("/")
         entries[part + slash][name] = size
-    labels, found = _labels(entries), {}
+    labels = _labels(entries)
+    found: dict[str, str] = {}
     for entry, files in entries.items():
         if entry in labels:
             found |= dict.fromkeys(files, labels[entry])
