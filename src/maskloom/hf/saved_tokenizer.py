@@ -16,11 +16,19 @@ def save_tokenizer(folder: Path, tokenizer: Tokenizer, model: Any, seq_len: int)
         with suppress(Error):
             if same_vocabulary(tokenizer, Tokenizer(folder), may_add=True):
                 return
-    config = getattr(model, "config", None)
-    config = config.get_text_config() if config is not None and hasattr(config, "get_text_config") else config
-    settings = {**tokenizer.config(), "model_max_length": (config and max_tokens(model)) or seq_len}
-    if not getattr(config, "type_vocab_size", 0):  # GPT-2 would take token types for words, and add their embeddings
-        settings["model_input_names"] = ["input_ids", "attention_mask"]
+    settings = {"model_max_length": seq_len, **tokenizer_settings(tokenizer, model)}
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "tokenizer.json").write_text(tokenizer.json, encoding="utf-8")
     (folder / "tokenizer_config.json").write_text(json.dumps(settings, indent=2) + "\n", encoding="utf-8")
+
+
+def tokenizer_settings(tokenizer: Tokenizer, model: Any) -> dict[str, object]:
+    """The tokenizer_config.json for this model. It has a length limit if the model has one."""
+    config = getattr(model, "config", None)
+    config = config.get_text_config() if config is not None and hasattr(config, "get_text_config") else config
+    settings = tokenizer.config()
+    if config and max_tokens(model):
+        settings["model_max_length"] = max_tokens(model)
+    if not getattr(config, "type_vocab_size", 0):  # GPT-2 would take token types for words, and add their embeddings
+        settings["model_input_names"] = ["input_ids", "attention_mask"]
+    return settings

@@ -1,0 +1,310 @@
+"""The model of a run, with its tokenizer: loading it, telling it from others, and saving it."""
+
+import copy
+import json
+import os
+import warnings
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from weakref import WeakKeyDictionary
+
+import torch
+import transformers
+import xxhash
+from huggingface_hub.repocard import metadata_load
+from transformers import PretrainedConfig, PreTrainedModel
+
+from maskloom.errors import DataError, DataWarning, InputError, OptionError
+from maskloom.models.kinds import max_tokens, unwrapped
+from maskloom.models.loading import (
+    HEADS,
+    check_code,
+    find_file,
+    language_model_kind,
+    load_config,
+    load_model,
+    loading,
+    quietly,
+)
+from maskloom.tokenizer.tokenizer import Tokenizer, same_vocabulary
+from maskloom.training import model_files
+
+_NEW = "new"
+_STARTS: WeakKeyDictionary[torch.nn.Module, set[str]] = WeakKeyDictionary()
+"""The starting weights of each run that trained an object in place, so that it can be given to that run again."""
+_NOT_COMPARED = ("transformers_version", "architectures", "dtype", "use_cache")
+
+
+class ModelSource:
+    """The constructor reads only a config and a tokenizer, so mistakes are found before weights are fetched."""
+
+    module: PreTrainedModel
+
+    def __init__(self, model: object, tokenizer: object, from_scratch: bool, trust_remote_code: bool) -> None:
+        self.is_new, self._trusted = from_scratch, trust_remote_code
+        self._given: PreTrainedModel | None = None
+        if isinstance(model, str | os.PathLike):
+            self.name: str = os.fspath(model) if os.path.lexists(model) else os.path.expanduser(model)
+            self.config = load_config(self.name, trust_remote_code)
+        elif isinstance(model, PretrainedConfig):
+            self.name, self.config, self.is_new = model.name_or_path, copy.deepcopy(model), True
+            check_code(self.name or "the config", getattr(model, "auto_map", None), trust_remote_code)
+        elif isinstance(model, torch.nn.Module) and isinstance(unwrapped(model), PreTrainedModel):
+            self._given = _uncompiled(model)
+            self.name, self.config = self._given.config.name_or_path, self._given.config
+        else:
+            raise OptionError(f"the model must be a hub name, a folder, a model or a config, not {model!r:.80}.")
+        self.kind = language_model_kind(self.config, self._given)
+        self._tokenizer_source = tokenizer
+        self._own = self._read_tokenizer(self.name, required=False)
+        self.tokenizer = self._own if tokenizer is None else self._read_tokenizer(tokenizer, required=True)
+        """The one given, or else the model's own. None if neither is known."""
+        card: dict[str, object] = {}
+        with suppress(Exception):  # a card may be missing, or hold anything
+            card = dict(metadata_load(find_file(self.name, "README.md")))
+        on_hub = not os.path.isdir(self.name) and find_file(self.name, "config.json")
+        base, licence = self.name if on_hub else card.get("base_model"), card.get("license")
+        self.public_name = base if isinstance(base, str) and base[:1].isalnum() and base.count("/") < 2 else None
+        self.licence = licence if isinstance(licence, str) else None
+
+    def _read_tokenizer(self, source: object, required: bool) -> Tokenizer | None:
+        try:
+            return Tokenizer(source)
+        except InputError:
+            name = os.fspath(source) if isinstance(source, str | os.PathLike) else ""
+            if any(find_file(name, f"{stem}.model") for stem in ("spm", "spiece", "sentencepiece.bpe", "tokenizer")):
+                with loading(name, 'A SentencePiece file needs the extra: pip install ".[hf]"'):
+                    converted = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=self._trusted)
+                return Tokenizer(converted)
+            if required or any(find_file(name, file) for file in ("tokenizer.json", "vocab.txt", "vocab.json")):
+                raise
+        return None
+
+    @property
+    def default_rate(self) -> float:
+        """The default learning rate. It is higher for a new model, and higher still for a narrow one."""
+        width = getattr(self.config.get_text_config(), "hidden_size", None) or 768
+        return min(1e-3, 0.2 / width) if self.is_new else 5e-5
+
+    def adopt_tokenizer(self, tokenizer: Tokenizer | None) -> None:
+        """Choose the run's tokenizer. The data's is refused if its ids or special tokens differ from the model's."""
+        chosen = self.tokenizer or tokenizer
+        if chosen is None:
+            raise OptionError("these records store no tokenizer, and the model has none. Name theirs with --tokenizer.")
+        own = self._own
+        extends_own = own is not None and same_vocabulary(own, chosen, may_add=True)
+        for expected in (chosen, None if self.is_new else own):
+            if tokenizer is None or expected is None:
+                continue
+            same_ids = same_vocabulary(tokenizer, expected, may_add=True) or (expected is not chosen and extends_own)
+            if not same_ids or tokenizer.template != expected.template:
+                raise OptionError(
+                    f"the data's tokenizer ({tokenizer.name}) is not the model's ({expected.name}). Give the text "
+                    "itself, or build the corpus with the model's tokenizer. To train a new model with the corpus's "
+                    "tokenizer, add --from-scratch and name the corpus as --tokenizer."
+                )
+        self.tokenizer = chosen
+        if self._tokenizer_source is None or isinstance(self._tokenizer_source, Tokenizer):
+            self._tokenizer_source = self.name if extends_own else None
+        if self.is_new:
+            self.config = copy.deepcopy(self.config)
+            self.config.name_or_path = ""  # or else a loader would expect that model's tokenizer
+        text = self.config.get_text_config()
+        if self.is_new and (own is None or not same_vocabulary(chosen, own)):
+            if not 0 <= text.vocab_size - chosen.vocab_size < 256:  # a size may be rounded up on purpose
+                text.vocab_size = chosen.vocab_size
+            eos = chosen.sep_id if chosen.eos_id is None else chosen.eos_id
+            roles = {"pad": chosen.pad_id, "bos": chosen.cls_id, "cls": chosen.cls_id, "sep": chosen.sep_id, "eos": eos}
+            for role, id in roles.items():
+                if hasattr(text, f"{role}_token_id"):
+                    setattr(text, f"{role}_token_id", id)
+        if self.is_new and self.kind == "encoder-decoder":  # as in T5; a config made in Python has no start token
+            self.config.decoder_start_token_id = chosen.pad_id
+        if chosen.vocab_size > text.vocab_size:
+            raise OptionError(
+                f"the tokenizer has {chosen.vocab_size:,} tokens, and the model only {text.vocab_size:,}. Use the "
+                "model's own tokenizer, or resize its embeddings first."
+            )
+
+    def load(self, with_pairs: bool, seed: int) -> PreTrainedModel:
+        """Load or create the model in float32, which is how mixed precision keeps its weights."""
+        assert self.tokenizer is not None
+        has_pair_head = self.config.model_type in ("albert", "bert") and not hasattr(self.config, "auto_map")
+        head = "AutoModelForPreTraining" if with_pairs and has_pair_head else HEADS[self.kind]
+        torch.manual_seed(seed % 2**63)
+        if self.is_new:
+            module = self._create(head)
+        elif self._given is not None:
+            module = self._given
+        else:
+            module, missing = load_model(self.name, head, "float32", self._trusted)
+            if missing:
+                message = (
+                    f"{self.name}: has no weights for this head ({', '.join(missing[:3])}), so it starts at random."
+                )
+                warnings.warn(message, DataWarning, stacklevel=2)
+        self.module, self._is_adapter = module, hasattr(module, "peft_config")
+        if not self._is_adapter:  # an adapter's base is frozen, and may be too large for float32
+            module.float().config.dtype = torch.float32
+        self._identity = {"weights": _digest(module), **_flattened(module.config)}
+        self._was_trained = module in _STARTS
+        _STARTS.setdefault(module, set()).add(self._identity["weights"])
+        pretrained = any(map(_was_loaded, module.parameters()))
+        self._unused = model_files.unused_weights(self.name, module) if pretrained and not self._is_adapter else {}
+        self._files = model_files.companion_files(self.name if pretrained else "", module.config)
+        original = self._tokenizer_source
+        with quietly():
+            if isinstance(original, str | os.PathLike):
+                with suppress(Exception):  # maskloom reads some files that AutoTokenizer can't
+                    original = transformers.AutoTokenizer.from_pretrained(original, trust_remote_code=self._trusted)
+            original = original if isinstance(original, transformers.PreTrainedTokenizerBase) else None
+            self._files |= model_files.tokenizer_files(self.tokenizer, original, module)
+        return module
+
+    def _create(self, head: str) -> PreTrainedModel:
+        pad, positions = (getattr(self.config, key, None) for key in ("pad_token_id", "max_position_embeddings"))
+        past_positions = OptionError(
+            f"a {self.config.model_type} model numbers its positions from after the pad id, which is {pad}, and has "
+            f"only {positions}. Add the pad id to max_position_embeddings, or use a tokenizer with a low one."
+        )
+        try:
+            if self._given is not None:
+                module = type(unwrapped(self._given))(self.config)
+            else:
+                module = getattr(transformers, head).from_config(
+                    self.config, dtype=torch.float32, trust_remote_code=self._trusted
+                )
+        except (AssertionError, ValueError) as error:
+            if "Padding_idx" in str(error):
+                raise past_positions from error
+            raise OptionError(f"no model can be made from this config ({error}). Change the config.") from error
+        if max_tokens(module) in (0, 1, 2):
+            raise past_positions
+        return module
+
+    def identity(self) -> dict[str, str]:
+        """A digest of the starting weights, and each key of the config as it was at the start."""
+        return dict(self._identity)
+
+    def differences(self, saved: Mapping[str, str]) -> list[str]:
+        """How this model differs from the one whose `identity` was saved."""
+        now, found = self._identity, []
+        defaults: Mapping[str, str] = {}
+        with suppress(Exception):  # some configs have required arguments
+            defaults = _flattened(type(self.config)())
+        upgraded = saved.get("transformers_version") != now.get("transformers_version")
+        for key in sorted({*saved, *now} - {"weights", *_NOT_COMPARED}):
+            # A version of transformers may add or drop a key. A run that makes a decoder an encoder sets is_causal.
+            one_sided = key not in saved or key not in now
+            if (one_sided and (upgraded or key in defaults)) or (key == "is_causal" and self._was_trained):
+                continue
+            if saved.get(key) != now.get(key):
+                found.append(f"the config's {key} was {saved.get(key, 'not set')} and is now {now.get(key, 'not set')}")
+        if saved.get("weights") not in _STARTS[self.module]:
+            found.append(f"the starting weights were {saved.get('weights')} and are now {now['weights']}")
+        return found
+
+    def save(self, folder: Path, seq_len: int) -> None:
+        """Write the module as it is now, with all that came with it."""
+        with quietly():
+            if self._is_adapter:
+                self._save_adapter(folder)
+            else:
+                self.module.save_pretrained(folder, state_dict={**self._unused, **self.module.state_dict()})
+        for name, content in self._files.items():
+            (folder / name).parent.mkdir(exist_ok=True)
+            (folder / name).write_bytes(content)
+        model_files.tidy_settings(folder, seq_len)
+
+    def _save_adapter(self, folder: Path) -> None:
+        """The base goes beside the adapter, unless anyone can fetch it as it is."""
+        from peft.utils.save_and_load import get_base_model_state_dict
+
+        base, weights = unwrapped(self.module), get_base_model_state_dict(self.module)
+        frozen = [values for values in base.parameters() if not values.requires_grad]
+        if not (self.name == self.public_name and self.tokenizer == self._own and all(map(_was_loaded, frozen))):
+            base.save_pretrained(folder, state_dict={**self._unused, **weights})
+        self.module.save_pretrained(folder, save_embedding_layers=False)
+        (folder / "README.md").unlink(missing_ok=True)
+
+    def load_weights(self, folder: Path) -> None:
+        """Put a saved model's weights into the module, in place."""
+        with loading(folder, "Delete it, and run again."):
+            if self._is_adapter:
+                from peft import load_peft_weights, set_peft_model_state_dict
+
+                set_peft_model_state_dict(self.module, load_peft_weights(str(folder), device="cpu"))
+                return
+            stored = model_files.read_weights(folder)
+            wanted = dict(self.module.named_parameters())
+            if not wanted.keys() <= stored.keys():  # transformers stores some weights under other names, or split
+                saved, report = type(self.module).from_pretrained(folder, output_loading_info=True)
+                stored = {
+                    key: values for key, values in saved.state_dict().items() if key not in report["missing_keys"]
+                }
+            missing = self.module.load_state_dict(stored, strict=False).missing_keys
+            if lost := [key for key in missing if key in wanted and wanted[key].requires_grad]:
+                raise DataError(f"it has no weights for {lost[0]}")
+
+    def check_saved(self, folder: Path) -> None:
+        """Load the folder as a user would. It must give the module's ids and logits."""
+        assert self.tokenizer is not None
+        remedy = "The trained weights are in that folder. Give a model that its class's from_pretrained can restore."
+        base = unwrapped(self.module)
+        with loading(folder, remedy), torch.no_grad():
+            same_ids = model_files.gives_same_ids(folder, self.tokenizer)
+            loader = type(base) if self._given is not None else getattr(transformers, HEADS[self.kind])
+            saved = loader.from_pretrained(folder, trust_remote_code=self._trusted)
+            ids = torch.arange(5, 5 + min(16, max_tokens(base) or 16))[None] % self.tokenizer.vocab_size
+            found, expected = (self._logits(model, ids) for model in (saved, base))
+        if not same_ids or not (found - expected).norm() <= 0.01 * expected.norm():
+            raise DataError(
+                f"{folder}: once loaded, it gives other {'logits' if same_ids else 'ids'} than in training. {remedy}"
+            )
+
+    def _logits(self, model: PreTrainedModel, ids: torch.Tensor) -> torch.Tensor:
+        names = ("input_ids", "decoder_input_ids") if self.kind == "encoder-decoder" else ("input_ids",)
+        training = model.training
+        logits = model.eval()(**dict.fromkeys(names, ids.to(model.device)))[0]
+        model.train(training)
+        return logits.float().cpu().clamp(-1e4, 1e4)
+
+
+def _uncompiled(module: torch.nn.Module) -> torch.nn.Module:
+    """Without torch.compile's wrappers, at any depth, which would be saved in the weights' names."""
+    module = module.module if isinstance(module, torch.nn.DataParallel) else module._modules.get("_orig_mod", module)
+    for name, child in module.named_children():
+        module._modules[name] = _uncompiled(child)
+    return module
+
+
+def _was_loaded(weights: torch.Tensor) -> bool:
+    """from_pretrained marks the weights that it found in a file."""
+    return getattr(weights, "_is_hf_initialized", False)
+
+
+def _digest(module: PreTrainedModel) -> str:
+    """Of the weights that a rerun of the program would repeat, so not those that were just drawn at random."""
+    weights = [values for _, values in sorted(module.named_parameters())]
+    loaded, others = list(filter(_was_loaded, weights)), [values for values in weights if not _was_loaded(values)]
+    # Norms, biases and half of an adapter start as constants, which any training ends.
+    constants = sum(bool(values.min() == values.max()) for values in others if values.numel() > 1)
+    untrained = constants > sum(values.ndim == 1 for values in others) / 4
+    if not untrained and (not loaded or hasattr(module, "peft_config")):
+        loaded = weights
+    digest, vocab_size = xxhash.xxh3_64(), module.config.get_text_config().vocab_size
+    for values in loaded:
+        rows = values[: vocab_size // 2] if values.shape[:1] == (vocab_size,) else values  # added tokens' are random
+        digest.update(rows.detach().float().cpu().contiguous().numpy())
+    return digest.hexdigest() if loaded else _NEW
+
+
+def _flattened(config: PretrainedConfig) -> dict[str, str]:
+    def entries(settings: dict[str, object], prefix: str) -> dict[str, str]:
+        found = {}
+        for key, value in settings.items():
+            found |= entries(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: repr(value)}
+        return found
+
+    return entries(json.loads(config.to_json_string(use_diff=False), object_hook=model_files.without_paths), "")

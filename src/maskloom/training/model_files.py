@@ -1,0 +1,119 @@
+"""The files of a saved model beside its trained weights: what came with the base model, and the tokenizer."""
+
+import json
+import re
+import tempfile
+from pathlib import Path
+
+import safetensors.torch
+import torch
+import transformers
+from transformers.core_model_loading import revert_weight_conversion
+from transformers.modeling_utils import load_state_dict
+
+from maskloom.hf.saved_tokenizer import tokenizer_settings
+from maskloom.models.loading import find_file
+from maskloom.tokenizer.tokenizer import Tokenizer
+
+Weights = dict[str, torch.Tensor]
+TRIAL_TEXT = "The Café in Zürich opened at 9:30,  and it's NEW.\nWe met there again: 東京, naïve, e.g. x_1."
+
+
+def read_weights(folder: Path) -> Weights:
+    """A model's weights, under the names in its files. They are mapped into memory, not copied."""
+    files = [path for path in folder.glob("model*.safetensors") if path.stem.count(".") == 0]
+    files = files or list(folder.glob("pytorch_model*.bin"))
+    return {name: values for path in sorted(files) for name, values in load_state_dict(path).items()}
+
+
+def unused_weights(name: str, model: transformers.PreTrainedModel) -> Weights:
+    """What the base model's files hold and `model` has no place for, such as a pooler or a classifier."""
+    config = find_file(name, "config.json")
+    stored = read_weights(config.parent) if config else {}
+    prefix, used = f"{model.base_model_prefix}.", model.state_dict()
+    used = {key.removeprefix(prefix) for key in [*used, *revert_weight_conversion(model, used)]}
+    added = "" if any(key.startswith(prefix) for key in stored) else prefix  # a bare body's names have no prefix
+    body, unused = dict(model.base_model.named_children()), {}
+    for key, values in stored.items():
+        short = key.removeprefix(prefix)
+        # What is left over in a numbered layer is an old buffer, or a layer that the user removed.
+        in_layer = short.partition(".")[0] in body and re.search(r"\.\d+\.", short)
+        if short not in used and not in_layer and values.is_floating_point():
+            unused[added + key] = values.to(torch.float32, copy=True)
+    return unused
+
+
+def companion_files(name: str, config: transformers.PretrainedConfig) -> dict[str, bytes]:
+    """The base model's licence, code and sentence-transformers modules. Exports of its old weights are left behind."""
+    code = [target for target in getattr(config, "auto_map", {}).values() if "--" not in target]
+    wanted = ["LICENSE", "NOTICE", *(target.partition(".")[0] + ".py" for target in code)]
+    modules = find_file(name, "modules.json")
+    if modules:
+        wanted += ["modules.json", "sentence_bert_config.json", "config_sentence_transformers.json"]
+        folders = [
+            module["path"] for module in json.loads(modules.read_bytes()) if re.fullmatch(r"\w+", module["path"])
+        ]
+        wanted += [
+            f"{folder}/{file}"
+            for folder in folders
+            for file in ("config.json", "model.safetensors", "pytorch_model.bin")
+        ]
+    files: dict[str, bytes] = {}
+    for file in wanted:
+        path = find_file(name, file)
+        if path and file.endswith(".bin"):
+            weights = {key: values.clone() for key, values in load_state_dict(path).items()}
+            files.setdefault(file.replace("pytorch_model.bin", "model.safetensors"), safetensors.torch.save(weights))
+        elif path:
+            files[file] = path.read_bytes()
+    return files
+
+
+def tokenizer_files(
+    tokenizer: Tokenizer, original: transformers.PreTrainedTokenizerBase | None, model: torch.nn.Module
+) -> dict[str, bytes]:
+    """`original`'s files, for its class and chat template. Where they give other ids, `tokenizer` replaces them."""
+    with tempfile.TemporaryDirectory() as temporary:
+        folder, settings = Path(temporary), tokenizer_settings(tokenizer, model)
+        if original is not None:
+            original.save_pretrained(folder)
+            saved = json.loads((folder / "tokenizer_config.json").read_bytes())
+            if "auto_map" not in saved and gives_same_ids(folder, tokenizer):
+                settings = {role: token for role, token in settings.items() if role.endswith("_token")}
+            saved.pop("auto_map", None)
+            settings = {**saved, **settings}
+        if original is None or settings["tokenizer_class"] == "PreTrainedTokenizerFast":
+            (folder / "tokenizer.json").write_bytes(tokenizer.json.encode())
+        (folder / "tokenizer_config.json").write_text(json.dumps(settings, indent=2) + "\n")
+        return {path.relative_to(folder).as_posix(): path.read_bytes() for path in folder.rglob("*.*")}
+
+
+def gives_same_ids(folder: Path, tokenizer: Tokenizer) -> bool:
+    saved = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    return bool(saved.encode(TRIAL_TEXT, add_special_tokens=False) == tokenizer.encode(TRIAL_TEXT).tolist())
+
+
+def without_paths(settings: dict[str, object]) -> dict[str, object]:
+    """An `object_hook` for JSON that leaves out where things were on this machine. Labels and tokens stay."""
+    return {key: value for key, value in settings.items() if not _is_path(key, value)}
+
+
+def _is_path(key: str, value: object) -> bool:
+    if not isinstance(value, str) or key.isdigit() or key.endswith(("content", "token", "template")):
+        return False
+    return (
+        key in ("_name_or_path", "name_or_path")
+        or key.endswith("_file")
+        or bool(re.match(r"(~?/|\w:\\)\S+[/\\]", value))
+    )
+
+
+def tidy_settings(folder: Path, seq_len: int) -> None:
+    """Remove paths from the saved settings, and raise their length limits to the run's."""
+    for path in folder.rglob("*config*.json"):
+        settings = json.loads(path.read_bytes(), object_hook=without_paths)
+        for limit in ("model_max_length", "max_seq_length"):
+            if limit in settings and (settings[limit] or seq_len) < seq_len:
+                settings[limit] = seq_len
+        if settings != json.loads(path.read_bytes()):
+            path.write_text(json.dumps(settings, indent=2) + "\n")
