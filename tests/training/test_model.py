@@ -235,6 +235,11 @@ def test_an_object_is_saved_whole_and_is_the_same_model_in_a_rerun(tmp_path, mak
     assert loaded(*given).differences(source.identity()) == []
     torch.manual_seed(1)
     assert loaded(*make(folder)).differences(source.identity()) == []
+    if make in (with_lora, with_added_adapter):
+        shutil.rmtree(folder)
+        further = loaded(run)
+        assert {"lora" in name for name, values in further.module.named_parameters() if values.requires_grad} == {True}
+        shipped(further, tmp_path / "further")
     if make is resized:
         assert hf.AutoTokenizer.from_pretrained(run).tokenize("stenosis") == ["stenosis"]
 
@@ -270,7 +275,7 @@ def test_a_models_own_code_needs_trust_and_is_saved_with_it(tmp_path, monkeypatc
 def test_a_body_that_would_start_at_random_is_refused(tmp_path, lost):
     path = stored(tmp_path / "m") / "model.safetensors"
     save_file({name.replace(lost, "x."): values.clone() for name, values in load_file(path).items()}, path)
-    with pytest.raises(ml.InputError, match="body would be random.*--from-scratch"):
+    with pytest.raises(ml.InputError, match=r"body would be random.*--from-scratch"):
         loaded("m")
     assert loaded("m", from_scratch=True).identity()["weights"] == "new"
 
@@ -278,7 +283,7 @@ def test_a_body_that_would_start_at_random_is_refused(tmp_path, lost):
 def test_a_missing_head_is_information(tmp_path):
     source = ModelSource(stored(tmp_path / "m", "electra", "AutoModelForPreTraining"), None, False, False)
     source.adopt_tokenizer(None)
-    with pytest.warns(ml.DataWarning, match="has no weights for this head .*generator.*starts at random"):
+    with pytest.warns(ml.DataWarning, match=r"has no weights for this head .*generator.*starts at random"):
         source.load(False, 0)
 
 

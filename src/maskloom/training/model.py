@@ -13,6 +13,7 @@ import torch
 import transformers
 import xxhash
 from huggingface_hub.repocard import metadata_load
+from safetensors.torch import save_file
 from transformers import PretrainedConfig, PreTrainedModel
 
 from maskloom.errors import DataError, DataWarning, InputError, OptionError
@@ -139,6 +140,8 @@ class ModelSource:
             module = self._given
         else:
             module, missing = load_model(self.name, head, "float32", self._trusted)
+            if hasattr(module, "peft_config"):
+                module.set_adapter(module.active_adapters())  # which is loaded frozen
             if missing:
                 message = (
                     f"{self.name}: has no weights for this head ({', '.join(missing[:3])}), so it starts at random."
@@ -218,25 +221,20 @@ class ModelSource:
         model_files.tidy_settings(folder, seq_len)
 
     def _save_adapter(self, folder: Path) -> None:
-        """The base goes beside the adapter, unless anyone can fetch it as it is."""
-        from peft.utils.save_and_load import get_base_model_state_dict
-
-        base, weights = unwrapped(self.module), get_base_model_state_dict(self.module)
-        frozen = [values for values in base.parameters() if not values.requires_grad]
-        if not (self.name == self.public_name and self.tokenizer == self._own and all(map(_was_loaded, frozen))):
-            base.save_pretrained(folder, state_dict={**self._unused, **weights})
         self.module.save_pretrained(folder, save_embedding_layers=False)
         (folder / "README.md").unlink(missing_ok=True)
+        frozen = [values for values in self.module.parameters() if not values.requires_grad]
+        if self.name != self.public_name or self.tokenizer != self._own or not all(map(_was_loaded, frozen)):
+            self.module.config.save_pretrained(folder)  # nobody could fetch this base, so it goes beside the adapter
+            weights = {name: values.cpu().clone() for name, values in model_files.base_weights(self.module).items()}
+            save_file(weights, folder / "model.safetensors", {"format": "pt"})
 
     def load_weights(self, folder: Path) -> None:
         """Put a saved model's weights into the module, in place."""
         with loading(folder, "Delete it, and run again."):
-            if self._is_adapter:
-                from peft import load_peft_weights, set_peft_model_state_dict
-
-                set_peft_model_state_dict(self.module, load_peft_weights(str(folder), device="cpu"))
-                return
             stored = model_files.read_weights(folder)
+            if self._is_adapter:
+                return model_files.load_adapter(self.module, folder, stored)
             wanted = dict(self.module.named_parameters())
             if not wanted.keys() <= stored.keys():  # transformers stores some weights under other names, or split
                 saved, report = type(self.module).from_pretrained(folder, output_loading_info=True)

@@ -12,6 +12,7 @@ from transformers.core_model_loading import revert_weight_conversion
 from transformers.modeling_utils import load_state_dict
 
 from maskloom.hf.saved_tokenizer import tokenizer_settings
+from maskloom.models.kinds import unwrapped
 from maskloom.models.loading import find_file
 from maskloom.tokenizer.tokenizer import Tokenizer
 
@@ -41,6 +42,23 @@ def unused_weights(name: str, model: transformers.PreTrainedModel) -> Weights:
         if short not in used and not in_layer and values.is_floating_point():
             unused[added + key] = values.to(torch.float32, copy=True)
     return unused
+
+
+def base_weights(model: transformers.PreTrainedModel) -> Weights:
+    """The weights under a PEFT adapter, by the names that they had without it."""
+    weights = unwrapped(model).state_dict()
+    names = [name for name in weights if not set(name.split(".")) & set(model.peft_config)]
+    return {re.sub(r"\.(base_layer|original_module)\b", "", name): weights[name] for name in names}
+
+
+def load_adapter(model: transformers.PreTrainedModel, folder: Path, base: Weights) -> None:
+    import peft
+
+    for name, values in base_weights(model).items():
+        values.copy_(base.get(name, values))
+    prefix = "" if isinstance(model, peft.PeftModel) else "base_model.model."
+    adapter = safetensors.torch.load_file(folder / "adapter_model.safetensors")
+    peft.set_peft_model_state_dict(model, {name.removeprefix(prefix): values for name, values in adapter.items()})
 
 
 def companion_files(name: str, config: transformers.PretrainedConfig) -> dict[str, bytes]:
