@@ -25,7 +25,7 @@ train, held_out = corpus.split(0.1)
 
 recipe = {"seq_len": 64, "batch_size": 32, "framework": "torch"}
 loader = ml.Loader(train, **recipe, last="wrap")
-validation = ml.Loader(held_out, **recipe, epoch=0, last="pad")  # the same rows and masks on every loop
+validation = ml.Loader(held_out, **recipe, epoch=0)  # the same rows and masks on every loop
 
 torch.manual_seed(0)
 sizes = {"hidden_size": 128, "intermediate_size": 512, "num_hidden_layers": 2, "num_attention_heads": 2}

@@ -41,7 +41,7 @@ class MaskedModel(lightning.LightningModule):
 corpus = ml.build(list(topics.values()), options.folder / "corpus", tokenizer="google-bert/bert-base-uncased")
 train, held_out = corpus.split(0.02)
 loader = ml.Loader(train, seq_len=32, batch_size=8, framework="torch")
-validation = ml.Loader(held_out, seq_len=32, batch_size=8, framework="torch", epoch=0, last="pad")
+validation = ml.Loader(held_out, seq_len=32, batch_size=8, framework="torch", epoch=0)
 
 lightning.seed_everything(0)
 model, checkpoint = MaskedModel(corpus.tokenizer.vocab_size), options.folder / "last.ckpt"

@@ -27,13 +27,12 @@ config = AutoConfig.from_pretrained(NAME, hidden_size=32, intermediate_size=64, 
 config.sparse_prediction = True  # logits for the targets alone
 model = ModernBertForMaskedLM(config)
 
-# The layout reads the config, to make the masks that keep a row's sequences apart in this model's layers.
-recipe = {"rows": ml.Sentences(pack=True), "layout": ml.layouts.HuggingFace(model.config), "framework": "torch"}
+sizes = {"per_device_train_batch_size": 4, "per_device_eval_batch_size": 16}
 trainer = ml.hf.Trainer(
     model,
-    TrainingArguments(str(options.folder), max_steps=options.steps, learning_rate=3e-3, save_steps=50),
-    train_dataset=ml.Loader(train, seq_len=128, batch_size=4, **recipe),
-    eval_dataset=ml.Loader(held_out, seq_len=128, batch_size=16, **recipe),
+    TrainingArguments(str(options.folder), max_steps=options.steps, learning_rate=3e-3, save_steps=50, **sizes),
+    train_dataset=ml.Loader(train, seq_len=128, model=model),
+    eval_dataset=held_out,
 )
 trainer.train(resume_from_checkpoint=get_last_checkpoint(options.folder))
 print(f"step {trainer.state.global_step}: held-out loss {trainer.evaluate()['eval_loss']:.3f}")

@@ -150,7 +150,7 @@ class Recipe:
     def in_stage(self, stage: Stage) -> "Recipe":
         own = {name: getattr(stage, name) for name in ("seq_len", "batch_size", "rows", "objective")}
         own = {name: value for name, value in own.items() if value is not None}
-        return replace(self, stages=(stage,), **own).for_documents()
+        return replace(self, stages=(stage,), **own)
 
     def for_documents(self) -> "Recipe":
         """With the defaults that apply to a corpus. Records keep the length, rows and targets that they store."""
@@ -177,5 +177,8 @@ class Recipe:
                 f"{type(self.objective).__name__} has {EXTRAS[lacking[0]]}, and the {type(self.layout).__name__} "
                 f"layout has no place for those. Use one of these layouts: {', '.join(others)}."
             )
+        # A custom objective may suit either kind of model, unless our masks decide which way its rows attend.
+        if self.objective is None or self.objective.model_kind or shape.packed:
+            self.layout.check_direction(shape)
         for size in sizes:
             self.layout.check(shape, size, self.framework)

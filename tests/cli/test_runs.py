@@ -76,7 +76,7 @@ def test_stats_and_the_page_show_columns_shares_and_stages(recipe, tmp_path):
 
 def test_shares_of_rows_that_are_not_those_of_the_text_are_pointed_out(corpus, tmp_path):
     parts = {name: {"path": str(corpus.path), "where": {"lang": name}, "weight": 1} for name in ("en", "<b>de")}
-    (tmp_path / "mix.yaml").write_text(json.dumps({"data": {"mix": parts}}))
+    (tmp_path / "mix.yaml").write_text(json.dumps({"data": {"mix": parts, "by": "rows"}}))
     (advice,) = re.findall(
         r"en has 50% of the rows but 9\d% of the tokens.* set (\S+)\.", run("stats", "--config", tmp_path / "mix.yaml")
     )

@@ -21,7 +21,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is")
 @pytest.fixture(autouse=True)
 def in_a_copy(tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(STORED, tmp_path / "stored"))
-    Path("stopped/.maskloom-run").mkdir()  # git keeps no empty folder
+    Path("stopped/.maskloom-run").mkdir(exist_ok=True)  # git keeps no empty folder
 
 
 def goes_on(loader, name):

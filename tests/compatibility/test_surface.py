@@ -1,6 +1,7 @@
 """Programs written against a release keep working: every line of surface.txt must stay true.
 
-To add what is new, run `python -m tests.compatibility.test_surface`. It removes nothing.
+To add what is new, run `python -m tests.compatibility.test_surface`. It removes nothing: take a line out by hand,
+once CHANGELOG.md has its upgrade step.
 """
 
 import dataclasses

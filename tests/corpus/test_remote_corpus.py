@@ -153,6 +153,14 @@ def test_views_and_mixes_equal_the_local_ones(served, root):
     assert remote.integer_ids(np.array([499, 0, 60])).tolist() == [7 * 499, 0, 420]
 
 
+def test_remote_documents_that_end_in_a_separator_give_the_local_rows(served, server):
+    texts = [f"w{5 + number % 200} w6 w7{'[SEP]' * (number % 3 > 0)}" for number in range(900)]
+    local = ml.build(texts, served / "ended", tokenizer=toy.tokenizer(), special_tokens="keep", shard_tokens=900)
+    both = [ml.Loader(data, 32, 8, objective=ml.Causal()) for data in (local, ml.open(f"{server.url}/ended"))]
+    assert both[1].account.used + both[1].account.framing == 900 * 5
+    assert digests(both[0], 50) == digests(both[1], 50)
+
+
 def test_staged_mixes_in_several_loaders_share_64_fetching_threads(served, server):
     def first_batches(place, seed):
         corpus = ml.open(f"{place}/large")

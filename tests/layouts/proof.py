@@ -1,6 +1,6 @@
 """Tries packing on every model type in transformers' masked-LM and causal-LM registries.
 
-`python -m tests.layouts.proof` writes the result to src/maskloom/layouts/model_types.py. Given names of types, it
+`python -m tests.layouts.proof` writes the result to src/maskloom/models/model_types.py. Given names of types, it
 only prints what it finds for them.
 """
 

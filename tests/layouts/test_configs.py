@@ -28,6 +28,10 @@ def loader(config, seq_len=64, pack=True, causal=True):
     return ml.Loader(toy.sample(), seq_len, 2, layout=ml.layouts.HuggingFace(config), framework="torch", **recipe)
 
 
+def first_batch(config):
+    return loader(config).batch_at(0)
+
+
 def test_the_lists_agree_with_the_proof_for_common_types():
     for name, found in proof.results(COMMON).items():
         listed = getattr(model_types, name)
@@ -65,7 +69,7 @@ def test_nested_windows_chunks_and_windows_that_a_model_ignores_are_right(kind, 
 def test_a_decoder_made_bidirectional_keeps_its_window(kind, value):
     model = proof.small_model(kind, True, use_bidirectional_attention=value, sliding_window=10)
     ml.hf.check_packing(model)
-    with pytest.warns(ml.DataWarning, match="scores each label one place early"):
+    with pytest.raises(ml.OptionError, match="scores each label one place early"):
         loader(model.config, causal=False)
 
 
@@ -116,18 +120,18 @@ def new_model(leaky=False):
         lambda: proof.small_model("llama", True, auto_map={"AutoModel": "modeling.Own"}),
     ],
 )
-def test_an_unproven_model_warns_until_it_has_passed_the_check(make):
+def test_an_unproven_model_gets_no_batch_until_it_has_passed_the_check(make):
     model = make().train()
-    with pytest.warns(ml.DataWarning, match=r"ml\.hf\.check_packing\(model\)"):
-        loader(model.config)
+    with pytest.raises(ml.OptionError, match="model=model"):
+        first_batch(model.config)
     seed = torch.get_rng_state()
     ml.hf.check_packing(model)
     assert all(module.training for module in model.modules())
     assert torch.equal(seed, torch.get_rng_state())
-    loader(copy.deepcopy(model.config))
+    first_batch(copy.deepcopy(model.config))
     model.config.hidden_act = "relu"
-    with pytest.warns(ml.DataWarning, match="check_packing"):
-        loader(model.config)
+    with pytest.raises(ml.OptionError, match="model=model"):
+        first_batch(model.config)
 
 
 def test_the_check_fails_a_faint_leak_and_passes_nothing_that_it_cannot_see():
@@ -140,8 +144,8 @@ def test_the_check_fails_a_faint_leak_and_passes_nothing_that_it_cannot_see():
         ml.hf.check_packing(blind)
     with pytest.raises(ml.OptionError, match="takes a Hugging Face model, not a NewConfig"):
         ml.hf.check_packing(blind.config)
-    with pytest.warns(ml.DataWarning, match="check_packing"):
-        loader(leaky.config)
+    with pytest.raises(ml.OptionError, match="model=model"):
+        first_batch(leaky.config)
 
 
 def test_the_check_allows_for_half_precision():
@@ -150,10 +154,10 @@ def test_the_check_allows_for_half_precision():
     assert ml.hf.check_packing(new_model().bfloat16(), seq_len=24) is None
 
 
-def test_flash_attention_warns_for_a_type_that_drops_the_lengths():
-    loader(hf.LlamaConfig(attn_implementation="flash_attention_2"))
-    with pytest.warns(ml.DataWarning, match="under flash_attention_2"):
-        loader(hf.FalconConfig(attn_implementation="flash_attention_2"))
+def test_flash_attention_is_refused_for_a_type_that_drops_the_lengths():
+    first_batch(hf.LlamaConfig(attn_implementation="flash_attention_2"))
+    with pytest.raises(ml.OptionError, match="under flash_attention_2"):
+        first_batch(hf.FalconConfig(attn_implementation="flash_attention_2"))
 
 
 @pytest.mark.parametrize("pack", [False, True])
@@ -166,9 +170,9 @@ def test_flash_attention_warns_for_a_type_that_drops_the_lengths():
         (hf.Gemma3Config(), True),
     ],
 )
-def test_an_objective_that_goes_against_the_models_attention_warns(config, causal, pack):
+def test_an_objective_that_goes_against_the_models_attention_is_refused(config, causal, pack):
     loader(config, pack=pack, causal=causal)
-    with pytest.warns(ml.DataWarning, match="a decoder's: " if causal else "an encoder's: "):
+    with pytest.raises(ml.OptionError, match="a decoder's: " if causal else "an encoder's: "):
         loader(config, pack=pack, causal=not causal)
 
 

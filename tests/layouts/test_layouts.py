@@ -106,7 +106,9 @@ def test_packed_pairs_as_segments():
 
 def test_varlen_makes_each_run_of_padding_a_segment():
     documents = [[[5, 6, 7]], [[8, 9]], [[10] * 6]]
-    batch = tiny("varlen", documents, seq_len=6, rows=ml.Chunks(frame=False, pack=True), objective=ml.Causal())
+    batch = tiny(
+        "varlen", documents, seq_len=6, rows=ml.Chunks(frame=False, pack=True, ends="sequence"), objective=ml.Causal()
+    )
     assert batch["input_ids"].tolist() == [[10] * 6 + [5, 6, 7, 8, 9, 0] + [0] * 6]
     assert batch["position_ids"].tolist() == [[*range(6), 0, 1, 2, 0, 1, 0] + [0] * 6]
     assert batch["cu_seq_lens_q"].tolist() == batch["cu_seq_lens_k"].tolist() == [0, 6, 9, 11, 12, 18]
@@ -114,7 +116,7 @@ def test_varlen_makes_each_run_of_padding_a_segment():
 
 
 def test_varlen_scores_no_causal_label_across_rows():
-    batch = tiny("varlen", batch_size=2, seq_len=3, rows=ml.Chunks(frame=False), objective=ml.Causal())
+    batch = tiny("varlen", batch_size=2, seq_len=3, rows=ml.Chunks(frame=False, ends="sequence"), objective=ml.Causal())
     assert batch["labels"].tolist() == [[X, 6, X, X, 8, 9]]
 
 

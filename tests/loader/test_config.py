@@ -28,7 +28,7 @@ def test_a_recipe_can_split_and_mix_its_data():
     path = str(toy.sample().path)
     side = {"path": path, "split": {"fraction": 0.1, "side": "held_out"}}
     loader = ml.Loader.from_config({"data": {"mix": {"x": {**side, "weight": 3}, "y": {"path": path, "weight": 1}}}})
-    assert loader.data.quotas == {"x": 49_152, "y": 16_384}
+    assert loader.data.shares == {"x": 0.75, "y": 0.25}
     assert loader.data.parts["x"][0].digest == toy.sample().split(0.1)[1].digest
 
 

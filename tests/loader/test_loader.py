@@ -20,7 +20,9 @@ def make(data=None, **options):
 
 def test_the_loaders_arguments_are_the_recipes_fields():
     _, *parameters = inspect.signature(ml.Loader).parameters.values()
-    assert [(p.name, p.default) for p in parameters] == [(f.name, f.default) for f in dataclasses.fields(Recipe)]
+    defaults = {field.name: field.default for field in dataclasses.fields(Recipe)}
+    assert [each.name for each in parameters if each.name != "model"] == list(defaults)
+    assert all(each.default in (None, defaults.get(each.name)) for each in parameters)
 
 
 @pytest.mark.parametrize("name", ["data", *(field.name for field in dataclasses.fields(Recipe))])
@@ -60,7 +62,7 @@ def test_a_copy_moves_and_loads_by_itself(duplicate):
         {"batch_size": 2**20, "objective": ml.MLM(max_predictions=2**20)},
         {"rank": 0, "world_size": 10**18},
         {"prefetch": 10**9},
-        {"batch_size": None},
+        {"batch_size": 0},
     ],
 )
 def test_a_size_past_its_limit_is_refused_at_once(options):

@@ -9,12 +9,12 @@ from tests.toy import CLS, SEP
 def test_causal_labels_are_the_inputs_and_stop_at_a_packed_boundary():
     corpus = toy.corpus([[[5, 6, 7]], [[8, 9]]])
     options = {"objective": ml.Causal(), "layout": "segments", "shuffle": False}
-    packed = ml.Loader(corpus, 6, 1, rows=ml.Chunks(frame=False, pack=True), **options).batch_at(0)
+    packed = ml.Loader(corpus, 8, 1, rows=ml.Chunks(frame=False, pack=True), **options).batch_at(0)
     assert {name: array[0].tolist() for name, array in packed.items()} == {
-        "input_ids": [5, 6, 7, 8, 9, 0],
-        "labels": [-100, 6, 7, -100, 9, -100],
-        "segment_ids": [1, 1, 1, 2, 2, 0],
-        "position_ids": [0, 1, 2, 0, 1, 0],
+        "input_ids": [5, 6, 7, SEP, 8, 9, SEP, 0],
+        "labels": [-100, 6, 7, SEP, -100, 9, SEP, -100],
+        "segment_ids": [1, 1, 1, 1, 2, 2, 2, 0],
+        "position_ids": [0, 1, 2, 3, 0, 1, 2, 0],
     }
     assert ml.Loader(corpus, 6, 1, **options).batch_at(0)["labels"].tolist() == [[CLS, 5, 6, 7, SEP, -100]]
 

@@ -20,17 +20,18 @@ def test_each_sequence_draws_a_uniform_rate_and_masks_its_ordinary_tokens_at_tha
     batch = loader.batch_at(0)
     targets, weights = batch["labels"] != -100, batch["loss_weights"]
     original = np.where(targets, batch["labels"], batch["input_ids"])
-    assert np.array_equal(original, make(6000, objective=ml.Causal()).batch_at(0)["input_ids"])
-    assert (batch["input_ids"][targets] == toy.MASK).all() and (original[targets] > toy.MASK).all()
+    assert np.array_equal(original, toy.rows(make(6000, objective=ml.MLM()), 6000).tokens)
+    may_hide = (original > toy.MASK) | (original == toy.SEP)
+    assert (batch["input_ids"][targets] == toy.MASK).all() and may_hide[targets].all()
     assert weights.dtype == np.float32 and np.array_equal(weights > 0, targets)
-    assert batch["loss_denominator"].shape == () and batch["loss_denominator"] == (original > toy.MASK).sum()
+    assert batch["loss_denominator"].shape == () and batch["loss_denominator"] == may_hide.sum()
     rates, shares = [], []
     for row, segments in enumerate(batch["segment_ids"]):
         for own in (segments == number for number in range(1, segments.max() + 1)):
             if own.sum() >= 26 and targets[row, own].any():
                 (weight,) = set(weights[row, own & targets[row]])
                 rates.append(1 / weight)
-                shares.append(targets[row, own].sum() / (own.sum() - 2))
+                shares.append(targets[row, own].sum() / (own.sum() - 1))
     assert np.quantile(rates, [0, 0.25, 0.5, 0.75, 1]) == pytest.approx([0.2, 0.4, 0.6, 0.8, 1], abs=0.02)
     assert np.polyfit(rates, shares, 1) == pytest.approx([1, 0], abs=0.02)
 
@@ -69,7 +70,7 @@ def test_the_loss_is_the_same_however_a_step_is_cut(unknown):
 def test_the_denominator_is_one_number_in_every_framework_and_filler_adds_nothing(framework):
     loader = make(10_000, "hf", pack=False, last="pad", framework=framework)
     (batch,) = loader
-    assert ml.frameworks.to_numpy(batch["loss_denominator"]).tolist() == toy.sample().num_tokens
+    assert ml.frameworks.to_numpy(batch["loss_denominator"]).tolist() == toy.sample().num_tokens + loader.num_rows
     assert ml.frameworks.infer_batch_size(batch) == 10_000
 
 

@@ -69,7 +69,7 @@ def test_each_sequence_gets_the_logits_and_loss_that_it_gets_alone_with_attentio
     assert ml.hf.loss(model, batch).item() == pytest.approx(np.mean(losses), rel=1e-5)
 
 
-def test_a_model_that_cannot_attend_both_ways_is_refused_and_an_encoder_draws_a_warning(tmp_path):
+def test_a_model_that_cannot_attend_both_ways_and_an_encoder_are_refused(tmp_path):
     def loader(config):
         layout = ml.layouts.HuggingFace(config)
         return ml.Loader(toy.sample(), 24, 4, objective=ml.MLM(next_token=True), layout=layout)
@@ -79,9 +79,11 @@ def test_a_model_that_cannot_attend_both_ways_is_refused_and_an_encoder_draws_a_
     for kind in ("mamba", min(model_types.ONE_WAY)):
         with pytest.raises(ml.OptionError, match="can't be made to attend both ways"):
             loader(transformers.AutoConfig.for_model(kind))
-    with pytest.warns(ml.DataWarning, match="Leave next_token out"):
+    with pytest.raises(ml.OptionError, match="Leave next_token out"):
         loader(transformers.BertConfig())
     model = small(min(model_types.ONE_WAY), "eager")
     model.config.model_type = "of its own"
-    with pytest.warns(ml.DataWarning, match="may not follow"), pytest.raises(ml.OptionError, match="not see later"):
+    with pytest.raises(ml.OptionError, match="may not follow"):
+        loader(model.config).batch_at(0)
+    with pytest.raises(ml.OptionError, match="not see later"):
         runs.make_trainer(tmp_path, model, loader(model.config)).train()

@@ -159,7 +159,7 @@ def test_a_stage_gets_the_objectives_own_rows_and_goes_on_with_the_text():
     corpus = of_ids([[*range(5 + 50 * number, 55 + 50 * number)] for number in range(40)])
     stages = [ml.Stage(tokens=900, objective=ml.SpanCorruption(rate=rate)) for rate in (0.15, 0.5)]
     loader = ml.Loader(corpus, 32, 4, stages=stages, last="pad")
-    assert loader.rows == ml.Chunks(across_documents=True)
+    assert isinstance(loader.rows, ml.Chunks) and loader.rows.across_documents
     seen = [id for batch in loader for row in taken_apart(batch) for id in restored(*row) if id != EOS]
     assert len(seen) == len(set(seen)) == pytest.approx(1800, abs=100)
 

@@ -89,7 +89,7 @@ def test_lines_and_titles_that_were_read_as_documents_need_other_options(tmp_pat
 
 def test_short_sequences_are_packed():
     assert follow(toy.sample(), PADDING) == "rows.pack=true"
-    assert follow(of_lengths(1, 2, count=3000), PADDING) == "rows.pack=true rows.max_per_row=64"
+    assert follow(of_lengths(1, 2, count=3000), PADDING) == "rows.pack=true"
 
 
 def test_padding_that_packing_leaves_is_foretold():

@@ -54,7 +54,9 @@ class SparseShard(Shard):
 def test_offsets_past_2_to_the_31_are_read_whole(tmp_path, cached):
     corpus = ml.Corpus([SparseShard(tmp_path / "tokens")], toy.tokenizer(), digest="sparse")
     assert {block.end - block.first for block in corpus.blocks()} == {1, 2}
-    loader = ml.Loader(corpus, 10_000, 1, rows=ml.Chunks(frame=False), objective=ml.Causal(), shuffle=False)
+    loader = ml.Loader(
+        corpus, 10_000, 1, rows=ml.Chunks(frame=False, ends="fixed"), objective=ml.Causal(), shuffle=False
+    )
     assert loader.num_rows == 300_000
     assert loader.batch_at(299_999)["input_ids"][0, -4:].tolist() == [0, 7, 8, 9]
     assert [(source.document, source.end) for source in loader.sources(299_999)[0]] == [(2999, 10**6)]

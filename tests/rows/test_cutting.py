@@ -106,7 +106,7 @@ def test_a_tokenizer_without_a_template_separates_and_pads_with_eos(tmp_path):
     rows, eos = ml.Chunks(across_documents=True), corpus.tokenizer.eos_id
     batch = ml.Loader(corpus, 6, 1, rows=rows, objective=ml.Causal()).batch_at(0)
     assert batch["input_ids"].tolist() == [[*corpus[0], eos, *corpus[1], eos, eos]]
-    assert batch["labels"].tolist() == [[*corpus[0], eos, *corpus[1], -100, -100]]
+    assert batch["labels"].tolist() == [[*corpus[0], eos, *corpus[1], eos, -100]]
     with pytest.raises(ml.Error, match=r"needs a mask token.*mask="):
         ml.Loader(corpus)
     with pytest.raises(ml.Error, match="between A and B"):

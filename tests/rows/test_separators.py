@@ -42,24 +42,19 @@ def test_rows_without_added_separators_are_the_stored_tokens_and_all_are_counted
 
 
 @pytest.mark.parametrize("megatron", [False, True])
-def test_documents_that_end_in_the_separator_draw_a_warning_whose_advice_works(tmp_path, megatron):
+def test_documents_that_end_in_the_separator_get_no_second_one(tmp_path, megatron):
     write_megatron(tmp_path / "a", ENDED)
     corpus = ml.open(tmp_path, toy.tokenizer()) if megatron else toy.corpus(ENDED)
-    with pytest.warns(
-        ml.DataWarning, match=r"40 of 40 sampled documents already end in '\[SEP\]'.*add_separator=False"
-    ):
-        as_before = loader(corpus, ADDING)
-    assert naive.flat(sequences(as_before)) == naive.joined(ENDED, SEP)
-    assert naive.flat(sequences(loader(corpus, ADDING_NONE))) == tokens(ENDED)
-
-
-def test_where_only_some_end_in_it_both_settings_warn_and_an_export_mends_it(tmp_path):
-    corpus = toy.corpus(ENDED[:20] + PLAIN[20:], 4, ml.Tokenizer(toy.tokenizer(), eos=SEP))
     for rows in (ADDING, ADDING_NONE):
-        with pytest.warns(ml.DataWarning, match="20 of 40 .*append_eos=True"):
-            loader(corpus, rows)
-    ml.export(corpus, tmp_path, "megatron", append_eos=True)
-    assert naive.flat(sequences(loader(ml.open(tmp_path), ADDING_NONE))) == tokens(ENDED)
+        assert naive.flat(sequences(loader(corpus, rows))) == tokens(ENDED)
+        assert loader(corpus, rows).account.used == len(tokens(ENDED))
+
+
+def test_where_only_some_end_in_it_the_others_get_one():
+    corpus = toy.corpus(PLAIN[:20] + ENDED[20:])
+    assert naive.flat(sequences(loader(corpus, ADDING))) == tokens(ENDED)
+    with pytest.warns(ml.DataWarning, match="20 of 40 .*Leave that option out"):
+        loader(corpus, ADDING_NONE)
 
 
 @pytest.mark.parametrize(
@@ -75,17 +70,16 @@ def test_the_warning_reads_few_documents_and_from_all_over(monkeypatch):
     monkeypatch.setattr(
         Shard, "offsets", lambda self, first, end: read.append(end - first) or offsets(self, first, end)
     )
-    with pytest.warns(ml.DataWarning, match="32 of 128"):
-        loader(corpus, ADDING)
+    with pytest.warns(ml.DataWarning, match="96 of 128"):
+        loader(corpus, ADDING_NONE)
     assert read.count(1) == 128
 
 
 def test_the_option_is_in_states_and_in_the_keys_of_counts_only_where_it_is_set():
     old = "Chunks(pack=False, max_per_row=32, tail='pad', across_documents=True, frame=False"
-    assert (repr(ADDING), repr(ADDING_NONE)) == (f"{old})", f"{old}, add_separator=False)")
-    corpus = toy.corpus(ENDED)
-    with pytest.warns(ml.DataWarning):
-        state = loader(corpus, ADDING).state_dict()
-    assert "add_separator" not in str(state)
+    adding, adding_none = (loader(toy.corpus(ENDED), rows) for rows in (ADDING, ADDING_NONE))
+    keys = [repr(each.row_maker.reader.cutter.key(with_edges=False)) for each in (adding, adding_none)]
+    assert keys == [f"{old})", f"{old}, add_separator=False)"]
+    assert "add_separator" not in str(adding.state_dict())
     with pytest.raises(ml.StateError, match="add_separator was True and is now False"):
-        loader(corpus, ADDING_NONE).load_state_dict(state)
+        adding_none.load_state_dict(adding.state_dict())

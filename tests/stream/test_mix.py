@@ -186,7 +186,8 @@ def test_token_shares_hold_for_novels_beside_single_lines(pack):
 
 def test_a_column_gives_parts_by_an_exponent_and_each_is_split_by_at_most_a_tenth(tmp_path):
     sizes = {"en": 400, "de": 100, "eo": 4, None: 25}
-    records = [{"text": f"w{5 + n % 200} w{5 + n // 200}", "lang": lang} for lang in sizes for n in range(sizes[lang])]
+    languages = [lang for lang in sizes for _ in range(sizes[lang])]
+    records = [{"text": f"w{5 + n % 200} w{5 + n // 200}", "lang": lang} for n, lang in enumerate(languages)]
     corpus = ml.build(records, tmp_path, tokenizer=toy.tokenizer(), keep=["lang"], workers=1)
     mix = ml.Mix.from_column(corpus, "lang", exponent=0.5)
     assert (mix.shares, mix.quotas) == (

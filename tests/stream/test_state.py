@@ -1,5 +1,4 @@
 import gc
-from dataclasses import dataclass
 
 import numpy as np
 import pytest
@@ -8,31 +7,17 @@ import maskloom as ml
 from tests import toy
 
 
-@dataclass(frozen=True, kw_only=True)
-class Sentences(ml.Sentences):
-    """As a later release might have it."""
-
-    novelty: int = 7
-
-
 def loader(rows):
     return ml.Loader(toy.sample(12), 32, 4, rows=rows)
 
 
-def test_a_new_option_at_its_default_changes_no_state():
-    old, new = loader(ml.Sentences()), loader(Sentences())
-    old.seek(8)
-    new.load_state_dict(old.state_dict())
-    assert new.state_dict() == old.state_dict()
-
-
-def test_a_new_option_that_is_set_adds_no_key_and_is_refused_by_name():
-    plain, changed = loader(Sentences()), loader(Sentences(novelty=8))
+def test_an_option_that_came_later_adds_no_key_and_is_refused_by_name():
+    plain, changed = loader(ml.Sentences(ends="fixed")), loader(ml.Sentences(ends="document"))
     assert changed.state_dict()["settings"]["rows"].keys() == plain.state_dict()["settings"]["rows"].keys()
     changed.load_state_dict(changed.state_dict())
-    with pytest.raises(ml.StateError, match=r"rows\.novelty was 7 and is now 8"):
-        changed.load_state_dict(loader(ml.Sentences()).state_dict())
-    with pytest.raises(ml.StateError, match=r"rows\.novelty was 8 and is now 7"):
+    with pytest.raises(ml.StateError, match=r"rows\.ends was 'fixed' and is now 'document'"):
+        changed.load_state_dict(plain.state_dict())
+    with pytest.raises(ml.StateError, match=r"rows\.ends was 'document' and is now 'fixed'"):
         plain.load_state_dict(changed.state_dict())
 
 

@@ -27,7 +27,7 @@ def corpus(rows=42, seed=0):
 
 
 def make_loader(batch_size, data=None, **options):
-    return ml.Loader(data or corpus(), 24, batch_size, **{"framework": "torch", **options})
+    return ml.Loader(data or corpus(), 24, batch_size, **{"framework": "torch", "seed": 0, **options})
 
 
 def staged_loader(batch_size, **options):

@@ -244,7 +244,7 @@ def test_records_pairs_and_mixes_train(tmp_path):
         ({"tokens": 100}, "tokens and steps each set"),
         ({"steps": None, "tokens": "many"}, '"50M"'),
         ({"seq_len": 64}, "only 32 positions"),
-        ({"objective": ml.Causal()}, "a masked model"),
+        ({"objective": ml.Causal()}, "an encoder's"),
         ({"skip": "12"}, "ranges of positions"),
         ({"text_field": "body"}, "this data is tokenized"),
         ({"seqlen": 8}, "seq_len"),

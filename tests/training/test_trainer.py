@@ -218,10 +218,10 @@ def test_what_would_train_wrongly_is_refused(tmp_path, recipe, options, message)
         train(tmp_path, make_loader(4, **recipe), **options)
 
 
-def test_a_mix_is_refused_for_validation_and_a_collator_is_reported(tmp_path):
+def test_a_mix_for_validation_and_a_collator_are_refused(tmp_path):
     with pytest.raises(ml.OptionError, match="never ends"):
         make_trainer(tmp_path, make_model(), None).evaluate(make_loader(4, mix()))
-    with pytest.warns(ml.DataWarning, match="data_collator is not applied"):
+    with pytest.raises(ml.OptionError, match="data_collator would not be applied"):
         train(tmp_path, make_loader(4), max_steps=1, extras={"data_collator": list})
 
 
@@ -382,7 +382,6 @@ def train_packed(folder, model, layout=None, pack=True, **options):
     return make_trainer(folder, model, loader, max_steps=1, **options).train().global_step
 
 
-@pytest.mark.filterwarnings("ignore:this new model may not")
 def test_a_model_of_an_unknown_type_is_tried_before_it_is_trained(tmp_path):
     assert train_packed(tmp_path, new_model()) == 1
     with pytest.raises(ml.OptionError, match=r"change with its neighbours.*pack=False"):
@@ -416,7 +415,7 @@ def test_a_layout_made_for_another_model_is_held_to_the_real_one(tmp_path):
     with pytest.raises(ml.OptionError, match=r"other logits than it does alone.*model\.config"):
         train_packed(tmp_path, proof.small_model("mistral", True), ml.layouts.HuggingFace(transformers.LlamaConfig()))
     loader = make_loader(2, objective=ml.Causal())
-    with pytest.warns(ml.DataWarning, match="an encoder's"):
+    with pytest.raises(ml.OptionError, match="an encoder's"):
         make_trainer(tmp_path, make_model(), loader).get_train_dataloader()
 
 

@@ -269,5 +269,7 @@ def write_corpus(path: str | os.PathLike[str], tokenizer: Any, shards: Iterable[
         with ShardWriter(folder, folder, dtype) as writer:
             writer.add(DocumentRun(tokens, sentences, documents, hashes, *make_origins([], [-1] * len(hashes), [])))
             entries.append(writer.finish(number, sync=False))
+        if np.isin(tokens, list(tokenizer.special_ids)).any():  # which a build's settings would otherwise tell
+            entries[-1]["special_tokens"] = True
     write_manifest(folder, tokenizer, entries)
     return open_corpus(folder)

@@ -9,7 +9,7 @@ RECIPE_KEYS = """\b
 Recipe keys, with their defaults. Give them as KEY=VALUE, or in a --config file:
   size       seq_len=512 batch_size=64
   rows       rows.kind=sentences, chunks or pairs
-    any        rows.pack=false rows.max_per_row=32
+    any        rows.pack=false rows.max_per_row rows.ends
     sentences  rows.min_tokens=1 rows.short_prob=0
     chunks     rows.tail=pad rows.across_documents=false rows.frame=true
                rows.add_separator=true

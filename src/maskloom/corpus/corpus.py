@@ -195,12 +195,19 @@ class Corpus:
         held = np.concatenate([np.empty(0), *(some.values for some in self.draws(seed))]) < fraction
         return self._view(splits[0], self.selected[~held]), self._view(splits[1], self.selected[held])
 
+    def hashes(self) -> Iterator[np.ndarray]:
+        """uint64: the hash of each document's content, in the documents' order and some at a time."""
+        if self.selected is not None:
+            yield self.stored.hashes[self.selected]
+            return
+        for number, first, end in self.stored.ranges():
+            yield self.shards[number].read("hashes", first, end)[self.kept(number, first, end) - first]
+
     def draws(self, seed: int) -> Iterator[Draws]:
         """Each document's number in [0, 1) for a new split, in the documents' order. The lowest are held out."""
         if self.selected is None:
-            for number, first, end in self.stored.ranges():
-                hashes = self.shards[number].read("hashes", first, end)[self.kept(number, first, end) - first]
-                yield Draws(draws_of(hashes, seed, len(self.splits)), partial(self.lengths_in, number, first, end))
+            for some, hashes in zip(self.stored.ranges(), self.hashes(), strict=True):
+                yield Draws(draws_of(hashes, seed, len(self.splits)), partial(self.lengths_in, *some))
             return
         for start in range(0, len(self.selected), DOCUMENTS_AT_ONCE):
             stored = self.selected[start : start + DOCUMENTS_AT_ONCE]

@@ -9,8 +9,9 @@ import numpy as np
 
 from maskloom.errors import Error, OptionError
 from maskloom.evaluation.last_token import LastTokenLoader
-from maskloom.evaluation.models import check_fit, inference, is_module, scored_logits
+from maskloom.evaluation.models import check_fit, inference, scored_logits
 from maskloom.examples import IGNORE, Batch
+from maskloom.models.kinds import is_module
 
 
 class Passage(NamedTuple):

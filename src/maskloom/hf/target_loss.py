@@ -15,6 +15,7 @@ from torch.nn.functional import cross_entropy
 
 from maskloom.errors import OptionError
 from maskloom.examples import IGNORE
+from maskloom.hf.batch_checks import check_batch
 from maskloom.hf.replicas import PAIR_LOGITS, whole_batch_loss
 from maskloom.models import configs
 
@@ -41,10 +42,16 @@ def loss(model: Any, batch: Mapping[str, Any]) -> torch.Tensor:
 
     With `loss_weights`, it is the weighted sum over the targets, divided by `loss_denominator`.
     A model with a pair head adds its mean over the batch's pairs, packed or not. A model that is not known, or is
-    compiled, is simply called.
+    compiled, is simply called. A batch is refused if its objective does not suit the model, or if it would leak.
     """
     if not isinstance(batch.get("labels"), torch.Tensor):
         raise OptionError('this takes a batch whose `labels` are a tensor. Give the Loader framework="torch".')
+    check_batch(model, batch)
+    return unchecked_loss(model, batch)
+
+
+def unchecked_loss(model: Any, batch: Mapping[str, Any]) -> torch.Tensor:
+    """`loss`, for a caller that has checked the batch's loader against the model."""
     if (inner := known_model(model)) is None:
         return weighted_loss(model, batch)[0] if "loss_weights" in batch else _own_loss(model, batch)
     has_pair_head, targets = type(inner).forward.__qualname__ in _PAIR_MODELS, batch["labels"] != IGNORE

@@ -1,7 +1,7 @@
 """A Trainer that leaves sharding and position to the loader, and weighs losses by their targets."""
 
+import copy
 import math
-import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -13,15 +13,17 @@ from accelerate.utils.deepspeed import HfDeepSpeedConfig
 from transformers.trainer import TRAINER_STATE_NAME
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
-from maskloom.errors import DataWarning, MissingExtraError, OptionError
+from maskloom.corpus import Corpus
+from maskloom.errors import MissingExtraError, OptionError
 from maskloom.hf import checkpoints, target_loss
 from maskloom.hf.feeds import CountedBatch, EvaluationFeed, Feed, TrainingFeed
 from maskloom.hf.replicas import PAIR_LOGITS, whole_batch_loss
 from maskloom.hf.saved_tokenizer import save_tokenizer
-from maskloom.hf.suitability import check_model
+from maskloom.hf.trainer_checks import check_collator, check_tokenizer
 from maskloom.layouts.huggingface import sets_attention
 from maskloom.loader import Loader
 from maskloom.models.packing_trial import cast_masks
+from maskloom.stream.mix import Mix
 
 _PAIR_LABELS = set(PAIR_LOGITS)
 # If the base class dropped one of these, our override would never be called, and training would silently go wrong.
@@ -45,10 +47,10 @@ _OVERRIDDEN = (
 
 
 class Trainer(transformers.Trainer):
-    """`transformers.Trainer`, whose `train_dataset` and `eval_dataset` may be loaders.
+    """`transformers.Trainer`, whose `train_dataset` and `eval_dataset` may be corpora, a Mix or loaders.
 
-    The loader's `batch_size` applies. Checkpoints hold its state, and resume by position on any number of ranks.
-    Other datasets are treated as they are by the base class.
+    A loader's own `batch_size` and `seed` come before the Trainer's. Checkpoints hold its state, and resume by
+    position on any number of ranks. Other datasets are treated as they are by the base class.
     """
 
     _feed: TrainingFeed | None = None
@@ -73,14 +75,36 @@ class Trainer(transformers.Trainer):
         self._suited: list[tuple[Any, ...]] = []
         self.train_dataset = train_dataset  # the base class sets it only after it has made the accelerator
         super().__init__(model, args, data_collator, train_dataset, *arguments, **options)
+        self._eval_rows = self.args.eval_batch_size
+        """As it was given. Evaluating a loader that has a size of its own overwrites the argument."""
+        if isinstance(train_dataset, Corpus | Mix):
+            self.train_dataset = self._loader_of(train_dataset, self.args.train_batch_size)
 
     # Taking loaders
 
     def create_accelerator_and_postprocess(self) -> None:
         # Under `accelerate launch`, this is where DeepSpeed's "auto" sizes are resolved.
         if isinstance(self.train_dataset, Loader):
-            self._take_batch_size(self.train_dataset)
+            self._take_batch_size(self._loader_of(self.train_dataset, self.args.train_batch_size))
         super().create_accelerator_and_postprocess()
+
+    @property
+    def _data_seed(self) -> int:
+        return int(self.args.seed if self.args.data_seed is None else self.args.data_seed)
+
+    def _loader_of(self, data: Corpus | Mix | Loader, batch_size: int, **options: Any) -> Loader:
+        loader = data if isinstance(data, Loader) else Loader(data, model=self.model, **options)
+        loader.take_defaults(batch_size=batch_size, seed=self._data_seed)
+        return loader
+
+    def _evaluation_loader(self, data: Corpus | Mix | Loader) -> Loader:
+        if isinstance(data, Loader):
+            return self._loader_of(copy.copy(data), self._eval_rows)
+        if isinstance(self.train_dataset, Loader):  # the same rows as in training, so that the losses compare
+            first, _ = self.train_dataset.stage_makers()[0]
+            options = {name: getattr(first, name) for name in ("seq_len", "rows", "objective", "layout")}
+            return self._loader_of(data, self._eval_rows, **options)
+        return self._loader_of(data, self._eval_rows)
 
     def _rows_per_device(self, loader: Loader) -> int:
         return math.ceil(loader.batch_size / max(self.args.n_gpu, 1))
@@ -99,8 +123,11 @@ class Trainer(transformers.Trainer):
                     resolved.fill_match(key, size, "(from the loader's batch_size)")
 
     def _get_dataloader(self, dataset: Any, description: str, *arguments: Any, **options: Any) -> Any:
-        if not isinstance(dataset, Loader):
+        if not isinstance(dataset, Loader | Corpus | Mix):
             return super()._get_dataloader(dataset, description, *arguments, **options)
+        if not options.get("is_training"):
+            dataset = self._evaluation_loader(dataset)
+        assert isinstance(dataset, Loader)
         self._check_loader(dataset)
         if options.get("is_training"):
             accumulation = self.args.gradient_accumulation_steps
@@ -121,7 +148,7 @@ class Trainer(transformers.Trainer):
                 "data-parallel ranks. Leave out the loader's rank= and world_size=, or, where the model is split "
                 "over processes, give those of the data-parallel group."
             )
-        shapes = [stage.row_maker.shape for stage in loader.staged.stages] if loader.staged else [loader.shape]
+        shapes = [maker.shape for _, maker in loader.stage_makers()]
         if any(shape.packed and shape.pair_task for shape in shapes) and _PAIR_LABELS & set(self.label_names):
             raise OptionError(
                 "this model's pair head reads one pair in a row. Use pack=False, or a loop of your own with "
@@ -134,13 +161,16 @@ class Trainer(transformers.Trainer):
             )
         if any(map(sets_attention, shapes)) and self.args.include_num_input_tokens_seen == "non_padding":
             raise OptionError('these rows have no mask to count: use include_num_input_tokens_seen="all".')
-        if (key := (id(self.model), loader.layout, *shapes)) not in self._suited:
+        check_collator(self.data_collator, loader)
+        key = id(self.model), loader.layout, loader.tokenizer, *shapes
+        if key not in self._suited:
+            tokenizers = [self.processing_class, getattr(self.data_collator, "tokenizer", None)]
+            for tokenizer in tokenizers:
+                check_tokenizer(tokenizer, loader)
             own_call = type(self).compute_loss is not Trainer.compute_loss
-            check_model(self.model, loader, own_call, own_call or self.compute_loss_func is not None)
+            own_loss = own_call or self.compute_loss_func is not None
+            loader.check_model(self.model, own_call, own_loss, trusts_ids=tokenizers != [None, None])
             self._suited.append(key)
-        collator = self.data_collator
-        if collator is not transformers.default_data_collator and type(collator).__name__ != "DataCollatorWithPadding":
-            warnings.warn("a loader's batches are complete, so data_collator is not applied.", DataWarning, 2)
 
     def _follow_dtype(self, batch: Any) -> None:
         if isinstance(batch, CountedBatch) and batch.follows_model:
@@ -152,6 +182,8 @@ class Trainer(transformers.Trainer):
     # Starting and resuming
 
     def _inner_training_loop(self, batch_size: int | None = None, **options: Any) -> Any:
+        if isinstance(self.train_dataset, Corpus | Mix | Loader):  # it may have been set after the Trainer was made
+            self.train_dataset = self._loader_of(self.train_dataset, self.args.train_batch_size)
         loader: Any = self.train_dataset
         if not isinstance(loader, Loader):
             return super()._inner_training_loop(batch_size, **options)
@@ -269,7 +301,7 @@ class Trainer(transformers.Trainer):
             inner = target_loss.known_model(model)
             # A hook on the model expects its labels and all its logits.
             if inner is not None and not (inner._forward_hooks or inner._forward_pre_hooks):
-                return target_loss.loss(model, inputs)
+                return target_loss.unchecked_loss(model, inputs)
         if "loss_weights" in inputs:
             loss, output = target_loss.weighted_loss(model, inputs)
             return (loss, output if isinstance(output, Mapping) else (loss, *output)) if return_outputs else loss

@@ -51,9 +51,11 @@ class HuggingFace(Layout):
             )
         check_choice("dtype", _name(self.dtype), _FLOATS)
 
-    def check(self, shape: RowShape, batch_size: int, framework: str) -> None:
+    def check_direction(self, shape: RowShape) -> None:
         if self.config is not None:
-            configs.warn_of_direction(self.config, shape)
+            configs.check_direction(self.config, shape)
+
+    def check(self, shape: RowShape, batch_size: int, framework: str) -> None:
         if not sets_attention(shape):
             return
         if self.config is None and shape.next_token:
@@ -74,20 +76,20 @@ class HuggingFace(Layout):
             raise OptionError(f"this {kind} model can't keep packed sequences apart: {verdict.reason}. Use pack=False.")
         if self._has_dense_masks(shape) and framework not in ("numpy", "torch"):
             raise OptionError(f'dense masks are made for torch or NumPy, not {framework}. Use layout="segments".')
-        if verdict.status == "unknown" and shape.next_token:
-            message = (
-                f"this {kind} model may not follow masks that attend both ways: {verdict.reason}. ml.hf.Trainer and "
-                "ml.train try the real model, and refuse one that does not."
-            )
-            warnings.warn(message, DataWarning, stacklevel=4)
-        elif verdict.status == "unknown":
-            message = (
-                f"this {kind} model may not keep packed sequences apart: {verdict.reason}. Run "
-                "ml.hf.check_packing(model) before you make the loader, or use pack=False."
-            )
-            warnings.warn(message, DataWarning, stacklevel=4)
         if "ElectraForPreTraining" in (getattr(self.config, "architectures", None) or ()):
             warnings.warn(ELECTRA_REMEDY, DataWarning, stacklevel=4)
+
+    def doubt(self, shape: RowShape) -> str | None:
+        verdict = configs.packing_verdict(self.config, shape.seq_len) if sets_attention(shape) else None
+        if verdict is None or verdict.status != "unknown":
+            return None
+        task, instead = "keep packed sequences apart", "pack=False"
+        if shape.next_token:
+            task, instead = "follow masks that attend both ways", "ml.Causal()"
+        return (
+            f"this {self.config.model_type} model may not {task}: {verdict.reason}. Give the Loader model=model, "
+            f"which tries the real one, or use {instead}."
+        )
 
     def arrays(self, examples: Examples, batch_size: int) -> dict[str, np.ndarray]:
         inputs, mask, labels = wide_columns(examples)
@@ -127,7 +129,7 @@ class HuggingFace(Layout):
     def finish(self, batch: Batch, shape: RowShape) -> Batch:
         if self._has_dense_masks(shape):
             segments, positions = batch["attention_mask"], batch["position_ids"]
-            batch["attention_mask"] = dense_masks(segments, positions, self.config, shape, self._dtype_name)
+            batch["attention_mask"] = dense_masks(segments, positions, self.config, shape, self.dtype_name)
         return super().finish(batch, shape)
 
     def _has_dense_masks(self, shape: RowShape) -> bool:
@@ -139,7 +141,7 @@ class HuggingFace(Layout):
         return isinstance(self.dtype, _Unset)
 
     @property
-    def _dtype_name(self) -> str:
+    def dtype_name(self) -> str:
         own = _name(getattr(self.config, "dtype", None))
         return own if self.follows_model and own in _FLOATS else _name(self.dtype)
 

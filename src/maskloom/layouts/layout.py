@@ -23,6 +23,13 @@ class Layout(ABC):
     def check(self, shape: RowShape, batch_size: int, framework: str) -> None:  # noqa: B027
         """Refuse rows that this layout would misrepresent."""
 
+    def check_direction(self, shape: RowShape) -> None:  # noqa: B027
+        """Refuse targets that the layout's model, if it knows one, would score wrongly."""
+
+    def doubt(self, shape: RowShape) -> str | None:
+        """Why these rows may not be served until the real model has been tried on them, if that is so."""
+        return None
+
     @abstractmethod
     def arrays(self, examples: Examples, batch_size: int) -> dict[str, np.ndarray]:
         """The arrays of several batches at once. Each array's first axis divides evenly between the batches."""

@@ -11,7 +11,7 @@ from maskloom import formats
 from maskloom.corpus.corpus import Corpus
 from maskloom.errors import OptionError
 from maskloom.loader.config_keys import check_keys
-from maskloom.stream.mix import Mix
+from maskloom.stream.mix import Mix, untrained
 
 VIEW_KEYS = ("select", "where", "split", "mix_by")
 """These apply to a corpus, in this order."""
@@ -41,14 +41,34 @@ class _MixByKeys(msgspec.Struct, forbid_unknown_fields=True):
 def open_data(spec: Any) -> Any:
     """`spec` is a path, a list of them, a mapping of `ml.open`'s arguments, or `{mix: {name: {path, weight}}}`."""
     opened: dict[str, Any] = {}
-    parts = {}
-    for name, part in data_parts(spec).items():
+    parts, specs = {}, data_parts(spec)
+    for name, part in specs.items():
         if (key := repr(part.arguments)) not in opened:  # parts of one corpus share its columns
             opened[key] = formats.open(**part.arguments)
         parts[name] = apply_views(opened[key], part.views, part.key), part.weight
     if None in parts:
         return parts[None][0]
-    return Mix({str(name): part for name, part in parts.items()}, by=spec.get("by", "rows"))
+    other_sides = {name: views for name, part in specs.items() if (views := _training_side(part.views))}
+    training = (apply_views(opened[repr(specs[name].arguments)], views, "data") for name, views in other_sides.items())
+    kept = untrained({str(name): parts[name][0] for name in other_sides}, training)
+    for name in other_sides:
+        if name not in kept:
+            raise OptionError(f"{specs[name].key}: other parts train on all that it holds out. Hold out more of it.")
+        parts[name] = kept[name], parts[name][1]
+    return Mix({str(name): part for name, part in parts.items()}, by=spec.get("by"))
+
+
+def _training_side(views: Mapping[str, Any]) -> dict[str, Any] | None:
+    """For the views of a held-out side, those of the other side."""
+    splits = _splits_in(views)
+    if not splits or splits[-1].get("side") != "held_out":
+        return None
+    return {**views, "split": [*splits[:-1], {**splits[-1], "side": "train"}]}
+
+
+def _splits_in(views: Mapping[str, Any]) -> list[Any]:
+    splits = views.get("split", [])
+    return splits if isinstance(splits, list) else [splits]
 
 
 def data_parts(spec: Any) -> dict[str | None, DataPart]:
@@ -87,9 +107,7 @@ def apply_views(data: Any, views: Mapping[str, Any], key: str) -> Any:
         data = data.where(_flattened(views["where"]))
     if "split" in views:
         usage = f"{key}.split takes `fraction` or `tokens`, `seed` and `side` (train or held_out)."
-        for split in _converted(
-            views["split"] if isinstance(views["split"], list) else [views["split"]], list[_SplitKeys], usage
-        ):
+        for split in _converted(_splits_in(views), list[_SplitKeys], usage):
             data = data.split(split.fraction, split.seed, tokens=split.tokens)[split.side == "held_out"]
     if "mix_by" in views:
         given = {"column": views["mix_by"]} if isinstance(views["mix_by"], str) else views["mix_by"]

@@ -20,19 +20,22 @@ from maskloom.formats.records import Records
 from maskloom.frameworks import delivery_for
 from maskloom.frameworks.ranks import find_ranks, refuse_missed_ranks
 from maskloom.layouts import Layout
+from maskloom.loader import for_model
 from maskloom.loader.batching import BatchMaker, Prefetcher
 from maskloom.markup import table
+from maskloom.models.kinds import max_tokens
 from maskloom.objectives import Objective, Ramp
 from maskloom.recipe import Recipe, Stage, batch_sizes
 from maskloom.rows import Rows
 from maskloom.rows.token_account import TokenAccount
 from maskloom.stream import state as saved_state
+from maskloom.stream.choices import Choices, Data, settled
 from maskloom.stream.mix import Mix
 from maskloom.stream.readers import Selection, Source
 from maskloom.stream.row_maker import RowMaker, stream_for
 from maskloom.stream.schedule import Leg, Schedule, StagedSchedule
 from maskloom.stream.stages import StagedRun
-from maskloom.stream.stream import MAX_POSITION
+from maskloom.stream.stream import MAX_POSITION, Stream
 from maskloom.tokenizer import Tokenizer
 
 Self = TypeVar("Self", bound="Loader")
@@ -94,6 +97,11 @@ class Loader:
     On a corpus, `seq_len`, `rows` and `objective` default to 512, `Sentences()` and `MLM()`, except that
     `SpanCorruption` has its own default rows. Records keep their stored length, rows and targets by default.
     With `stages`, the whole run is one epoch. The options can't be changed afterwards.
+
+    `model`, a Hugging Face model, chooses the length, rows, objective, layout, framework and device that are not given.
+    It is neither changed nor kept. A loaded state supplies whatever decides its rows and was not given.
+    Failing those, `batch_size` is 64, `seed` 0, `shuffle` true, `shuffle_window` 1024, and `framework` "numpy".
+    `last` is "drop", or "pad" with `epoch`.
     """
 
     data: Corpus | Records | Mix
@@ -111,18 +119,19 @@ class Loader:
         self,
         data: Corpus | Records | Mix,
         seq_len: int | None = None,
-        batch_size: int | Ramp = 64,
+        batch_size: int | Ramp | None = None,
         *,
+        model: Any = None,
         rows: Rows | None = None,
         objective: Objective | None = None,
         stages: Sequence[Stage] | None = None,
         layout: str | Layout = "hf",
-        framework: str = "numpy",
+        framework: str | None = None,
         device: Any = None,
-        seed: int = 0,
-        shuffle: bool = True,
-        shuffle_window: int = 1024,
-        last: str = "drop",
+        seed: int | None = None,
+        shuffle: bool | None = None,
+        shuffle_window: int | None = None,
+        last: str | None = None,
         epoch: int | None = None,
         rank: int | None = None,
         world_size: int | None = None,
@@ -130,24 +139,76 @@ class Loader:
         prefetch: int = 2,
         check: bool = False,
     ) -> None:
-        given = dict(locals())
-        recipe = Recipe(**{field.name: given[field.name] for field in fields(Recipe)})
-        if isinstance(data, Mix) and stages is None:
-            recipe = replace(recipe, last="wrap")
-        if stages is None and (isinstance(data, Corpus) or (isinstance(data, Mix) and data.of_documents)):
-            recipe = recipe.for_documents()
-        self.delivery = delivery_for(framework, device)
+        arguments = dict(locals())
+        self._given = {field.name: arguments[field.name] for field in fields(Recipe)}
+        self._given = {name: value for name, value in self._given.items() if value is not None}
+        self._defaults: dict[str, Any] = {}
+        self._loaded = Choices()
+        self._most_tokens: int | None = None
+        if model is not None:
+            model = for_model.inner_model(model)
+            self._given["layout"] = for_model.layout_for(model, layout)
+            self._defaults, self._most_tokens = for_model.defaults_for(model, data, self._given), max_tokens(model)
+        data, recipe = settled(data, self._given, self._loaded, self._defaults)
+        self.delivery = delivery_for(recipe.framework, recipe.device)
         sharded = self.delivery.ranks()
         if sharded and recipe.world_size and sharded != (recipe.rank, recipe.world_size):
             raise OptionError(f"the sharding makes this rank and world_size {sharded}. Leave both out.")
-        self._adopt(data, recipe)
-        self.staged = None if stages is None else StagedRun(data, recipe)
-        if self.staged is None:
-            self.row_maker = RowMaker(stream_for(data, recipe), recipe)
-            recipe.check_batch(self.shape, self.num_rows)
-        makers = [stage.row_maker for stage in self.staged.stages] if self.staged else [self.row_maker]
-        self._misfits = [misfit for maker in makers for misfit in maker.misfits]
+        self._use(data, recipe, self._planned(data, recipe))
         self.link = integrations.Link()
+        self._start_at((recipe.epoch or 0) * (self.num_rows or 0))
+        if model is not None:
+            self.check_model(model)
+
+    def _planned(self, data: Data, recipe: Recipe) -> StagedRun | RowMaker:
+        """The rows of this recipe, before any state is loaded."""
+        if "recipe" in self.__dict__ and data is self.data and recipe == self.recipe:
+            return self._plan
+        for length in [stage.seq_len for stage in recipe.stages or ()] or [recipe.seq_len]:
+            self._check_length(length)
+        if recipe.stages is not None:
+            return StagedRun(data, recipe)
+        maker = RowMaker(stream_for(data, recipe), recipe)
+        self._check_length(maker.shape.seq_len)  # that of records
+        recipe.check_batch(maker.shape, maker.stream.num_rows)
+        return maker
+
+    def _check_length(self, seq_len: int | None) -> None:
+        if seq_len and self._most_tokens and seq_len > self._most_tokens:
+            raise OptionError(f"seq_len={seq_len}, but the model has only {self._most_tokens} positions. Lower it.")
+
+    def _use(self, data: Data, recipe: Recipe, plan: StagedRun | RowMaker) -> None:
+        self._adopt(data, recipe)
+        self._plan, self.staged = plan, plan if isinstance(plan, StagedRun) else None
+        if isinstance(plan, RowMaker):
+            self.row_maker = plan
+        self._misfits = [misfit for _, maker in self.stage_makers() for misfit in maker.misfits]
+        self._untried = [maker.shape for _, maker in self.stage_makers() if self.layout.doubt(maker.shape)]
+
+    def stage_makers(self) -> list[tuple[Recipe, RowMaker]]:
+        """Each stage's recipe and rows. A loader without stages has one."""
+        if self.staged:
+            return [(stage.recipe, stage.row_maker) for stage in self.staged.stages]
+        return [(self.recipe, self.row_maker)]
+
+    def check_model(self, model: Any, own_call: bool = False, own_loss: bool = False, trusts_ids: bool = False) -> None:
+        """Refuse a model that would misread these batches. `loader/suitability.py` explains the options."""
+        from maskloom.loader import suitability
+
+        if self.tokenizer is not None:
+            suitability.check_vocabulary(model, self.tokenizer, trusts_ids)
+        for recipe, maker in self.stage_makers():
+            suitability.check_rows(model, recipe, maker.shape, own_call, own_loss)
+
+    def take_defaults(self, **defaults: Any) -> None:
+        """A host's values for options that the loader was not given. One that has begun keeps its rows."""
+        defaults = {**self._defaults, **defaults}
+        if self._loaded.order or (self.position and self.recipe.epoch is None):
+            self._go_on_from(self._state(), defaults)
+            return
+        data, recipe = settled(self.data, self._given, self._loaded, defaults)
+        self._use(data, recipe, self._planned(data, recipe))
+        self._defaults = defaults
         self._start_at((recipe.epoch or 0) * (self.num_rows or 0))
 
     def _adopt(self, data: Corpus | Records | Mix, recipe: Recipe) -> None:
@@ -219,7 +280,8 @@ class Loader:
         if name in _FROZEN and "recipe" in self.__dict__:
             # A subclass may well store the arguments that it passed on.
             given = tuple(value) if name == "stages" and isinstance(value, list) else value
-            if given not in (getattr(self.recipe, name, _FROZEN), getattr(self, name, _FROZEN)):
+            known = getattr(self.recipe, name, _FROZEN), getattr(self, name, _FROZEN)
+            if given not in known and value != self._given.get(name):
                 raise FrozenError(
                     f"a loader's {name} can't be changed. Make a new Loader, and load this one's state_dict() into it."
                 )
@@ -286,6 +348,10 @@ class Loader:
         if self._misfits:
             more = f" ({len(self._misfits) - 1:,} more parts or stages have such faults.)" if self._misfits[1:] else ""
             raise OptionError(self._misfits[0][1] + more)
+        for shape in self._untried:  # a Trainer tries the model only once it has the loader
+            if doubt := self.layout.doubt(shape):
+                raise OptionError(doubt)
+        self._untried = []
 
     def _batch_maker(self, leg: Leg) -> BatchMaker:
         self.refuse_misfits()
@@ -360,27 +426,45 @@ class Loader:
 
         It can be loaded with another batch size, number of ranks, objective or layout.
         """
-        return self.link.saving(saved_state.save(*self._resumable(), self.position))
+        return self.link.saving(self._state())
+
+    def _state(self) -> dict[str, Any]:
+        length = None if self.staged else self.row_maker.reader.length
+        settings = saved_state.settings_of(self.data, self.recipe, length, self._loaded)
+        return saved_state.save(self.staged or self.row_maker.stream, settings, self.position)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        stream, position = saved_state.restore(*self._resumable(), state)
+        """Go on from a state. It supplies each option that decides its rows and that this loader was not given."""
+        self._go_on_from(state, self._defaults)
         self.link.loading(state)
-        if position:  # a run that has begun on such text may finish, but no such part may join a plain Mix
-            self._misfits = [misfit for misfit in self._misfits if not (self.staged or misfit[0] in repr(state))]
-        self.close()
-        if not self.staged:
-            self.row_maker = self.row_maker.on(stream)
-        if self.recipe.epoch is None:
-            self.seek(position)
 
-    def _resumable(self) -> tuple[saved_state.Resumable, Recipe, int | str | None]:
-        if self.staged:
-            return self.staged, self.recipe, None
-        return self.row_maker.stream, self.recipe, self.row_maker.reader.length
+    def _go_on_from(self, state: Mapping[str, Any], defaults: dict[str, Any]) -> None:
+        state = saved_state.checked(state, has_stages=self.staged is not None)
+        choices = saved_state.choices_in(state, self.data)
+        try:
+            data, recipe = settled(self.data, self._given, choices, defaults)
+            plan = self._planned(data, recipe)
+        except OptionError as error:
+            raise StateError(f"this state's rows don't suit this loader: {error}") from None
+        saved_state.check_settings(state, choices, recipe, None if isinstance(plan, StagedRun) else plan.reader.length)
+        stream = (plan if isinstance(plan, StagedRun) else plan.stream).resumed(state)
+        self.close()
+        self._use(data, recipe, plan)
+        self._loaded, self._defaults = choices, defaults
+        if isinstance(plan, RowMaker):
+            assert isinstance(stream, Stream)
+            self.row_maker = plan.on(stream)
+        if state["position"]:  # a run that has begun on such text may finish, but no such part may join a plain Mix
+            self._misfits = [misfit for misfit in self._misfits if not (self.staged or misfit[0] in repr(state))]
+        if recipe.epoch is None:
+            self.seek(state["position"])
+        else:
+            self.bookmark.position = recipe.epoch * (self.num_rows or 0)
 
     def replaying(self: Self, epoch: int, last: str) -> Self:
         """A copy that yields this one epoch on every loop."""
         other = copy.copy(self)
+        other._given = {**self._given, "epoch": epoch, "last": last}
         other._adopt(self.data, replace(self.recipe, epoch=epoch, last=last))
         other._start_at(self.position)
         return other

@@ -1,10 +1,9 @@
 """What a Hugging Face config says about its model: which way it attends, how far, and whether it can be packed."""
 
-import warnings
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from maskloom.errors import DataWarning
+from maskloom.errors import OptionError
 from maskloom.examples import RowShape
 from maskloom.models import model_types
 
@@ -43,12 +42,15 @@ class Verdict:
     reason: str = ""
 
 
-def packing_verdict(config: Any, seq_len: int) -> Verdict:
-    """Whether each sequence in a packed row of `seq_len` gets the logits that it would get alone."""
+def packing_verdict(config: Any, seq_len: int, *, by_type: bool = False) -> Verdict:
+    """Whether each sequence in a packed row of `seq_len` gets the logits that it would get alone.
+
+    `by_type` leaves out earlier trials, for a caller that has the model: another class may have an equal config.
+    """
     text = text_config(config)
     if reason := leaky_feature(config, seq_len):
         return Verdict("leaks", reason)
-    if _checked and fingerprint(config) in _checked:
+    if _checked and not by_type and fingerprint(config) in _checked:
         return Verdict("proven")
     kind, layers = config.model_type, layer_kinds(text)
     # A family of hybrids can have members that are all attention.
@@ -161,8 +163,8 @@ def shifts_labels(config: Any) -> bool | None:
     return True if only_decodes and not getattr(config, "is_encoder_decoder", False) else is_causal(config)
 
 
-def warn_of_direction(config: Any, shape: RowShape) -> None:
-    """Warn if the objective is not the one that the model suits."""
+def check_direction(config: Any, shape: RowShape) -> None:
+    """Refuse an objective that the model does not suit."""
     own, causal, has_decoder = is_causal(config), shape.causal, getattr(config, "is_encoder_decoder", False)
     if shape.target_len and not has_decoder:
         message = (
@@ -196,4 +198,4 @@ def warn_of_direction(config: Any, shape: RowShape) -> None:
         )
     else:
         return
-    warnings.warn(message, DataWarning, stacklevel=5)
+    raise OptionError(message)

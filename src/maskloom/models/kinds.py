@@ -3,6 +3,8 @@
 import sys
 from typing import Any
 
+from maskloom.models.configs import text_config
+
 
 def is_module(model: Any) -> bool:
     return "torch" in sys.modules and isinstance(model, sys.modules["torch"].nn.Module)
@@ -25,9 +27,25 @@ def is_masked(config: Any) -> bool | None:
     return False if config.model_type in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES else None
 
 
+def kind_of(config: Any, model: Any = None) -> str | None:
+    """ "masked", "causal" or "encoder-decoder". None if neither the config nor the model's class tells."""
+    if getattr(config, "is_encoder_decoder", False):
+        return "encoder-decoder"
+    masked = is_masked(config)
+    if masked is not None:
+        return "masked" if masked else "causal"
+    names = [*(kind.__name__ for kind in type(model).__mro__), *(getattr(config, "architectures", None) or ())]
+    for name in names:
+        if name.endswith(("ForMaskedLM", "ForPreTraining")):
+            return "masked"
+        if name.endswith(("ForCausalLM", "LMHeadModel")):
+            return "causal"
+    return None
+
+
 def max_tokens(model: Any) -> int | None:
     """The longest row that a Hugging Face model has positions for."""
-    limit = getattr(model.config, "max_position_embeddings", None)
+    limit = getattr(text_config(model.config), "max_position_embeddings", None)
     if not isinstance(limit, int) or limit < 1:
         return None
     # RoBERTa's positions start after its pad id.

@@ -8,7 +8,6 @@ from typing import Any, Protocol
 
 import numpy as np
 import torch
-from accelerate.utils import send_to_device
 
 from maskloom.examples import Batch, Examples, RowShape
 from maskloom.frameworks import from_numpy
@@ -66,7 +65,8 @@ def try_packing(
         shape = RowShape(seq_len=seq_len, max_per_row=3, packed=True, causal=bool(causal), next_token=next_token)
         examples = Examples.filler(shape, 2)
         examples.inputs[:], examples.bounds[:] = ids, bounds
-        batch = send_to_device(from_numpy(layout.batches(examples, 2)[0]), device)
+        batch = from_numpy(layout.batches(examples, 2)[0])
+        batch = {name: value.to(device) if torch.is_tensor(value) else value for name, value in batch.items()}
         batch = layout.finish(batch, shape) if layout.finishes(shape) else batch
         del batch["labels"]
         cast_masks(batch, model)

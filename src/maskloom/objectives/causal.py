@@ -7,13 +7,17 @@ import numpy as np
 from maskloom.examples import Examples, RowShape
 from maskloom.kernels.jit import kernel
 from maskloom.objectives.objective import Labeller, Objective, finish_framing
+from maskloom.rows.cutter import end_of_text
 from maskloom.rows.framing import Framing
 from maskloom.tokenizer import Tokenizer
 
 
 @dataclass(frozen=True)
 class Causal(Objective):
-    """Next-token prediction. Labels are the inputs, unshifted; a packed sequence's first token has none."""
+    """Next-token prediction. Labels are the inputs, unshifted; a packed sequence's first token has none.
+
+    Each document ends in one end-of-text token, if the tokenizer has one.
+    """
 
     def labeller(self, tokenizer: Tokenizer | None, shape: RowShape) -> Labeller:
         return _CausalLabeller(shape)
@@ -22,15 +26,23 @@ class Causal(Objective):
     def model_kind(self) -> str:
         return "causal"
 
+    def ends(self, tokenizer: Tokenizer) -> str:
+        return "sequence" if end_of_text(tokenizer) is None else "document"
+
 
 class _CausalLabeller(Labeller):
     def __init__(self, shape: RowShape) -> None:
         self.shape = replace(shape, max_predictions=shape.seq_len, causal=True)
+        self._skips_first = shape.packed
+
+    def learn_ends(self, tokenizer: Tokenizer) -> None:
+        # OPT starts a text with the token that ends one. No loss scores that place, so it gets no label either.
+        self._skips_first |= tokenizer.template.prefix[:1] == (end_of_text(tokenizer),)
 
     def label(self, examples: Examples, framing: Framing | None, keys: np.ndarray, positions: np.ndarray) -> bool:
         if not finish_framing(framing):
             return False
-        _copy_labels(examples.inputs, examples.labels, examples.bounds, int(self.shape.packed))
+        _copy_labels(examples.inputs, examples.labels, examples.bounds, int(self._skips_first))
         return True
 
 

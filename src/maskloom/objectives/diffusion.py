@@ -8,20 +8,22 @@ from numba import float32, uint32
 
 from maskloom.errors import check_number
 from maskloom.examples import IGNORE, Examples, RowShape
+from maskloom.kernels import ORDINARY
 from maskloom.kernels.buffers import aligned_empty
 from maskloom.kernels.jit import fill, inline, kernel
 from maskloom.kernels.randomness import draw, uniform
 from maskloom.kernels.words import is_ordinary
 from maskloom.objectives.objective import Labeller, Objective, needed_tokenizer
+from maskloom.rows.cutter import end_of_text
 from maskloom.rows.framing import Framing, frame_row
 from maskloom.tokenizer import Tokenizer
 
 
 @dataclass(frozen=True, kw_only=True)
 class Diffusion(Objective):
-    """Each sequence draws a rate t, and each of its ordinary tokens becomes the mask with that chance.
+    """Each sequence draws a rate t, and each of its ordinary and end tokens becomes the mask with that chance.
 
-    Batches gain `loss_weights`, which is 1 / t at the targets, and `loss_denominator`, the count of ordinary tokens.
+    Batches gain `loss_weights`, which is 1 / t at the targets, and `loss_denominator`, the count of those tokens.
     The loss is `sum(loss_weights × cross-entropy) / loss_denominator`, which `ml.hf.loss` computes.
     """
 
@@ -37,6 +39,9 @@ class Diffusion(Objective):
     @property
     def model_kind(self) -> str:
         return "masked"
+
+    def ends(self, tokenizer: Tokenizer) -> str:
+        return "sequence" if tokenizer.template.suffix or end_of_text(tokenizer) is None else "document"
 
 
 class _Noise(NamedTuple):
@@ -59,6 +64,11 @@ class _DiffusionLabeller(Labeller):
         self.shape = replace(shape, max_predictions=shape.seq_len, causal=False, weighted=True)
         mask_id = tokenizer.require("mask", "masked diffusion")
         self._noise = _Noise(tokenizer.token_flags, mask_id, float(options.min_rate))
+
+    def learn_ends(self, tokenizer: Tokenizer) -> None:
+        flags = tokenizer.token_flags.copy()
+        flags[[id for id in (tokenizer.sep_id, tokenizer.eos_id) if id is not None]] |= ORDINARY
+        self._noise = self._noise._replace(flags=flags)
 
     def label(self, examples: Examples, framing: Framing | None, keys: np.ndarray, positions: np.ndarray) -> bool:
         examples.loss_weights = weights = aligned_empty(examples.inputs.shape, np.float32)

@@ -35,6 +35,9 @@ class Labeller(ABC):
         Returns False, with the work undone, where the framing meets damage or an id outside the vocabulary.
         """
 
+    def learn_ends(self, tokenizer: Tokenizer) -> None:  # noqa: B027
+        """Called once, before any row, unless the rows' `ends` are "fixed"."""
+
     def word_coverage(self, sample: Callable[[], Examples]) -> float | None:
         """The share of the text that can be a target, if only listed words can. Otherwise None."""
         return None
@@ -52,6 +55,10 @@ class Objective(ABC):
     @property
     def default_rows(self) -> Rows:
         return Sentences()
+
+    def ends(self, tokenizer: Tokenizer) -> str:
+        """The `ends` of rows that name none."""
+        return "sequence"
 
     def row_text(self, rows: Rows, tokenizer: Tokenizer, seq_len: int) -> RowText | None:
         """How much text a row takes. None means whatever fits in `seq_len` with the template's special tokens."""

@@ -51,6 +51,10 @@ class SpanCorruption(Objective):
                 f"SpanCorruption takes one sequence in a row and ends it in eos, so it can't go with packing, pairs or "
                 f"frame=False, as in {rows}. Leave rows out: by default they are full, with text across documents."
             )
+        if rows.ends == "document":
+            raise OptionError(
+                'SpanCorruption ends every row in eos, so it can\'t have ends="document". Leave that out.'
+            )
         return RowText(limit=self.most_text(seq_len), min_tokens=2, end=tokenizer.require("eos", "SpanCorruption"))
 
     def labeller(self, tokenizer: Tokenizer | None, shape: RowShape) -> Labeller:

@@ -75,6 +75,9 @@ def as_written(option: Any) -> str:
     if option is None:
         return "as stored"
     changed = [field for field in fields(option) if getattr(option, field.name) != field.default]
+    if isinstance(option, Rows):  # a loader fills these in, and they are of note only where they have an effect
+        idle = {"max_per_row": not option.pack, "ends": option.ends == "sequence"}
+        changed = [field for field in changed if not idle.get(field.name)]
     values = (f"{field.name}={repr(getattr(option, field.name)) if field.repr else '…'}" for field in changed)
     return f"{type(option).__name__}({', '.join(values)})"
 
@@ -194,7 +197,7 @@ def _dropper(rows: Rows | None) -> str | None:
 def _rows(examples: Examples, rows: Rows | None) -> Statistics:
     shape, sizes = examples.shape, np.diff(examples.bounds).reshape(-1)
     sizes = sizes[sizes > 0]
-    per_row = shape.max_per_row if shape.packed else (rows or Rows).max_per_row
+    per_row = shape.max_per_row if shape.packed else shape.seq_len  # by default, packed rows are filled
     across = isinstance(rows, Chunks) and rows.across_documents
     packable = not (across or shape.target_len)
     packed_rows = len(examples) if shape.packed or not packable else _packed_rows(sizes, shape.seq_len, per_row)

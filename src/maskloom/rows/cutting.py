@@ -45,21 +45,36 @@ def count_tokens(stretches: np.ndarray) -> int:
     return int((stretches["end"] - stretches["start"]).sum())
 
 
-def cut_chunks(stretches: np.ndarray, limit: int, min_tokens: int) -> np.ndarray:
-    """Each stretch in cuts of `limit` tokens. A last cut of under `min_tokens` is dropped."""
+def cut_chunks(stretches: np.ndarray, limit: int, min_tokens: int, needs_room: np.ndarray) -> np.ndarray:
+    """Each stretch in cuts of `limit` tokens. A last cut of under `min_tokens` is dropped.
+
+    Where a stretch `needs_room`, its last cut leaves a place for the token that ends it.
+    """
     cuts = np.empty(count_tokens(stretches) // limit + len(stretches), CUT)
-    return cuts[: _cut_chunks(stretches, limit, min_tokens, cuts)]
+    return cuts[: _cut_chunks(stretches, limit, min_tokens, needs_room, cuts)]
 
 
-def cut_across(stretches: np.ndarray, limit: int, min_tokens: int, separate: bool) -> tuple[np.ndarray, np.ndarray]:
-    """Cut the stretches as one text into rows of `limit` tokens.
+def cut_across(
+    stretches: np.ndarray, limit: int, min_tokens: int, separated: np.ndarray, ends_are_targets: bool
+) -> tuple[np.ndarray, np.ndarray]:
+    """Cut the stretches as one text into rows of `limit` tokens, with a separator after those that are `separated`.
 
+    A row's first token is never predicted. So with `ends_are_targets`, a row ends a place early rather than leave its
+    separator to the next, and it also ends where a stretch stops with no separator.
     Returns the cuts, and the index of each row's first cut followed by the number of cuts.
     """
-    most_rows = (count_tokens(stretches) + len(stretches)) // limit + 1
+    most_rows = (count_tokens(stretches) + 2 * len(stretches)) // limit + np.count_nonzero(~separated) + 1
     cuts, row_firsts = np.empty(most_rows + 2 * len(stretches), CUT), np.zeros(most_rows + 1, np.int32)
-    rows = _cut_across(stretches, limit, min_tokens, separate, cuts, row_firsts)
+    rows = _cut_across(stretches, limit, min_tokens, separated, ends_are_targets, cuts, row_firsts)
     return cuts[: row_firsts[rows]], row_firsts[: rows + 1]
+
+
+def edge_tokens(groups: np.ndarray, stretches: np.ndarray) -> np.ndarray:
+    """int64 [N, 2]: each stretch's first and last token, or -1 where it is empty."""
+    edges = np.full((len(stretches), 2), -1, np.int64)
+    if (checked := _read_edges(groups, stretches, edges)) < len(stretches):
+        raise DamagedTokens(int(stretches["group"][checked]))
+    return edges
 
 
 def cut_sentences(groups: np.ndarray, stretches: np.ndarray, rule: SentenceRule, flags: np.ndarray) -> np.ndarray:
@@ -84,37 +99,49 @@ def _record(cut: Record, stretch: Record, start: int, end: int, ordinal: int, se
 
 
 @kernel
-def _cut_chunks(stretches: np.ndarray, limit: int, min_tokens: int, cuts: np.ndarray) -> int:
+def _cut_chunks(stretches: np.ndarray, limit: int, min_tokens: int, needs_room: np.ndarray, cuts: np.ndarray) -> int:
     count = 0
     for number in range(len(stretches)):
         stretch = stretches[number]
-        first, end = int64(stretch["start"]), int64(stretch["end"])
-        for start in range(first, end - min_tokens + 1, limit):
-            _record(cuts[count], stretch, start, min(start + limit, end), (start - first) // limit, 0)
-            count += 1
+        start, end, ordinal = int64(stretch["start"]), int64(stretch["end"]), 0
+        while end - start >= min_tokens:
+            stop = min(start + limit, end)
+            if end - start == limit and needs_room[number]:
+                stop -= 1
+            _record(cuts[count], stretch, start, stop, ordinal, 0)
+            start, ordinal, count = stop, ordinal + 1, count + 1
     return count
 
 
 @kernel
 def _cut_across(
-    stretches: np.ndarray, limit: int, min_tokens: int, separate: bool, cuts: np.ndarray, row_firsts: np.ndarray
+    stretches: np.ndarray,
+    limit: int,
+    min_tokens: int,
+    separated: np.ndarray,
+    ends_are_targets: bool,
+    cuts: np.ndarray,
+    row_firsts: np.ndarray,
 ) -> int:
     count, rows, filled = 0, 0, 0
     for number in range(len(stretches)):
         stretch = stretches[number]
-        start, end = int64(stretch["start"]), int64(stretch["end"])
-        ordinal, separated = 0, count == 0 or not separate
-        while start < end:
-            if separated:
-                _record(cuts[count], stretch, start, min(start + limit - filled, end), ordinal, 0)
-                start += cuts[count]["length"]
-                ordinal += 1
-            else:
+        start, end, ordinal = int64(stretch["start"]), int64(stretch["end"]), 0
+        owes_separator = separated[number]
+        while start < end or owes_separator:
+            length, ends_row = min(limit - filled, end - start), False
+            if ends_are_targets and length and length == end - start:
+                ends_row = not owes_separator or filled + length == limit
+                if ends_row and owes_separator:
+                    length -= 1
+            if start == end:
                 _record(cuts[count], stretch, 0, 1, 0, 0)
-                cuts[count]["document"], cuts[count]["room"], separated = SEPARATOR, 0, True
-            filled += cuts[count]["length"]
-            count += 1
-            if filled == limit:
+                cuts[count]["document"], cuts[count]["room"], owes_separator = SEPARATOR, 0, False
+                filled, count = filled + 1, count + 1
+            elif length:
+                _record(cuts[count], stretch, start, start + length, ordinal, 0)
+                start, ordinal, filled, count = start + length, ordinal + 1, filled + length, count + 1
+            if filled == limit or ends_row:
                 rows, filled = rows + 1, 0
                 row_firsts[rows] = count
     if filled >= min_tokens:
@@ -154,6 +181,20 @@ def _is_sound(group: Record, first: int, last: int) -> bool:
     for address in range(start & -SUM_BYTES, end + 1, SUM_BYTES):
         sound &= matches_sum(group["sums"], address)
     return sound
+
+
+@kernel
+def _read_edges(groups: np.ndarray, stretches: np.ndarray, edges: np.ndarray) -> int:
+    """Stops at the first stretch with a damaged edge. Returns how many came before it."""
+    for number in range(len(stretches)):
+        stretch = stretches[number]
+        group = groups[stretch["group"]]
+        for side in range(2 if stretch["start"] < stretch["end"] else 0):
+            place = int64(stretch["end"] - 1 if side else stretch["start"])
+            if group["sums"] and not _is_sound(group, place, place):
+                return number
+            edges[number, side] = _token(group, place)
+    return len(stretches)
 
 
 @inline

@@ -76,6 +76,18 @@ def fetch_stretches(corpus: Corpus, stored: np.ndarray, documents: np.ndarray) -
     return Placed(stretches, groups, fetched)
 
 
+def fetch_edges(fetched: list[FetchedGroup], stretches: np.ndarray) -> np.ndarray:
+    """As `edge_tokens`. It downloads the stretches' groups whole."""
+    extents = [(group.shard, group.offsets.item(0), group.offsets.item(-1)) for group in fetched]
+    run_errands([errand for shard, start, end in extents for errand in shard.errands("tokens", start, end)])
+    edges, has_text = np.full((len(stretches), 2), -1, np.int64), stretches["start"] < stretches["end"]
+    places = np.stack([stretches["start"], stretches["end"] - 1], axis=1)
+    for number, (shard, start, end) in enumerate(extents):
+        own = has_text & (stretches["group"] == number)
+        edges[own] = shard.read("tokens", start, end)[places[own]]
+    return edges
+
+
 def mark_word_starts(fetched: list[FetchedGroup], flags: np.ndarray, longer_than: int) -> None:
     """Download the sentences of more than `longer_than` tokens, and set their word starts in each group's `bits`."""
     parts = []

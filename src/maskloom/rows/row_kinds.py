@@ -2,24 +2,43 @@
 
 from dataclasses import dataclass, fields
 
-from maskloom.errors import check_choice, check_flag, check_int, check_number
+from maskloom.errors import OptionError, check_choice, check_flag, check_int, check_number
+
+MOST_PER_ROW = 1 << 20
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, repr=False)
 class Rows:
     """Options of every kind of row. Special tokens are added after cutting. `loader.account` counts dropped tokens."""
 
     pack: bool = False
     """Put several sequences in a row. Each has its own special tokens and positions, and attends only to itself."""
-    max_per_row: int = 32
-    """The most sequences in a packed row."""
+    max_per_row: int | None = None
+    """The most sequences in a packed row. None allows enough for the data to fill its rows."""
+    ends: str | None = None
+    """What marks the end of a text. None leaves the choice to the objective.
+
+    "document": one end-of-text token after each document, and none where a document is cut.
+    "sequence": the template's closing tokens after each sequence.
+    Under both, a token that a document already ends in is not added again, and `Diffusion` may hide the end.
+    "fixed": as "sequence", whatever the documents end in, and the end is never hidden.
+    """
 
     def __post_init__(self) -> None:
         check_flag("pack", self.pack)
-        check_int("max_per_row", self.max_per_row, 1, 1 << 20)
+        if self.max_per_row is not None:
+            check_int("max_per_row", self.max_per_row, 1, MOST_PER_ROW)
+        if self.ends is not None:
+            check_choice("ends", self.ends, ("document", "sequence", "fixed"))
+
+    def __repr__(self) -> str:
+        # Saved counts are found by this text, so an option that came later shows only where it is set.
+        options = {field.name: getattr(self, field.name) for field in fields(self)}
+        shown = [option for option in options.items() if option not in (("ends", None), ("add_separator", True))]
+        return f"{type(self).__qualname__}({', '.join(f'{name}={value!r}' for name, value in shown)})"
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, repr=False)
 class Chunks(Rows):
     """Cuts documents into pieces of fixed length, ignoring sentence and word boundaries."""
 
@@ -30,7 +49,7 @@ class Chunks(Rows):
     frame: bool = True
     """Add the special tokens of the tokenizer's template."""
     add_separator: bool = True
-    """False puts no separator between documents. Use it if they already end in one."""
+    """False adds no separator after a document, whether or not it ends in one."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -39,13 +58,8 @@ class Chunks(Rows):
         check_flag("frame", self.frame)
         check_flag("add_separator", self.add_separator)
 
-    def __repr__(self) -> str:
-        # Cached counts are found by this text, so an option that came later shows only where it is set.
-        names = [field.name for field in fields(self) if field.name != "add_separator" or not self.add_separator]
-        return f"{type(self).__qualname__}({', '.join(f'{name}={getattr(self, name)!r}' for name in names)})"
 
-
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, repr=False)
 class Sentences(Rows):
     """As many whole sentences of one document as fit.
 
@@ -63,7 +77,7 @@ class Sentences(Rows):
         check_number("short_prob", self.short_prob, 0, 1)
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, repr=False)
 class Pairs(Rows):
     """Whole sentences, split into parts A and B at a new place each epoch. A single sentence is split between words.
 
@@ -78,4 +92,8 @@ class Pairs(Rows):
     def __post_init__(self) -> None:
         super().__post_init__()
         check_choice("task", self.task, ("nsp", "sop"))
+        if self.ends == "document":
+            raise OptionError(
+                "a pair may end in another document's text, so it can't have ends=\"document\". Leave it out."
+            )
         check_number("short_prob", self.short_prob, 0, 1)

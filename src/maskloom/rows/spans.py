@@ -64,14 +64,14 @@ def prefetch_cut(window: Window, rows: np.ndarray, index: int) -> None:
 
 @inline
 def single_spans(window: Window, rows: np.ndarray, across: bool, separator: int, out: RowSpans) -> None:
-    """Each cut is a sequence, or `across` documents each row is one. `separator` is the address of a uint32."""
+    """Each cut of text starts a sequence, or `across` documents each row is one. `separator` is a uint32's address."""
     for index in range(len(rows)):
         prefetch_cut(window, rows, index + AHEAD)
         first = window.row_firsts[rows[index]]
         for number in range(out.extents[index, 1] - out.extents[index, 0]):
             cut, span = window.cuts[first + number], out.spans[out.extents[index, 0] + number]
             write_span(span, window.groups[cut["group"]], cut, 0, cut["length"])
-            if across and number:
+            if number and (across or cut["document"] == SEPARATOR):
                 span["role"] = CONTINUES
             if cut["document"] == SEPARATOR:
                 span["address"], span["width"], span["sums"] = separator, 4, 0

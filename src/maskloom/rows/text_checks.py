@@ -1,4 +1,4 @@
-"""Warning of a recipe that does not suit its text, from a sample of the documents."""
+"""What a sample of a corpus's documents shows of the tokens at their edges."""
 
 import warnings
 
@@ -12,34 +12,43 @@ SAMPLED_DOCUMENTS = 128
 _NEIGHBOURS = 4
 """Documents sampled at one place, which share their pages and checksums."""
 _COMMON = 0.1
+_READ_WHOLE = 1 << 26
+"""Up to so many tokens, looking at every document's edges costs little."""
 
-_END_ALL = 'ml.export(corpus, folder, "megatron", append_eos=True) writes a copy in which all end in eos.'
+
+def has_special_edges(corpus: Corpus) -> bool:
+    """Whether documents may start or end in a special token of their own, as Megatron's do.
+
+    A build stores none unless it was told to keep them. Otherwise a large corpus is judged by a sample.
+    """
+    manifest = corpus.manifest
+    kept = any(build["settings"].get("special_tokens") == "keep" for build in manifest.get("builds", ()))
+    if manifest and not kept and not any(shard.get("special_tokens") for shard in manifest["shards"]):
+        return False
+    tokens = corpus.stored.num_tokens if corpus.selected is None else corpus.num_tokens
+    return tokens <= _READ_WHOLE or bool(_marked_in_sample(corpus).any())
 
 
-def check_separators(corpus: Corpus, separator: np.ndarray | None) -> None:
-    """Warn of rows that would hold two separators between documents, or none."""
-    ends = np.array([(ids[0], ids[-1]) for ids in sample_documents(corpus, SAMPLED_DOCUMENTS)], np.int64).reshape(-1, 2)
-    name = f"{corpus.location}: " if corpus.location else ""
-    if separator is None:
-        bare = int((~np.isin(ends, list(corpus.tokenizer.special_ids))).all(axis=1).sum())
-        if bare > _COMMON * len(ends):
-            message = (
-                f"{name}{bare} of {len(ends)} sampled documents have no special token at either end, so with "
-                f"add_separator=False nothing marks where they meet. Leave that option out if none has one. "
-                f"Otherwise, {_END_ALL}"
-            )
-            warnings.warn(message, DataWarning, stacklevel=2)
-    elif (doubled := int((ends[:, 1] == separator[0]).sum())) > _COMMON * len(ends):
+def check_separators(corpus: Corpus) -> None:
+    """For `add_separator=False`: say so if nothing will mark where documents meet."""
+    bare = ~_marked_in_sample(corpus)
+    if bare.sum() > _COMMON * len(bare):
+        name = f"{corpus.location}: " if corpus.location else ""
         message = (
-            f"{name}{doubled} of {len(ends)} sampled documents already end in "
-            f"{corpus.tokenizer.pieces(separator.tolist())[0]!r}, and across_documents=True adds a second one. "
-            "Give ml.Chunks add_separator=False (rows.add_separator=false) to add none."
+            f"{name}{bare.sum()} of {len(bare)} sampled documents have no special token at either end, so with "
+            "add_separator=False nothing marks where they meet. Leave that option out, and each gets one separator."
         )
-        warnings.warn(message + f" For the others, {_END_ALL}" * (doubled < len(ends)), DataWarning, stacklevel=2)
+        warnings.warn(message, DataWarning, stacklevel=2)
+
+
+def _marked_in_sample(corpus: Corpus) -> np.ndarray:
+    """bool: for each document of a sample, whether its first or last token is special."""
+    edges = np.array([(ids[0], ids[-1]) for ids in sample_documents(corpus, SAMPLED_DOCUMENTS)], np.int64)
+    return np.asarray(np.isin(edges.reshape(-1, 2), list(corpus.tokenizer.special_ids)).any(axis=1))
 
 
 def sample_documents(corpus: Corpus, wanted: int) -> list[np.ndarray]:
-    """Documents from all over the corpus. Checksums are skipped, since only a warning depends on them.
+    """Documents from all over the corpus. Checksums are skipped, since none of them is served.
 
     A side of a split is sampled as if it were the whole corpus.
     """

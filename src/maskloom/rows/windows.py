@@ -12,11 +12,12 @@ from maskloom.corpus.corpus import Corpus
 from maskloom.corpus.shard import BLOCK_TOKENS, Block, block_scale
 from maskloom.errors import DataError, OptionError
 from maskloom.rows.cutter import BlockRows, Cutter
-from maskloom.rows.cutting import CUT, SEPARATOR, DamagedTokens, count_tokens
+from maskloom.rows.cutting import CUT, SEPARATOR, DamagedTokens, count_tokens, edge_tokens
 from maskloom.rows.placing import GROUP, Placed, spread_of, table_of
 from maskloom.rows.row_kinds import Chunks
 from maskloom.rows.saved_counts import counted_once, is_saving
 from maskloom.rows.spans import Window
+from maskloom.rows.text_checks import has_special_edges
 from maskloom.rows.token_account import TokenAccount
 from maskloom.storage.files import usable_cores
 from maskloom.storage.parallel import in_parallel
@@ -67,11 +68,20 @@ def stretches_of(corpus: Corpus, documents: np.ndarray) -> Placed:
     return place(corpus, corpus.members.at(documents), documents)
 
 
+def _edges(placed: Placed) -> np.ndarray:
+    if placed.fetched is None:
+        return edge_tokens(placed.groups, placed.stretches)
+    from maskloom.rows.fetching import fetch_edges
+
+    return fetch_edges(placed.fetched, placed.stretches)
+
+
 class RowPlan(ABC):
     """Numbers the blocks that have rows. A subclass says which text a block holds."""
 
     def __init__(self, corpus: Corpus, cutter: Cutter) -> None:
         self.corpus, self.cutter = corpus, cutter
+        self._reads_edges = cutter.may_repeat_edges and has_special_edges(corpus)
 
     def adopt(self, counts: np.ndarray) -> None:
         """Take the counts (BLOCK_COUNTS for each block, in order), total them, and keep the blocks that have rows."""
@@ -103,7 +113,7 @@ class RowPlan(ABC):
             return count()
         corpus, cutter = self.corpus, self.cutter
         data = corpus.digest, corpus.tokenizer.digest, [shard.num_documents for shard in corpus.shards]
-        key = STREAM_VERSION, _FIELDS, data, cutter.rows, cutter.length, cutter.seed, *key
+        key = STREAM_VERSION, _FIELDS, data, cutter.key(self._reads_edges), cutter.length, cutter.seed, *key
         return np.frombuffer(counted_once(corpus, key, lambda: count().tobytes()), BLOCK_COUNTS)
 
     def cut(self, placed: Placed, shard: int, to_use: bool = False) -> BlockRows:
@@ -118,24 +128,25 @@ class RowPlan(ABC):
             longer_than = 0 if to_use and cutter.shape.pair_task else cutter.limit
             mark_word_starts(placed.fetched, cutter.tokenizer.token_flags, longer_than)
         try:
-            return cutter.cut(placed.groups, placed.stretches, shard)
+            return cutter.cut(placed.groups, placed.stretches, shard, _edges(placed) if self._reads_edges else None)
         except DamagedTokens as damage:
             table_of(self.corpus).report_damage(damage.group)
 
     def _count(self, block: Block) -> tuple[int, ...]:
         placed = self.stretches(block)
-        stretches, (cuts, row_firsts) = placed.stretches, self.cut(placed, block.shard)
-        rows, text = len(row_firsts) - 1, cuts[cuts["document"] != SEPARATOR] if self.cutter.across else cuts
+        stretches, (cuts, row_firsts, stored_ends) = placed.stretches, self.cut(placed, block.shard)
+        rows = len(row_firsts) - 1
+        text = cuts if self.cutter.separator is None else cuts[cuts["document"] != SEPARATOR]
         return (
             *block,
             rows,
-            rows if self.cutter.across else len(cuts),
+            rows if self.cutter.across else len(text),
             len(stretches),
             len(text) - int(np.count_nonzero(text["ordinal"])),
             int(np.count_nonzero(stretches["sentences"] > 1)),
             count_tokens(stretches),
-            text["length"].sum(),
-            len(cuts) - len(text),
+            text["length"].sum() + stored_ends,
+            len(cuts) - len(text) - stored_ends,
             len(cuts),
             *spread_of(stretches),
         )
@@ -213,7 +224,8 @@ class BlockWindow:
         if not self._uncut[index]:
             return
         block, corpus = self._blocks[index], self._plan.corpus
-        cuts, row_firsts = self._plan.cut(placed := self._plan.stretches(block), block.shard, to_use=True)
+        placed = self._plan.stretches(block)
+        cuts, row_firsts, _ = self._plan.cut(placed, block.shard, to_use=True)
         (row, row_end), (cut, cut_end), (group, group_end) = (
             firsts[index : index + 2].tolist() for firsts in (self._rows, self._cuts, self._groups)
         )

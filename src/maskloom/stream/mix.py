@@ -1,7 +1,7 @@
 """A Mix: several corpora, or sets of records, in fixed shares."""
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from fractions import Fraction
 
 import numpy as np
@@ -19,14 +19,15 @@ _PARTS_SHOWN = 8
 class Mix:
     """Several corpora, or sets of records, read in fixed shares: `Mix({"wiki": (a, 0.7), "code": (b, 0.3)})`.
 
-    A Mix never ends: each part starts its next epoch when it runs out. Weights are shares of rows, or with
-    `by="tokens"` shares of text. A saved state holds each part's position by name, so on resuming you may change the
-    weights, and add or remove parts.
+    A Mix never ends: each part starts its next epoch when it runs out. The weights of corpora are shares of their
+    text, or with `by="rows"` of the rows. Records mix by rows. A saved state holds each part's position by name, so on
+    resuming you may change the weights, and add or remove parts.
     """
 
-    def __init__(self, parts: Mapping[str, tuple[Corpus | Records, float]], *, by: str = "rows") -> None:
-        check_choice("by", by, ("rows", "tokens"))
-        self.by = by
+    def __init__(self, parts: Mapping[str, tuple[Corpus | Records, float]], *, by: str | None = None) -> None:
+        if by is not None:
+            check_choice("by", by, ("rows", "tokens"))
+        self._given_by = by
         example = 'as in ml.Mix({"wiki": (a, 0.7), "code": (b, 0.3)})'
         if not isinstance(parts, Mapping) or not parts:
             raise OptionError(f"Mix takes a mapping of names to data and a weight, {example}.")
@@ -40,8 +41,6 @@ class Mix:
         weights = {name: weight for name, (_, weight) in self.parts.items()}
         if not any(weights.values()):
             raise OptionError("every weight of this Mix is 0. Give one part a weight above 0.")
-        self.quotas = _quotas(weights) if by == "rows" else None
-        """Each part's rows in every 65,536. None with `by="tokens"`, or if a part would round to 0 rows."""
         self.of_documents = all(isinstance(data, Corpus) for data, _ in self.parts.values())
         if not self.of_documents and any(isinstance(data, Corpus) for data, _ in self.parts.values()):
             raise OptionError("a Mix takes corpora or records, not both. Export the corpora as records first.")
@@ -51,6 +50,20 @@ class Mix:
             raise OptionError(f"the Mix parts {names} have different tokenizers. Build them with the same one.")
         if by == "tokens" and not self.of_documents:
             raise OptionError('by="tokens" needs corpora, since records are not counted. Mix records by="rows".')
+        self.by = by or ("tokens" if self.of_documents else "rows")
+
+    def by_default(self, by: str | None) -> "Mix":
+        """This Mix weighed by `by`, unless it was given a measure of its own."""
+        if self._given_by or by is None or by == self.by or not self.of_documents:
+            return self
+        other = copy.copy(self)
+        other.by = by
+        return other
+
+    @property
+    def quotas(self) -> dict[str, int] | None:
+        """Each part's rows in every 65,536. None for a Mix by tokens, or if a part would round to 0 rows."""
+        return _quotas({name: weight for name, (_, weight) in self.parts.items()}) if self.by == "rows" else None
 
     @classmethod
     def from_column(cls, corpus: Corpus, column: str, *, exponent: float = 1.0) -> "Mix":
@@ -79,6 +92,7 @@ class Mix:
         """Split each part as `Corpus.split` does. Returns a Mix of what remains, and the held-out corpora by name.
 
         `tokens` is for each part. A part loses at most a tenth of its tokens, so one that is too small stays whole.
+        Where parts overlap, a held-out corpus loses the documents that another part keeps.
         """
         fraction, seed, tokens = checked_split(fraction, seed, tokens)
         if not self.of_documents:
@@ -91,7 +105,7 @@ class Mix:
             if own and len(sides_taken(corpus.draws(seed), own)) == 2:
                 kept, held_out[name] = corpus.split(own, seed)
                 rest.parts[name] = kept, self.parts[name][1]
-        return rest, held_out
+        return rest, untrained(held_out, rest.corpora.values())
 
     @property
     def corpora(self) -> dict[str, Corpus]:
@@ -111,6 +125,23 @@ class Mix:
         more = f", and {len(self.parts) - len(shares):,} more" * (len(shares) < len(self.parts))
         listed = ", ".join(f"{name} {share:.1%}" for name, share in shares)
         return f"Mix({listed}{more}{', by tokens' * (self.by == 'tokens')})"
+
+
+def untrained(held_out: Mapping[str, Corpus], training: Iterable[Corpus]) -> dict[str, Corpus]:
+    """Each held-out corpus without the documents that have a copy in `training`. One that has none left is left out."""
+    own = {name: np.concatenate(list(corpus.hashes())) for name, corpus in held_out.items()}
+    held = np.unique(np.concatenate([np.empty(0, np.uint64), *own.values()]))
+    is_trained = np.zeros(len(held), bool)
+    for corpus in training if len(held) else ():
+        for hashes in corpus.hashes():
+            places = np.searchsorted(held, hashes).clip(max=len(held) - 1)
+            is_trained[places[held[places] == hashes]] = True
+    kept = {name: ~is_trained[np.searchsorted(held, hashes)] for name, hashes in own.items()}
+    return {
+        name: corpus if kept[name].all() else corpus.select(kept[name])
+        for name, corpus in held_out.items()
+        if kept[name].any()
+    }
 
 
 def by_exponent(corpora: Mapping[str, Corpus], exponent: float) -> dict[str, float]:

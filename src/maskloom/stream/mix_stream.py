@@ -17,13 +17,11 @@ from maskloom.stream.deals import Apportionment, Deal, QuotaDeal, ShareDeal
 from maskloom.stream.mix import Mix
 from maskloom.stream.order import Order, Supply, WindowTable
 from maskloom.stream.readers import DocumentReader, RecordReader, Selection
-from maskloom.stream.state import checked_position
+from maskloom.stream.state import WEIGHTS, checked_position
 from maskloom.stream.stream import Stream
 
 _PART_FIELDS = ("position", "data", "tokenizer", "window")
 """A saved state has a list for each part: its name, then these. `window` is left out if it is the full window."""
-_WEIGHTS = ""
-"""Names an extra list, saved if the Mix has no quotas: the position at which the weights were set, and a digest."""
 
 
 class MixStream(Stream):
@@ -31,7 +29,7 @@ class MixStream(Stream):
     reader: DocumentReader | RecordReader
 
     def __init__(self, mix: Mix, recipe: Recipe) -> None:
-        self._recipe, weights = recipe, [weight for _, weight in mix.parts.values()]
+        self._recipe, weights, quotas = recipe, [weight for _, weight in mix.parts.values()], mix.quotas
         self._plans: dict[int, RowPlan] = {}
         self._windows: dict[int, int] = {}
         """How many blocks a part shuffles together, where that is not the whole `shuffle_window`."""
@@ -42,7 +40,7 @@ class MixStream(Stream):
                     self._plans[part] = plan = EpochPlan(reader.corpora[part], reader.cutter)
                 weights[part] *= plan.account.rows / plan.account.used if mix.by == "tokens" else 1
             self.account = of_parts({reader.names[part]: plan.account for part, plan in self._plans.items()})
-            if mix.quotas is None:
+            if quotas is None:
                 self._windows = share_window(
                     reader.window_blocks, {part: len(plan.rows_per_block) for part, plan in self._plans.items()}
                 )
@@ -52,13 +50,13 @@ class MixStream(Stream):
                 {name: data for name, (data, _) in mix.parts.items() if isinstance(data, Records)}, recipe
             )
         self._deal: Deal
-        if mix.quotas is None:
+        if quotas is None:
             shares = Apportionment(weights)
             self._deal = ShareDeal(shares, recipe.seed, recipe.shuffle, "mix")
             drawn = [part for part in zip(mix.parts, shares.weights, strict=True) if part[1]]
             self._digest: str | None = checksum(ascii(drawn).encode())
         else:
-            self._deal, self._digest = QuotaDeal(list(mix.quotas.values()), recipe.seed, recipe.shuffle), None
+            self._deal, self._digest = QuotaDeal(list(quotas.values()), recipe.seed, recipe.shuffle), None
         self._offsets = np.zeros(len(weights), np.int64)
         self._since = self._known_from = 0
         self._absent: dict[str, Mapping[str, Any]] = {}
@@ -97,7 +95,7 @@ class MixStream(Stream):
                 "window": self._windows.get(part),
             }
         if self._digest:
-            parts[_WEIGHTS] = {"position": self._since, "data": self._digest}
+            parts[WEIGHTS] = {"position": self._since, "data": self._digest}
         return {
             "parts": [
                 [name, *map(part.get, _PART_FIELDS[: 4 if part.get("window") else 3])] for name, part in parts.items()
@@ -106,7 +104,7 @@ class MixStream(Stream):
 
     def resumed(self, state: dict[str, Any]) -> Stream:
         saved, names, position = _saved_parts(state.get("parts")), self.reader.names, state["position"]
-        weights = saved.pop(_WEIGHTS, {})
+        weights = saved.pop(WEIGHTS, {})
         if not saved.keys() & (present := set(names)):
             had = f"the parts {sorted(saved)!r:.300}" if saved else "data that is not a Mix"
             raise StateError(f"this state is for {had}, but this Mix has {names!r:.300}. Keep the names of its parts.")
@@ -149,8 +147,6 @@ def share_window(blocks: int, sizes: Mapping[int, int]) -> dict[int, int]:
 
 def _saved_parts(parts: Any) -> dict[str, dict[str, Any]]:
     try:
-        if isinstance(parts, Mapping):  # as release 1 saved them
-            return {str(name): dict(part) for name, part in parts.items()}
         if any(len(part) not in (4, 5) for part in parts or ()):
             raise ValueError
         return {str(name): dict(zip_longest(_PART_FIELDS, values)) for name, *values in parts or ()}

@@ -139,11 +139,11 @@ class DocumentReader(Reader):
         self._has_words = any(corpus.has_words for corpus in self.corpora)
         self._is_remote = any(corpus.stored.is_remote for corpus in self.corpora)
         self.window_blocks = max(1, recipe.shuffle_window // block_scale(recipe.seq_len))
-        if self.cutter.across:
+        if self.cutter.across and self.cutter.separator is None:
             for corpus in list({corpus.stored.digest: corpus for corpus in self.corpora}.values())[
                 :_PARTS_CHECKED_FOR_SEPARATORS
             ]:
-                check_separators(corpus, self.cutter.separator)
+                check_separators(corpus)
 
     def selection(
         self, table: WindowTable, positions: np.ndarray, parts: np.ndarray, supplies: np.ndarray, own: np.ndarray

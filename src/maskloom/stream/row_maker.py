@@ -39,6 +39,8 @@ class RowMaker:
             self.misfits += misfits(parts, stream.account, bool(self._labeller and self._labeller.uses_words))
         if self._labeller is not None:
             self.shape, self.is_slow = self._labeller.shape, self._labeller.is_slow
+            if tokenizer is not None and (recipe.rows is None or recipe.rows.ends != "fixed"):
+                self._labeller.learn_ends(tokenizer)
             sample = self.first_positions(COVERAGE_TOKENS)
             self.word_coverage = self._labeller.word_coverage(lambda: self.reader.read(stream.select(sample)))
 

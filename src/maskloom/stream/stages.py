@@ -3,7 +3,6 @@
 import json
 from bisect import bisect_right
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import fields
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,7 +10,6 @@ import numpy as np
 from maskloom.corpus.corpus import Corpus
 from maskloom.errors import OptionError, StateError, check_int, suggest
 from maskloom.recipe import Recipe, Stage, batch_sizes
-from maskloom.rows.row_kinds import Rows
 from maskloom.rows.tape import Tape
 from maskloom.rows.token_account import TokenAccount, add_up, of_parts
 from maskloom.storage.files import checksum
@@ -23,6 +21,7 @@ from maskloom.stream.order import Order, Supply, WindowTable
 from maskloom.stream.readers import DocumentReader, Selection
 from maskloom.stream.row_maker import RowMaker
 from maskloom.stream.schedule import FILLER, Leg, Schedule, StagedSchedule
+from maskloom.stream.state import written_rows
 from maskloom.stream.stream import MAX_POSITION, Stream
 
 _ONLY_LATER = "Only later stages may change. To go on longer, add a stage; to end one early, seek to the next."
@@ -136,7 +135,7 @@ class StagedRun:
         identity = {
             "tokens": stage.tokens,
             "seq_len": reader.length,
-            "rows": _written(reader.cutter.rows),
+            "rows": written_rows(reader.cutter.rows),
             "weights": checksum(ascii((drawn, by if len(drawn) > 1 else "")).encode()),
             "data": checksum(ascii([(name, corpora[name].digest) for name in drawn]).encode()),
         }
@@ -224,10 +223,3 @@ def _weights(data: Corpus | Mix, stage: Stage) -> tuple[list[float], str]:
             quotes = "" if isinstance(name, str) else "In YAML, put quotes around a name such as no or 2024. "
             raise OptionError(f"the Mix has no part {name!r}. {quotes}{suggest(name, data.parts):.300}")
     return [stage.weights.get(name, 0.0) for name in data.parts], data.by
-
-
-def _written(rows: Rows) -> str:
-    """`rows` as text for a saved state. Defaults are left out, so that adding an option changes no state."""
-    values = {field.name: np.asarray(getattr(rows, field.name)).item() for field in fields(rows)}
-    changed = (f"{field.name}={values[field.name]!r}" for field in fields(rows) if values[field.name] != field.default)
-    return f"{type(rows).__name__}({', '.join(changed)})"

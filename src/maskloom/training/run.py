@@ -19,8 +19,7 @@ import torch
 from maskloom.errors import DataWarning, Error, OptionError, StateError
 from maskloom.examples import Batch
 from maskloom.hf.feeds import loss_size
-from maskloom.hf.suitability import check_model
-from maskloom.hf.target_loss import loss as batch_loss
+from maskloom.hf.target_loss import unchecked_loss as batch_loss
 from maskloom.kernels.randomness import root_key
 from maskloom.progress import progress_bar
 from maskloom.rows import Pairs
@@ -96,10 +95,10 @@ class TrainingRun:
         with_pairs = any(isinstance(rows, Pairs) for rows in kinds) or bool(stored_shape and stored_shape.pair_task)
         self.bare = source.load(with_pairs, recipe.get("seed") or 0)
         self._attention = self.bare.config._attn_implementation
-        recipe = with_defaults(recipe, data, self.bare, source.kind, accelerator.device)
-        self.data = RunData(data, recipe, options.held_out_tokens)
+        recipe = with_defaults(recipe, self.bare.to(accelerator.device), accelerator.device)
+        self.data = RunData(data, recipe, options.held_out_tokens, saved.loader if saved else None)
         self.loader = loader = self.data.loader
-        check_model(self.bare.to(accelerator.device), loader, own_call=False, own_loss=False)
+        loader.check_model(self.bare, trusts_ids=True)  # its attention may have changed
 
         self.step_rows = loader.batch_size * loader.world_size * options.grad_accum_steps
         self._last_step, begun = range(self.step_rows), saved.plan if saved else None

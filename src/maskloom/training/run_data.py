@@ -4,8 +4,7 @@ import os
 import warnings
 from collections.abc import Generator, Iterator, Mapping
 from contextlib import closing, suppress
-from dataclasses import replace
-from functools import partial
+from dataclasses import fields, replace
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -13,7 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from maskloom import formats, layouts
+from maskloom import formats
 from maskloom.building.build import build
 from maskloom.building.builder import OtherCorpusError
 from maskloom.corpus import Corpus
@@ -23,27 +22,20 @@ from maskloom.formats.finding import kind_of_tokens
 from maskloom.formats.records import Records
 from maskloom.hf.attention import use_packed_attention
 from maskloom.hf.replicas import PAIR_LOGITS
-from maskloom.kernels import ORDINARY
 from maskloom.loader import Loader
 from maskloom.loader.config_data import VIEW_KEYS, apply_views, columns_named, open_data
-from maskloom.models import configs
+from maskloom.loader.for_model import USUAL_LENGTH
 from maskloom.models.kinds import max_tokens
-from maskloom.objectives import MLM, Causal, Objective, SpanCorruption
 from maskloom.recipe import Recipe, batch_sizes
-from maskloom.rows import Chunks, Sentences
+from maskloom.rows.cutter import end_of_text
 from maskloom.rows.token_account import MixAccount
+from maskloom.stream.choices import Data, corpora_of
 from maskloom.stream.mix import Mix
+from maskloom.stream.row_maker import RowMaker
 from maskloom.tokenizer import Tokenizer
 
 HELD_OUT_TOKENS, HELD_OUT_SHARE = 200_000, 0.02
 """By default, this many tokens or this share of them is held out, whichever is less."""
-
-_BY_STAGE = ("seq_len", "batch_size", "rows", "objective")
-
-_OBJECTIVES: dict[str, Objective] = {"masked": MLM(), "causal": Causal(), "encoder-decoder": SpanCorruption()}
-"""The default objective for each kind of model."""
-
-Data = Corpus | Records | Mix
 
 
 def open_run_data(
@@ -94,112 +86,86 @@ def parts_of(data: Data) -> list[Corpus | Records]:
     return [part for part, _ in data.parts.values()] if isinstance(data, Mix) else [data]
 
 
-def with_defaults(recipe: Mapping[str, Any], data: Data, model: Any, kind: str, device: Any) -> dict[str, Any]:
-    """The Loader's arguments for training this model. Switches the model's attention where rows are packed."""
+def with_defaults(recipe: Mapping[str, Any], model: Any, device: Any) -> dict[str, Any]:
+    """The Loader's arguments for training this model."""
     for name in ("epoch", "rank", "world_size"):
         if recipe.get(name) is not None:
             raise OptionError(f"a training run sets {name} itself. Leave it out of the recipe.")
     given = {name: value for name, value in recipe.items() if value is not None}
-    stages, fitted = (
-        Recipe(stages=given.pop("stages", None)).stages,
-        partial(_fitted, parts_of(data)[0], model, kind, device),
-    )
-    if stages:
-        own = [{name: value for name in _BY_STAGE if (value := getattr(stage, name))} for stage in stages]
-        filled = (
-            [{name: options[name] for name in _BY_STAGE} for options in map(fitted, (given | each for each in own))]
-            if isinstance(parts_of(data)[0], Corpus)
-            else own
-        )
-        options = given | {
-            "stages": [replace(stage, **each) for stage, each in zip(stages, filled, strict=True)],
-            "last": "pad",
-        }
-    else:
-        options = fitted(given) | {"last": "wrap"}
-    return options | {"layout": layouts.HuggingFace(model.config), "framework": "torch", "device": device}
+    last = "pad" if "stages" in given else "wrap"
+    return given | {"last": last, "layout": "hf", "framework": "torch", "device": device, "model": model}
 
 
-def _fitted(first: Corpus | Records, model: Any, kind: str, device: Any, given: dict[str, Any]) -> dict[str, Any]:
-    """The options of a run or of one stage, with defaults that suit this model filled in."""
-    options = dict(given)
-    positions, usual = max_tokens(model), _OBJECTIVES[kind]
-    if kind == "causal" and configs.is_causal(model.config) is False:  # a decoder that was made an encoder
-        usual = MLM(next_token=True)
-    if isinstance(first, Corpus):
-        seq_len = options.setdefault("seq_len", min(512, positions or 512))
-        packs = isinstance(seq_len, int) and kind != "encoder-decoder"
-        packs = packs and configs.packing_verdict(model.config, seq_len).status == "proven"
-        rows = Sentences(pack=True, max_per_row=max(32, seq_len // 8)) if packs else Chunks(across_documents=True)
-        packed = getattr(options.setdefault("rows", rows), "pack", False)
-        options.setdefault("objective", usual)
-    else:
-        seq_len, packed = first.shape.seq_len, first.shape.packed
-        if not (kind == "masked" and first.shape.max_predictions):
-            options.setdefault("objective", usual)
-    if isinstance(seq_len, int):
-        if positions and seq_len > positions:
-            raise OptionError(f"seq_len={seq_len}, but the model has only {positions} positions. Lower seq_len.")
-        options.setdefault("batch_size", max(1, (4096 if device.type == "cpu" else 16_384) // max(1, seq_len)))
-    if (suits := getattr(options.get("objective"), "model_kind", None)) not in (None, kind):
-        other = ", or give MLM next_token=True" * (kind == "causal" and isinstance(options["objective"], MLM))
-        raise OptionError(
-            f"{model.config.model_type} is a{'n' * (kind[0] == 'e')} {kind} model, and this "
-            f"{type(options['objective']).__name__} is for {suits} ones. Leave the objective out{other}."
-        )
-    if packed:
+def _sized(data: Data, options: dict[str, Any], state: Mapping[str, Any] | None) -> Loader:
+    """A loader whose batches, unless their size is given, hold a number of tokens that suits the device."""
+    model, tokens = options["model"], 4096 if options["device"].type == "cpu" else 16_384
+    first = parts_of(data)[0]
+    usual = first.shape.seq_len if isinstance(first, Records) else min(USUAL_LENGTH, max_tokens(model) or USUAL_LENGTH)
+    recipe = Recipe(seq_len=options.get("seq_len", usual), stages=options.get("stages"))
+    if "batch_size" not in options and recipe.stages:
+        sizes = [each.batch_size or max(1, tokens // (each.seq_len or recipe.seq_len or 1)) for each in recipe.stages]
+        options = options | {"stages": [replace(s, batch_size=n) for s, n in zip(recipe.stages, sizes, strict=True)]}
+    loader = Loader(data, **{"batch_size": max(1, tokens // (recipe.seq_len or 1)), **options})
+    if state is not None:
+        with suppress(StateError):  # the run names all that differs
+            loader.load_state_dict(state)
+    if any(maker.shape.packed for _, maker in loader.stage_makers()):
         use_packed_attention(model)
-    return options
+    return loader
 
 
 class RunData:
     """The loader for training, and the rows that are held out from it."""
 
-    def __init__(self, data: Data, options: dict[str, Any], held_out_tokens: int | None) -> None:
+    def __init__(
+        self, data: Data, options: dict[str, Any], held_out_tokens: int | None, state: Mapping[str, Any] | None
+    ) -> None:
         self._held_out: dict[str, tuple[Loader, int]] = {}
         """Part name ("" without a Mix) → a loader, and how many of its first rows are held-out rows."""
         self._held_records: set[tuple[str | None, int]] = set()
-        if held_out_tokens != 0 and isinstance(parts_of(data)[0], Corpus):
-            data = self._split_documents(data, options, held_out_tokens)
-        self.loader = loader = Loader(data, **options)
-        if held_out_tokens != 0 and not self._held_out:
-            reordered: dict[str, Any] = dict(options, seed=loader.recipe.seed + 1, shuffle=True)
-            self._hold_records(Loader(data, **reordered), held_out_tokens)
+        held_out: dict[str, Corpus] = {}
+        holds_documents = held_out_tokens != 0 and isinstance(parts_of(data)[0], Corpus)
+        if holds_documents:
+            data, held_out = self._split_documents(data, held_out_tokens)
+        self.loader = loader = _sized(data, options, state)
+        if holds_documents:
+            self._hold_documents(held_out)
+        elif held_out_tokens != 0:
+            reordered = {**options, "seed": loader.recipe.seed + 1, "shuffle": True}
+            self._hold_records(_sized(data, reordered, None), held_out_tokens)
         assert loader.tokenizer is not None
         self._not_text = [*loader.tokenizer.template.ids, loader.shape.pad_id]
+        if any(getattr(recipe.rows, "ends", None) == "document" for recipe, _ in loader.stage_makers()):
+            self._not_text.append(end_of_text(loader.tokenizer) or 0)
         if loader.shape.target_len:
             self._not_text += [IGNORE, *loader.tokenizer.sentinel_ids]
 
-    def _split_documents(self, data: Any, options: dict[str, Any], tokens: int | None) -> Data:
-        """Hold out documents, equally from each part of a Mix, and return the rest.
-
-        Held-out rows follow the first stage's recipe, so that losses can be compared.
-        """
-        corpora = data.corpora if isinstance(data, Mix) else {"": data}
-        tokens = tokens or min(HELD_OUT_TOKENS, int(HELD_OUT_SHARE * sum(each.num_tokens for each in corpora.values())))
-        held_out: dict[str, Corpus] = {}
+    def _split_documents(self, data: Any, tokens: int | None) -> tuple[Data, dict[str, Corpus]]:
+        """The rest, and the documents held out, equally from each part of a Mix."""
+        corpora = corpora_of(data)
+        tokens = tokens or min(HELD_OUT_TOKENS, int(HELD_OUT_SHARE * sum(each.num_tokens for each in corpora)))
         if isinstance(data, Mix):
-            data, held_out = data.split(tokens=max(1, tokens // len(corpora)))
-        elif len(data) > 1:
-            data, held_out[""] = data.split(tokens=max(1, tokens))
-        options = (
-            options
-            | {"last": "pad", "stages": None}
-            | {name: getattr(stage, name) for stage in options.get("stages", ())[:1] for name in _BY_STAGE}
-        )
-        options["batch_size"] = batch_sizes(options["batch_size"])[0][1]
+            return data.split(tokens=max(1, tokens // len(corpora)))
+        if len(data) < 2:
+            return data, {}
+        rest, held_out = data.split(tokens=max(1, tokens))
+        return rest, {"": held_out}
+
+    def _hold_documents(self, held_out: Mapping[str, Corpus]) -> None:
+        """Held-out rows follow the first stage's recipe, so that losses can be compared."""
+        first, _ = self.loader.stage_makers()[0]
+        recipe = replace(first, last="pad", stages=None, batch_size=batch_sizes(first.batch_size)[0][1])
+        options = {field.name: getattr(recipe, field.name) for field in fields(recipe)}
         for name, corpus in held_out.items():
-            # Too little text is handled below. The training loader repeats any other error, and the warnings.
+            # Too little text is handled below. The training loader has shown any other error, and the warnings.
             with warnings.catch_warnings(), suppress(OptionError):
                 warnings.simplefilter("ignore", DataWarning)
                 self._held_out[name] = (loader := Loader(corpus, **options)), loader.num_rows or 0
         if not self._held_out:
-            Loader(data, **options)
             raise OptionError(
                 "too few documents can be held out of this data. Give more text, cut it up with --document-per "
                 "paragraph or line, raise --held-out-tokens, or do without by --held-out-tokens 0."
             )
-        return data
 
     @property
     def held_out_parts(self) -> list[str]:
@@ -248,7 +214,7 @@ class RunData:
                 if self._held_records:
                     found = loader.sources(leg.schedule.start)
                     blank |= [(row[0].part, row[0].document) in self._held_records for row in found]
-                yield _blanked(next(batches), blank, loader)
+                yield _blanked(next(batches), blank, loader.maker_of(leg.stage), positions)
 
     def held_out_batches(self, part: str) -> Iterator[Batch]:
         """The same rows and masks every time, and equally many batches on every rank."""
@@ -256,16 +222,18 @@ class RunData:
         stride, own = loader.batch_size * loader.world_size, loader.rank * loader.batch_size
         loader.seek(0)
         for number, batch in enumerate(islice(loader, -(-rows // stride))):
-            yield _blanked(batch, number * stride + own + np.arange(loader.batch_size) >= rows, loader)
+            positions = number * stride + own + np.arange(loader.batch_size)
+            yield _blanked(batch, positions >= rows, loader.row_maker, positions)
 
 
-def _blanked(batch: Batch, rows: np.ndarray, loader: Loader) -> Batch:
+def _blanked(batch: Batch, rows: np.ndarray, maker: RowMaker, positions: np.ndarray) -> Batch:
     """Turn these rows into padding. Inputs are cleared too: NaNs would spoil the gradient even with no targets."""
     if rows.any():
         for name in {"input_ids", "labels", *PAIR_LOGITS} & batch.keys():
             chosen = torch.from_numpy(rows).to(batch[name].device)
-            batch[name].view(len(rows), -1)[chosen] = loader.shape.pad_id if name == "input_ids" else IGNORE
-        if "loss_denominator" in batch and loader.tokenizer:
-            tokens = torch.where(batch["labels"] == IGNORE, batch["input_ids"], batch["labels"]).cpu().numpy()
-            batch["loss_denominator"].fill_(np.count_nonzero(loader.tokenizer.token_flags[tokens] & ORDINARY))
+            batch[name].view(len(rows), -1)[chosen] = maker.shape.pad_id if name == "input_ids" else IGNORE
+        if "loss_denominator" in batch:
+            counts = maker.at(positions).loss_counts
+            assert counts is not None
+            batch["loss_denominator"].fill_(int(counts[~rows].sum()))
     return batch

@@ -106,6 +106,7 @@ class RunModel:
             return self._given
         torch.manual_seed(seed % 2**63)
         if self.is_new:
+            self.config.name_or_path = ""  # it may have another tokenizer than the model whose shape it takes
             return kind.from_config(self.config, dtype=torch.float32, trust_remote_code=False)
         model, report = self._loaded(kind, dtype=torch.float32, output_loading_info=True)
         if missing := sorted(report["missing_keys"]):

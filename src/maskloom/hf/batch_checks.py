@@ -1,0 +1,75 @@
+"""Refusing a batch that would give a model a loss that means nothing. A batch is a plain dict, so its arrays tell."""
+
+from collections.abc import Mapping
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+
+from maskloom.examples import IGNORE, RowShape
+from maskloom.layouts import HuggingFace, Layout, Segments, Varlen
+from maskloom.loader.suitability import check_apart
+from maskloom.models import configs
+from maskloom.models.kinds import unwrapped
+
+_FEW_TARGETS = 8
+
+_passed: WeakKeyDictionary[Any, set[tuple[object, ...]]] = WeakKeyDictionary()
+"""For each model, the kinds of batch that it has been found to suit."""
+
+
+def check_batch(model: Any, batch: Mapping[str, Any]) -> None:
+    """Each kind of batch is checked once. On the CPU, where reading labels stalls nothing, they are read every time."""
+    inner = unwrapped(model)
+    config: Any = getattr(inner, "config", None)
+    if not hasattr(config, "model_type") or "input_ids" not in batch:
+        return
+    labels, mask = batch["labels"], batch.get("attention_mask")
+    kind = *batch, labels.shape[1:], getattr(mask, "ndim", None), config._attn_implementation
+    is_new = kind not in _passed.setdefault(inner, set())
+    if not (is_new or labels.is_cpu):
+        return
+    shape = _shape_of(batch, config)
+    if shape is not None:
+        configs.check_direction(config, shape)
+        layout = _joining_layout(batch, config, shape) if is_new else None
+        if layout is not None:
+            check_apart(inner, layout, shape)
+        _passed[inner].add(kind)
+
+
+def _shape_of(batch: Mapping[str, Any], config: Any) -> RowShape | None:
+    """What the labels show of the objective. None if they are too few to show it."""
+    inputs, labels, mask = batch["input_ids"], batch["labels"], batch.get("attention_mask")
+    seq_len = batch.get("max_length_q", inputs.shape[1])
+    if labels.shape != inputs.shape:
+        return RowShape(seq_len=seq_len, target_len=labels.shape[1])
+    targets = labels != IGNORE
+    count, hidden = int(targets.sum()), int((targets & (labels != inputs)).sum())
+    if getattr(config, "is_encoder_decoder", False):  # its labels may be as wide as its inputs by chance
+        is_own_text = 2 * hidden > count and bool(targets[:, 0].any())
+        return RowShape(seq_len=seq_len, target_len=seq_len * is_own_text) if count else None
+    if hidden:
+        return RowShape(seq_len=seq_len, next_token=batch.get("use_cache") is False)
+    tokens = int(mask.sum()) if isinstance(mask, torch.Tensor) and mask.ndim == 2 else labels.numel()
+    if configs.is_causal(config) or (count >= _FEW_TARGETS and 2 * count > tokens):
+        return RowShape(seq_len=seq_len, causal=True) if count else None
+    return None
+
+
+def _joining_layout(batch: Mapping[str, Any], config: Any, shape: RowShape) -> Layout | None:
+    """The layout that this batch has, if that leaves it to the model to keep sequences apart."""
+    mask = batch.get("attention_mask")
+    if "segment_ids" in batch:
+        return Segments()
+    if "cu_seq_lens_q" in batch:
+        if shape.causal and len(batch["cu_seq_lens_q"]) == 2:  # a single sequence
+            return None
+        # The hf layout's arrays are the same, but for where some models' positions start.
+        suits = configs.reads_lengths(config)
+        if suits and config.model_type in configs.OFFSET_POSITIONS:
+            suits = bool(batch["position_ids"][batch["input_ids"] != config.pad_token_id].all())
+        return HuggingFace(config) if suits else Varlen()
+    if isinstance(mask, Mapping) or (isinstance(mask, torch.Tensor) and mask.ndim == 4):
+        return HuggingFace(config)
+    return None

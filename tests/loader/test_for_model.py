@@ -1,0 +1,211 @@
+"""A loader for a model, and batches that a model would misread."""
+
+import copy
+import gc
+import json
+import weakref
+
+import pytest
+import torch
+import transformers as hf
+
+import maskloom as ml
+from maskloom.models import configs
+from tests import toy
+from tests.support import PROSE, T5
+
+pytestmark = pytest.mark.filterwarnings("error::maskloom.DataWarning")
+
+SIZES = {"vocab_size": 256, "hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "pad_token_id": 0}
+CAUSAL = {"gpt2", "llama", "bloom"}
+
+
+@pytest.fixture(autouse=True)
+def nothing_tried(monkeypatch):
+    monkeypatch.setattr(configs, "_checked", set())
+
+
+def new(kind, **changes):
+    torch.manual_seed(0)
+    sizes = {**SIZES, "num_attention_heads": 2, "max_position_embeddings": 48, "initializer_range": 0.3, **changes}
+    head = hf.AutoModelForCausalLM if kind in CAUSAL else hf.AutoModelForMaskedLM
+    return head.from_config(hf.AutoConfig.for_model(kind, **sizes)).eval()
+
+
+class OwnConfig(hf.BertConfig):
+    model_type = "own"
+
+
+class OwnForMaskedLM(hf.BertForMaskedLM):
+    config_class = OwnConfig
+
+
+class DeafForMaskedLM(OwnForMaskedLM):
+    def forward(self, input_ids, attention_mask=None, position_ids=None, **others):
+        return super().forward(input_ids, **others)
+
+
+def own(kind=OwnForMaskedLM):
+    return kind(OwnConfig(**SIZES, num_attention_heads=2, max_position_embeddings=48, initializer_range=0.3)).eval()
+
+
+def tokenizer(vocabulary=toy.VOCABULARY):
+    return hf.BertTokenizer(vocab={piece: id for id, piece in enumerate(vocabulary)})
+
+
+@pytest.mark.parametrize(
+    ("kind", "seq_len", "packed"),
+    [("bert", 48, True), ("roberta", 47, True), ("deberta-v2", 48, False), ("gpt2", 48, True), ("bloom", 48, False)],
+)
+def test_a_model_chooses_its_rows_and_takes_them(kind, seq_len, packed):
+    model = new(kind)
+    loader = ml.Loader(toy.sample(), batch_size=2, model=model)
+    assert (loader.seq_len, loader.shape.packed, loader.shape.causal) == (seq_len, packed, kind in CAUSAL)
+    batch = next(iter(loader))
+    torch.testing.assert_close(ml.hf.loss(model, batch), model(**batch).loss)
+
+
+def test_t5_gets_spans(tmp_path):
+    model = hf.T5ForConditionalGeneration(hf.T5Config(d_model=8, d_ff=8, num_layers=1, decoder_start_token_id=0))
+    batch = ml.Loader(ml.build(PROSE[:2], tmp_path / "c", tokenizer=T5), 64, 2, model=model).batch_at(0)
+    assert batch["labels"].shape == (2, 14) and ml.hf.loss(model, batch) > 0
+
+
+def test_what_is_given_stays_and_masks_take_the_models_real_dtype():
+    model = torch.compile(new("bert").to(torch.bfloat16))
+    loader = ml.Loader(toy.sample(), 16, 2, model=model, objective=ml.MLM(rate=0.5))
+    assert loader.seq_len == 16 and loader.objective.rate == 0.5
+    assert loader.batch_at(0)["attention_mask"].dtype == torch.bfloat16
+    with pytest.raises(ml.OptionError, match="only 48 positions"):
+        ml.Loader(toy.sample(), model=model, stages=[ml.Stage(tokens=99), ml.Stage(tokens=99, seq_len=49)])
+
+
+def test_a_new_type_is_tried_and_neither_changed_nor_kept():
+    model = own().train()
+    config, seed, alive = copy.deepcopy(model.config), torch.get_rng_state(), weakref.ref(model)
+    loader = ml.Loader(toy.sample(), batch_size=2, model=model)
+    assert model.training and model.config == config and torch.get_rng_state().equal(seed)
+    del model
+    gc.collect()
+    assert alive() is None and loader.batch_at(0)["attention_mask"].ndim == 4
+
+
+def test_a_new_type_that_leaks_is_not_packed():
+    assert not ml.Loader(toy.sample(), model=own(DeafForMaskedLM)).shape.packed
+    with pytest.raises(ml.OptionError, match="can't keep sequences apart"):
+        ml.Loader(toy.sample(), model=own(DeafForMaskedLM), rows=ml.Sentences(pack=True))
+
+
+def test_packed_rows_wait_until_a_new_type_has_been_tried():
+    model, options = own(), {"rows": ml.Sentences(pack=True), "batch_size": 2}
+    with pytest.raises(ml.OptionError, match="model=model"):
+        ml.Loader(toy.sample(), 32, layout=ml.layouts.HuggingFace(model.config), **options).batch_at(0)
+    assert model(**ml.Loader(toy.sample(), 32, model=model, **options).batch_at(0)).loss > 0
+
+
+@pytest.mark.parametrize(("kind", "objective"), [("bert", ml.Causal()), ("gpt2", ml.MLM()), ("llama", ml.Diffusion())])
+def test_an_objective_that_does_not_suit_is_refused_wherever_the_model_is_known(kind, objective):
+    model, options = new(kind), {"objective": objective, "framework": "torch"}
+    for known in ({"model": model}, {"layout": ml.layouts.HuggingFace(model.config)}):
+        with pytest.raises(ml.OptionError, match="the objective is"):
+            ml.Loader(toy.sample(), 32, 2, **known, **options)
+    with pytest.raises(ml.OptionError, match="the objective is"):
+        ml.hf.loss(model, ml.Loader(toy.sample(), 32, 2, **options).batch_at(0))
+
+
+def test_an_objective_of_the_users_own_may_train_a_decoder():
+    model, objective = new("gpt2"), ml.Custom(lambda tokens, *_: (tokens, tokens))
+    assert ml.hf.loss(
+        model, ml.Loader(toy.sample(), 32, 2, model=model, rows=ml.Chunks(), objective=objective).batch_at(0)
+    )
+
+
+@pytest.mark.parametrize("layout", ["varlen", "segments"])
+@pytest.mark.parametrize("kind", ["distilbert", "roberta", "deberta-v2"])
+def test_the_loss_refuses_a_batch_that_would_leak(kind, layout):
+    loader = ml.Loader(toy.sample(), 16, 2, rows=ml.Sentences(pack=True), layout=layout, framework="torch")
+    with pytest.raises(ml.OptionError, match="can't keep sequences apart"):
+        ml.hf.loss(new(kind), loader.batch_at(0))
+
+
+def test_the_loss_refuses_masks_that_were_made_for_another_model():
+    batch = ml.Loader(toy.sample(), 32, 2, model=new("bert")).batch_at(0)
+    with pytest.raises(ml.OptionError, match="can't keep sequences apart"):
+        ml.hf.loss(own(DeafForMaskedLM), batch)
+
+
+def test_the_loss_takes_rows_end_to_end_under_an_attention_that_reads_their_lengths():
+    model = new("bert")
+    ml.hf.use_packed_attention(model)
+    batches = [ml.Loader(toy.sample(), 16, 2, layout=name, framework="torch").batch_at(0) for name in ("varlen", "hf")]
+    torch.testing.assert_close(*(ml.hf.loss(model, batch) for batch in batches))
+
+
+def test_a_corpus_of_another_tokenizer_than_the_models_is_refused(tmp_path):
+    with pytest.raises(ml.OptionError, match="resize its embeddings"):
+        ml.Loader(toy.sample(), model=new("bert", vocab_size=100))
+    new("bert").save_pretrained(tmp_path)
+    tokenizer([*toy.VOCABULARY[:5], *toy.VOCABULARY[:4:-1]]).save_pretrained(tmp_path)
+    model = hf.AutoModelForMaskedLM.from_pretrained(tmp_path)
+    with pytest.raises(ml.OptionError, match='name_or_path = ""'):
+        ml.Loader(toy.sample(), model=model)
+    model.config.name_or_path = ""
+    assert ml.Loader(toy.sample(), model=model).seq_len == 48
+
+
+def trainer(folder, data, model=None, options=None, **arguments):
+    arguments = {"max_steps": 2, "per_device_train_batch_size": 4, "per_device_eval_batch_size": 5, **arguments}
+    arguments = hf.TrainingArguments(folder, report_to=[], disable_tqdm=True, use_cpu=True, save_steps=1, **arguments)
+    return ml.hf.Trainer(model or new("bert"), arguments, train_dataset=data, **(options or {}))
+
+
+def inputs_of(trainer, **options):
+    seen = []
+    trainer.model.get_input_embeddings().register_forward_hook(lambda _, given, __: seen.append(given[0].tolist()))
+    trainer.train(**options)
+    return seen
+
+
+def test_a_trainer_takes_a_mix_and_its_held_out_corpora_and_resumes(tmp_path):
+    mix, held_out = ml.Mix({"a": (toy.sample(), 1), "b": (toy.sample(seed=1), 1)}).split(tokens=300)
+    first = trainer(tmp_path, mix, options={"eval_dataset": held_out})
+    seen = inputs_of(first)
+    assert [(len(rows), len(rows[0])) for rows in seen] == [(4, 48)] * 2
+    assert {"eval_a_loss", "eval_b_loss"} <= first.evaluate().keys()
+    assert inputs_of(trainer(tmp_path, mix), resume_from_checkpoint=str(tmp_path / "checkpoint-1")) == seen[1:2]
+
+
+def test_a_trainers_batch_size_and_seed_apply_only_where_the_loader_has_none(tmp_path):
+    def first_batch(options, **arguments):
+        return inputs_of(trainer(tmp_path, ml.Loader(toy.sample(), 16, **options), max_steps=1, **arguments))[0]
+
+    def expected(batch_size, seed):
+        return ml.Loader(toy.sample(), 16, batch_size, seed=seed).batch_at(0)["input_ids"].tolist()
+
+    assert first_batch({}, seed=1) == expected(4, 1)
+    assert first_batch({}, seed=1, data_seed=2) == expected(4, 2)
+    assert first_batch({"batch_size": 3, "seed": 0}, seed=1) == expected(3, 0)
+
+
+def test_a_trainer_keeps_the_seed_of_a_loader_that_has_begun(tmp_path):
+    loader = ml.Loader(toy.sample(), 16, 4)
+    next(iter(loader))
+    expected = loader.batch_at(4)["input_ids"].tolist()
+    assert inputs_of(trainer(tmp_path, loader, seed=7))[0] == expected
+    assert json.loads((tmp_path / "checkpoint-1" / "loader_state.json").read_text())["settings"]["seed"] == 0
+    resumed = trainer(tmp_path, ml.Loader(toy.sample(), 16), seed=7)
+    expected = loader.batch_at(8)["input_ids"].tolist()
+    assert inputs_of(resumed, resume_from_checkpoint=str(tmp_path / "checkpoint-1")) == [expected]
+
+
+def test_a_trainer_refuses_another_tokenizer_and_a_collator_that_it_would_ignore(tmp_path):
+    def train(**options):
+        return trainer(tmp_path, ml.Loader(toy.sample(), 16), options=options, max_steps=1).train().global_step
+
+    other = tokenizer([*toy.VOCABULARY[:5], *toy.VOCABULARY[:4:-1]])
+    for options in ({"processing_class": other}, {"data_collator": hf.DataCollatorForLanguageModeling(other)}):
+        with pytest.raises(ml.OptionError, match="tokenizer is not the data's"):
+            train(**options)
+    with pytest.raises(ml.OptionError, match="data_collator would not be applied"):
+        train(data_collator=hf.DataCollatorForLanguageModeling(tokenizer(), mlm_probability=0.3))
+    assert train(processing_class=tokenizer(), data_collator=hf.DataCollatorForLanguageModeling(tokenizer())) == 1
