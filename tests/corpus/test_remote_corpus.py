@@ -22,7 +22,7 @@ from maskloom.building.shard_writer import write_corpus
 from maskloom.cli import app
 from maskloom.formats.finding import kind_of_tokens
 from maskloom.rows import windows
-from maskloom.storage import retries, web
+from maskloom.storage import parallel, retries, web
 from maskloom.storage.files import checksum
 from maskloom.storage.parallel import FETCHING
 from maskloom.storage.remote_folder import RemoteFolder
@@ -161,7 +161,10 @@ def test_remote_documents_that_end_in_a_separator_give_the_local_rows(served, se
     assert digests(both[0], 50) == digests(both[1], 50)
 
 
-def test_staged_mixes_in_several_loaders_share_64_fetching_threads(served, server):
+def test_staged_mixes_in_several_loaders_share_the_fetching_threads(served, server, monkeypatch):
+    assert parallel.MOST_THREADS == 64
+    monkeypatch.setattr(parallel, "MOST_THREADS", 4)  # which even a busy machine reaches
+
     def first_batches(place, seed):
         corpus = ml.open(f"{place}/large")
         mix = ml.Mix({str(number): (corpus.split(0.5, seed=number)[0], 1) for number in range(6)})
@@ -172,7 +175,7 @@ def test_staged_mixes_in_several_loaders_share_64_fetching_threads(served, serve
     with ThreadPoolExecutor(2) as pool:
         found = list(pool.map(first_batches, [server.url] * 2, range(2)))
     assert found == [first_batches(served, seed) for seed in range(2)]
-    assert 32 < max(counts) <= 64
+    assert max(counts) == 4
 
 
 def test_a_window_of_one_document_draws_on_others(served, server):

@@ -10,7 +10,7 @@ import tokenizers
 
 from maskloom.tokenizer import Tokenizer
 from maskloom.tokenizer.engines.byte_engine import SPLIT_PATTERNS
-from maskloom.tokenizer.loading import read_tokenizer
+from maskloom.tokenizer.tokenizer_files import read_tokenizer
 from tests.support import BERT, GPT2, MBERT, MODERNBERT, PROSE, ROBERTA, SMOLLM, XLMR, real_data
 
 SEVEN = [BERT, MBERT, ROBERTA, XLMR, MODERNBERT, GPT2, SMOLLM]

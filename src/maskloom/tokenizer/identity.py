@@ -10,7 +10,7 @@ from typing import Any
 import msgspec
 
 from maskloom.errors import InputError, OptionError
-from maskloom.tokenizer.loading import TokenizerFiles
+from maskloom.tokenizer.tokenizer_files import TokenizerFiles
 from maskloom.tokenizer.vocabulary import MARKER, Vocabulary, added_token
 
 

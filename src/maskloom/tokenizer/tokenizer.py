@@ -17,9 +17,9 @@ import numpy as np
 from maskloom.errors import DataError, InputError, OptionError, check_choice
 from maskloom.tokenizer.engines.engine import Encoded
 from maskloom.tokenizer.identity import Template, digest_of, identify
-from maskloom.tokenizer.loading import TokenizerFiles, read_tokenizer
 from maskloom.tokenizer.losses import dropped_share, unknown_share
 from maskloom.tokenizer.token_flags import token_tables
+from maskloom.tokenizer.tokenizer_files import TokenizerFiles, read_tokenizer
 from maskloom.tokenizer.vocabulary import Vocabulary
 
 if TYPE_CHECKING:
