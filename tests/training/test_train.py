@@ -15,7 +15,7 @@ from typer.testing import CliRunner
 
 import maskloom as ml
 from maskloom.cli import app
-from maskloom.training.run_model import RunModel
+from maskloom.training.model import ModelSource
 from tests import toy
 from tests.servers import FolderServer
 from tests.support import BERT, GPT2, MODERNBERT, PROSE, ROOT, XLMR, move_cache
@@ -95,12 +95,14 @@ def test_a_pretrained_model_adapts_to_the_text(name, kind, tmp_path):
 @pytest.fixture(scope="module")
 def unbroken(tmp_path_factory):
     folder = tmp_path_factory.mktemp("unbroken")
-    return folder, train(folder)
+    return folder, train(folder, keep_model="last")
 
 
 def test_the_result_metrics_and_page_agree(unbroken):
     folder, result = unbroken
-    first, *steps, last = outcome(folder)[1]
+    first, *_, last = metrics = outcome(folder)[1]
+    steps = [line for line in metrics if "loss" in line]
+    assert len(metrics) - len(steps) == 11 and all(line["grad_norm"] > 0 for line in steps)
     assert (first["held_out_loss"], last["held_out_loss"]) == (result.loss_before, result.loss_after)
     assert [(line["step"], line["position"]) for line in steps] == [(step, 8 * step) for step in range(1, STEPS + 1)]
     rows = toy.rows(training_loader(), 8 * STEPS)
@@ -132,7 +134,7 @@ def test_a_signal_saves_and_the_rerun_ends_as_an_unbroken_run(unbroken, number, 
     with Interrupting(5, number), pytest.raises(stop):
         train(tmp_path)
     assert [path.name for path in (tmp_path / "checkpoints").iterdir()] == ["step-00000005"]
-    train(tmp_path, save_every=2)
+    train(tmp_path, save_every=2, keep_model="last")
     assert outcome(tmp_path) == outcome(unbroken[0])
     assert sorted(path.name[-2:] for path in (tmp_path / "checkpoints").iterdir()) == ["08", "10", "12"]
 
@@ -228,7 +230,7 @@ def test_records_pairs_and_mixes_train(tmp_path):
     ml.export(pairs, tmp_path / "records", format="tfrecord")
     mix = ml.Mix({"a": (corpus, 9), "b": (toy.sample(), 1)})
     runs = {
-        "records": (ml.open(tmp_path / "records", toy.tokenizer()), {}),
+        "records": (ml.open(tmp_path / "records", toy.tokenizer()), {"eval_data": corpus.split(0.1)[1]}),
         "pairs": (corpus, {"rows": ml.Pairs(pack=True)}),
         "mix": (mix, {}),
     }
@@ -309,7 +311,7 @@ def test_a_finished_runs_rows_can_be_shown_and_its_last_steps_taken_again_withou
 
 @pytest.mark.parametrize(("size", "fitted"), [(50368, 256), (100, 256), (384, 384)])
 def test_a_new_model_gets_the_tokenizers_vocabulary_and_special_ids(size, fitted):
-    model = RunModel(transformers.ModernBertConfig(vocab_size=size), None, True)
+    model = ModelSource(transformers.ModernBertConfig(vocab_size=size), None, True, False)
     model.adopt_tokenizer(ml.Tokenizer(toy.sample().path, eos=0))
     found = model.config
     assert (found.vocab_size, found.pad_token_id, found.eos_token_id, found.sep_token_id) == (fitted, 0, 0, toy.SEP)

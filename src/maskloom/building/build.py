@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from maskloom.building.builder import Builder
-from maskloom.building.folder import output_folder
+from maskloom.building.corpus_folder import output_folder
 from maskloom.building.unframing import known_ids_of
 from maskloom.corpus.corpus import Corpus
 from maskloom.corpus.manifest import MANIFEST

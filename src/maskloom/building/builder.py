@@ -11,8 +11,8 @@ from typing import Any
 import msgspec
 
 from maskloom.building.account import BuildAccount, by_reason, warn_about
+from maskloom.building.corpus_folder import commit, existing_manifest, holding, sweep_after_crash, writing
 from maskloom.building.end_markers import refuse_end_markers
-from maskloom.building.folder import commit, existing_manifest, holding, sweep_after_crash, writing
 from maskloom.building.fragments import BuildFolder, lend_tokenizer
 from maskloom.building.input_plan import InputPlan
 from maskloom.building.join import Join

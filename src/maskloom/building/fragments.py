@@ -18,8 +18,8 @@ import msgspec
 import numpy as np
 
 from maskloom.building.account import EMPTY, BuildAccount, by_reason
+from maskloom.building.corpus_folder import writing
 from maskloom.building.end_markers import count_end_markers
-from maskloom.building.folder import writing
 from maskloom.building.input_plan import InputGroup, TextBatch
 from maskloom.building.kept_fields import FirstSeen, kind_of_value
 from maskloom.building.shard_writer import DocumentRun, make_origins

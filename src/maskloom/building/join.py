@@ -13,7 +13,7 @@ import msgspec
 import numpy as np
 
 from maskloom.building.account import DUPLICATE, BuildAccount
-from maskloom.building.folder import writing
+from maskloom.building.corpus_folder import writing
 from maskloom.building.fragments import BuildFolder
 from maskloom.building.kept_fields import Kinds, settle_kinds
 from maskloom.building.shard_writer import DocumentRun, Entry, ShardWriter

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, cast
 
 from maskloom.building.builder import check_fit
-from maskloom.building.folder import commit, existing_manifest, holding, output_folder, writing
+from maskloom.building.corpus_folder import commit, existing_manifest, holding, output_folder, writing
 from maskloom.building.kept_fields import check_columns, kinds_in
 from maskloom.building.shard_writer import Entry, make_manifest, place_shard, shard_name, with_tables
 from maskloom.corpus.corpus import Corpus

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import msgspec
 
-from maskloom.building.folder import writing
+from maskloom.building.corpus_folder import writing
 from maskloom.building.input_plan import InputGroup, InputPlan
 from maskloom.storage.files import checksum, write_file
 from maskloom.text.documents import parse

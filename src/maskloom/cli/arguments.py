@@ -85,7 +85,17 @@ def read_recipe(
     paths = [word for word in words if not is_override(word)]
     recipe = read_config(config, [word for word in words if is_override(word)])
     source = recipe["data"] if isinstance(recipe.get("data"), dict) else {}
-    if paths:
+    mix = source.get("mix")
+    by_digest = [
+        part for part in (mix.values() if isinstance(mix, dict) else ()) if isinstance(part, dict) and "digest" in part
+    ]
+    if paths and by_digest:  # each path is one of the parts, which are then found by their digests
+        from maskloom.loader.known_data import open_or_build, remember
+
+        build, own_tokenizer = by_digest[0].get("build"), by_digest[0].get("tokenizer")
+        for path in paths if build is None else [paths]:
+            remember(open_or_build(path, build, tokenizer=own_tokenizer))
+    elif paths:
         source = {**source, "path": paths if len(paths) > 1 else paths[0]}
         source = {name: value for name, value in source.items() if name not in ("mix", "by")}
     if not source:

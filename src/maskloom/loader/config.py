@@ -19,6 +19,8 @@ from maskloom.recipe import KINDS, Recipe, Stage
 
 Config = str | os.PathLike[str] | Mapping[str, Any] | None
 
+HERE = "<here>/"
+
 
 def loader_arguments(loader: type, values: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
     """The arguments of `loader` for a recipe's plain values. Those `given` win."""
@@ -56,9 +58,21 @@ def read_config(config: Config, overrides: Sequence[str]) -> dict[str, Any]:
                 merged.merge_with_dotlist([where])
             else:
                 merged = OmegaConf.merge(merged, _spelled_out(OmegaConf.from_dotlist([where])))
-        return OmegaConf.to_container(merged, resolve=True, throw_on_missing=True)  # type: ignore[return-value]
+        values: dict[str, Any] = _placed(OmegaConf.to_container(merged, resolve=True, throw_on_missing=True), config)
+        return values
     except (OSError, UnicodeError, YAMLError, OmegaConfBaseException, RecursionError) as error:
         raise OptionError(f"{where} can't be read as a recipe: {error}") from error
+
+
+def _placed(values: Any, config: Config) -> Any:
+    """The values, with each path that starts in HERE led to the file's own folder."""
+    if isinstance(values, dict):
+        return {name: _placed(value, config) for name, value in values.items()}
+    if isinstance(values, list):
+        return [_placed(value, config) for value in values]
+    if isinstance(values, str) and values.startswith(HERE) and isinstance(config, str | os.PathLike):
+        return str(Path(config).expanduser().parent / values.removeprefix(HERE))
+    return values
 
 
 def _load(config: Config) -> Any:

@@ -11,6 +11,7 @@ from maskloom import formats
 from maskloom.corpus.corpus import Corpus
 from maskloom.errors import OptionError
 from maskloom.loader.config_keys import check_keys
+from maskloom.loader.known_data import open_known
 from maskloom.stream.mix import Mix, untrained
 
 VIEW_KEYS = ("select", "where", "split", "mix_by")
@@ -44,7 +45,7 @@ def open_data(spec: Any) -> Any:
     parts, specs = {}, data_parts(spec)
     for name, part in specs.items():
         if (key := repr(part.arguments)) not in opened:  # parts of one corpus share its columns
-            opened[key] = formats.open(**part.arguments)
+            opened[key] = (open_known if "digest" in part.arguments else formats.open)(**part.arguments)
         parts[name] = apply_views(opened[key], part.views, part.key), part.weight
     if None in parts:
         return parts[None][0]
@@ -88,9 +89,9 @@ def data_parts(spec: Any) -> dict[str | None, DataPart]:
 
 
 def _data_part(key: str, spec: Mapping[str, Any], weight: Any, view_keys: tuple[str, ...]) -> DataPart:
-    check_keys(spec, [*inspect.signature(formats.open).parameters, *view_keys], f"{key}.")
-    if "path" not in spec:
-        raise OptionError(f"{key} needs a `path`.")
+    check_keys(spec, [*inspect.signature(formats.open).parameters, *view_keys, "digest", "build"], f"{key}.")
+    if "digest" not in spec and ("path" not in spec or "build" in spec):
+        raise OptionError(f"{key} needs a `path`, or else a `digest` as in a run's recipe, which alone takes `build`.")
     arguments = {name: value for name, value in spec.items() if name not in view_keys}
     return DataPart(key, arguments, {name: spec[name] for name in view_keys if spec.get(name) is not None}, weight)
 

@@ -1,1 +1,6 @@
-"""`ml.train` and `maskloom train`: from text to a model."""
+"""`maskloom train`. Start at `run.py`, which sets a run up from top to bottom.
+
+options ─▶ model ─┐
+           data ──┼─▶ loop ─▶ folder: checkpoints, the model, the report
+       optimizer ─┘
+"""

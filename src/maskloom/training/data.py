@@ -1,0 +1,234 @@
+"""A run's data: opening or building it, and the loader that trains on it."""
+
+import os
+from collections.abc import Generator, Mapping
+from contextlib import closing, suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from maskloom import formats
+from maskloom.building.build import build
+from maskloom.building.builder import OtherCorpusError
+from maskloom.corpus import Corpus
+from maskloom.errors import OptionError, StateError
+from maskloom.examples import IGNORE, Batch
+from maskloom.formats.finding import kind_of_tokens
+from maskloom.formats.records import Records
+from maskloom.hf.attention import use_packed_attention
+from maskloom.hf.replicas import PAIR_LOGITS
+from maskloom.loader import Loader
+from maskloom.loader.config_data import VIEW_KEYS, apply_views, columns_named, open_data
+from maskloom.loader.for_model import USUAL_LENGTH
+from maskloom.loader.known_data import built_in_cache, is_tokenized
+from maskloom.models.kinds import max_tokens
+from maskloom.recipe import Recipe
+from maskloom.rows.cutter import end_of_text
+from maskloom.rows.token_account import MixAccount
+from maskloom.stream.choices import Data, Options
+from maskloom.stream.mix import Mix
+from maskloom.stream.row_maker import RowMaker
+from maskloom.tokenizer import Tokenizer
+from maskloom.training import upgrade_run
+
+
+class TextBuilder:
+    """Opens what is tokenized, and builds text outside the run's folder."""
+
+    def __init__(self, folder: Path, options: Options, has_begun: bool, progress: bool) -> None:
+        self._folder, self._options, self._has_begun, self._progress = folder, options, has_begun, progress
+        self.built_with: Options | None = None
+        """The options that the training text was built with. None if the data was tokenized."""
+        self._has_built, self._earlier = False, upgrade_run.corpus_in(folder)
+
+    def training_data(self, data: Any, tokenizer: Tokenizer | None) -> Data:
+        views = {}
+        if isinstance(data, Mapping) and data.keys() - set(VIEW_KEYS) == {"path"}:
+            data, views = data["path"], {key: data[key] for key in VIEW_KEYS if data.get(key) is not None}
+        opened = self._opened(data, tokenizer)
+        if opened is None:
+            keep = self._options.get("keep") or ()
+            keep = dict.fromkeys([*([keep] if isinstance(keep, str) else keep), *columns_named(views)])
+            self.built_with = {"document_per": "auto", **self._options, "keep": list(keep)}
+            opened = self._built(data, tokenizer, self.built_with, "text", self._earlier)
+        return apply_views(opened, views, "data")
+
+    def evaluation_data(self, name: str, data: Any, tokenizer: Tokenizer) -> Corpus | Records:
+        opened = self._opened(data, tokenizer)
+        if opened is None:
+            options = {option: value for option, value in self._options.items() if option not in ("keep", "id_field")}
+            _refuse_splits(data, options)
+            opened = self._built(data, tokenizer, {"document_per": "auto", **options}, f"eval-{name}", None)
+        if isinstance(opened, Mix):
+            raise OptionError(f"eval_data {name!r} is a Mix, which never ends. Give each of its parts a name.")
+        return opened
+
+    def check_options_were_used(self) -> None:
+        if self._options and not self._has_built:
+            name = next(iter(self._options))
+            raise OptionError(f"{name} says how to read text, and this data is tokenized. Leave it out.")
+
+    def _opened(self, data: Any, tokenizer: Tokenizer | None) -> Data | None:
+        """None for text."""
+        if isinstance(data, Corpus | Records | Mix):
+            return data
+        if isinstance(data, Mapping) and data.keys() & {"path", "mix", "digest"}:
+            opened: Data = open_data(data)
+            return opened
+        if is_tokenized(data, self._options):
+            return formats.open(data, None if kind_of_tokens(data) == "corpus" else tokenizer)
+        return None
+
+    def _built(self, text: Any, tokenizer: Tokenizer | None, options: Options, name: str, place: Path | None) -> Corpus:
+        if tokenizer is None:
+            raise OptionError("this model has no tokenizer with which to read the text. Name one with --tokenizer.")
+        self._refuse_reading_itself(text)
+        self._has_built = True
+        corpus = None if place else built_in_cache(text, tokenizer, options, self._progress)
+        if corpus is not None:
+            return corpus
+        replaces = place is None and not self._has_begun
+        place = place or self._folder.with_name(f"{self._folder.name}.{name}.corpus")
+        try:
+            built: Corpus = build(
+                text, place, tokenizer=tokenizer, overwrite=replaces, progress=self._progress, **options
+            )
+        except OtherCorpusError as error:
+            raise StateError(
+                f"{self._folder}: holds another run, whose corpus was {error.difference}. Give the same text and "
+                f"options, or {place} as the data, to go on with it. Or choose another folder."
+            ) from None
+        return built
+
+    def _refuse_reading_itself(self, text: Any) -> None:
+        for path in text[:1000] if isinstance(text, list) else [text]:
+            is_folder = isinstance(path, str | os.PathLike) and os.path.isdir(path)
+            if is_folder and Path(path).resolve() in self._folder.resolve().parents:
+                raise OptionError(
+                    f"{self._folder}: is inside {os.fspath(path)}, and would be read as text. Choose another folder."
+                )
+
+
+def _refuse_splits(text: Any, options: Options) -> None:
+    """A build would take a folder's train split, which is not what is meant by text to evaluate on."""
+    from maskloom.text.find_inputs import find_inputs
+    from maskloom.text.reading import Reading
+
+    if isinstance(text, str | os.PathLike | list | tuple):
+        reading = Reading(**{name: value for name, value in options.items() if name in Reading.__dataclass_fields__})
+        find_inputs(text, reading, splits="refuse")
+
+
+def parts_of(data: Data) -> dict[str, Corpus | Records]:
+    """Data that is not a Mix has one part, named ""."""
+    return {name: part for name, (part, _) in data.parts.items()} if isinstance(data, Mix) else {"": data}
+
+
+def first_part(data: Data) -> Corpus | Records:
+    return next(iter(parts_of(data).values()))
+
+
+def without_file_names(data: Data, recipe: Options) -> tuple[Data, Options]:
+    """Parts that are named after their files get numbers instead, since the run's folder names every part."""
+    corpora = data.corpora if isinstance(data, Mix) else {}
+    named = [name for name, corpus in corpora.items() if corpus.selected is not None and corpus.origin(0).file == name]
+    if not (isinstance(data, Mix) and named):
+        return data, recipe
+    numbers = {name: f"file {number}" for number, name in enumerate(named, 1)}
+
+    def renamed(values: Mapping[str, Any]) -> dict[str, Any]:
+        return {numbers.get(name, name): value for name, value in values.items()}
+
+    stages = [replace(each, weights=each.weights and renamed(each.weights)) for each in recipe.get("stages") or ()]
+    return Mix(renamed(data.parts), by=data.by), {**recipe, "stages": stages or None}
+
+
+def training_loader(data: Data, recipe: Options, model: Any, state: Mapping[str, Any] | None) -> Loader:
+    """The loader for this model, with the choices of any saved `state`. Where rows are packed, the model's attention is
+    switched to suit them."""
+    for name in ("epoch", "rank", "world_size"):
+        if recipe.get(name) is not None:
+            raise OptionError(f"a training run sets {name} itself. Leave it out of the recipe.")
+    options = {name: value for name, value in recipe.items() if value is not None}
+    options |= {"last": "pad" if "stages" in options else "wrap", "layout": "hf", "framework": "torch"}
+    if "batch_size" not in options:
+        options |= _batch_sizes(first_part(data), options, model)
+    loader = Loader(data, **options | {"model": model, "device": model.device})
+    if state is not None:
+        with suppress(StateError):  # the run names all that differs, once it knows its other settings
+            loader.load_state_dict(state)
+    if any(maker.shape.packed for _, maker in loader.stage_makers()) and use_packed_attention(model):
+        loader.check_model(model, trusts_ids=True)
+    return loader
+
+
+def _batch_sizes(first: Corpus | Records, options: Options, model: Any) -> dict[str, Any]:
+    """The options that give each batch a number of tokens that suits the device."""
+    tokens = 4096 if model.device.type == "cpu" else 16_384
+    recipe = Recipe(seq_len=options.get("seq_len"), stages=options.get("stages"))
+    usual = first.shape.seq_len if isinstance(first, Records) else min(USUAL_LENGTH, max_tokens(model) or USUAL_LENGTH)
+
+    def rows(seq_len: int | None) -> int:
+        return max(1, tokens // (seq_len or recipe.seq_len or usual))
+
+    stages = [replace(stage, batch_size=stage.batch_size or rows(stage.seq_len)) for stage in recipe.stages or ()]
+    return {"batch_size": rows(None), "stages": stages or None}
+
+
+class TrainingBatches:
+    """The loader's batches, and the text that they hold."""
+
+    def __init__(self, loader: Loader, tokenizer: Tokenizer) -> None:
+        self.loader = loader
+        self._not_text = [*tokenizer.template.ids, loader.shape.pad_id]
+        if any(recipe.rows and recipe.rows.ends == "document" for recipe, _ in loader.stage_makers()):
+            self._not_text.append(end_of_text(tokenizer) or 0)
+        if loader.shape.target_len:
+            self._not_text += [IGNORE, *tokenizer.sentinel_ids]
+
+    @property
+    def text_per_row(self) -> float:
+        """Mean tokens of text in a row. Exact for corpora; for records, estimated from the first rows."""
+        data, account = self.loader.data, self.loader.account
+        if isinstance(data, Mix) and isinstance(account, MixAccount):
+            all_shares, parts = data.shares, {name: own for name, own in account.parts.items() if own.rows}
+            shares, means = [all_shares[name] for name in parts], [own.used / own.rows for own in parts.values()]
+            return float(np.dot(shares, means) if data.by == "rows" else 1 / max(1e-30, np.divide(shares, means).sum()))
+        if account:
+            return account.used / account.rows
+        examples = self.loader.row_maker.at(np.arange(max(8, (1 << 20) // self.loader.seq_len)))
+        return max(1, int(self.count_text({"input_ids": examples.inputs, "labels": examples.labels}))) / len(examples)
+
+    def count_text(self, batch: Batch) -> torch.Tensor:
+        """Count the batch's tokens, without padding and special tokens such as `[CLS]` and `[SEP]`."""
+        inputs, labels = torch.as_tensor(batch["input_ids"]), torch.as_tensor(batch["labels"])
+        apart = self.loader.shape.target_len
+        tokens = torch.cat([inputs, labels], 1) if apart else torch.where(labels == IGNORE, inputs, labels)
+        return (~torch.isin(tokens, torch.tensor(self._not_text, device=tokens.device))).sum()
+
+    def until(self, end: int, skipped: tuple[range, ...]) -> Generator[Batch, None, None]:
+        """Batches from the loader's position on. Rows that are skipped or past the end become padding."""
+        loader = self.loader
+        with closing(loader.loop()) as batches:
+            while leg := next(loader.rest_of_epoch().legs(range(1)), None):
+                positions = leg.schedule.positions(range(1))
+                blank = positions >= end
+                for rows in skipped:
+                    blank |= (rows.start <= positions) & (positions < rows.stop)
+                yield blanked(next(batches), blank, loader.maker_of(leg.stage), positions)
+
+
+def blanked(batch: Batch, rows: np.ndarray, maker: RowMaker, positions: np.ndarray) -> Batch:
+    """Turn these rows into padding. Inputs are cleared too: NaNs would spoil the gradient even with no targets."""
+    if rows.any():
+        for name in {"input_ids", "labels", *PAIR_LOGITS} & batch.keys():
+            chosen = torch.from_numpy(rows).to(batch[name].device)
+            batch[name].view(len(rows), -1)[chosen] = maker.shape.pad_id if name == "input_ids" else IGNORE
+        if "loss_denominator" in batch:
+            counts = maker.at(positions).loss_counts
+            assert counts is not None
+            batch["loss_denominator"].fill_(int(counts[~rows].sum()))
+    return batch

@@ -1,0 +1,258 @@
+"""A run's folder: its lock, its checkpoints, its metrics and the finished model.
+
+Whatever a rerun relies on appears by one rename, so a run may be killed at any moment. Only the main process writes.
+"""
+
+import json
+import os
+import re
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import msgspec
+from accelerate.utils import broadcast_object_list
+from safetensors import SafetensorError
+
+from maskloom.errors import DataError, Error
+from maskloom.storage.files import file_checksum, names_in, not_ours, output_path, remove, write_file
+from maskloom.storage.locks import locked
+from maskloom.training import upgrade_run
+from maskloom.training.run_state import FORMAT, Finished, Losses, RunState
+
+if TYPE_CHECKING:
+    from accelerate import Accelerator
+
+KEPT_CHECKPOINTS = 3
+_OURS, _STATE, _CHECKSUMS = ".maskloom-run", "run.json", "checksums.json"
+
+Write = Callable[[Path], None]
+"""Fills an empty folder."""
+
+
+class RunFolder:
+    def __init__(self, output: str | os.PathLike[str], accelerator: "Accelerator") -> None:
+        self.path, self._is_main = output_path(output), accelerator.is_main_process
+        self._work, self._metrics = self.path / _OURS, self.path / "metrics.jsonl"
+        self._finished = self._work / "finished.json"
+
+    @contextmanager
+    def held(self) -> Iterator[None]:
+        def take() -> None:
+            is_new = not self.path.exists()
+            names = set() if is_new else names_in(self.path)
+            if names and _OURS not in names:
+                raise not_ours(self.path, names, "a training run")
+            stack.callback(self._remove_if_unused, is_new)
+            try:
+                stack.enter_context(locked(self._work / "lock", wait=False))
+            except BlockingIOError:
+                raise DataError(f"{self.path}: another run is training here. Stop it, or wait.") from None
+
+        with ExitStack() as stack:
+            self._on_main(take)
+            yield
+
+    def _remove_if_unused(self, is_new: bool) -> None:
+        if is_new and self.path.exists() and [path.name for path in self.path.rglob("*")] == [_OURS]:
+            remove(self.path)
+
+    def _on_main(self, work: Callable[[], object]) -> None:
+        """Every rank calls this. If the main one fails, all do, so that none waits for it."""
+        failure = None
+        if self._is_main:
+            try:
+                with self._writing():
+                    work()
+            except Error as error:
+                failure = error
+        (message,) = broadcast_object_list([failure and str(failure)])
+        if message:
+            raise failure or DataError(message)
+
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            # `tokenizers` raises a bare Exception.
+            if not (isinstance(error, OSError | SafetensorError) or type(error) is Exception):
+                raise
+            remove(self._work / "staged")  # which may be what filled the disk
+            reason = getattr(error, "strerror", None) or error
+            raise DataError(
+                f"{self.path}: can't be written ({reason}). Put that right and rerun the command: it goes on from the "
+                "last checkpoint."
+            ) from error
+
+    def _staged(self, write: Write) -> list[Path]:
+        """The files that `write` makes in a folder of its own, once they are safely on disk."""
+        staged = self._work / "staged"
+        remove(staged)
+        staged.mkdir()
+        write(staged)
+        files = sorted(path for path in staged.rglob("*") if path.is_file())
+        for path in files:
+            _sync(path)
+        return [path.relative_to(staged) for path in files]
+
+    # Checkpoints
+
+    def checkpoints(self) -> list[Path]:
+        """The oldest first."""
+        found = (path for path in self.path.glob("checkpoints/step-*") if re.fullmatch("step-[0-9]+", path.name))
+        return sorted(found, key=lambda path: int(path.name[5:]))
+
+    def latest(self) -> RunState | None:
+        if not self.checkpoints():
+            return None
+        with self.checked_checkpoint(only=_STATE) as path:
+            content = (path / _STATE).read_bytes()
+            return _of_this_format(upgrade_run.state_in(content) or msgspec.json.decode(content, type=RunState))
+
+    @contextmanager
+    def checked_checkpoint(self, only: str | None = None) -> Iterator[Path]:
+        """The latest checkpoint, with its files checked, or `only` one. A failure to read it is reported as damage."""
+        path = self.checkpoints()[-1]
+        with _reading(path, "Delete it, and the run goes on from what came before it."):
+            if not upgrade_run.is_earlier(path):
+                checksums = msgspec.json.decode((path / _CHECKSUMS).read_bytes(), type=dict[str, str])
+                for name in [only] if only else checksums:
+                    if file_checksum(path / name) != checksums[name]:
+                        raise ValueError(f"{name} does not match its checksum")
+            yield path
+
+    def save_checkpoint(self, state: RunState, write: Write) -> None:
+        def with_state(staged: Path) -> None:
+            write(staged)
+            _sync(self._metrics)
+            state.metrics_bytes = self._metrics.stat().st_size
+            (staged / _STATE).write_bytes(msgspec.json.encode(state))
+
+        def save() -> None:
+            staged, target = self._work / "staged", self.path / "checkpoints" / f"step-{state.step:08d}"
+            checksums = {name.as_posix(): file_checksum(staged / name) for name in self._staged(with_state)}
+            write_file(staged / _CHECKSUMS, json.dumps(checksums, indent=1).encode())
+            target.parent.mkdir(exist_ok=True)
+            if target.exists():  # no step since the last one, but perhaps skipped rows
+                self._discard(target)
+            staged.rename(target)
+            for old in self.checkpoints()[:-KEPT_CHECKPOINTS]:
+                self._discard(old)
+
+        self._on_main(save)
+
+    def _discard(self, checkpoint: Path) -> None:
+        remove(self._work / "old")
+        remove(checkpoint.rename(self._work / "old"))
+
+    # The model
+
+    def finished(self) -> Finished | None:
+        """The record of the model that the run last saved, or None if it never has."""
+        if not self._finished.exists():
+            return None
+        with _reading(self._finished, "Delete it, and the run saves its model again."):
+            content = self._finished.read_bytes()
+            finished = upgrade_run.finished_in(content, self.path) or msgspec.json.decode(content, type=Finished)
+            _of_this_format(finished.state)
+            return finished
+
+    def missing(self, finished: Finished) -> list[str]:
+        return [name for name in finished.files if not (self.path / name).exists()]
+
+    @contextmanager
+    def checked_model(self, finished: Finished) -> Iterator[Path]:
+        """The folder, with the model's weights checked."""
+        for name, expected in finished.files.items():
+            if expected and file_checksum(self.path / name) != expected:
+                raise DataError(
+                    f"{self.path / name}: is not what the run saved, so it was damaged or replaced. Move it away, and "
+                    "the run saves it again."
+                )
+        with _reading(self.path, "Move its weights away, and the run saves them again."):
+            yield self.path
+
+    def save_model(self, state: RunState, kept: Losses, write: Write, earlier: Finished | None) -> None:
+        """If the `earlier` model is this very one, files that hold no weights stay: the user may have edited them."""
+
+        def save() -> None:
+            staged, names = self._work / "staged", self._staged(write)
+            files = {
+                name.as_posix(): file_checksum(staged / name) if name.suffix == ".safetensors" else None
+                for name in names
+            }
+            is_same = earlier is not None and not earlier.is_outdated and earlier.kept == kept
+            if earlier is not None and not is_same:
+                self._record(msgspec.structs.replace(earlier, is_outdated=True))
+                for shard in self.path.glob("*.safetensors"):
+                    if shard.name in earlier.files and shard.name not in files:
+                        remove(shard)
+            for name in names:
+                if not (is_same and files[name.as_posix()] is None and (self.path / name).exists()):
+                    (self.path / name).parent.mkdir(parents=True, exist_ok=True)
+                    os.replace(staged / name, self.path / name)
+            remove(staged)
+            self._record(Finished(state=state, kept=kept, files=files))
+
+        self._on_main(save)
+
+    def _record(self, finished: Finished) -> None:
+        write_file(self._finished, msgspec.json.encode(finished))
+
+    # While it trains
+
+    def begin_steps(self, state: RunState, earlier: Finished | None) -> None:
+        """Mark any model as outdated, and drop the metrics of steps that no checkpoint holds: they are taken again."""
+
+        def begin() -> None:
+            if earlier is not None:
+                earlier.is_outdated = True
+                self._record(earlier)
+            with open(self._metrics, "ab") as file:
+                file.truncate(min(file.tell(), state.metrics_bytes))
+
+        self._on_main(begin)
+
+    def log(self, values: dict[str, float]) -> None:
+        if self._is_main:
+            with self._writing(), open(self._metrics, "a") as file:
+                file.write(json.dumps(values) + "\n")
+
+    def metrics(self) -> list[dict[str, float]]:
+        lines = self._metrics.read_bytes().splitlines() if self._metrics.exists() else []
+        return [json.loads(line) for line in lines]
+
+    def write_files(self, write: Write) -> None:
+        """Put what `write` makes into the folder, each file whole."""
+
+        def save() -> None:
+            for name in self._staged(write):
+                (self.path / name).parent.mkdir(parents=True, exist_ok=True)
+                os.replace(self._work / "staged" / name, self.path / name)
+            remove(self._work / "staged")
+
+        self._on_main(save)
+
+
+def _sync(path: Path) -> None:
+    with open(path, "rb+") as file:
+        os.fsync(file.fileno())
+
+
+def _of_this_format(state: RunState) -> RunState:
+    if state.format != FORMAT:
+        raise DataError(f"this run's folder has format {state.format}, and this maskloom reads {FORMAT}. Upgrade it.")
+    return state
+
+
+@contextmanager
+def _reading(path: Path, remedy: str) -> Iterator[None]:
+    try:
+        yield
+    except Error:
+        raise
+    except Exception as error:  # each kind of file fails in its own way
+        reason = str(error).strip().partition("\n")[0]
+        raise DataError(f"{path}: can't be loaded ({reason}). {remedy}") from error

@@ -1,0 +1,117 @@
+"""The text that a run is scored on: what it holds out of its data, and the sets that the user names."""
+
+import logging
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import closing, suppress
+from dataclasses import fields, replace
+from typing import Any
+
+from maskloom.corpus import Corpus
+from maskloom.errors import DataWarning, OptionError
+from maskloom.examples import Batch
+from maskloom.formats.records import Records
+from maskloom.loader import Loader
+from maskloom.recipe import batch_sizes
+from maskloom.storage.files import checksum
+from maskloom.stream.choices import Data, corpora_of
+from maskloom.stream.mix import Mix, untrained
+from maskloom.stream.schedule import Schedule
+from maskloom.tokenizer.tokenizer import Tokenizer, same_vocabulary
+from maskloom.training.data import blanked
+
+log = logging.getLogger("maskloom")
+
+MOST_TOKENS, SHARE_OF_DATA = 200_000, 0.02
+"""By default, this many tokens or this share of the data is held out, whichever is less."""
+LEAST_TOKENS, SHARE_OF_RUN = 20_000, 0.012
+"""By default, an evaluation scores this share of the run's tokens, or this many if that is more.
+
+A token costs about a third as much to score as to train on, so eleven evaluations take under 5% of a long run.
+"""
+
+
+def tokens_to_split(data: Data, held_out_tokens: int | None) -> int:
+    """How many tokens to hold out of each part. Records give none, since each row's text is in several others."""
+    corpora = corpora_of(data)
+    if held_out_tokens == 0 or not corpora:
+        return 0
+    total = held_out_tokens or min(MOST_TOKENS, int(SHARE_OF_DATA * sum(each.num_tokens for each in corpora)))
+    return max(1, total // len(corpora))
+
+
+def tokens_to_score(run_tokens: float, sets: int) -> int:
+    return int(min(MOST_TOKENS, max(LEAST_TOKENS, SHARE_OF_RUN * run_tokens / max(1, sets))))
+
+
+def split(data: Data, tokens: int) -> tuple[Data, dict[str, Corpus]]:
+    """The data to train on, and what is held out of each part."""
+    if tokens and isinstance(data, Mix):
+        return data.split(tokens=tokens)
+    if tokens and isinstance(data, Corpus) and len(data) > 1:
+        rest, held_out = data.split(tokens=tokens)
+        return rest, {"": held_out}
+    return data, {}
+
+
+class HeldOut:
+    """Loaders of the scored text. They follow the first stage's recipe, so that all of a run's losses compare."""
+
+    def __init__(
+        self, training: Loader, model: Any, parts: Mapping[str, Corpus], named: Mapping[str, Corpus | Records]
+    ) -> None:
+        first, maker = training.stage_makers()[0]
+        first = replace(first, seq_len=maker.shape.seq_len, batch_size=batch_sizes(first.batch_size)[0][1])
+        first = replace(first, last="pad", stages=None)
+        options = {field.name: getattr(first, field.name) for field in fields(first)}
+        self.loaders: dict[str, Loader] = {}
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", DataWarning)  # the training loader has given them
+            for name, corpus in parts.items():
+                with suppress(OptionError):  # too little text for these rows
+                    self.loaders[name] = Loader(corpus, **options)
+            own = list(self.loaders)
+            for name, data in named.items():
+                data = _checked(name, data, training)
+                as_stored = {"seq_len": None, "rows": None} if isinstance(data, Records) else {}
+                self.loaders[name] = Loader(data, **{**options, **as_stored, "model": model})
+        lengths = [(self.loaders[name].num_rows or 0) * maker.shape.seq_len for name in own]
+        self.longest_part = max(lengths, default=0)
+        """The tokens, with padding, of the part that holds out most."""
+        self.overall = own if corpora_of(training.data) else list(named)
+        """The sets whose mean is the run's held-out loss. For records, these are the named ones."""
+        digests = [(name, getattr(loader.data, "digest", None)) for name, loader in self.loaders.items()]
+        self.digest = checksum(ascii(digests).encode())
+
+    def batches(self, name: str, tokens: int | None) -> Iterator[Batch]:
+        """A set's first rows, for about so many tokens: the same every time, and equally many batches on each rank."""
+        loader = self.loaders[name]
+        rows = loader.num_rows or 0
+        if tokens is not None:
+            rows = min(rows, -(-tokens // loader.seq_len))
+        schedule = Schedule(0, loader.num_rows, loader.batch_size, loader.rank, loader.world_size, "pad")
+        steps = range(-(-rows // schedule.stride))
+        with closing(loader.batches(schedule, steps)) as batches:
+            for step, batch in zip(steps, batches, strict=True):
+                positions = schedule.positions(range(step, step + 1))
+                yield blanked(batch, positions >= rows, loader.row_maker, positions)
+
+
+def _checked(name: str, data: Corpus | Records, training: Loader) -> Corpus | Records:
+    """A named set, without the documents that the run trains on."""
+    if isinstance(training.data, Mix) and name in training.data.parts:
+        raise OptionError(f"{name!r} names both eval_data and a part of the Mix. Give the eval_data another name.")
+    if data.tokenizer and training.tokenizer and not _agree(data.tokenizer, training.tokenizer):
+        raise OptionError(f"eval_data {name!r} has another tokenizer than the run. Give the text itself.")
+    if isinstance(data, Records):
+        return data
+    kept = untrained({name: data}, corpora_of(training.data)).get(name)
+    if kept is None:
+        raise OptionError(f"the run trains on every document of eval_data {name!r}. Give text that it does not.")
+    if len(kept) < len(data):
+        log.info("%s: %s of its documents are trained on, and so are not scored", name, f"{len(data) - len(kept):,}")
+    return kept
+
+
+def _agree(first: Tokenizer, second: Tokenizer) -> bool:
+    return same_vocabulary(first, second, may_add=True) or same_vocabulary(second, first, may_add=True)

@@ -1,0 +1,78 @@
+"""A run's options. `ml.train`, `maskloom train` and its help all derive from these."""
+
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from maskloom.declared import option
+from maskloom.errors import OptionError, check_choice, check_count, check_flag, check_int, check_number
+
+NOT_FOR_TEXT = {"inputs", "output", "tokenizer", "train_tokenizer", "vocab_size", "overwrite", "append", "part"}
+NOT_FOR_TEXT |= {"executor", "scheduler", "storage_options", "progress", "quiet"}
+"""The options of a build that a run does not take. All others say how its text is read, filtered or stored."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainOptions:
+    tokens: int | str | None = option(None, "N", "Train on so many tokens, such as 50M.", str)
+    epochs: float | None = option(None, "N", "Or for so many epochs.  [default: 1]")
+    steps: int | None = option(None, "N", "Or for so many optimizer steps.")
+    learning_rate: float | None = option(None, "RATE", "The peak learning rate.  [default: 5e-5; more from scratch]")
+    warmup_steps: int | None = option(None, "N", "Steps until the peak.  [default: 6% of the run]")
+    grad_accum_steps: int = option(1, "N", "Batches in an optimizer step.")
+    save_every: int | None = option(None, "N", "Steps between checkpoints.  [default: 15 minutes]")
+    eval_every: int | None = option(None, "N", "Steps between held-out losses.  [default: a tenth of the run]")
+    held_out_tokens: int | str | None = option(
+        None, "N", "Tokens to evaluate on, or 0.  [default: 2%, up to 200K]", str
+    )
+    eval_data: Any = option(None, "NAME=PATH", "More text or a corpus to evaluate on. May be repeated.", list[str])
+    keep_model: str = option("best", "best|last", "With best, an earlier model is kept if its held-out loss was lower.")
+    precision: str = option("auto", "NAME", "fp32, bf16 or fp16; auto is bf16 on a GPU that has it.")
+    from_scratch: bool = option(False, None, "Take the model's shape, not its weights.")
+    trust_remote_code: bool = option(False, None, "Run the code that comes with the model.")
+    skip: Any = option((), "FROM:TO", "Pass over these positions. May be repeated.", list[str])
+    report_to: str | Sequence[str] | None = option(None, "NAME", "A tracker, such as tensorboard or wandb.", list[str])
+    tokenizer: Any = option(None, "NAME_OR_PATH", "[default: the model's]", str)
+
+    def __post_init__(self) -> None:
+        lengths = [name for name in ("tokens", "epochs", "steps") if getattr(self, name) is not None]
+        if len(lengths) > 1:
+            raise OptionError(f"{' and '.join(lengths)} each set the run's length. Give one of them.")
+        for name, least in (("tokens", 1), ("held_out_tokens", 0)):
+            if getattr(self, name) is not None:
+                object.__setattr__(self, name, check_count(name, getattr(self, name), least))
+        for name, least in (("steps", 1), ("warmup_steps", 0), ("save_every", 1), ("eval_every", 1)):
+            if getattr(self, name) is not None:
+                object.__setattr__(self, name, check_int(name, getattr(self, name), least, 1 << 40))
+        for name in ("epochs", "learning_rate"):
+            if getattr(self, name) is not None and check_number(name, getattr(self, name), 0) == 0:
+                raise OptionError(f"{name}=0 would train nothing. Give a number above 0.")
+        check_int("grad_accum_steps", self.grad_accum_steps, 1, 1 << 16)
+        check_choice("keep_model", self.keep_model, ("best", "last"))
+        check_choice("precision", self.precision, ("auto", "fp32", "bf16", "fp16"))
+        check_flag("from_scratch", self.from_scratch)
+        check_flag("trust_remote_code", self.trust_remote_code)
+        several = isinstance(self.skip, Iterable) and not isinstance(self.skip, str | range)
+        object.__setattr__(self, "skip", tuple(map(_positions, self.skip if several else [self.skip])))
+        object.__setattr__(self, "eval_data", _by_name(self.eval_data))
+
+
+def _by_name(given: Any) -> dict[str, Any]:
+    named = {} if given is None else dict(given) if isinstance(given, Mapping) else {"eval": given}
+    for name in named:
+        if not (isinstance(name, str) and re.fullmatch(r"[\w .+-]{1,64}", name)):
+            raise OptionError(
+                f'{name!r} is no name for eval_data. Give a short one, as in {{"general": "wiki.jsonl"}}.'
+            )
+    return named
+
+
+def _positions(given: Any) -> range:
+    if isinstance(given, str) and (found := re.fullmatch(r"([0-9]{1,18}):([0-9]{1,18})", given)):
+        given = range(int(found[1]), int(found[2]))
+    elif isinstance(given, tuple | list) and len(given) == 2:
+        given = range(*(check_int("skip", end, 0, 2**62) for end in given))
+    if not isinstance(given, range) or not given or given.step != 1:
+        raise OptionError(f'skip={given!r} must be ranges of positions, as in skip=["4096:4160"] or [(4096, 4160)].')
+    return given

@@ -1,0 +1,75 @@
+"""What a run knows of itself, beside its weights and its optimizer. It gets shared, so it names no file."""
+
+from typing import Any
+
+import msgspec
+
+from maskloom.training.plan import RunPlan
+
+FORMAT = 2
+
+
+class Losses(msgspec.Struct, kw_only=True):
+    """The held-out losses at one step."""
+
+    step: int
+    position: int
+    overall: float | None = None
+    """The mean over all held-out targets. None if there are none."""
+    parts: dict[str, float] = {}
+    """Of each part of a Mix, and each named set."""
+
+
+class HeldOutSizes(msgspec.Struct, kw_only=True):
+    """Fixed when the run begins, so that a longer run, or one with another part, holds out and scores the same text."""
+
+    split_tokens: int | None = None
+    """Held out of each part."""
+    scored_tokens: int | None = None
+    """Scored of each part and named set. None is all."""
+
+
+class RunState(msgspec.Struct, kw_only=True):
+    format: int
+    model: dict[str, str]
+    """The config and a digest of the starting weights."""
+    identity: dict[str, str | int | float | bool | None]
+    """The other settings that must stay the same when the run goes on, besides those in the loader's state."""
+    loader: dict[str, Any]
+    plan: RunPlan
+    sizes: HeldOutSizes
+    step: int = 0
+    tokens: int = 0
+    scored: str | None = None
+    """A digest of the data that the losses are of."""
+    before: Losses | None = None
+    latest: Losses | None = None
+    best: Losses | None = None
+    """The lowest of the last stage."""
+    speeds: list[tuple[int, float]] = []
+    """Tokens so far, and tokens a second since the entry before. These are not metrics, as a rerun's would differ."""
+    scaler: dict[str, float] = {}
+    """The state of fp16's gradient scaler."""
+    metrics_bytes: int = 0
+
+    @property
+    def position(self) -> int:
+        return int(self.loader["position"])
+
+    def kept(self, keep_model: str) -> Losses | None:
+        """The losses of the model to keep: the latest, unless the best was lower by over 1%."""
+        best, latest = self.best, self.latest
+        if keep_model == "last" or best is None or best.overall is None or latest is None:
+            return latest
+        return best if latest.overall is None or best.overall < 0.99 * latest.overall else latest
+
+
+class Finished(msgspec.Struct, kw_only=True):
+    """The record of the model that the folder holds. It outlives the checkpoints."""
+
+    state: RunState
+    kept: Losses
+    files: dict[str, str | None]
+    """The model's files, with the checksums of those that hold weights."""
+    is_outdated: bool = False
+    """Whether the run has gone on since, or gone back."""
