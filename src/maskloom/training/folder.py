@@ -7,7 +7,7 @@ import json
 import os
 import re
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -36,6 +36,7 @@ class RunFolder:
         self.path, self._is_main = output_path(output), accelerator.is_main_process
         self._work, self._metrics = self.path / _OURS, self.path / "metrics.jsonl"
         self._finished = self._work / "finished.json"
+        self._metrics_read = 0
 
     @contextmanager
     def held(self) -> Iterator[None]:
@@ -220,9 +221,14 @@ class RunFolder:
             with self._writing(), open(self._metrics, "a") as file:
                 file.write(json.dumps(values) + "\n")
 
-    def metrics(self) -> list[dict[str, float]]:
-        lines = self._metrics.read_bytes().splitlines() if self._metrics.exists() else []
-        return [json.loads(line) for line in lines]
+    def new_metrics(self) -> Iterator[dict[str, float]]:
+        """The lines that no earlier call gave. A line that was cut short is passed over."""
+        with suppress(FileNotFoundError), open(self._metrics, "rb") as file:
+            file.seek(self._metrics_read)
+            for line in file:
+                self._metrics_read += len(line)
+                with suppress(ValueError):
+                    yield json.loads(line)
 
     def write_files(self, write: Write) -> None:
         """Put what `write` makes into the folder, each file whole."""

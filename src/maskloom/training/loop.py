@@ -230,7 +230,7 @@ class Loop:
         values |= {f"held_out_loss/{name}": loss for name, loss in losses.parts.items()}
         if values:
             self._record(**values)
-        self.folder.write_files(lambda staged: self.report.write_page(staged, self.folder.metrics(), None))
+        self.folder.write_files(lambda staged: self.report.write_page(staged, self.folder.new_metrics(), None))
 
     # Saving
 
@@ -278,7 +278,7 @@ class Loop:
         def write(staged: Path) -> None:
             self._write_model(staged)
             self.source.check_saved(staged)
-            self.report.write_page(staged, self.folder.metrics(), kept)
+            self.report.write_page(staged, self.folder.new_metrics(), kept)
             self.report.write_card(staged, kept)
 
         self.folder.save_model(state, kept, write, earlier)

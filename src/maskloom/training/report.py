@@ -1,70 +1,130 @@
 """What a run shows of itself: its report.html and its model card."""
 
-import math
+from array import array
+from collections import defaultdict
+from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
+import torch
 
 from maskloom.loader import Loader
 from maskloom.markup import escape, table
 from maskloom.report.page import HEAD
 from maskloom.training.model import ModelSource
+from maskloom.training.model_card import changes, facts, loss_table, model_card, recipe_table, verdicts
 from maskloom.training.options import TrainOptions
 from maskloom.training.run_state import Losses, RunState
 
-_POINTS = 300
-_WIDTH, _HEIGHT, _MARGIN = 900, 360, 56
+_POINTS, _PART_CHARTS = 200, 8
+_SENTENCES = ("She opened the", "The water was very", "We went home after", "The results are shown in the")
 
 
 class RunReport:
     """Made on every rank, while the model has its starting weights. Only the main process calls its methods."""
 
     def __init__(self, source: ModelSource, loader: Loader, options: TrainOptions, state: RunState) -> None:
-        self._source, self._loader, self._options, self._state = source, loader, options, state
+        self._source, self._loader, self._named, self._state = source, loader, options.eval_data, state
+        self._recipe = recipe_table(loader, options.grad_accum_steps)
+        self._series: defaultdict[str, array[float]] = defaultdict(lambda: array("d"))
+        """For each metric: tokens, value, tokens, value and so on."""
+        if state.fills is None and loader.rank == 0:
+            state.fills = _fills(source, loader)
 
-    def write_page(self, folder: Path, metrics: list[dict[str, float]], kept: Losses | None) -> None:
+    def write_page(self, folder: Path, new_metrics: Iterable[dict[str, float]], kept: Losses | None) -> None:
         """`kept` is None until the run has finished, and the model then has those weights."""
-        state = self._state
-        facts = [("steps", f"{state.step:,}"), ("tokens", f"{state.tokens:,}")]
-        if state.before and kept and state.before.overall and kept.overall:
-            facts.append(("held-out loss", f"{state.before.overall:.3f} before, {kept.overall:.3f} after"))
-        (folder / "report.html").write_text(
-            f"{HEAD}<h1>Training run</h1>{_curve(metrics)}{table(facts)}</html>\n", "utf-8"
-        )
+        for line in new_metrics:
+            for name in line.keys() - {"step", "tokens"}:
+                self._series[name].extend((line["tokens"], line[name]))
+        state, after = self._state, kept or self._state.latest
+        status, *worse = verdicts(state, after, is_finished=kept is not None)
+        page = [HEAD, "" if kept else '<meta http-equiv="refresh" content="30">', "<h1>Training run</h1>"]
+        page += [f"<p>{escape(status)}</p>", *(f'<p class="finding">{escape(sentence)}</p>' for sentence in worse)]
+        page += [table(facts(self._source, self._loader, state, after)), self._charts(after, kept)]
+        before, now = state.fills or {}, _fills(self._source, self._loader) if state.step else {}
+        fills = [(sentence, before[sentence], now[sentence]) for sentence in now if sentence in before]
+        tables = {"Recipe": self._recipe, "Likeliest tokens": [("sentence", "before", "after"), *fills]}
+        tables["Parts and named sets, from the least gain to the most"] = loss_table(state.before, after)
+        page += [f"<h2>{title}</h2>{table(rows[1:], rows[0])}" for title, rows in tables.items() if rows[1:]]
+        (folder / "report.html").write_text("\n".join([*page, "</html>\n"]), "utf-8")
 
     def write_card(self, folder: Path, kept: Losses) -> None:
-        (folder / "README.md").write_text(f"# A model trained on {self._state.tokens:,} tokens\n", "utf-8")
+        card = model_card(self._source, self._loader, self._recipe, self._state, kept)
+        (folder / "README.md").write_text(card, "utf-8")
+
+    def _charts(self, after: Losses | None, kept: Losses | None) -> str:
+        state, series = self._state, self._series
+        if not series["loss"]:
+            return "<p>No step has been taken.</p>"
+        tokens, positions = np.concatenate([[0, 0], series["position"]]).reshape(-1, 2).T
+        starts = {f"stage {number}": start for number, start in enumerate(state.plan.positions[1:-1], 1)}
+        starts |= {"kept": kept.position} if kept else {}
+        marks = {name: np.interp(at, positions, tokens) for name, at in starts.items() if at <= positions[-1]}
+        charts = {"Training loss": series["loss"], "Held-out loss": series["held_out_loss"]}
+        charts |= {"Learning rate": series["learning_rate"], "Gradient norm": series["grad_norm"]}
+        charts["Tokens a second"] = array("d", np.ravel(state.speeds))
+        for name in sorted(changes(state.before, after), key=lambda name: name not in self._named)[:_PART_CHARTS]:
+            charts[f"Held-out loss of {name}"] = series[f"held_out_loss/{name}"]
+        drawn = (_chart(title, values, marks, max(1, tokens[-1])) for title, values in charts.items())
+        return f'<div class="charts">{"".join(drawn)}</div>'
 
 
-def _curve(metrics: list[dict[str, float]]) -> str:
-    training, held_out = (
-        np.array([(line["tokens"], line[name]) for line in metrics if math.isfinite(line.get(name, math.nan))]).reshape(
-            -1, 2
-        )
-        for name in ("loss", "held_out_loss")
-    )
-    if not len(training):
-        return "<p>No step was taken.</p>"
-    training = np.array([run.mean(axis=0) for run in np.array_split(training, min(len(training), _POINTS))])
-    every = np.concatenate([training, held_out])
-    most, low, high = every[:, 0].max(), every[:, 1].min() - 0.01, every[:, 1].max() + 0.01
+def _chart(title: str, series: "array[float]", marks: dict[str, float], tokens: float) -> str:
+    points = np.array(series).reshape(-1, 2)
+    points = points[np.isfinite(points[:, 1])]
+    if not len(points):
+        return ""
+    runs = np.array_split(points, min(len(points), _POINTS))
+    xs, means = np.array([run.mean(axis=0) for run in runs]).T
+    lows, highs = np.array([(run[:, 1].min(), run[:, 1].max()) for run in runs]).T  # or a mean would hide a spike
+    low, span = lows.min(), highs.max() - lows.min() or abs(lows.min()) or 1
 
-    def place(tokens: float, loss: float) -> tuple[str, str]:
-        x = _MARGIN + tokens / most * (_WIDTH - 2 * _MARGIN)
-        return f"{x:.1f}", f"{12 + (high - loss) / (high - low) * (_HEIGHT - _MARGIN):.1f}"
+    def places(xs: np.ndarray, ys: np.ndarray) -> str:
+        return " ".join(map("{:.1f},{:.1f}".format, 70 + 390 * xs / tokens, 180 - 150 * (ys - low) / span))
 
-    marks = []
-    for share in np.linspace(0, 1, 5):
-        (x, y), loss = place(share * most, low + share * (high - low)), low + share * (high - low)
-        marks += [
-            f'<path d="M{_MARGIN} {y}H{_WIDTH - _MARGIN}" stroke="#dde3ee"/>',
-            f'<text x="{_MARGIN - 8}" y="{y}" dy="4" text-anchor="end">{loss:.2f}</text>',
-            f'<text x="{x}" y="{_HEIGHT - 24}" text-anchor="middle">{share * most:,.0f}</text>',
-        ]
-    line = " ".join(",".join(place(*point)) for point in training)
-    marks.append(f'<polyline points="{line}" fill="none" stroke="#4c82c3" stroke-width="1.5"/>')
-    marks += ['<circle cx="{}" cy="{}" r="4" fill="#e08a00"/>'.format(*place(*point)) for point in held_out]
-    label = escape("tokens (the line is the training loss, and dots are the held-out loss)")
-    marks.append(f'<text x="{_WIDTH // 2}" y="{_HEIGHT - 4}" text-anchor="middle">{label}</text>')
-    start = f'<svg viewBox="0 0 {_WIDTH} {_HEIGHT}" role="img" aria-label="loss against tokens" font-size="13">'
-    return f"{start}{''.join(marks)}</svg>"
+    shapes = [f'<polygon points="{places(xs, lows)} {places(xs[::-1], highs[::-1])}" fill="#d3e0f1"/>']
+    for share in (0, 0.5, 1):
+        value, y = low + share * span, 180 - 150 * share
+        label = f"{value:,.0f}" if value >= 1000 else f"{value:.4g}"
+        shapes.append(f'<path d="M70 {y}H460" stroke="#dde3ee"/><text x="64" y="{y + 4}">{label}</text>')
+    shapes.append(f'<text x="74" y="198">0</text><text x="460" y="198">{tokens:,.0f} tokens</text>')
+    for name, at in marks.items():
+        x, y, colour = 70 + 390 * at / tokens, *((10, "#2d8a56") if name == "kept" else (24, "#889"))
+        shapes.append(f'<path d="M{x:.1f} {y - 8}V180" stroke="{colour}" stroke-dasharray="3"/>')
+        shapes.append(f'<text x="{x - 3:.1f}" y="{y}" fill="{colour}">{name}</text>')
+    shapes.append(f'<polyline points="{places(xs, means)}" fill="none" stroke="#4c82c3" stroke-width="1.5"/>')
+    dots = places(xs, means).split() if len(xs) < 40 else []
+    shapes += ['<circle cx="{}" cy="{}" r="2.5" fill="#4c82c3"/>'.format(*dot.split(",")) for dot in dots]
+    start = '<svg viewBox="0 0 470 204" role="img" font-size="12" text-anchor="end">'
+    return f"<section><h2>{escape(title)}</h2>{start}{''.join(shapes)}</svg></section>"
+
+
+def _fills(source: ModelSource, loader: Loader) -> dict[str, str]:
+    """The likeliest tokens to end each sentence that the tokenizer knows. The module is left as it was."""
+    module, tokenizer, fills = source.module, source.tokenizer, {}
+    # BigBird would give up its sparse attention for good on seeing so short a row.
+    if not tokenizer or loader.shape.next_token or getattr(module.config, "attention_type", "") == "block_sparse":
+        return {}
+    blank = {"masked": [tokenizer.mask_id], "causal": [], "encoder-decoder": tokenizer.sentinel_ids[:1]}[source.kind]
+    ending = [*blank, *tokenizer.encode("."), *tokenizer.template.suffix] if blank else []
+    modes = {each: each.training for each in module.modules()}
+    devices = [module.device] if module.device.type == "cuda" else []
+    # A model that can't take a bare row, or a tokenizer without a blank, must not end the run.
+    with suppress(Exception), torch.no_grad(), torch.random.fork_rng(devices):
+        for sentence in _SENTENCES:
+            start = [*tokenizer.template.prefix, *tokenizer.encode(sentence)]
+            is_known = not tokenizer.count_unknown(np.array(start + ending)) and len(start) < len(sentence) / 2
+            if not is_known or len(start + ending) > loader.seq_len:
+                continue
+            inputs, place = {"input_ids": start + ending}, len(start) if source.kind == "masked" else -1
+            if source.kind == "encoder-decoder":
+                inputs["decoder_input_ids"] = [module.config.decoder_start_token_id, blank[0]]
+            tensors = {name: torch.tensor([ids], device=module.device).long() for name, ids in inputs.items()}
+            shares, ids = module.eval()(**tensors)[0][0, place, : tokenizer.vocab_size].float().softmax(0).topk(3)
+            words = [tokenizer.decode([id]).strip() or tokenizer.pieces([id])[0] for id in ids.tolist()]
+            shown = f"{sentence} ___." if blank else f"{sentence} ___"
+            fills[shown] = ", ".join(map("{} ({:.0%})".format, words, shares.tolist()))
+    for each, mode in modes.items():
+        each.training = mode
+    return fills

@@ -48,6 +48,8 @@ class RunState(msgspec.Struct, kw_only=True):
     """The lowest of the last stage."""
     speeds: list[tuple[int, float]] = []
     """Tokens so far, and tokens a second since the entry before. These are not metrics, as a rerun's would differ."""
+    fills: dict[str, str] | None = None
+    """The starting model's likeliest tokens for the report's sentences."""
     scaler: dict[str, float] = {}
     """The state of fp16's gradient scaler."""
     metrics_bytes: int = 0

@@ -1,0 +1,110 @@
+"""A run's facts as tables, and the model card that holds them. They get shared, so they name no file or folder."""
+
+import re
+
+import yaml
+
+from maskloom.loader import Loader
+from maskloom.markup import printable
+from maskloom.models.loading import HEADS
+from maskloom.objectives import Custom
+from maskloom.report.run_summary import Table, stage_table, stages_of
+from maskloom.report.statistics import as_written
+from maskloom.stream.choices import corpora_of
+from maskloom.stream.mix import Mix
+from maskloom.training.model import ModelSource
+from maskloom.training.run_state import Losses, RunState
+
+_MOST_ROWS = 20
+
+
+def facts(source: ModelSource, loader: Loader, state: RunState, after: Losses | None) -> Table:
+    origin = source.public_name if source.name == source.public_name else "a local model"
+    corpora, plan, held_out = corpora_of(loader.data), state.plan, "none"
+    data = f"{sum(map(len, corpora)):,} documents, {sum(corpus.num_tokens for corpus in corpora):,} tokens"
+    if state.before and after and after.overall is not None:
+        held_out = f"{_figure(state.before.overall)} before, {after.overall:.3f} after"
+    return [
+        ("model", f"{source.config.model_type}, from {'scratch' if source.is_new else origin}"),
+        ("held-out loss", held_out),
+        ("trained for", f"{state.step:,} steps, {state.tokens:,} tokens"),
+        ("data", data if corpora else "records"),
+        *([("parts", repr(loader.data))] if isinstance(loader.data, Mix) else []),
+        ("optimizer", f"AdamW, with {plan.step_rows:,} rows in the first step"),
+        ("learning rate", f"up to {plan.peak_rate:.3g} in {plan.warmup // plan.step_rows:,} steps, then linearly to 0"),
+    ]
+
+
+def recipe_table(loader: Loader, grad_accum_steps: int) -> Table:
+    rows: Table = [("rows", "objective")]
+    for recipe, maker in loader.stage_makers():
+        # A function's repr may hold paths and text.
+        objective = "a custom one" if isinstance(recipe.objective, Custom) else as_written(recipe.objective)
+        rows.append((f"{maker.shape.seq_len:,} tokens: {as_written(recipe.rows)}", objective))
+    if not loader.staged:
+        return rows
+    return [(*stage, *row) for stage, row in zip(stage_table(stages_of(loader, grad_accum_steps)), rows, strict=True)]
+
+
+def changes(before: Losses | None, after: Losses | None) -> dict[str, tuple[float, float]]:
+    """The losses of each part and named set, the one that gained least first."""
+    was, now = (losses.parts if losses else {} for losses in (before, after))
+    both = {name: (was[name], now[name]) for name in now if name in was}
+    return dict(sorted(both.items(), key=lambda part: part[1][0] - part[1][1]))
+
+
+def loss_table(before: Losses | None, after: Losses | None) -> Table:
+    rows = [(name, *map(_figure, both)) for name, both in changes(before, after).items()]
+    return [("held-out loss of", "before", "after"), *rows] if rows else []
+
+
+def verdicts(state: RunState, after: Losses | None, is_finished: bool) -> list[str]:
+    """Which model was kept, or how far the run is. Any further sentences say what got worse."""
+    first = f"Unfinished: at step {state.step:,}, {state.plan.share_at(after.position if after else 0):.0%} of the run."
+    if is_finished and after:
+        reason = ", the last" if after.step == state.step else f" of {state.step:,}, as its held-out loss was lower"
+        first = f"The model was kept from step {after.step:,}{reason}."
+    said, parts = [first], changes(state.before, after)
+    was, now = (losses.overall if losses else None for losses in (state.before, after))
+    if was is not None and now is not None and round(now, 3) > round(was, 3):
+        said.append(f"The model got worse: its held-out loss rose from {was:.3f} to {now:.3f}.")
+    worse = [name for name, (was, now) in parts.items() if round(now, 3) > round(was, 3)]
+    if worse:
+        said.append(f"It got worse on {len(worse):,} of {len(parts):,} parts and named sets, most on {worse[0]}.")
+    return said
+
+
+def model_card(source: ModelSource, loader: Loader, recipe: Table, state: RunState, kept: Losses) -> str:
+    head, task = HEADS[source.kind], "fill-mask" if source.kind == "masked" else "text-generation"
+    if loader.shape.next_token:  # it is an encoder now
+        head, task = "AutoModel", "feature-extraction"
+    front = {"library_name": "peft" if hasattr(source.module, "peft_config") else "transformers", "pipeline_tag": task}
+    inherited = {} if source.is_new else {"base_model": source.public_name, "license": source.licence}
+    front |= {key: value for key, value in inherited.items() if value}
+    trust = ", trust_remote_code=True" if getattr(source.config, "auto_map", None) else ""
+    sections = [
+        f"---\n{yaml.safe_dump(front)}---\n\n# A {source.config.model_type} model, trained with maskloom",
+        " ".join(map(_escaped, verdicts(state, kept, is_finished=True))),
+        f"```python\nfrom transformers import {head}, AutoTokenizer",
+        f'name = "."  # this folder, or its name on the Hub\ntokenizer = AutoTokenizer.from_pretrained(name{trust})\n'
+        f"model = {head}.from_pretrained(name{trust})\n```",
+        _markdown([("", ""), *facts(source, loader, state, kept)]),
+        _markdown(recipe),
+        _markdown(loss_table(state.before, kept)),
+        "`report.html` has the curves and every loss, and `recipe/recipe.yaml` has the exact rows.",
+    ]
+    return "\n\n".join(section.removesuffix("\n") for section in sections if section) + "\n"
+
+
+def _figure(loss: float | None) -> str:
+    return "none" if loss is None else f"{loss:.3f}"
+
+
+def _escaped(text: str) -> str:
+    return re.sub(r"[\\`*_\[\]<>|&$~]", r"\\\g<0>", printable(text))
+
+
+def _markdown(table: Table) -> str:
+    rows = [table[0], ["---"] * len(table[0]), *table[1 : _MOST_ROWS + 1]] if table else []
+    more = f"\nAnd {len(table) - 1 - _MOST_ROWS:,} more." if len(table) > _MOST_ROWS + 1 else ""
+    return "".join(f"| {' | '.join(map(_escaped, row))} |\n" for row in rows) + more
