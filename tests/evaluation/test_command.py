@@ -53,6 +53,19 @@ def test_a_model_saved_without_its_head_is_refused(tmp_path, file):
         run(saved(tmp_path / "model", model.bert, name), file)
 
 
+def test_a_model_that_names_its_own_code_needs_trust(tmp_path, file, monkeypatch):
+    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
+    model, name = tiny("bert")
+    folder = saved(tmp_path / "model", model, name)
+    expected = run(folder, file, "-q").stdout
+    (folder / "scored.py").write_text("import transformers\nclass Own(transformers.BertForMaskedLM):\n    pass\n")
+    settings = json.loads((folder / "config.json").read_text()) | {"auto_map": {"AutoModelForMaskedLM": "scored.Own"}}
+    (folder / "config.json").write_text(json.dumps(settings))
+    with pytest.raises(ml.OptionError, match="--trust-remote-code"):
+        run(folder, file, "-q")
+    assert run(folder, file, "-q", "--trust-remote-code").stdout == expected
+
+
 def test_mistakes_are_named_before_any_work(tmp_path, file):
     folder = saved(tmp_path / "model", *tiny("bert"))
     for arguments, message in [

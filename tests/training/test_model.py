@@ -301,6 +301,12 @@ def test_a_pad_id_past_the_positions_is_refused():
     loaded(config("roberta", max_position_embeddings=32 + tokenizer.pad_id), tokenizer)
 
 
+def test_a_tokenizer_that_transformers_would_replace_is_refused_before_training(tmp_path):
+    with pytest.raises(ml.OptionError, match="another type, such as llama"):
+        loaded(config("qwen2"), words())
+    shipped(loaded(config("llama"), words()), tmp_path / "run")
+
+
 def test_other_weights_and_other_settings_are_named(tmp_path):
     first = loaded(stored(tmp_path / "a/final", seed=1)).identity()
     assert "final" not in json.dumps(first) and str(tmp_path) not in json.dumps(first)
@@ -338,7 +344,7 @@ def test_a_folder_that_gives_other_logits_or_ids_is_refused(tmp_path):
     with pytest.raises(ml.Error, match="other ids"):
         source.check_saved(run)
     source.save(run, 32)
-    nudge(source)
+    source.module.cls.predictions.bias.data += 1e-5
     with pytest.raises(ml.Error, match="other logits"):
         source.check_saved(run)
 

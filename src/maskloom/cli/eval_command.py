@@ -15,6 +15,8 @@ from maskloom.progress import progress_bar
 from maskloom.text.reading import FORMATS
 
 if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+
     from maskloom.evaluation import Evaluation, LastTokenLoader
     from maskloom.tokenizer import Tokenizer
 
@@ -42,6 +44,7 @@ def evaluate(
     encoding: Annotated[str | None, Option(metavar="NAME", help="The file's encoding.  [default: utf-8]")] = None,
     on_error: Annotated[str, Option(metavar="fail|skip", help="Stop at a bad record, or leave it out.")] = "fail",
     passages: Annotated[Path | None, Option(metavar="FILE", help="Write each passage's result, as JSON Lines.")] = None,
+    trust_remote_code: Annotated[bool, Option("--trust-remote-code", help="Let the model run its own code.")] = False,
     as_json: Json = False,
     quiet: Annotated[bool, Option("--quiet", "-q", help="Show no progress.")] = False,
 ) -> None:
@@ -51,16 +54,16 @@ def evaluate(
     if passages and passages.exists() and Path(file).exists() and passages.samefile(file):
         raise OptionError(f"--passages {passages} would overwrite the input. Name another file.")
     from maskloom import evaluation
-    from maskloom.models.kinds import is_masked, max_tokens
+    from maskloom.models.kinds import max_tokens
 
-    network = _load(model, dtype, device)
+    network, masked = _load(model, dtype, device, trust_remote_code)
     loader = evaluation.LastTokenLoader(
         file,
         tokenizer or model,
         batch_size,
         min(seq_len, max_tokens(network) or seq_len),
         target,
-        masked=is_masked(network.config),
+        masked=masked,
         ending=ending,
         limit=limit,
         text_field=text_field,
@@ -87,36 +90,27 @@ def evaluate(
         _write(passages, "".join(_passage_lines(result, loader.tokenizer)), "w")
 
 
-def _load(name: str, dtype: str, device: str | None) -> Any:
-    torch, transformers = import_extra("torch", "hf"), import_extra("transformers", "hf")
+def _load(name: str, dtype: str, device: str | None, trust_remote_code: bool) -> tuple["PreTrainedModel", bool]:
+    """The model, and whether it is a masked one."""
+    torch, _ = import_extra("torch", "hf"), import_extra("transformers", "hf")
     from maskloom.models.kinds import is_masked
+    from maskloom.models.loading import HEADS, language_model_kind, load_config, load_model
 
     device = device or ("cuda" if torch.cuda.is_available() else "cpu")
     try:
         torch.zeros(1, device=device).item()
     except Exception as error:  # each backend has an error type of its own
-        raise OptionError(f"--device {device} can't be used ({_first_line(error)}). Try cpu.") from error
-    transformers.logging.disable_progress_bar()
-    transformers.logging.set_verbosity_error()
-    try:
-        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
-        kind = transformers.AutoModelForMaskedLM if is_masked(config) else transformers.AutoModelForCausalLM
-        model, report = kind.from_pretrained(name, dtype=dtype, trust_remote_code=False, output_loading_info=True)
-    except Exception as error:  # each library that reads a part of a model has error types of its own
-        raise InputError(
-            f"{name}: can't be loaded as a causal or masked language model ({_first_line(error)}). "
-            "Give a hub name, or a folder made by save_pretrained."
-        ) from error
-    if missing := sorted(report["missing_keys"]):
+        reason = str(error).strip().partition("\n")[0]
+        raise OptionError(f"--device {device} can't be used ({reason}). Try cpu.") from error
+    config = load_config(name, trust_remote_code)
+    masked = language_model_kind(config) == "masked" if hasattr(config, "auto_map") else bool(is_masked(config))
+    model, missing = load_model(name, HEADS["masked" if masked else "causal"], dtype, trust_remote_code)
+    if missing:
         raise InputError(
             f"{name}: has no weights for {missing[0]}, so its predictions would be random. "
-            "Give a model that was saved with its language-model head."
+            "Give a model that has a language-model head, or train one with `maskloom train`."
         )
-    return model.to(device)
-
-
-def _first_line(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0]
+    return model.to(device), masked
 
 
 def _score(network: Any, loader: "LastTokenLoader", quiet: bool) -> "Evaluation":

@@ -23,11 +23,11 @@ HEADS = {
 
 def load_config(name: str, trust_remote_code: bool) -> PretrainedConfig:
     adapter = find_file(name, "adapter_config.json") if not find_file(name, "config.json") else None
-    with loading(name):
+    with explained(name):
         name = json.loads(adapter.read_bytes())["base_model_name_or_path"] if adapter else name
         settings, _ = PretrainedConfig.get_config_dict(name)
     check_code(name, settings.get("auto_map"), trust_remote_code)
-    with loading(name):
+    with explained(name):
         return transformers.AutoConfig.from_pretrained(name, trust_remote_code=trust_remote_code)
 
 
@@ -52,7 +52,7 @@ def language_model_kind(config: PretrainedConfig, model: torch.nn.Module | None 
 
 def load_model(name: str, head: str, dtype: str, trust_remote_code: bool) -> tuple[PreTrainedModel, list[str]]:
     """The model, and the weights of its head that start at random. A body that would do so is refused."""
-    with loading(name):
+    with explained(name):
         model, report = getattr(transformers, head).from_pretrained(
             name, dtype=dtype, trust_remote_code=trust_remote_code, output_loading_info=True
         )
@@ -90,7 +90,7 @@ def quietly() -> Iterator[None]:
 
 
 @contextmanager
-def loading(name: object, remedy: str = "Give a hub name, or a folder made by save_pretrained.") -> Iterator[None]:
+def explained(name: object, remedy: str = "Give a hub name, or a folder made by save_pretrained.") -> Iterator[None]:
     try:
         with quietly():
             yield

@@ -17,17 +17,9 @@ from safetensors.torch import save_file
 from transformers import PretrainedConfig, PreTrainedModel
 
 from maskloom.errors import DataError, DataWarning, InputError, OptionError
+from maskloom.models import loading
 from maskloom.models.kinds import max_tokens, unwrapped
-from maskloom.models.loading import (
-    HEADS,
-    check_code,
-    find_file,
-    language_model_kind,
-    load_config,
-    load_model,
-    loading,
-    quietly,
-)
+from maskloom.models.loading import HEADS, find_file, quietly
 from maskloom.tokenizer.tokenizer import Tokenizer, same_vocabulary
 from maskloom.training import model_files
 
@@ -47,16 +39,16 @@ class ModelSource:
         self._given: PreTrainedModel | None = None
         if isinstance(model, str | os.PathLike):
             self.name: str = os.fspath(model) if os.path.lexists(model) else os.path.expanduser(model)
-            self.config = load_config(self.name, trust_remote_code)
+            self.config = loading.load_config(self.name, trust_remote_code)
         elif isinstance(model, PretrainedConfig):
             self.name, self.config, self.is_new = model.name_or_path, copy.deepcopy(model), True
-            check_code(self.name or "the config", getattr(model, "auto_map", None), trust_remote_code)
+            loading.check_code(self.name or "the config", getattr(model, "auto_map", None), trust_remote_code)
         elif isinstance(model, torch.nn.Module) and isinstance(unwrapped(model), PreTrainedModel):
             self._given = _uncompiled(model)
             self.name, self.config = self._given.config.name_or_path, self._given.config
         else:
             raise OptionError(f"the model must be a hub name, a folder, a model or a config, not {model!r:.80}.")
-        self.kind = language_model_kind(self.config, self._given)
+        self.kind = loading.language_model_kind(self.config, self._given)
         self._tokenizer_source = tokenizer
         self._own = self._read_tokenizer(self.name, required=False)
         self.tokenizer = self._own if tokenizer is None else self._read_tokenizer(tokenizer, required=True)
@@ -75,7 +67,7 @@ class ModelSource:
         except InputError:
             name = os.fspath(source) if isinstance(source, str | os.PathLike) else ""
             if any(find_file(name, f"{stem}.model") for stem in ("spm", "spiece", "sentencepiece.bpe", "tokenizer")):
-                with loading(name, 'A SentencePiece file needs the extra: pip install ".[hf]"'):
+                with loading.explained(name, 'A SentencePiece file needs the extra: pip install ".[hf]"'):
                     converted = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=self._trusted)
                 return Tokenizer(converted)
             if required or any(find_file(name, file) for file in ("tokenizer.json", "vocab.txt", "vocab.json")):
@@ -139,29 +131,27 @@ class ModelSource:
         elif self._given is not None:
             module = self._given
         else:
-            module, missing = load_model(self.name, head, "float32", self._trusted)
+            module, missing = loading.load_model(self.name, head, "float32", self._trusted)
             if hasattr(module, "peft_config"):
                 module.set_adapter(module.active_adapters())  # which is loaded frozen
             if missing:
-                message = (
-                    f"{self.name}: has no weights for this head ({', '.join(missing[:3])}), so it starts at random."
-                )
+                message = f"{self.name}: has no weights for this head ({missing[0]}), so it starts at random."
                 warnings.warn(message, DataWarning, stacklevel=2)
         self.module, self._is_adapter = module, hasattr(module, "peft_config")
         if not self._is_adapter:  # an adapter's base is frozen, and may be too large for float32
             module.float().config.dtype = torch.float32
-        self._identity = {"weights": _digest(module), **_flattened(module.config)}
+        self._identity = {"weights": _digest(module, self._own), **_flattened(module.config)}
         self._was_trained = module in _STARTS
         _STARTS.setdefault(module, set()).add(self._identity["weights"])
         pretrained = any(map(_was_loaded, module.parameters()))
-        self._unused = model_files.unused_weights(self.name, module) if pretrained and not self._is_adapter else {}
-        self._files = model_files.companion_files(self.name if pretrained else "", module.config)
         original = self._tokenizer_source
-        with quietly():
+        with loading.explained(self.name):
+            self._unused = model_files.unused_weights(self.name, unwrapped(module)) if pretrained else {}
+            self._files = model_files.companion_files(self.name if pretrained else "", module.config)
             if isinstance(original, str | os.PathLike):
                 with suppress(Exception):  # maskloom reads some files that AutoTokenizer can't
                     original = transformers.AutoTokenizer.from_pretrained(original, trust_remote_code=self._trusted)
-            original = original if isinstance(original, transformers.PreTrainedTokenizerBase) else None
+        with quietly():
             self._files |= model_files.tokenizer_files(self.tokenizer, original, module)
         return module
 
@@ -227,20 +217,19 @@ class ModelSource:
         if self.name != self.public_name or self.tokenizer != self._own or not all(map(_was_loaded, frozen)):
             self.module.config.save_pretrained(folder)  # nobody could fetch this base, so it goes beside the adapter
             weights = {name: values.cpu().clone() for name, values in model_files.base_weights(self.module).items()}
-            save_file(weights, folder / "model.safetensors", {"format": "pt"})
+            save_file(self._unused | weights, folder / "model.safetensors", {"format": "pt"})
 
     def load_weights(self, folder: Path) -> None:
         """Put a saved model's weights into the module, in place."""
-        with loading(folder, "Delete it, and run again."):
+        with loading.explained(folder, "Delete it, and run again."):
             stored = model_files.read_weights(folder)
             if self._is_adapter:
                 return model_files.load_adapter(self.module, folder, stored)
             wanted = dict(self.module.named_parameters())
             if not wanted.keys() <= stored.keys():  # transformers stores some weights under other names, or split
                 saved, report = type(self.module).from_pretrained(folder, output_loading_info=True)
-                stored = {
-                    key: values for key, values in saved.state_dict().items() if key not in report["missing_keys"]
-                }
+                stored = saved.state_dict()
+                stored = {key: stored[key] for key in stored.keys() - report["missing_keys"]}
             missing = self.module.load_state_dict(stored, strict=False).missing_keys
             if lost := [key for key in missing if key in wanted and wanted[key].requires_grad]:
                 raise DataError(f"it has no weights for {lost[0]}")
@@ -250,16 +239,20 @@ class ModelSource:
         assert self.tokenizer is not None
         remedy = "The trained weights are in that folder. Give a model that its class's from_pretrained can restore."
         base = unwrapped(self.module)
-        with loading(folder, remedy), torch.no_grad():
+        with loading.explained(folder, remedy), torch.no_grad():
             same_ids = model_files.gives_same_ids(folder, self.tokenizer)
             loader = type(base) if self._given is not None else getattr(transformers, HEADS[self.kind])
             saved = loader.from_pretrained(folder, trust_remote_code=self._trusted)
             ids = torch.arange(5, 5 + min(16, max_tokens(base) or 16))[None] % self.tokenizer.vocab_size
             found, expected = (self._logits(model, ids) for model in (saved, base))
-        if not same_ids or not (found - expected).norm() <= 0.01 * expected.norm():
-            raise DataError(
-                f"{folder}: once loaded, it gives other {'logits' if same_ids else 'ids'} than in training. {remedy}"
-            )
+        # The logits may differ by a device's rounding, which would hide a small change. So compare weights too.
+        trained = base.state_dict()
+        same_weights = self._is_adapter or all(
+            values.equal(trained[name].cpu()) for name, values in saved.named_parameters() if name in trained
+        )
+        if not (same_ids and same_weights and (found - expected).norm() <= 0.01 * expected.norm()):
+            what = "logits" if same_ids else "ids"
+            raise DataError(f"{folder}: once loaded, it gives other {what} than in training. {remedy}")
 
     def _logits(self, model: PreTrainedModel, ids: torch.Tensor) -> torch.Tensor:
         names = ("input_ids", "decoder_input_ids") if self.kind == "encoder-decoder" else ("input_ids",)
@@ -282,7 +275,7 @@ def _was_loaded(weights: torch.Tensor) -> bool:
     return getattr(weights, "_is_hf_initialized", False)
 
 
-def _digest(module: PreTrainedModel) -> str:
+def _digest(module: PreTrainedModel, own: Tokenizer | None) -> str:
     """Of the weights that a rerun of the program would repeat, so not those that were just drawn at random."""
     weights = [values for _, values in sorted(module.named_parameters())]
     loaded, others = list(filter(_was_loaded, weights)), [values for values in weights if not _was_loaded(values)]
@@ -292,8 +285,9 @@ def _digest(module: PreTrainedModel) -> str:
     if not untrained and (not loaded or hasattr(module, "peft_config")):
         loaded = weights
     digest, vocab_size = xxhash.xxh3_64(), module.config.get_text_config().vocab_size
+    old_tokens = own.vocab_size if own else vocab_size // 2  # resizing draws the rows of added tokens
     for values in loaded:
-        rows = values[: vocab_size // 2] if values.shape[:1] == (vocab_size,) else values  # added tokens' are random
+        rows = values[:old_tokens] if values.shape[:1] == (vocab_size,) else values
         digest.update(rows.detach().float().cpu().contiguous().numpy())
     return digest.hexdigest() if loaded else _NEW
 

@@ -6,17 +6,21 @@ import tempfile
 from pathlib import Path
 
 import safetensors.torch
+import tokenizers
 import torch
 import transformers
+from transformers import PreTrainedModel
 from transformers.core_model_loading import revert_weight_conversion
 from transformers.modeling_utils import load_state_dict
 
+from maskloom.errors import OptionError
 from maskloom.hf.saved_tokenizer import tokenizer_settings
 from maskloom.models.kinds import unwrapped
 from maskloom.models.loading import find_file
 from maskloom.tokenizer.tokenizer import Tokenizer
 
 Weights = dict[str, torch.Tensor]
+_MODULE_FILES = ("config.json", "model.safetensors", "pytorch_model.bin")
 TRIAL_TEXT = "The Café in Zürich opened at 9:30,  and it's NEW.\nWe met there again: 東京, naïve, e.g. x_1."
 
 
@@ -27,7 +31,7 @@ def read_weights(folder: Path) -> Weights:
     return {name: values for path in sorted(files) for name, values in load_state_dict(path).items()}
 
 
-def unused_weights(name: str, model: transformers.PreTrainedModel) -> Weights:
+def unused_weights(name: str, model: PreTrainedModel) -> Weights:
     """What the base model's files hold and `model` has no place for, such as a pooler or a classifier."""
     config = find_file(name, "config.json")
     stored = read_weights(config.parent) if config else {}
@@ -44,14 +48,14 @@ def unused_weights(name: str, model: transformers.PreTrainedModel) -> Weights:
     return unused
 
 
-def base_weights(model: transformers.PreTrainedModel) -> Weights:
+def base_weights(model: PreTrainedModel) -> Weights:
     """The weights under a PEFT adapter, by the names that they had without it."""
     weights = unwrapped(model).state_dict()
     names = [name for name in weights if not set(name.split(".")) & set(model.peft_config)]
     return {re.sub(r"\.(base_layer|original_module)\b", "", name): weights[name] for name in names}
 
 
-def load_adapter(model: transformers.PreTrainedModel, folder: Path, base: Weights) -> None:
+def load_adapter(model: PreTrainedModel, folder: Path, base: Weights) -> None:
     import peft
 
     for name, values in base_weights(model).items():
@@ -68,14 +72,9 @@ def companion_files(name: str, config: transformers.PretrainedConfig) -> dict[st
     modules = find_file(name, "modules.json")
     if modules:
         wanted += ["modules.json", "sentence_bert_config.json", "config_sentence_transformers.json"]
-        folders = [
-            module["path"] for module in json.loads(modules.read_bytes()) if re.fullmatch(r"\w+", module["path"])
-        ]
-        wanted += [
-            f"{folder}/{file}"
-            for folder in folders
-            for file in ("config.json", "model.safetensors", "pytorch_model.bin")
-        ]
+        for module in json.loads(modules.read_bytes()):
+            if re.fullmatch(r"[\w-]+", module["path"]):  # the transformer's own is empty
+                wanted += [f"{module['path']}/{file}" for file in _MODULE_FILES]
     files: dict[str, bytes] = {}
     for file in wanted:
         path = find_file(name, file)
@@ -87,43 +86,43 @@ def companion_files(name: str, config: transformers.PretrainedConfig) -> dict[st
     return files
 
 
-def tokenizer_files(
-    tokenizer: Tokenizer, original: transformers.PreTrainedTokenizerBase | None, model: torch.nn.Module
-) -> dict[str, bytes]:
+def tokenizer_files(tokenizer: Tokenizer, original: object, model: PreTrainedModel) -> dict[str, bytes]:
     """`original`'s files, for its class and chat template. Where they give other ids, `tokenizer` replaces them."""
     with tempfile.TemporaryDirectory() as temporary:
-        folder, settings = Path(temporary), tokenizer_settings(tokenizer, model)
-        if original is not None:
+        folder, settings, kept = Path(temporary), tokenizer_settings(tokenizer, model), {}
+        model.config.to_json_file(folder / "config.json")  # AutoTokenizer goes by the model's type too
+        if isinstance(original, transformers.PreTrainedTokenizerBase):
             original.save_pretrained(folder)
-            saved = json.loads((folder / "tokenizer_config.json").read_bytes())
-            if "auto_map" not in saved and gives_same_ids(folder, tokenizer):
-                settings = {role: token for role, token in settings.items() if role.endswith("_token")}
-            saved.pop("auto_map", None)
-            settings = {**saved, **settings}
-        if original is None or settings["tokenizer_class"] == "PreTrainedTokenizerFast":
+            kept = json.loads((folder / "tokenizer_config.json").read_bytes())
+        if kept and not kept.pop("auto_map", None) and gives_same_ids(folder, tokenizer):
+            settings = {role: token for role, token in settings.items() if role.endswith("_token")}
+        else:
             (folder / "tokenizer.json").write_bytes(tokenizer.json.encode())
-        (folder / "tokenizer_config.json").write_text(json.dumps(settings, indent=2) + "\n")
+        (folder / "tokenizer_config.json").write_text(json.dumps(kept | settings, indent=2) + "\n")
+        if not gives_same_ids(folder, tokenizer):
+            raise OptionError(
+                f"AutoTokenizer would give other ids than {tokenizer.name} does, once it is saved with a "
+                f"{model.config.model_type} model. Use that type's own tokenizer, or another type, such as llama."
+            )
+        (folder / "config.json").unlink()
         return {path.relative_to(folder).as_posix(): path.read_bytes() for path in folder.rglob("*.*")}
 
 
 def gives_same_ids(folder: Path, tokenizer: Tokenizer) -> bool:
     saved = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-    return bool(saved.encode(TRIAL_TEXT, add_special_tokens=False) == tokenizer.encode(TRIAL_TEXT).tolist())
+    expected = tokenizers.Tokenizer.from_str(tokenizer.json)
+    same_words = expected.get_vocab().items() <= saved.get_vocab().items()
+    return bool(same_words and saved.encode(TRIAL_TEXT) == expected.encode(TRIAL_TEXT).ids)
 
 
 def without_paths(settings: dict[str, object]) -> dict[str, object]:
     """An `object_hook` for JSON that leaves out where things were on this machine. Labels and tokens stay."""
-    return {key: value for key, value in settings.items() if not _is_path(key, value)}
-
-
-def _is_path(key: str, value: object) -> bool:
-    if not isinstance(value, str) or key.isdigit() or key.endswith(("content", "token", "template")):
-        return False
-    return (
-        key in ("_name_or_path", "name_or_path")
-        or key.endswith("_file")
-        or bool(re.match(r"(~?/|\w:\\)\S+[/\\]", value))
-    )
+    for key, value in list(settings.items()):
+        if isinstance(value, str) and not key.isdigit() and not key.endswith(("content", "token", "template")):
+            is_absolute = re.match(r"(~?/|\w:\\).+[/\\]", value)
+            if is_absolute or key in ("_name_or_path", "name_or_path") or key.endswith("_file"):
+                del settings[key]
+    return settings
 
 
 def tidy_settings(folder: Path, seq_len: int) -> None:
