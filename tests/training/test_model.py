@@ -18,6 +18,7 @@ from maskloom.training.model import ModelSource
 
 WORDS = ["The", "the", "Gene", "gene", "BRCA", *(f"w{number}" for number in range(50))]
 VOCAB = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *WORDS]
+TEXTS = [" ".join(random.Random(seed).choices(WORDS, k=20)) for seed in range(60)]
 SIZES = {"hidden_size": 8, "intermediate_size": 16, "num_hidden_layers": 2, "num_attention_heads": 1}
 
 
@@ -246,14 +247,13 @@ def test_an_object_is_saved_whole_and_is_the_same_model_in_a_rerun(tmp_path, mak
 
 def test_a_model_with_only_a_sentencepiece_file_is_taken(tmp_path):
     hf.AutoModelForMaskedLM.from_config(config("deberta-v2", vocab_size=64)).save_pretrained("m")
-    texts = [" ".join(random.Random(seed).choices(WORDS, k=20)) for seed in range(100)]
     ids = {"pad_id": 0, "bos_id": 1, "eos_id": 2, "unk_id": 3}
     pieces = {"pad_piece": "[PAD]", "bos_piece": "[CLS]", "eos_piece": "[SEP]", "unk_piece": "[UNK]"}
     sentencepiece.SentencePieceTrainer.train(
-        sentence_iterator=iter(texts), model_prefix="m/spm", vocab_size=40, minloglevel=2, **ids, **pieces
+        sentence_iterator=iter(TEXTS), model_prefix="m/spm", vocab_size=40, minloglevel=2, **ids, **pieces
     )
     saved = hf.AutoTokenizer.from_pretrained(shipped(loaded(tmp_path / "m"), tmp_path / "run"))
-    assert saved(texts[0]) == hf.AutoTokenizer.from_pretrained("m")(texts[0])
+    assert saved(TEXTS[0]) == hf.AutoTokenizer.from_pretrained("m")(TEXTS[0])
 
 
 def test_a_models_own_code_needs_trust_and_is_saved_with_it(tmp_path, monkeypatch):
@@ -362,3 +362,38 @@ def test_a_folder_is_named_in_public_only_by_its_card(tmp_path):
     assert (loaded("m").public_name, loaded("m").licence) == (None, None)
     (model / "README.md").write_text("---\nbase_model: someone/base\nlicense: mit\n---\n")
     assert (loaded("m").public_name, loaded("m").licence) == ("someone/base", "mit")
+
+
+def train(model, tokenizer=None, output="run", **options):
+    options = {"steps": 2, "seq_len": 32, "batch_size": 2, "progress": False, **options}
+    return ml.train(model, TEXTS, output, tokenizer=tokenizer, **options)
+
+
+@pytest.mark.parametrize("make", [fresh, resized, with_lora])
+def test_a_rerun_takes_the_object_that_was_trained_or_one_made_again(tmp_path, make):
+    folder = stored(tmp_path / "m")
+    given = make(folder)
+    train(*given)
+    expected = copy.deepcopy(train(*given, steps=4).model.state_dict())
+    torch.manual_seed(1)
+    again = train(*make(folder), steps=4)
+    assert again.steps == 4
+    assert all(values.equal(expected[name]) for name, values in again.model.state_dict().items())
+
+
+def test_a_checkpoint_and_a_finished_run_are_models_to_train(tmp_path):
+    train(stored(tmp_path / "m", head="AutoModelForPreTraining"))
+    train(max((tmp_path / "run/checkpoints").glob("step-*")), output="second")
+    train("second", output="third")
+    before, after = (hf.AutoModel.from_pretrained(folder).pooler.dense.weight for folder in ("m", "third"))
+    assert before.equal(after)
+
+
+@pytest.mark.parametrize("adapted", [False, True])
+def test_a_decoder_that_became_an_encoder_is_saved_as_one(tmp_path, adapted):
+    model = hf.AutoModelForCausalLM.from_pretrained(stored(tmp_path / "m", "llama", "AutoModelForCausalLM"))
+    if adapted:
+        model = peft.get_peft_model(model, peft.LoraConfig(task_type="CAUSAL_LM", r=2))
+    for steps in (2, 3):
+        train(model, steps=steps, objective=ml.MLM(next_token=True))
+    assert hf.AutoConfig.from_pretrained("run").is_causal is False

@@ -1,6 +1,5 @@
 """Loads a Hugging Face config or model from a hub name or a folder, and finds the files that came with it."""
 
-import json
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -22,9 +21,7 @@ HEADS = {
 
 
 def load_config(name: str, trust_remote_code: bool) -> PretrainedConfig:
-    adapter = find_file(name, "adapter_config.json") if not find_file(name, "config.json") else None
     with explained(name):
-        name = json.loads(adapter.read_bytes())["base_model_name_or_path"] if adapter else name
         settings, _ = PretrainedConfig.get_config_dict(name)
     check_code(name, settings.get("auto_map"), trust_remote_code)
     with explained(name):

@@ -13,7 +13,6 @@ import torch
 import transformers
 import xxhash
 from huggingface_hub.repocard import metadata_load
-from safetensors.torch import save_file
 from transformers import PretrainedConfig, PreTrainedModel
 
 from maskloom.errors import DataError, DataWarning, InputError, OptionError
@@ -202,22 +201,13 @@ class ModelSource:
         """Write the module as it is now, with all that came with it."""
         with quietly():
             if self._is_adapter:
-                self._save_adapter(folder)
+                model_files.save_adapter(self.module, folder, self._unused)
             else:
                 self.module.save_pretrained(folder, state_dict={**self._unused, **self.module.state_dict()})
         for name, content in self._files.items():
             (folder / name).parent.mkdir(exist_ok=True)
             (folder / name).write_bytes(content)
         model_files.tidy_settings(folder, seq_len)
-
-    def _save_adapter(self, folder: Path) -> None:
-        self.module.save_pretrained(folder, save_embedding_layers=False)
-        (folder / "README.md").unlink(missing_ok=True)
-        frozen = [values for values in self.module.parameters() if not values.requires_grad]
-        if self.name != self.public_name or self.tokenizer != self._own or not all(map(_was_loaded, frozen)):
-            self.module.config.save_pretrained(folder)  # nobody could fetch this base, so it goes beside the adapter
-            weights = {name: values.cpu().clone() for name, values in model_files.base_weights(self.module).items()}
-            save_file(self._unused | weights, folder / "model.safetensors", {"format": "pt"})
 
     def load_weights(self, folder: Path) -> None:
         """Put a saved model's weights into the module, in place."""

@@ -55,6 +55,15 @@ def base_weights(model: PreTrainedModel) -> Weights:
     return {re.sub(r"\.(base_layer|original_module)\b", "", name): weights[name] for name in names}
 
 
+def save_adapter(model: PreTrainedModel, folder: Path, unused: Weights) -> None:
+    """Its base goes beside it, since that may be a local folder, or have been changed in Python."""
+    model.save_pretrained(folder, save_embedding_layers=False)
+    (folder / "README.md").unlink(missing_ok=True)
+    model.config.save_pretrained(folder)
+    weights = {name: values.to("cpu", copy=True) for name, values in base_weights(model).items()}
+    safetensors.torch.save_file(unused | weights, folder / "model.safetensors", {"format": "pt"})
+
+
 def load_adapter(model: PreTrainedModel, folder: Path, base: Weights) -> None:
     import peft
 
