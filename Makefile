@@ -14,7 +14,7 @@ lint: .venv/test
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-interop: .venv/test .venv-interop/tensorflow .venv-peers/loaders
+interop: .venv/interop .venv-interop/tensorflow .venv-peers/loaders
 	$(BIN)/python -m pytest -m interop -q
 	sh tests/evaluation/with_neural_compressor.sh
 	$(BIN)/python tests/with_lowest_versions.py
@@ -32,6 +32,10 @@ $(BIN)/python:
 .venv/test: pyproject.toml requirements-test.txt | $(BIN)/python
 	$(BIN)/python -m pip install -q -e . -r requirements-test.txt
 	touch $@ .venv/package
+
+.venv/interop: .venv/test
+	$(BIN)/python -m pip install -q -r requirements-test.txt sentence-transformers
+	touch $@
 
 .venv/bench: requirements-bench.txt .venv/test
 	$(BIN)/python -m pip install -q -r requirements-test.txt -r requirements-bench.txt
