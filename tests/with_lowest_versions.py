@@ -26,7 +26,7 @@ TESTS = (
     "tests/building/test_faults.py",
     "tests/formats/test_commands.py",
     "tests/formats/test_hdf5.py",
-    "tests/storage/test_remote.py",
+    "tests/storage/remote/test_downloads.py",
     "tests/text/test_inputs.py",
     "tests/text/test_sources.py",
     "tests/tokenizer/test_encoder.py",

@@ -22,10 +22,11 @@ from maskloom.building.shard_writer import write_corpus
 from maskloom.cli import app
 from maskloom.formats.finding import kind_of_tokens
 from maskloom.rows import windows
-from maskloom.storage import parallel, retries, web
+from maskloom.storage import parallel
 from maskloom.storage.files import checksum
 from maskloom.storage.parallel import FETCHING
-from maskloom.storage.remote_folder import RemoteFolder
+from maskloom.storage.remote import retries, web
+from maskloom.storage.remote.remote_folder import RemoteFolder
 from maskloom.stream import order
 from tests import toy
 from tests.servers import FAULTS, FolderServer, s3_server

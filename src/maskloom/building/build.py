@@ -99,7 +99,7 @@ def build(
     if isinstance(output, str) and "://" in output:
         from maskloom.building import upload
         from maskloom.corpus.remote_corpus import open_remote
-        from maskloom.storage.remote_folder import RemoteFolder
+        from maskloom.storage.remote.remote_folder import RemoteFolder
 
         if append or part or executor:
             raise OptionError(

@@ -13,7 +13,7 @@ from maskloom.storage import cache
 from maskloom.storage.files import checksum, not_ours, remove
 from maskloom.storage.locks import locked
 from maskloom.storage.parallel import in_parallel
-from maskloom.storage.remote_folder import RemoteFolder
+from maskloom.storage.remote.remote_folder import RemoteFolder
 
 log = logging.getLogger("maskloom")
 

@@ -10,7 +10,7 @@ from typer import Argument, Option
 
 from maskloom.errors import Error, OptionError, import_extra
 from maskloom.markup import printable
-from maskloom.storage.urls import public_name
+from maskloom.storage.remote.urls import public_name
 from maskloom.text.reading import FORMATS, MAX_DOCUMENT_BYTES, MAX_JSON_DEPTH, MAX_LINE_BYTES
 
 if TYPE_CHECKING:

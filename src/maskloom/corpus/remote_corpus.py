@@ -12,9 +12,9 @@ from maskloom.corpus.manifest import MANIFEST, SHARDS, is_ours, is_sealed, parse
 from maskloom.corpus.stored import HEADER_BYTES, NUMBER, StoredShard, chosen_tokenizer, file_size
 from maskloom.errors import DataError
 from maskloom.storage.parallel import in_parallel
-from maskloom.storage.range_cache import RANGE_BYTES
-from maskloom.storage.remote_file import RemoteFile, ranges_of
-from maskloom.storage.remote_folder import RemoteFolder
+from maskloom.storage.remote.range_cache import RANGE_BYTES
+from maskloom.storage.remote.remote_file import RemoteFile, ranges_of
+from maskloom.storage.remote.remote_folder import RemoteFolder
 from maskloom.tokenizer import Tokenizer
 
 

@@ -19,7 +19,7 @@ from maskloom.corpus.manifest import REPAIR, SHARDS, WORK, has_manifest, read_ma
 from maskloom.corpus.shard import Origin, Shard
 from maskloom.errors import DataError, OptionError
 from maskloom.storage.files import file_checksum, map_file
-from maskloom.storage.range_cache import RANGE_BYTES, range_checksum, range_checksums
+from maskloom.storage.remote.range_cache import RANGE_BYTES, range_checksum, range_checksums
 from maskloom.tokenizer.tokenizer import Tokenizer, same_vocabulary
 
 HEADER_BYTES = 128

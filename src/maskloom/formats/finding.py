@@ -13,7 +13,7 @@ from maskloom.errors import DataError, DataWarning, InputError, OptionError
 from maskloom.formats.compression import decoded_head
 from maskloom.formats.exported import EXPORT_MANIFEST, EXPORT_WORK, read_export
 from maskloom.storage.files import map_file, natural_key
-from maskloom.storage.urls import public_name
+from maskloom.storage.remote.urls import public_name
 from maskloom.storage.walking import LITTER, expand_home, glob_paths, list_folder, walk
 from maskloom.text.flat_ids import is_llm_c
 from maskloom.text.sniff import DATA_SUFFIXES, suffix_of
@@ -184,7 +184,7 @@ def kind_of_tokens(data: Any) -> str | None:
 
 def _is_remote_corpus(url: str) -> bool:
     from maskloom.corpus.remote_corpus import remote_manifest
-    from maskloom.storage.remote_folder import RemoteFolder
+    from maskloom.storage.remote.remote_folder import RemoteFolder
 
     name = public_name(url)
     if any(mark in name for mark in ("*", "::", " ")) or suffix_of(name) in (*DATA_SUFFIXES, ".txt"):

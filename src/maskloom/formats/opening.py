@@ -69,7 +69,7 @@ def open(
     )
     if urls := urls_in(path):
         from maskloom.corpus.remote_corpus import open_remote
-        from maskloom.storage.remote_folder import RemoteFolder
+        from maskloom.storage.remote.remote_folder import RemoteFolder
 
         folders = [RemoteFolder(url, storage_options, cache_limit) for url in urls]
         if format not in (None, "corpus"):

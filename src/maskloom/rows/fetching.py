@@ -28,8 +28,8 @@ from maskloom.kernels.words import continues
 from maskloom.rows.cutting import SEPARATOR
 from maskloom.rows.placing import GROUP, STRETCH, Placed, table_of
 from maskloom.rows.spans import AHEAD, RowSpans
-from maskloom.storage.range_cache import RANGE_BYTES, RANGE_SHIFT, SLOT, SLOT_BITS, now
-from maskloom.storage.remote_file import KNOWN_HEAD, OFFSET_BITS, file_at, run_errands
+from maskloom.storage.remote.range_cache import RANGE_BYTES, RANGE_SHIFT, SLOT, SLOT_BITS, now
+from maskloom.storage.remote.remote_file import KNOWN_HEAD, OFFSET_BITS, file_at, run_errands
 
 _OFFSET = (1 << OFFSET_BITS) - 1
 _SLOT_NUMBER = (1 << SLOT_BITS) - 1

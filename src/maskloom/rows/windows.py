@@ -21,7 +21,7 @@ from maskloom.rows.text_checks import has_special_edges
 from maskloom.rows.token_account import TokenAccount
 from maskloom.storage.files import usable_cores
 from maskloom.storage.parallel import in_parallel
-from maskloom.storage.range_cache import RANGE_BYTES
+from maskloom.storage.remote.range_cache import RANGE_BYTES
 
 STREAM_VERSION = 1
 """Names the rules of cutting, packing, ordering and masking. Saved states and cached counts carry it."""

@@ -13,7 +13,8 @@ from typing import Any, NamedTuple
 from maskloom.errors import Error, InputError
 from maskloom.storage.archives import INTO_ARCHIVE
 from maskloom.storage.files import natural_key
-from maskloom.storage.remote import file_system, is_web, public_name
+from maskloom.storage.remote.file_systems import file_system
+from maskloom.storage.remote.urls import is_web, public_name
 
 FolderTest = Callable[[str], bool]
 

@@ -21,7 +21,7 @@ from maskloom.rows.placing import GROUP
 from maskloom.rows.spans import SPAN, RowSpans, Window, single_spans
 from maskloom.rows.windows import BlockWindow, RowPlan
 from maskloom.storage.parallel import in_parallel
-from maskloom.storage.range_cache import limit_for
+from maskloom.storage.remote.range_cache import limit_for
 
 _ALWAYS = np.iinfo(np.int64).max
 _BLOCKS_AT_ONCE = 64

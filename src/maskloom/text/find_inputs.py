@@ -15,7 +15,7 @@ from typing import Any
 from maskloom.errors import DataWarning, InputError, OptionError
 from maskloom.storage.archives import Opener
 from maskloom.storage.files import natural_key
-from maskloom.storage.remote import public_name
+from maskloom.storage.remote.urls import public_name
 from maskloom.storage.walking import LITTER, FolderTest, FoundFile, find_files
 from maskloom.text import mds
 from maskloom.text.choosing import HIDDEN, Chosen, Listing, Rules, Splits

@@ -11,8 +11,9 @@ from typing import IO, Any
 
 from maskloom.errors import Error, InputError
 from maskloom.storage.archives import ARCHIVE_SUFFIXES, Member, Opener, archive_kind, open_archive
-from maskloom.storage.download import NoSuchFile
-from maskloom.storage.remote import is_web, open_url
+from maskloom.storage.remote.download import NoSuchFile
+from maskloom.storage.remote.file_systems import open_url
+from maskloom.storage.remote.urls import is_web
 from maskloom.storage.spool import Spool
 from maskloom.storage.streams import Peeked, as_utf8, decompressed, random_access
 from maskloom.storage.walking import litter_in

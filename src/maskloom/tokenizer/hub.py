@@ -9,7 +9,7 @@ from huggingface_hub import constants
 
 from maskloom.errors import DataWarning, InputError
 from maskloom.storage import cache
-from maskloom.storage.retries import interruption_behind, with_retries
+from maskloom.storage.remote.retries import interruption_behind, with_retries
 
 
 class HubRepository:

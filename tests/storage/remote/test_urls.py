@@ -1,6 +1,6 @@
 import pytest
 
-from maskloom.storage.urls import public_name
+from maskloom.storage.remote.urls import public_name
 
 LOGINS = ["SECRET", "u:SECRET", "SECRET:", "u:SECRET%2F%40", "a.b:12/SECRET", "u:1?SECRET", "SECRET/SECRET:x"]
 LOGINS += [f"u:SECRET{mark}SECRET" for mark in ("@", "/", "?", "#", ":", "::", "@x/", "/@")]

@@ -10,12 +10,10 @@ from glob import has_magic
 from typing import IO, Any, TypeVar
 
 from maskloom.errors import Error, InputError, MissingExtraError, import_extra
-from maskloom.storage.download import Download, NoSuchFile
 from maskloom.storage.files import checksum
-from maskloom.storage.retries import Interruption, answer_behind, interruption_behind, with_retries
-from maskloom.storage.urls import is_web, layers, public_name
-
-__all__ = ["file_system", "is_web", "open_download", "open_url", "public_name"]
+from maskloom.storage.remote.download import Download, NoSuchFile
+from maskloom.storage.remote.retries import Interruption, answer_behind, interruption_behind, with_retries
+from maskloom.storage.remote.urls import is_web, layers, public_name
 
 _EXTRAS = {
     **dict.fromkeys(("http", "https"), ("aiohttp", "remote")),
@@ -99,7 +97,7 @@ def open_download(url: str, headers: Mapping[str, str] | None = None) -> Downloa
     if not is_web(url):
         return StoreDownload(url)
     _check_extras(url)
-    from maskloom.storage.web import WebDownload
+    from maskloom.storage.remote.web import WebDownload
 
     return WebDownload(url, headers)
 
@@ -142,7 +140,7 @@ def _url_to_file_system(url: str, given: Mapping[str, Any] | None = None) -> tup
     *outer, inner = layers(url)
     options = dict(given or {})
     if is_web(inner):
-        from maskloom.storage.web import WebFileSystem
+        from maskloom.storage.remote.web import WebFileSystem
 
         protocol = WebFileSystem.protocol
         if not outer:

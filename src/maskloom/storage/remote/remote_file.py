@@ -10,8 +10,8 @@ import xxhash
 
 from maskloom.storage.files import checksum
 from maskloom.storage.parallel import about_to_wait, in_parallel
-from maskloom.storage.range_cache import RANGE_BYTES, keys_of, range_checksum, range_checksums, split_ranges
-from maskloom.storage.remote_folder import REQUESTS, RemoteFolder
+from maskloom.storage.remote.range_cache import RANGE_BYTES, keys_of, range_checksum, range_checksums, split_ranges
+from maskloom.storage.remote.remote_folder import REQUESTS, RemoteFolder
 
 OFFSET_BITS = 44
 """Kernels refer to a remote byte by a negative address: `offset - (file number << OFFSET_BITS)`."""

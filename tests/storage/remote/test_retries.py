@@ -16,7 +16,7 @@ from huggingface_hub.utils import _http
 
 import maskloom as ml
 from maskloom.building.shard_writer import write_corpus
-from maskloom.storage import retries
+from maskloom.storage.remote import retries
 from maskloom.tokenizer.hub import HubRepository
 from tests import toy
 from tests.servers import DROP, FolderServer, s3_environment

@@ -21,8 +21,8 @@ import pytest
 from fsspec.implementations.memory import MemoryFileSystem
 
 import maskloom as ml
-from maskloom.storage import retries, web
-from maskloom.storage.remote import open_download, open_url
+from maskloom.storage.remote import retries, web
+from maskloom.storage.remote.file_systems import open_download, open_url
 from tests import toy
 
 BODY = random.Random(0).randbytes(300_000)

@@ -10,12 +10,12 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from maskloom.errors import DataError, InputError, OptionError
-from maskloom.storage.download import NoSuchFile
 from maskloom.storage.files import checksum
 from maskloom.storage.parallel import about_to_wait
-from maskloom.storage.range_cache import DEFAULT_LIMIT, RangeCache, checked_limit, range_cache
-from maskloom.storage.remote import on_file_system, open_download
-from maskloom.storage.urls import is_web, public_name
+from maskloom.storage.remote.download import NoSuchFile
+from maskloom.storage.remote.file_systems import on_file_system, open_download
+from maskloom.storage.remote.range_cache import DEFAULT_LIMIT, RangeCache, checked_limit, range_cache
+from maskloom.storage.remote.urls import is_web, public_name
 
 log = logging.getLogger("maskloom")
 

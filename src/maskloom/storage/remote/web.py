@@ -22,9 +22,9 @@ from fsspec import AbstractFileSystem
 from fsspec.asyn import get_loop
 
 from maskloom.errors import InputError
-from maskloom.storage.download import Download, NoSuchFile
-from maskloom.storage.retries import Answer, Interruption, broken_connection
-from maskloom.storage.urls import public_name
+from maskloom.storage.remote.download import Download, NoSuchFile
+from maskloom.storage.remote.retries import Answer, Interruption, broken_connection
+from maskloom.storage.remote.urls import public_name
 
 STALL_SECONDS = 60.0
 """How long a connection may stay silent. A download as a whole has no limit."""

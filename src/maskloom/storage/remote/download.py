@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import xxhash
 
 from maskloom.errors import InputError
-from maskloom.storage.retries import SHORT_PATIENCE, Interruption, with_retries
+from maskloom.storage.remote.retries import SHORT_PATIENCE, Interruption, with_retries
 
 _PIECE_BYTES = 1 << 22
 
