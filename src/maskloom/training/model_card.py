@@ -22,8 +22,8 @@ def facts(source: ModelSource, loader: Loader, state: RunState, after: Losses | 
     origin = source.public_name if source.name == source.public_name else "a local model"
     corpora, plan, held_out = corpora_of(loader.data), state.plan, "none"
     data = f"{sum(map(len, corpora)):,} documents, {sum(corpus.num_tokens for corpus in corpora):,} tokens"
-    if state.before and after and after.overall is not None:
-        held_out = f"{_figure(state.before.overall)} before, {after.overall:.3f} after"
+    if state.before and state.before.overall is not None and after and after.overall is not None:
+        held_out = f"{state.before.overall:.3f} before, {after.overall:.3f} after"
     return [
         ("model", f"{source.config.model_type}, from {'scratch' if source.is_new else origin}"),
         ("held-out loss", held_out),
@@ -31,19 +31,18 @@ def facts(source: ModelSource, loader: Loader, state: RunState, after: Losses | 
         ("data", data if corpora else "records"),
         *([("parts", repr(loader.data))] if isinstance(loader.data, Mix) else []),
         ("optimizer", f"AdamW, with {plan.step_rows:,} rows in the first step"),
-        ("learning rate", f"up to {plan.peak_rate:.3g} in {plan.warmup // plan.step_rows:,} steps, then linearly to 0"),
+        ("learning rate", f"{plan.peak_rate:.3g} after a warm-up of {plan.warmup:,} rows, then falling linearly to 0"),
     ]
 
 
 def recipe_table(loader: Loader, grad_accum_steps: int) -> Table:
-    rows: Table = [("rows", "objective")]
+    rows: Table = [("each row", "objective")]
     for recipe, maker in loader.stage_makers():
         # A function's repr may hold paths and text.
         objective = "a custom one" if isinstance(recipe.objective, Custom) else as_written(recipe.objective)
         rows.append((f"{maker.shape.seq_len:,} tokens: {as_written(recipe.rows)}", objective))
-    if not loader.staged:
-        return rows
-    return [(*stage, *row) for stage, row in zip(stage_table(stages_of(loader, grad_accum_steps)), rows, strict=True)]
+    stages = stage_table(stages_of(loader, grad_accum_steps)) if loader.staged else [(), ()]
+    return [(*stage, *row) for stage, row in zip(stages, rows, strict=True)]
 
 
 def changes(before: Losses | None, after: Losses | None) -> dict[str, tuple[float, float]]:
@@ -54,7 +53,7 @@ def changes(before: Losses | None, after: Losses | None) -> dict[str, tuple[floa
 
 
 def loss_table(before: Losses | None, after: Losses | None) -> Table:
-    rows = [(name, *map(_figure, both)) for name, both in changes(before, after).items()]
+    rows = [(name, f"{was:.3f}", f"{now:.3f}") for name, (was, now) in changes(before, after).items()]
     return [("held-out loss of", "before", "after"), *rows] if rows else []
 
 
@@ -79,8 +78,8 @@ def model_card(source: ModelSource, loader: Loader, recipe: Table, state: RunSta
     if loader.shape.next_token:  # it is an encoder now
         head, task = "AutoModel", "feature-extraction"
     front = {"library_name": "peft" if hasattr(source.module, "peft_config") else "transformers", "pipeline_tag": task}
-    inherited = {} if source.is_new else {"base_model": source.public_name, "license": source.licence}
-    front |= {key: value for key, value in inherited.items() if value}
+    inherited = {"base_model": source.public_name, "license": source.licence}
+    front |= {key: value for key, value in inherited.items() if value and not source.is_new}
     trust = ", trust_remote_code=True" if getattr(source.config, "auto_map", None) else ""
     sections = [
         f"---\n{yaml.safe_dump(front)}---\n\n# A {source.config.model_type} model, trained with maskloom",
@@ -91,13 +90,8 @@ def model_card(source: ModelSource, loader: Loader, recipe: Table, state: RunSta
         _markdown([("", ""), *facts(source, loader, state, kept)]),
         _markdown(recipe),
         _markdown(loss_table(state.before, kept)),
-        "`report.html` has the curves and every loss, and `recipe/recipe.yaml` has the exact rows.",
     ]
     return "\n\n".join(section.removesuffix("\n") for section in sections if section) + "\n"
-
-
-def _figure(loss: float | None) -> str:
-    return "none" if loss is None else f"{loss:.3f}"
 
 
 def _escaped(text: str) -> str:
@@ -106,5 +100,5 @@ def _escaped(text: str) -> str:
 
 def _markdown(table: Table) -> str:
     rows = [table[0], ["---"] * len(table[0]), *table[1 : _MOST_ROWS + 1]] if table else []
-    more = f"\nAnd {len(table) - 1 - _MOST_ROWS:,} more." if len(table) > _MOST_ROWS + 1 else ""
+    more = "\nThe rest are in `report.html`." if len(table) > _MOST_ROWS + 1 else ""
     return "".join(f"| {' | '.join(map(_escaped, row))} |\n" for row in rows) + more

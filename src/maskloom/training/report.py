@@ -18,6 +18,8 @@ from maskloom.training.options import TrainOptions
 from maskloom.training.run_state import Losses, RunState
 
 _POINTS, _PART_CHARTS = 200, 8
+_STYLE = "<style>th, td { overflow-wrap: break-word; padding-right: 1.2em }</style>"
+_SVG = '<svg viewBox="0 0 470 204" role="img" font-size="12" text-anchor="end">'
 _SENTENCES = ("She opened the", "The water was very", "We went home after", "The results are shown in the")
 
 
@@ -39,7 +41,7 @@ class RunReport:
                 self._series[name].extend((line["tokens"], line[name]))
         state, after = self._state, kept or self._state.latest
         status, *worse = verdicts(state, after, is_finished=kept is not None)
-        page = [HEAD, "" if kept else '<meta http-equiv="refresh" content="30">', "<h1>Training run</h1>"]
+        page = [HEAD, "" if kept else '<meta http-equiv="refresh" content="30">', _STYLE, "<h1>Training run</h1>"]
         page += [f"<p>{escape(status)}</p>", *(f'<p class="finding">{escape(sentence)}</p>' for sentence in worse)]
         page += [table(facts(self._source, self._loader, state, after)), self._charts(after, kept)]
         before, now = state.fills or {}, _fills(self._source, self._loader) if state.step else {}
@@ -55,8 +57,6 @@ class RunReport:
 
     def _charts(self, after: Losses | None, kept: Losses | None) -> str:
         state, series = self._state, self._series
-        if not series["loss"]:
-            return "<p>No step has been taken.</p>"
         tokens, positions = np.concatenate([[0, 0], series["position"]]).reshape(-1, 2).T
         starts = {f"stage {number}": start for number, start in enumerate(state.plan.positions[1:-1], 1)}
         starts |= {"kept": kept.position} if kept else {}
@@ -75,9 +75,8 @@ def _chart(title: str, series: "array[float]", marks: dict[str, float], tokens: 
     points = points[np.isfinite(points[:, 1])]
     if not len(points):
         return ""
-    runs = np.array_split(points, min(len(points), _POINTS))
-    xs, means = np.array([run.mean(axis=0) for run in runs]).T
-    lows, highs = np.array([(run[:, 1].min(), run[:, 1].max()) for run in runs]).T  # or a mean would hide a spike
+    runs = np.array_split(points, min(len(points), _POINTS))  # a band shows each one's range, or spikes would be lost
+    xs, means, lows, highs = np.array([(*run.mean(axis=0), run[:, 1].min(), run[:, 1].max()) for run in runs]).T
     low, span = lows.min(), highs.max() - lows.min() or abs(lows.min()) or 1
 
     def places(xs: np.ndarray, ys: np.ndarray) -> str:
@@ -96,35 +95,32 @@ def _chart(title: str, series: "array[float]", marks: dict[str, float], tokens: 
     shapes.append(f'<polyline points="{places(xs, means)}" fill="none" stroke="#4c82c3" stroke-width="1.5"/>')
     dots = places(xs, means).split() if len(xs) < 40 else []
     shapes += ['<circle cx="{}" cy="{}" r="2.5" fill="#4c82c3"/>'.format(*dot.split(",")) for dot in dots]
-    start = '<svg viewBox="0 0 470 204" role="img" font-size="12" text-anchor="end">'
-    return f"<section><h2>{escape(title)}</h2>{start}{''.join(shapes)}</svg></section>"
+    return f"<section><h2>{escape(title)}</h2>{_SVG}{''.join(shapes)}</svg></section>"
 
 
 def _fills(source: ModelSource, loader: Loader) -> dict[str, str]:
     """The likeliest tokens to end each sentence that the tokenizer knows. The module is left as it was."""
-    module, tokenizer, fills = source.module, source.tokenizer, {}
+    module, device, tokenizer, fills = source.module, source.module.device, source.tokenizer, {}
     # BigBird would give up its sparse attention for good on seeing so short a row.
     if not tokenizer or loader.shape.next_token or getattr(module.config, "attention_type", "") == "block_sparse":
         return {}
     blank = {"masked": [tokenizer.mask_id], "causal": [], "encoder-decoder": tokenizer.sentinel_ids[:1]}[source.kind]
-    ending = [*blank, *tokenizer.encode("."), *tokenizer.template.suffix] if blank else []
+    ending = [*blank, *tokenizer.encode(".").tolist(), *tokenizer.template.suffix] if blank else []
     modes = {each: each.training for each in module.modules()}
-    devices = [module.device] if module.device.type == "cuda" else []
     # A model that can't take a bare row, or a tokenizer without a blank, must not end the run.
-    with suppress(Exception), torch.no_grad(), torch.random.fork_rng(devices):
+    with suppress(Exception), torch.no_grad(), torch.random.fork_rng([device] if device.type == "cuda" else []):
         for sentence in _SENTENCES:
-            start = [*tokenizer.template.prefix, *tokenizer.encode(sentence)]
+            start = [*tokenizer.template.prefix, *tokenizer.encode(sentence).tolist()]
             is_known = not tokenizer.count_unknown(np.array(start + ending)) and len(start) < len(sentence) / 2
             if not is_known or len(start + ending) > loader.seq_len:
                 continue
             inputs, place = {"input_ids": start + ending}, len(start) if source.kind == "masked" else -1
             if source.kind == "encoder-decoder":
                 inputs["decoder_input_ids"] = [module.config.decoder_start_token_id, blank[0]]
-            tensors = {name: torch.tensor([ids], device=module.device).long() for name, ids in inputs.items()}
+            tensors = {name: torch.tensor([ids], device=device) for name, ids in inputs.items()}
             shares, ids = module.eval()(**tensors)[0][0, place, : tokenizer.vocab_size].float().softmax(0).topk(3)
             words = [tokenizer.decode([id]).strip() or tokenizer.pieces([id])[0] for id in ids.tolist()]
-            shown = f"{sentence} ___." if blank else f"{sentence} ___"
-            fills[shown] = ", ".join(map("{} ({:.0%})".format, words, shares.tolist()))
+            fills[f"{sentence} ___"] = ", ".join(map("{} ({:.0%})".format, words, shares.tolist()))
     for each, mode in modes.items():
         each.training = mode
     return fills
