@@ -9,11 +9,12 @@ from tests.support import PROSE
 
 pytestmark = pytest.mark.interop
 SENTENCE = "Paris is the capital of France."
+TEXTS = [text[:600] for text in PROSE]  # whole documents are held out, and long ones take minutes to score
 
 
 def trained(name, tmp_path):
     run = tmp_path / "run"
-    ml.train(name, PROSE, run, steps=3, seq_len=64, batch_size=2, held_out_tokens=256, progress=False)
+    ml.train(name, TEXTS, run, steps=3, seq_len=64, batch_size=2, held_out_tokens=256, progress=False)
     before, after = (hf.AutoTokenizer.from_pretrained(source) for source in (name, run))
     assert (type(after), after.model_max_length) == (type(before), before.model_max_length)
     assert after(SENTENCE, "And Rome?") == before(SENTENCE, "And Rome?")
@@ -32,7 +33,7 @@ def test_a_masked_model_fills_masks_and_makes_a_classifier(tmp_path, name):
         for source in (name, run)
     )
     assert new_after["missing_keys"] == new_before["missing_keys"]
-    if "bert-base" in name:
+    if name.endswith("bert-base-cased"):
         assert after.bert.pooler.dense.weight.equal(before.bert.pooler.dense.weight)
     batch = hf.AutoTokenizer.from_pretrained(run)([SENTENCE, "No."], padding=True, return_tensors="pt")
     assert after(**batch, labels=torch.tensor([0, 1])).loss.isfinite()

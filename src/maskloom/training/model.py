@@ -284,7 +284,7 @@ def _digest(module: PreTrainedModel, own: Tokenizer | None) -> str:
 
 def _flattened(config: PretrainedConfig) -> dict[str, str]:
     def entries(settings: dict[str, object], prefix: str) -> dict[str, str]:
-        found = {}
+        found: dict[str, str] = {}
         for key, value in settings.items():
             found |= entries(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: repr(value)}
         return found
