@@ -73,7 +73,7 @@ def test_a_staged_mix_shows_every_part_escaped_and_nothing_of_this_machine(tmp_p
         assert f"kept from step {result.kept_step}" in text and "word" in text
         assert all(f"{loss:.3f}" in text for both in result.part_losses.values() for loss in both)
     assert len(result.part_losses) == 11 and page.count("Held-out loss of") == 8 and "loss of general" in page
-    assert ">stage 1<" in page and ">kept<" in page and "Likeliest" not in page
+    assert ">stage 1<" in page and ">kept<" in page and "Top guesses" not in page
     assert r"| \<b\>a\|b\</b\> \[x\](y) |" in card
     front = ModelCard(card).data
     assert (front.base_model, front.license) == ("someone/base", "mit")

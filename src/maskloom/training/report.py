@@ -12,6 +12,7 @@ import torch
 from maskloom.loader import Loader
 from maskloom.markup import escape, table
 from maskloom.report.page import HEAD
+from maskloom.report.run_summary import Table
 from maskloom.training.model import ModelSource
 from maskloom.training.model_card import changes, facts, loss_table, model_card, recipe_table, verdicts
 from maskloom.training.options import TrainOptions
@@ -29,8 +30,7 @@ class RunReport:
     def __init__(self, source: ModelSource, loader: Loader, options: TrainOptions, state: RunState) -> None:
         self._source, self._loader, self._named, self._state = source, loader, options.eval_data, state
         self._recipe = recipe_table(loader, options.grad_accum_steps)
-        self._series: defaultdict[str, array[float]] = defaultdict(lambda: array("d"))
-        """For each metric: tokens, value, tokens, value and so on."""
+        self._series: defaultdict[str, array[float]] = defaultdict(lambda: array("d"))  # tokens and values, in turn
         if state.fills is None and loader.rank == 0:
             state.fills = _fills(source, loader)
 
@@ -46,7 +46,7 @@ class RunReport:
         page += [table(facts(self._source, self._loader, state, after)), self._charts(after, kept)]
         before, now = state.fills or {}, _fills(self._source, self._loader) if state.step else {}
         fills = [(sentence, before[sentence], now[sentence]) for sentence in now if sentence in before]
-        tables = {"Recipe": self._recipe, "Likeliest tokens": [("sentence", "before", "after"), *fills]}
+        tables: dict[str, Table] = {"Recipe": self._recipe, "Top guesses": [("sentence", "before", "after"), *fills]}
         tables["Parts and named sets, from the least gain to the most"] = loss_table(state.before, after)
         page += [f"<h2>{title}</h2>{table(rows[1:], rows[0])}" for title, rows in tables.items() if rows[1:]]
         (folder / "report.html").write_text("\n".join([*page, "</html>\n"]), "utf-8")
@@ -60,7 +60,7 @@ class RunReport:
         tokens, positions = np.concatenate([[0, 0], series["position"]]).reshape(-1, 2).T
         starts = {f"stage {number}": start for number, start in enumerate(state.plan.positions[1:-1], 1)}
         starts |= {"kept": kept.position} if kept else {}
-        marks = {name: np.interp(at, positions, tokens) for name, at in starts.items() if at <= positions[-1]}
+        marks = {name: float(np.interp(at, positions, tokens)) for name, at in starts.items() if at <= positions[-1]}
         charts = {"Training loss": series["loss"], "Held-out loss": series["held_out_loss"]}
         charts |= {"Learning rate": series["learning_rate"], "Gradient norm": series["grad_norm"]}
         charts["Tokens a second"] = array("d", np.ravel(state.speeds))
@@ -104,8 +104,8 @@ def _fills(source: ModelSource, loader: Loader) -> dict[str, str]:
     # BigBird would give up its sparse attention for good on seeing so short a row.
     if not tokenizer or loader.shape.next_token or getattr(module.config, "attention_type", "") == "block_sparse":
         return {}
-    blank = {"masked": [tokenizer.mask_id], "causal": [], "encoder-decoder": tokenizer.sentinel_ids[:1]}[source.kind]
-    ending = [*blank, *tokenizer.encode(".").tolist(), *tokenizer.template.suffix] if blank else []
+    blank = {"masked": tokenizer.mask_id, "encoder-decoder": next(iter(tokenizer.sentinel_ids), None)}.get(source.kind)
+    ending = [blank, *tokenizer.encode(".").tolist(), *tokenizer.template.suffix] if source.kind != "causal" else []
     modes = {each: each.training for each in module.modules()}
     # A model that can't take a bare row, or a tokenizer without a blank, must not end the run.
     with suppress(Exception), torch.no_grad(), torch.random.fork_rng([device] if device.type == "cuda" else []):
@@ -116,7 +116,7 @@ def _fills(source: ModelSource, loader: Loader) -> dict[str, str]:
                 continue
             inputs, place = {"input_ids": start + ending}, len(start) if source.kind == "masked" else -1
             if source.kind == "encoder-decoder":
-                inputs["decoder_input_ids"] = [module.config.decoder_start_token_id, blank[0]]
+                inputs["decoder_input_ids"] = [module.config.decoder_start_token_id, blank]
             tensors = {name: torch.tensor([ids], device=device) for name, ids in inputs.items()}
             shares, ids = module.eval()(**tensors)[0][0, place, : tokenizer.vocab_size].float().softmax(0).topk(3)
             words = [tokenizer.decode([id]).strip() or tokenizer.pieces([id])[0] for id in ids.tolist()]
