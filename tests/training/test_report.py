@@ -103,3 +103,11 @@ def test_a_new_causal_model_claims_no_base_and_its_page_outlives_odd_metrics(tmp
     assert len(fills(page)) == 1 and "Held-out loss" not in page and not re.search(r"\b(nan|inf)\b", page)
     assert ModelCard(card).data.to_dict() == {"library_name": "transformers", "pipeline_tag": "text-generation"}
     assert "from scratch" in card and "AutoModelForCausalLM" in card
+
+
+def test_a_local_folder_that_a_card_names_as_its_base_is_not_passed_on(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    transformers.BertForMaskedLM(config()).save_pretrained("secret")
+    Path("secret/README.md").write_text("---\nbase_model: secret\n---\n")
+    train("run", "secret", steps=1, held_out_tokens=0)
+    assert not any("secret" in text for text in read(Path("run")))

@@ -57,7 +57,8 @@ class ModelSource:
             card = dict(metadata_load(find_file(self.name, "README.md")))
         on_hub = not os.path.isdir(self.name) and find_file(self.name, "config.json")
         base, licence = self.name if on_hub else card.get("base_model"), card.get("license")
-        self.public_name = base if isinstance(base, str) and base[:1].isalnum() and base.count("/") < 2 else None
+        name = base if isinstance(base, str) and base[:1].isalnum() and base.count("/") < 2 else None
+        self.public_name = None if name and os.path.isdir(name) else name  # a card may name a local folder as its base
         self.licence = licence if isinstance(licence, str) else None
 
     def _read_tokenizer(self, source: object, required: bool) -> Tokenizer | None:
