@@ -5,6 +5,7 @@ import gc
 import json
 import weakref
 
+import peft
 import pytest
 import torch
 import transformers as hf
@@ -12,7 +13,7 @@ import transformers as hf
 import maskloom as ml
 from maskloom.models import configs
 from tests import toy
-from tests.support import PROSE, T5
+from tests.support import GPT2, PROSE, T5
 
 pytestmark = pytest.mark.filterwarnings("error::maskloom.DataWarning")
 
@@ -209,3 +210,116 @@ def test_a_trainer_refuses_another_tokenizer_and_a_collator_that_it_would_ignore
     with pytest.raises(ml.OptionError, match="data_collator would not be applied"):
         train(data_collator=hf.DataCollatorForLanguageModeling(tokenizer(), mlm_probability=0.3))
     assert train(processing_class=tokenizer(), data_collator=hf.DataCollatorForLanguageModeling(tokenizer())) == 1
+
+
+class Forgetful(hf.BertForMaskedLM):
+    def forward(self, input_ids, position_ids=None, **others):
+        return super().forward(input_ids, **others)
+
+
+class Narrow(hf.BertForMaskedLM):
+    def forward(self, input_ids, attention_mask=None, labels=None):
+        return super().forward(input_ids, attention_mask, labels=labels)
+
+
+class Wrapper(torch.nn.Module):
+    def __init__(self, config):
+        super().__init__()
+        self.inner, self.config = hf.BertForMaskedLM(config), config
+
+    def forward(self, **batch):
+        return self.inner(**batch)
+
+
+@pytest.mark.parametrize(("kind", "packed"), [(Forgetful, False), (Narrow, False), (Wrapper, True)])
+def test_a_proven_type_behind_your_own_forward_is_packed_only_if_it_passes_the_trial(kind, packed):
+    model = kind(new("bert").config).eval()
+    loader = ml.Loader(toy.sample(), batch_size=2, model=model)
+    assert loader.shape.packed == packed and ml.hf.loss(model, loader.batch_at(0)) > 0
+
+
+def test_packed_rows_are_refused_for_a_forward_that_loses_their_positions_but_not_for_one_that_cant_be_tried():
+    class NeedsLabels(hf.BertForMaskedLM):
+        def forward(self, labels, **others):
+            return super().forward(labels=labels, **others)
+
+    stock, rows = new("bert"), ml.Sentences(pack=True)
+    batch = ml.Loader(toy.sample(), batch_size=2, model=stock).batch_at(0)
+    with pytest.raises(ml.OptionError, match="pack=False"):
+        ml.Loader(toy.sample(), model=Forgetful(stock.config), rows=rows)
+    with pytest.raises(ml.OptionError, match="pack=False"):
+        ml.hf.loss(Forgetful(stock.config), batch)
+    assert ml.Loader(toy.sample(), model=NeedsLabels(stock.config), rows=rows).shape.packed
+
+
+@pytest.mark.parametrize("tuning", [peft.PromptTuningConfig, peft.PrefixTuningConfig])
+def test_a_learned_prompt_gets_unpacked_rows_that_leave_room_for_it(tuning, tmp_path):
+    model = peft.get_peft_model(new("gpt2"), tuning(task_type="CAUSAL_LM", num_virtual_tokens=4))
+    loader = ml.Loader(toy.sample(), batch_size=2, model=model)
+    assert loader.seq_len == 44 and ml.hf.loss(model, loader.batch_at(0)) > 0
+    assert trainer(tmp_path, toy.sample(), model, max_steps=1).train().training_loss > 0
+
+
+@pytest.mark.parametrize("kind", ["bert", "roberta"])
+@pytest.mark.parametrize("is_decoder", [False, True])
+def test_a_head_must_shift_labels_as_its_config_attends(kind, is_decoder):
+    config, heads = new(kind, is_decoder=is_decoder).config, [hf.AutoModelForMaskedLM, hf.AutoModelForCausalLM]
+    right, wrong = heads[is_decoder].from_config(config), heads[not is_decoder].from_config(config)
+    batch = ml.Loader(toy.sample(), batch_size=2, model=right).batch_at(0)
+    assert ml.hf.loss(right, batch) > 0
+    with pytest.raises(ml.OptionError, match=heads[is_decoder].__name__):
+        ml.Loader(toy.sample(), model=wrong)
+    with pytest.raises(ml.OptionError, match=heads[is_decoder].__name__):
+        ml.hf.loss(wrong, batch)
+
+
+def test_a_model_without_a_head_is_told_to_get_one():
+    model = new("bert").bert
+    with pytest.raises(ml.OptionError, match="AutoModelForMaskedLM"):
+        ml.hf.loss(model, ml.Loader(toy.sample(), batch_size=2, model=model).batch_at(0))
+
+
+def test_a_decoders_corpus_under_the_default_objective_is_told_of_causal(tmp_path):
+    corpus = ml.build(PROSE[:2], tmp_path / "c", tokenizer=GPT2)
+    with pytest.raises(ml.OptionError, match=r"objective=ml\.Causal\(\)"):
+        ml.Loader(corpus, 16, 1)
+    assert ml.Loader(corpus, 16, 1, objective=ml.Causal()).shape.causal
+
+
+def test_a_trainer_takes_records(tmp_path):
+    ml.export(ml.Loader(toy.sample().split(tokens=300)[1], 16), tmp_path / "records")
+    records = ml.open(tmp_path / "records")
+    run = trainer(tmp_path / "run", records, options={"eval_dataset": records}, max_steps=1)
+    assert inputs_of(run)[0] == ml.Loader(records, batch_size=4, seed=42).batch_at(0)["input_ids"].tolist()
+    assert run.evaluate()["eval_loss"] > 0
+
+
+def test_a_pair_head_without_pairs_is_evaluated_by_its_masked_loss(tmp_path):
+    masked, data = new("bert"), {"eval_dataset": toy.sample().split(tokens=300)[1]}
+    model = hf.BertForPreTraining(masked.config)
+    model.load_state_dict(masked.state_dict(), strict=False)
+    expected = trainer(tmp_path, None, masked, data).evaluate()["eval_loss"]
+    assert trainer(tmp_path, None, model, data).evaluate()["eval_loss"] == pytest.approx(expected)
+
+
+def test_a_trainer_with_less_than_a_batch_names_ways_on(tmp_path):
+    few = toy.sample().split(tokens=100)[1]
+    with pytest.raises(ml.OptionError, match='last="pad"'):
+        trainer(tmp_path, few, per_device_train_batch_size=64).train()
+    assert trainer(tmp_path, ml.Loader(few, 48, last="pad"), per_device_train_batch_size=64).train().global_step == 2
+
+
+def test_a_run_from_before_trainers_gave_a_batch_size_keeps_its_own_through_later_checkpoints(tmp_path):
+    def run(loader, step=0):
+        resumed = {"resume_from_checkpoint": str(tmp_path / f"checkpoint-{step}")} if step else {}
+        return inputs_of(trainer(tmp_path, loader, max_steps=3), **resumed)
+
+    unbroken = run(ml.Loader(toy.sample(), 8, 64, seed=0))
+    assert len(run(ml.Loader(toy.sample(), 8), 2)[0]) == 4  # a checkpoint of today follows the Trainer
+    path = tmp_path / "checkpoint-1" / "loader_state.json"
+    state = json.loads(path.read_text())
+    del state["kept_batch_size"]
+    path.write_text(json.dumps(state))
+    assert run(ml.Loader(toy.sample(), 8), 1) == unbroken[1:]
+    assert run(ml.Loader(toy.sample(), 8), 2) == unbroken[2:]
+    assert len(run(ml.Loader(toy.sample(), 8, 3), 2)[0]) == 3

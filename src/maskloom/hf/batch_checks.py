@@ -8,7 +8,7 @@ import torch
 
 from maskloom.examples import IGNORE, RowShape
 from maskloom.layouts import HuggingFace, Layout, Segments, Varlen
-from maskloom.loader.suitability import check_apart
+from maskloom.loader.suitability import check_apart, check_objective
 from maskloom.models import configs
 from maskloom.models.kinds import unwrapped
 
@@ -31,7 +31,7 @@ def check_batch(model: Any, batch: Mapping[str, Any]) -> None:
         return
     shape = _shape_of(batch, config)
     if shape is not None:
-        configs.check_direction(config, shape)
+        check_objective(inner, shape)
         layout = _joining_layout(batch, config, shape) if is_new else None
         if layout is not None:
             check_apart(inner, layout, shape)

@@ -9,14 +9,15 @@ from maskloom.errors import StateError
 from maskloom.hf.feeds import TrainingFeed
 from maskloom.loader import Loader
 from maskloom.storage.files import atomic_path
+from maskloom.stream import upgrade
 
 STATE_FILE = "loader_state.json"
-_EPOCHS = "trainer_epochs"
+_EPOCHS, _KEPT = "trainer_epochs", "kept_batch_size"
 
 
 def snapshot(feed: TrainingFeed) -> dict[str, Any]:
     """The loader's state, and how many of this run's epochs have ended."""
-    return {**feed.loader.state_dict(), _EPOCHS: feed.loader.epoch - feed.first_epoch}
+    return {**feed.loader.state_dict(), _EPOCHS: feed.loader.epoch - feed.first_epoch, _KEPT: feed.kept_batch_size}
 
 
 def write_state(folder: Path, state: dict[str, Any]) -> None:
@@ -25,8 +26,8 @@ def write_state(folder: Path, state: dict[str, Any]) -> None:
         path.write_text(json.dumps(state, indent=2) + "\n", encoding="utf-8")
 
 
-def load_state(folder: Path, loader: Loader) -> int:
-    """Move the loader to where the checkpoint was saved. Returns how many of the run's epochs had ended."""
+def load_state(folder: Path, loader: Loader) -> tuple[int, int | None]:
+    """Move the loader to where the checkpoint was saved. Returns the epochs that had ended, and `kept_batch_size`."""
     path = folder / STATE_FILE
     way_out = "To go on from the loader's present position instead, set ignore_data_skip=True."
     try:
@@ -40,7 +41,7 @@ def load_state(folder: Path, loader: Loader) -> int:
         loader.load_state_dict(state)
     except StateError as error:
         raise StateError(f"{path}: {error} {way_out}") from None
-    return epochs
+    return epochs, state.get(_KEPT, upgrade.BATCH_SIZE)
 
 
 class Course(NamedTuple):

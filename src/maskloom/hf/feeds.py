@@ -56,8 +56,9 @@ class Feed:
 class TrainingFeed(Feed):
     """Yields only batches that make up whole optimizer steps, as `plan_steps` counts them."""
 
-    def __init__(self, loader: Loader, grad_accum_steps: int, epochs_done: int) -> None:
+    def __init__(self, loader: Loader, grad_accum_steps: int, epochs_done: int, kept_size: int | None = None) -> None:
         super().__init__(loader)
+        self.kept_batch_size = kept_size  # of a run that began before a Trainer gave loaders its own
         if loader.recipe.epoch is not None:
             raise OptionError("a loader with epoch= keeps no position, so training could not resume. Leave it out.")
         self._accumulation = grad_accum_steps

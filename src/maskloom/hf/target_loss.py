@@ -45,7 +45,7 @@ def loss(model: Any, batch: Mapping[str, Any]) -> torch.Tensor:
     compiled, is simply called. A batch is refused if its objective does not suit the model, or if it would leak.
     """
     if not isinstance(batch.get("labels"), torch.Tensor):
-        raise OptionError('this takes a batch whose `labels` are a tensor. Give the Loader framework="torch".')
+        raise OptionError('this takes a batch whose `labels` are a tensor. Use layout="hf" and framework="torch".')
     check_batch(model, batch)
     return unchecked_loss(model, batch)
 
@@ -139,5 +139,7 @@ def _own_loss(model: Any, batch: Mapping[str, Any]) -> torch.Tensor:
     splits = isinstance(model, torch.nn.DataParallel) and len(model.device_ids) > 1
     with whole_batch_loss(model, causal, []) if splits else nullcontext():
         output = model(**{**batch, **lent})
+    if isinstance(output, Mapping) and output.get("loss") is None:
+        raise OptionError(f"{type(model).__name__} gives no loss. Load it with a head, as AutoModelForMaskedLM does.")
     own: torch.Tensor = output["loss" if isinstance(output, Mapping) else 0]
     return own * has_targets.to(own.device)

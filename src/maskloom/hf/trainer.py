@@ -13,7 +13,6 @@ from accelerate.utils.deepspeed import HfDeepSpeedConfig
 from transformers.trainer import TRAINER_STATE_NAME
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
-from maskloom.corpus import Corpus
 from maskloom.errors import MissingExtraError, OptionError
 from maskloom.hf import checkpoints, target_loss
 from maskloom.hf.feeds import CountedBatch, EvaluationFeed, Feed, TrainingFeed
@@ -23,7 +22,7 @@ from maskloom.hf.trainer_checks import check_collator, check_tokenizer
 from maskloom.layouts.huggingface import sets_attention
 from maskloom.loader import Loader
 from maskloom.models.packing_trial import cast_masks
-from maskloom.stream.mix import Mix
+from maskloom.stream.choices import Data
 
 _PAIR_LABELS = set(PAIR_LOGITS)
 # If the base class dropped one of these, our override would never be called, and training would silently go wrong.
@@ -47,7 +46,7 @@ _OVERRIDDEN = (
 
 
 class Trainer(transformers.Trainer):
-    """`transformers.Trainer`, whose `train_dataset` and `eval_dataset` may be corpora, a Mix or loaders.
+    """`transformers.Trainer`, whose `train_dataset` and `eval_dataset` may be corpora, records, a Mix or loaders.
 
     A loader's own `batch_size` and `seed` come before the Trainer's. Checkpoints hold its state, and resume by
     position on any number of ranks. Other datasets are treated as they are by the base class.
@@ -77,7 +76,7 @@ class Trainer(transformers.Trainer):
         super().__init__(model, args, data_collator, train_dataset, *arguments, **options)
         self._eval_rows = self.args.eval_batch_size
         """As it was given. Evaluating a loader that has a size of its own overwrites the argument."""
-        if isinstance(train_dataset, Corpus | Mix):
+        if isinstance(train_dataset, Data):
             self.train_dataset = self._loader_of(train_dataset, self.args.train_batch_size)
 
     # Taking loaders
@@ -92,12 +91,12 @@ class Trainer(transformers.Trainer):
     def _data_seed(self) -> int:
         return int(self.args.seed if self.args.data_seed is None else self.args.data_seed)
 
-    def _loader_of(self, data: Corpus | Mix | Loader, batch_size: int, **options: Any) -> Loader:
+    def _loader_of(self, data: Data | Loader, batch_size: int, **options: Any) -> Loader:
         loader = data if isinstance(data, Loader) else Loader(data, model=self.model, **options)
         loader.take_defaults(batch_size=batch_size, seed=self._data_seed)
         return loader
 
-    def _evaluation_loader(self, data: Corpus | Mix | Loader) -> Loader:
+    def _evaluation_loader(self, data: Data | Loader) -> Loader:
         if isinstance(data, Loader):
             return self._loader_of(copy.copy(data), self._eval_rows)
         if isinstance(self.train_dataset, Loader):  # the same rows as in training, so that the losses compare
@@ -123,7 +122,7 @@ class Trainer(transformers.Trainer):
                     resolved.fill_match(key, size, "(from the loader's batch_size)")
 
     def _get_dataloader(self, dataset: Any, description: str, *arguments: Any, **options: Any) -> Any:
-        if not isinstance(dataset, Loader | Corpus | Mix):
+        if not isinstance(dataset, Data | Loader):
             return super()._get_dataloader(dataset, description, *arguments, **options)
         if not options.get("is_training"):
             dataset = self._evaluation_loader(dataset)
@@ -182,7 +181,7 @@ class Trainer(transformers.Trainer):
     # Starting and resuming
 
     def _inner_training_loop(self, batch_size: int | None = None, **options: Any) -> Any:
-        if isinstance(self.train_dataset, Corpus | Mix | Loader):  # it may have been set after the Trainer was made
+        if isinstance(self.train_dataset, Data | Loader):  # it may have been set after the Trainer was made
             self.train_dataset = self._loader_of(self.train_dataset, self.args.train_batch_size)
         loader: Any = self.train_dataset
         if not isinstance(loader, Loader):
@@ -190,17 +189,19 @@ class Trainer(transformers.Trainer):
         if self.args.auto_find_batch_size:
             raise OptionError("auto_find_batch_size can't change a loader's batch_size. Leave it out.")
         self._check_loader(loader)
-        self._take_batch_size(loader)
         if options.get("trial") is not None:  # trials are compared, so each gets the same rows
             self._state_before_trials = self._state_before_trials or loader.state_dict()
             loader.load_state_dict(self._state_before_trials)
-        global_step = epochs_done = 0
+        global_step, epochs_done, kept_size = 0, 0, None
         if checkpoint := options.get("resume_from_checkpoint"):
             saved = transformers.TrainerState.load_from_json(Path(checkpoint, TRAINER_STATE_NAME))
             global_step, epochs_done = saved.global_step, int(saved.epoch or 0)
             if not self.args.ignore_data_skip:
-                epochs_done = checkpoints.load_state(Path(checkpoint), loader)
-        self._feed = feed = TrainingFeed(loader, self.args.gradient_accumulation_steps, epochs_done)
+                epochs_done, kept_size = checkpoints.load_state(Path(checkpoint), loader)
+        if kept_size:
+            loader.take_defaults(batch_size=kept_size)
+        self._take_batch_size(loader)
+        self._feed = feed = TrainingFeed(loader, self.args.gradient_accumulation_steps, epochs_done, kept_size)
         self._course = checkpoints.find_course(feed, global_step, self.args.max_steps, self.args.num_train_epochs)
         self._step_begun = None
         try:
@@ -311,6 +312,9 @@ class Trainer(transformers.Trainer):
         self._follow_dtype(inputs)
         with self._as_on_one_device(model, inputs):
             loss, logits, labels = super().prediction_step(model, inputs, *arguments, **options)
+            if loss is None and self._weighs(inputs) and target_loss.known_model(model):  # a pair head, and no pairs
+                with torch.no_grad(), self.compute_loss_context_manager():
+                    loss = target_loss.unchecked_loss(model, self._prepare_inputs(inputs))
         if isinstance(inputs, CountedBatch) and loss is not None:
             targets = inputs.targets.to(loss.device).float()
             if not self._weighs(inputs):  # then the loss is a share of all the ranks' mean

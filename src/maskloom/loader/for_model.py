@@ -6,7 +6,7 @@ from typing import Any
 from maskloom.errors import OptionError
 from maskloom.layouts import HuggingFace, as_layout
 from maskloom.models import configs
-from maskloom.models.kinds import is_module, kind_of, max_tokens, unwrapped
+from maskloom.models.kinds import is_module, kind_of, max_tokens, prompt_length, unwrapped
 from maskloom.objectives import MLM, Causal, Objective, SpanCorruption
 from maskloom.recipe import Recipe
 from maskloom.rows import Chunks, Sentences
@@ -19,8 +19,8 @@ _OBJECTIVES: dict[str, Objective] = {"masked": MLM(), "causal": Causal(), "encod
 
 
 def inner_model(model: Any) -> Any:
-    """The Hugging Face model inside any wrappers."""
-    inner = unwrapped(model) if is_module(model) else model
+    """The Hugging Face model inside any wrappers that only pass a call on."""
+    inner = unwrapped(model) if is_module(model) and not prompt_length(model) else model
     if not (is_module(inner) and hasattr(getattr(inner, "config", None), "model_type")):
         raise OptionError(
             f"model= takes a Hugging Face model, such as AutoModelForMaskedLM.from_pretrained gives, and this is a "
@@ -29,14 +29,21 @@ def inner_model(model: Any) -> Any:
     return inner
 
 
+def has_own_forward(model: Any) -> bool:
+    """Whether other code than transformers' gets the batch first. Then a proven type shows nothing."""
+    is_stock = type(unwrapped(model)).forward.__module__.startswith("transformers.") and not prompt_length(model)
+    return not (is_stock or next(model.parameters()).is_meta)  # one without weights can't be tried
+
+
 def layout_for(model: Any, given: Any) -> Any:
     """The `hf` layout gets the model's config, and its real dtype where the config names another."""
     layout = as_layout(given)
     if not isinstance(layout, HuggingFace) or layout.config is not None:
         return layout
     layout = replace(layout, config=model.config)
-    if layout.follows_model and f"torch.{layout.dtype_name}" != str(model.dtype) and model.dtype.itemsize > 1:
-        layout = replace(layout, dtype=model.dtype)
+    dtype = getattr(model, "dtype", None) or next(model.parameters()).dtype
+    if layout.follows_model and f"torch.{layout.dtype_name}" != str(dtype) and dtype.itemsize > 1:
+        layout = replace(layout, dtype=dtype)
     return layout
 
 
@@ -44,8 +51,9 @@ def defaults_for(model: Any, data: Data, given: Options) -> dict[str, Any]:
     """The options that suit the model, for those that neither `given` nor a loaded state sets."""
     recipe, kind = Recipe(**given), kind_of(model.config, model)
     defaults: dict[str, Any] = {"framework": "torch"}
-    if given.get("framework", "torch") == "torch" and model.device.type not in ("cpu", "meta"):
-        defaults["device"] = model.device
+    device = next(model.parameters()).device
+    if given.get("framework", "torch") == "torch" and device.type not in ("cpu", "meta"):
+        defaults["device"] = device
     first: Any = next(iter(data.parts.values()))[0] if isinstance(data, Mix) else data
     has_masks = hasattr(first, "shape") and first.shape.max_predictions and not first.shape.causal
     stages = [recipe.in_stage(stage) for stage in recipe.stages or ()] or [recipe]
@@ -75,7 +83,7 @@ def _can_pack(model: Any, seq_len: int) -> bool:
     from maskloom.models.packing_trial import CHECK_LENGTH, Finding, try_packing
 
     status = configs.packing_verdict(model.config, seq_len, by_type=True).status
-    if status != "unknown":
+    if status == "leaks" or (status == "proven" and not has_own_forward(model)):
         return status == "proven"
     if try_packing(model, HuggingFace(model.config), CHECK_LENGTH) != Finding():
         return False

@@ -99,7 +99,7 @@ def _length(loader: Any) -> int | None:
     except (TypeError, NotImplementedError):
         return None
     if not length:
-        raise OptionError("loader_or_length is an empty loader. Check its data, and that a batch is not larger.")
+        raise OptionError('loader_or_length is an empty loader. Lower the batch size, or give it last="pad".')
     return length
 
 

@@ -9,7 +9,9 @@ from maskloom.examples import RowShape
 from maskloom.kernels import ORDINARY
 from maskloom.layouts import HuggingFace, Layout, Segments, Varlen
 from maskloom.layouts.huggingface import ELECTRA_REMEDY, sets_attention
+from maskloom.loader.for_model import has_own_forward
 from maskloom.models import configs
+from maskloom.models.kinds import unwrapped
 from maskloom.models.packing_trial import CHECK_LENGTH, SHORTEST, Finding, try_packing
 from maskloom.objectives import MLM
 from maskloom.recipe import Recipe
@@ -27,11 +29,22 @@ def check_rows(model: Any, recipe: Recipe, shape: RowShape, own_call: bool = Fal
         raise OptionError(ELECTRA_REMEDY)
     has_known_targets = recipe.objective is None or recipe.objective.model_kind is not None
     if hasattr(config, "model_type") and has_known_targets and not own_loss:
-        configs.check_direction(config, shape)
+        check_objective(model, shape)
     # Varlen lays even unpacked rows end to end.
     joined = isinstance(recipe.layout, Varlen) and not (recipe.batch_size == 1 and shape.causal)
     if joined or (sets_attention(shape) and isinstance(recipe.layout, HuggingFace | Segments | Varlen)):
         check_apart(model, recipe.layout, shape, own_call)
+
+
+def check_objective(model: Any, shape: RowShape) -> None:
+    """BERT and its kin have a head for each objective, and transformers builds either one on either config."""
+    configs.check_direction(model.config, shape)
+    head = type(unwrapped(model)).forward
+    name = head.__qualname__.removesuffix(".forward") if head.__module__.startswith("transformers.") else ""
+    if shape.causal and name.endswith("ForMaskedLM"):
+        raise OptionError(f"{name} does not shift labels, so it would learn to copy. Use AutoModelForCausalLM.")
+    if name.endswith(("ForCausalLM", "BertLMHeadModel")) and configs.shifts_labels(model.config) is False:
+        raise OptionError(f"{name} shifts labels, but sees ahead. Give is_decoder=True, or use AutoModelForMaskedLM.")
 
 
 def check_apart(model: Any, layout: Layout, shape: RowShape, own_call: bool = False) -> None:
@@ -45,13 +58,14 @@ def check_apart(model: Any, layout: Layout, shape: RowShape, own_call: bool = Fa
         and layout.config is not None
         and configs.fingerprint(layout.config) == configs.fingerprint(config)
     )
-    if same_config and verdict == "proven":
+    is_proven = same_config and verdict == "proven"
+    if is_proven and (own_call or not has_own_forward(model)):
         return
     # Other layouts are judged only by running the model, since a recurrent kernel may read varlen's lengths.
     feature = has_config and isinstance(layout, HuggingFace) and configs.leaky_feature(config, shape.seq_len)
     length = max(SHORTEST, min(shape.seq_len, CHECK_LENGTH))
     finding = Finding(feature) if feature else try_packing(model, layout, length, shape.causal, shape.next_token)
-    if finding == Finding():
+    if finding == Finding() or (is_proven and finding.doubt):
         if same_config:
             configs.record_check(config)
         return

@@ -43,12 +43,17 @@ def kind_of(config: Any, model: Any = None) -> str | None:
     return None
 
 
+def prompt_length(model: Any) -> int:
+    """How many learned tokens PEFT puts before each row."""
+    return getattr(getattr(model, "active_peft_config", None), "num_virtual_tokens", None) or 0
+
+
 def max_tokens(model: Any) -> int | None:
     """The longest row that a Hugging Face model has positions for."""
     limit = getattr(text_config(model.config), "max_position_embeddings", None)
     if not isinstance(limit, int) or limit < 1:
         return None
     # RoBERTa's positions start after its pad id.
-    embeddings = getattr(getattr(model, "base_model", None), "embeddings", None)
+    embeddings = getattr(getattr(unwrapped(model), "base_model", None), "embeddings", None)
     reserved = getattr(getattr(embeddings, "position_embeddings", None), "padding_idx", None)
-    return limit if reserved is None else limit - reserved - 1
+    return (limit if reserved is None else limit - reserved - 1) - prompt_length(model)

@@ -18,6 +18,8 @@ LATER_STAGES = {"max_per_row": 32, "ends": "fixed"}
 
 MIX_BY = "rows"
 
+BATCH_SIZE = 64  # of a loader that was given none, even under a Trainer
+
 
 def upgraded(state: Mapping[str, Any]) -> dict[str, Any]:
     """The state with all of its settings, and a Mix's parts as lists."""

@@ -131,7 +131,8 @@ class _MaskLabeller(Labeller):
         self.shape = replace(shape, max_predictions=most, causal=False, next_token=next_token)
         if not len(tokenizer.replacement_ids):
             raise OptionError("this tokenizer has only special tokens, so nothing can be masked.")
-        mask_id = tokenizer.require("mask", "masked language modelling") if options.mask_share else 0
+        purpose = "masked language modelling, unlike a decoder's objective=ml.Causal(),"
+        mask_id = tokenizer.require("mask", purpose) if options.mask_share else 0
         self._rule = MaskRule(
             ids=OrdinaryIds.of(tokenizer.token_flags),
             stand_ins=np.concatenate([[0, mask_id], tokenizer.replacement_ids]).astype(np.int32),
