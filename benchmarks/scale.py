@@ -14,7 +14,7 @@ import maskloom as ml
 from benchmarks.harness import Figure, Result, race
 from benchmarks.loader import FULL, UNIT
 from maskloom.building.shard_writer import with_tables, write_corpus, write_manifest
-from maskloom.corpus.stored import HEADER_BYTES, array_types, npy_header
+from maskloom.corpus.stored_shard import HEADER_BYTES, array_types, npy_header
 
 SHARDS, TOKENS = 20, 5 * 10**9
 

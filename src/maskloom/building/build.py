@@ -98,7 +98,7 @@ def build(
     target = None
     if isinstance(output, str) and "://" in output:
         from maskloom.building import upload
-        from maskloom.corpus.remote_corpus import open_remote
+        from maskloom.corpus.stored import open_remote
         from maskloom.storage.remote.remote_folder import RemoteFolder
 
         if append or part or executor:

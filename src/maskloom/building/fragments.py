@@ -26,7 +26,7 @@ from maskloom.building.shard_writer import DocumentRun, make_origins
 from maskloom.building.tokenizer_fit import Fit, fit_of
 from maskloom.building.unframing import known_ids_of, unframed
 from maskloom.corpus.shard import hash_documents, token_dtype
-from maskloom.corpus.stored import FILE, LINE
+from maskloom.corpus.stored_shard import FILE, LINE
 from maskloom.errors import DataError, OptionError
 from maskloom.storage.files import atomic_path, checksum
 from maskloom.text.documents import Documents, parse

@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from maskloom.corpus.stored import column_files, npy_header
+from maskloom.corpus.stored_shard import column_files, npy_header
 from maskloom.errors import InputError, OptionError
 from maskloom.storage.files import write_file
 from maskloom.text.fields import Kept

@@ -12,7 +12,8 @@ from maskloom.building.kept_fields import check_columns, kinds_in
 from maskloom.building.shard_writer import Entry, make_manifest, place_shard, shard_name, with_tables
 from maskloom.corpus.corpus import Corpus
 from maskloom.corpus.manifest import SHARDS, WORK
-from maskloom.corpus.stored import StoredShard, checked_file, open_corpus
+from maskloom.corpus.stored import checked_file, open_corpus
+from maskloom.corpus.stored_shard import StoredShard
 from maskloom.errors import DataError, OptionError, check_flag
 from maskloom.storage.files import checksum, remove
 

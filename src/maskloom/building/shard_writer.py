@@ -20,17 +20,8 @@ from maskloom.corpus.checksums import TABLES
 from maskloom.corpus.corpus import Corpus
 from maskloom.corpus.manifest import FORMAT, MANIFEST, SHARDS, VERSION, seal
 from maskloom.corpus.shard import hash_documents, token_dtype
-from maskloom.corpus.stored import (
-    FILE,
-    HEADER_BYTES,
-    LABEL,
-    LINE,
-    NUMBER,
-    StoredShard,
-    array_types,
-    npy_header,
-    open_corpus,
-)
+from maskloom.corpus.stored import open_corpus
+from maskloom.corpus.stored_shard import FILE, HEADER_BYTES, LABEL, LINE, NUMBER, StoredShard, array_types, npy_header
 from maskloom.storage.files import checksum, file_checksum, write_file
 from maskloom.tokenizer import Tokenizer
 from maskloom.tokenizer.engines.engine import offsets_of

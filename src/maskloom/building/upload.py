@@ -5,8 +5,7 @@ import re
 from pathlib import Path
 
 from maskloom.building.builder import Builder
-from maskloom.corpus.manifest import MANIFEST, SHARDS, read_manifest
-from maskloom.corpus.remote_corpus import remote_manifest
+from maskloom.corpus.manifest import MANIFEST, SHARDS, read_manifest, remote_manifest
 from maskloom.errors import DataError
 from maskloom.progress import progress_bar
 from maskloom.storage import cache

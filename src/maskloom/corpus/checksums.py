@@ -18,11 +18,20 @@ SUM_START = 0x1E3779B97F4A7C15
 SUM_FACTORS = np.frombuffer(hashlib.shake_128(b"maskloom token sums").digest(SUM_BYTES), "<u4") | np.uint32(1)
 
 
-def token_sums(data: np.ndarray) -> np.ndarray:
+def token_sums(part: bytes) -> np.ndarray:
     """uint32: for every 512 bytes of a file. The last range is filled up with zeros, as the file's map is."""
+    data = np.frombuffer(part, np.uint8)
     whole = len(data) // SUM_BYTES * SUM_BYTES
     last = np.pad(data[whole:], (0, -len(data) % SUM_BYTES))
-    words = (part.view("<u4").reshape(-1, len(SUM_FACTORS)) for part in (data[:whole], last))
-    sums = np.concatenate([np.einsum("ij,j->i", part, SUM_FACTORS, dtype=np.uint64) for part in words])
+    words = (some.view("<u4").reshape(-1, len(SUM_FACTORS)) for some in (data[:whole], last))
+    sums = np.concatenate([np.einsum("ij,j->i", some, SUM_FACTORS, dtype=np.uint64) for some in words])
     sums += np.uint64(SUM_START)
     return (sums ^ sums >> np.uint64(32)).astype("<u4")
+
+
+def address_of_sums(sums: np.ndarray, data: np.ndarray) -> int:
+    """For kernels: the sum of the range that holds address a lies at this + 4 × (a >> SUM_SHIFT).
+
+    `data` starts in the first range of a map. That starts on a page, so a file's ranges are aligned in memory too.
+    """
+    return int(sums.ctypes.data - 4 * (data.ctypes.data >> SUM_SHIFT))

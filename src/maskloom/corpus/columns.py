@@ -11,6 +11,7 @@ import numpy as np
 
 from maskloom.errors import DataWarning, OptionError, suggest
 
+Value = str | float | bool | None
 _CONDITIONS = ("min", "max", "not")
 
 
@@ -33,14 +34,14 @@ class Column(NamedTuple):
         return np.array([*self._meanings, None], object)[self.codes()]
 
     @property
-    def _meanings(self) -> Sequence[Any]:
+    def _meanings(self) -> Sequence[Value]:
         return (False, True) if self.kind == "boolean" else self.strings
 
     def codes(self) -> np.ndarray:
         """int64: each document's index into `strings`, or 0 and 1 for booleans. -1 for a missing value."""
         return np.fmax(self.values, -1).astype(np.int64)
 
-    def distinct(self) -> tuple[list[Any], np.ndarray]:
+    def distinct(self) -> tuple[list[Value], np.ndarray]:
         """The values that may occur, with None last, and each document's index into them."""
         if self.kind != "number":
             return [*self._meanings, None], self.codes() % (len(self._meanings) + 1)
@@ -48,13 +49,12 @@ class Column(NamedTuple):
         plain = [int(value) if value % 1 == 0 else value for value in found.tolist() if value == value]
         return [*plain, None], indices
 
-    def commonest(self, count: int = 5) -> list[tuple[Any, int]]:
+    def commonest(self, count: int = 5) -> list[tuple[Value, int]]:
         """Values, with how many documents have each."""
         values, indices = self.distinct()
         counts = np.bincount(indices, minlength=len(values))
-        return [
-            (values[index], int(counts[index])) for index in np.argsort(-counts, kind="stable")[:count] if counts[index]
-        ]
+        commonest = np.argsort(-counts, kind="stable")[:count]
+        return [(values[index], int(counts[index])) for index in commonest if counts[index]]
 
     def summary(self) -> str:
         shown = ", ".join(f"{value!r:.60} ({count:,})" for value, count in self.commonest())
@@ -72,7 +72,8 @@ class Column(NamedTuple):
         found = np.ones(len(self.values), bool)
         for key, holds in (("min", np.greater_equal), ("max", np.less_equal)):
             if key in condition:
-                self._check_kind(name, bound := condition[key])
+                bound = condition[key]
+                self._check_kind(name, bound)
                 if self.kind == "string":
                     found &= np.append(holds(np.array(self.strings, object), bound), False)[self.codes()]
                 elif self.kind:
@@ -81,7 +82,8 @@ class Column(NamedTuple):
                     found[:] = False
         if "not" in condition:
             unwanted = _listed(condition["not"])
-            found &= ~self._is_among(name, given := [value for value in unwanted if value is not None])
+            given = [value for value in unwanted if value is not None]
+            found &= ~self._is_among(name, given)
             if len(given) < len(unwanted):
                 found &= ~np.isnan(self.values)
         return found
@@ -99,15 +101,14 @@ class Column(NamedTuple):
             warnings.warn(f"where: no document's {name} is {unknown[0]!r}. {hint:.300}", DataWarning, stacklevel=4)
         return table[self.codes()]
 
-    def _check_kind(self, name: str, value: Any) -> None:
+    def _check_kind(self, name: str, value: Value) -> None:
         kind = kind_of(value)
         if kind is None or self.kind not in (None, kind):
-            quotes = " In YAML, put quotes around a text such as no or 007." * (self.kind == "string")
-            missing = " A missing value matches only `not`." * (value is None)
-            raise OptionError(
-                f"where: {name!r} holds {self.kind or 'missing value'}s ({self.summary()}), and {value!r:.60} is not "
-                f"one.{missing or quotes}"
-            )
+            hint = " In YAML, put quotes around a text such as no or 007." if self.kind == "string" else ""
+            if value is None:
+                hint = " A missing value matches only `not`."
+            held = f"{self.kind or 'missing value'}s ({self.summary()})"
+            raise OptionError(f"where: {name!r} holds {held}, and {value!r:.60} is not one.{hint}")
 
 
 def _refuse_misspelt(name: str, absent: list[str], others: set[str]) -> None:
@@ -122,10 +123,12 @@ def _refuse_misspelt(name: str, absent: list[str], others: set[str]) -> None:
                 )
 
 
-def kind_of(value: Any) -> str | None:
+def kind_of(value: Value) -> str | None:
     if isinstance(value, bool | np.bool_):
         return "boolean"
-    return "string" if isinstance(value, str) else "number" if isinstance(value, numbers.Real) else None
+    if isinstance(value, str):
+        return "string"
+    return "number" if isinstance(value, numbers.Real) else None
 
 
 def _listed(condition: Any) -> list[Any]:
@@ -136,7 +139,8 @@ def join_columns(name: str, parts: Sequence[Column]) -> Column:
     """Concatenate the shards' columns. Strings are renumbered, since each shard numbers its own."""
     if len(parts) == 1:
         return parts[0]
-    if len(kinds := sorted({part.kind for part in parts if part.kind})) > 1:
+    kinds = sorted({part.kind for part in parts if part.kind})
+    if len(kinds) > 1:
         raise OptionError(
             f"{name!r} holds {kinds[0]}s in one of these corpora and {kinds[1]}s in another. Open them apart."
         )

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from maskloom.corpus.shard import BlockText, bad_token
+from maskloom.corpus.shard import BlockText, check_ids
 from maskloom.errors import DataWarning, check_int
 from maskloom.kernels.jit import kernel
 from maskloom.kernels.words import Spellings, find_slot, hash_spellings, table_size, word_hash, words_of
@@ -53,15 +53,15 @@ def _count(text: BlockText, flags: np.ndarray, spellings: Spellings, scratch: _W
 
 
 def _count_block(text: BlockText, tokenizer: Tokenizer, name: str, spellings: Spellings) -> np.ndarray:
-    if (highest := int(text.tokens.max(initial=0))) >= tokenizer.vocab_size:
-        raise bad_token(name, highest, tokenizer.vocab_size)
+    check_ids(name, text.tokens, tokenizer.vocab_size)
     longest = int((text.offsets[text.ends] - text.offsets[text.firsts]).max(initial=0)) + 1
     capacity = (1 << 17) - 1
     while True:
         out, slots = np.zeros(capacity, WORD), table_size(capacity)
         edges, entries, last = (np.empty(size, np.int32) for size in (longest, slots, slots))
         scratch = _WordTable(edges, np.zeros(slots, np.int64), entries, last)
-        if (count := _count(text, tokenizer.token_flags, spellings, scratch, out)) >= 0:
+        count = _count(text, tokenizer.token_flags, spellings, scratch, out)
+        if count >= 0:
             return out[:count].copy()
         capacity *= 4
 

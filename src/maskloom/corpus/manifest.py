@@ -1,13 +1,17 @@
 """The file that makes a folder a corpus: what it holds, how it was made, and a checksum of everything."""
 
 import re
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
 from maskloom.errors import DataError
-from maskloom.storage.files import checksum
+from maskloom.storage.files import checksum, file_checksum
+from maskloom.storage.remote.download import NoSuchFile
+from maskloom.storage.remote.remote_folder import RemoteFolder
+from maskloom.storage.remote.retries import Garbled, with_retries
 
 MANIFEST = "manifest.json"
 SHARDS = "shards"
@@ -35,7 +39,7 @@ def has_manifest(folder: Path) -> bool:
     """Whether the folder's manifest is ours, whole or damaged. Other tools write a `manifest.json` too."""
     try:
         with open(folder / MANIFEST, "rb") as file:
-            if is_ours(file.read(200)):
+            if _is_ours(file.read(200)):
                 return True
         return any((folder / SHARDS).glob("*/sentences.npy"))
     except OSError:
@@ -54,21 +58,36 @@ def read_manifest(folder: Path) -> dict[str, Any]:
         ) from None
     except OSError as error:
         raise DataError(f"{path}: can't be read ({error.strerror}). Check its permissions.") from error
-    return parse_manifest(text, str(folder))
+    return _parse_manifest(text, str(folder))
 
 
-def is_ours(text: bytes) -> bool:
+def remote_manifest(folder: RemoteFolder) -> dict[str, Any] | None:
+    """None where there is no corpus."""
+    text = b""
+
+    def download() -> None:
+        nonlocal text
+        text = folder.download(MANIFEST)
+        if not _is_sealed(text):
+            raise Garbled(attempts=4)
+
+    with suppress(Garbled, NoSuchFile):  # the text may be another tool's, or damaged where it lies
+        with_retries(download, folder.name)
+    return _parse_manifest(text, folder.name) if _is_ours(text) else None
+
+
+def _is_ours(text: bytes) -> bool:
     return f'"{FORMAT}"'.encode() in text[:200]
 
 
-def is_sealed(text: bytes) -> bool:
+def _is_sealed(text: bytes) -> bool:
     sealed = _SEAL.search(text, max(0, len(text) - 64))
     return sealed is not None and checksum(memoryview(text)[: sealed.start()]) == sealed[1].decode()
 
 
-def parse_manifest(text: bytes, folder: str) -> dict[str, Any]:
+def _parse_manifest(text: bytes, folder: str) -> dict[str, Any]:
     path = f"{folder}/{MANIFEST}"
-    if not is_sealed(text):
+    if not _is_sealed(text):
         raise DataError(f"{path}: does not match its own checksum, so it was damaged or edited. {REPAIR}")
     manifest: dict[str, Any] = msgspec.json.decode(text)
     unknown = sorted(set(manifest["required_features"]) - FEATURES)
@@ -80,3 +99,12 @@ def parse_manifest(text: bytes, folder: str) -> dict[str, Any]:
         if not PLAIN_NAME.fullmatch(name):
             raise DataError(f"{path}: names the file {name!r}, which is not inside the corpus. {REPAIR}")
     return manifest
+
+
+def check_file(path: Path, expected: str, remedy: str = REPAIR) -> None:
+    try:
+        found = file_checksum(path)
+    except OSError as error:
+        raise DataError(f"{path}: can't be read ({error.strerror}). {remedy}") from error
+    if found != expected:
+        raise DataError(f"{path}: does not match its checksum, so it was damaged or edited. {remedy}")

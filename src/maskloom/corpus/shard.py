@@ -1,6 +1,6 @@
 """Shards and blocks.
 
-A shard is a run of documents as flat arrays, whichever files hold them. A block is about a million tokens of whole
+A shard is some documents as flat arrays, whichever files hold them. A block is about a million tokens of whole
 documents in one shard: the unit of cutting, packing and counting.
 """
 
@@ -28,7 +28,10 @@ class Origin:
 
 
 class Shard(ABC):
-    """Arrays are loaded on first use. Take their values through `read`, which checks them."""
+    """Arrays are loaded on first use. Take their values through `read`, which checks them.
+
+    Besides those below, there is `hashes`, uint64 [D]: a hash of each document's content.
+    """
 
     is_remote = False
 
@@ -84,10 +87,7 @@ class Shard(ABC):
         return np.unpackbits(self.word_bits(start, end), bitorder="little")[start % 8 :][: end - start]
 
     def sums_address(self) -> int:
-        """For kernels: the sum of the range that holds the token at address a lies at this + 4 × (a >> SUM_SHIFT).
-
-        0 where the shard has no such sums.
-        """
+        """The `address_of_sums` of its tokens, or 0 where it has no such sums."""
         return 0
 
     @property
@@ -104,11 +104,6 @@ class Shard(ABC):
     def documents(self) -> np.ndarray:
         """int64 [D + 1]: document d is sentences `documents[d]` up to `documents[d + 1]`."""
         return self.array("documents")
-
-    @property
-    def hashes(self) -> np.ndarray:
-        """uint64 [D]: a hash of each document's content."""
-        return self.array("hashes")
 
     def offsets(self, first: int, end: int) -> tuple[np.ndarray, np.ndarray]:
         """Checked views of `documents[first:end + 1]` and of the `sentences` that they span."""
@@ -182,6 +177,12 @@ def bad_token(where: str, token: int, vocab_size: int) -> DataError:
         f"{where}: token id {token} is outside the vocabulary of {vocab_size:,}. Either the tokenizer is not the one "
         "that made this data, or a file is damaged: run `maskloom verify` on it."
     )
+
+
+def check_ids(where: str, tokens: np.ndarray, vocab_size: int) -> None:
+    highest = int(tokens.max(initial=0))
+    if highest >= vocab_size:
+        raise bad_token(where, highest, vocab_size)
 
 
 def damaged_sums(where: str) -> DataError:

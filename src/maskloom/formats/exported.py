@@ -119,7 +119,7 @@ def read_sums(path: Path, whole: xxhash.xxh3_128) -> Iterator[np.ndarray]:
     with open(path, "rb") as file:
         while data := file.read(1 << 20):
             whole.update(data)
-            yield token_sums(np.frombuffer(data, np.uint8))
+            yield token_sums(data)
 
 
 def _our_files(folder: Path) -> set[str]:

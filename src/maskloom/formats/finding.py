@@ -183,7 +183,7 @@ def kind_of_tokens(data: Any) -> str | None:
 
 
 def _is_remote_corpus(url: str) -> bool:
-    from maskloom.corpus.remote_corpus import remote_manifest
+    from maskloom.corpus.manifest import remote_manifest
     from maskloom.storage.remote.remote_folder import RemoteFolder
 
     name = public_name(url)

@@ -11,7 +11,8 @@ from typing import Any
 import numpy as np
 
 from maskloom.corpus.corpus import Corpus
-from maskloom.corpus.stored import check_file, is_corpus, open_corpus
+from maskloom.corpus.manifest import check_file
+from maskloom.corpus.stored import is_corpus, open_corpus
 from maskloom.errors import DataError, OptionError, check_choice, check_flag, check_int
 from maskloom.examples import RowShape
 from maskloom.formats.exported import TOKENIZER, read_export
@@ -68,7 +69,7 @@ def open(
         check_crc=check_crc,
     )
     if urls := urls_in(path):
-        from maskloom.corpus.remote_corpus import open_remote
+        from maskloom.corpus.stored import open_remote
         from maskloom.storage.remote.remote_folder import RemoteFolder
 
         folders = [RemoteFolder(url, storage_options, cache_limit) for url in urls]

@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from maskloom.corpus.corpus import Corpus
-from maskloom.corpus.stored import StoredShard, verify_corpus
+from maskloom.corpus.stored import verify_corpus
+from maskloom.corpus.stored_shard import StoredShard
 from maskloom.errors import DataError
 from maskloom.examples import IGNORE
 from maskloom.formats import opening
@@ -55,11 +56,9 @@ def verify(
 
 
 def _verify_remote(corpus: Any, progress: Progress | None) -> dict[str, Any]:
-    from maskloom.corpus.remote_corpus import verify_remote
-
     counts = Counter[str]()
     for folder in dict.fromkeys(shard.folder for shard in corpus.shards):
-        counts.update(verify_remote(folder, progress))
+        counts.update(verify_corpus(folder, progress))
     return {"format": "corpus", **counts, "unchecked": []}
 
 

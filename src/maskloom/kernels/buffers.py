@@ -6,9 +6,9 @@ An allocator may hand large freed blocks back to the system. Faulting them in ag
 import math
 from collections import deque
 from contextlib import suppress
-from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from maskloom.kernels.jit import CACHE_LINE
 
@@ -32,7 +32,9 @@ _spare_large: deque[_Block] = deque(maxlen=LARGE_BLOCKS)
 
 
 def _home_of(size: int) -> deque[_Block] | None:
-    return _spare if size in KEPT_SIZES else _spare_large if size in LARGE_SIZES else None
+    if size in KEPT_SIZES:
+        return _spare
+    return _spare_large if size in LARGE_SIZES else None
 
 
 class _Loan:
@@ -47,7 +49,7 @@ class _Loan:
             self._home.append(self._block)
 
 
-def aligned_empty(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
+def aligned_empty(shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
     """As `np.empty`, but starting on a cache line, so that vector stores don't straddle two."""
     dtype = np.dtype(dtype)
     return np.asarray(_Loan(_take(math.prod(shape) * dtype.itemsize), shape, dtype))

@@ -3,7 +3,8 @@
 import os
 import pickle
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import wraps
 from typing import Any, TypeVar, cast
 
 import llvmlite
@@ -11,9 +12,12 @@ import numba
 import numpy as np
 from llvmlite import ir
 from numba.core import cgutils, event, serialize, types
+from numba.core.base import BaseContext
 from numba.core.caching import NullCache
+from numba.core.codegen import Codegen
 from numba.core.compiler import CompileResult
 from numba.core.runtime import rtsys
+from numba.core.typing import Context, Signature
 from numba.extending import intrinsic
 
 from maskloom.storage import cache
@@ -21,6 +25,9 @@ from maskloom.storage import cache
 Function = TypeVar("Function", bound=Callable[..., Any])
 Record = Any
 """One element of a structured array. Inside a kernel it is a reference, so its fields can be assigned."""
+
+Intrinsic = tuple[Signature, Callable[[BaseContext, ir.IRBuilder, Signature, Sequence[ir.Value]], ir.Value]]
+"""What Numba asks of an `intrinsic`: its types, and a function that writes its instructions."""
 
 CACHE_LINE = 64
 
@@ -46,21 +53,22 @@ class _KernelCache(NullCache):
     def __init__(self, name: str) -> None:
         self._name = name
 
-    def _key(self, signature: Any, codegen: Any) -> object:
+    def _key(self, signature: Signature, codegen: Codegen) -> object:
         versions = sys.version, numba.__version__, llvmlite.__version__, np.__version__
         settings = sorted(item for item in os.environ.items() if item[0] in _COMPILER_SETTINGS)
         processor = codegen.magic_tuple()
         return cache.SOURCE_DIGEST, versions, settings, numba.config.BOUNDSCHECK, processor, self._name, str(signature)
 
-    def load_overload(self, signature: Any, context: Any) -> Any:
-        if (content := cache.load("kernels", self._key(signature, context.codegen()))) is None:
+    def load_overload(self, signature: Signature, context: BaseContext) -> CompileResult | None:
+        content = cache.load("kernels", self._key(signature, context.codegen()))
+        if content is None:
             return None
         # Numba would first import all that compiling needs, which takes as long as the rest of start-up.
         rtsys.initialize(context)
         # Only what this very code wrote, with its checksum intact, gets this far.
         return CompileResult._rebuild(context, *pickle.loads(content))
 
-    def save_overload(self, signature: Any, compiled: Any) -> None:
+    def save_overload(self, signature: Signature, compiled: CompileResult) -> None:
         if not hasattr(CompileResult, "_rebuild") or not hasattr(compiled, "_reduce"):
             return  # under a Numba that lacks these private methods, every process compiles
         # The package may have been edited or upgraded under a running process.
@@ -79,14 +87,14 @@ class _CompileNotice(event.Listener):
 
     said = False
 
-    def on_start(self, started: Any) -> None:
+    def on_start(self, started: event.Event) -> None:
         # Numba reports the whole process's compiling, and others' functions may have no module.
         module = getattr(getattr(started.data["dispatcher"], "py_func", None), "__module__", None)
         if not self.said and str(module).startswith("maskloom."):
             self.said = True
             print("maskloom: compiling kernels for this machine; later runs load them from a cache.", file=sys.stderr)
 
-    def on_end(self, ended: Any) -> None:
+    def on_end(self, ended: event.Event) -> None:
         pass
 
 
@@ -94,21 +102,21 @@ event.register("numba:compile", _CompileNotice())
 
 
 @inline
-def fill(values: Any, value: float) -> None:
+def fill(values: np.ndarray, value: float) -> None:
     """As `values[:] = value`, which is far slower to compile."""
     for index in range(len(values)):
         values[index] = value
 
 
 @inline
-def address_of(array: Any) -> int:
+def address_of(array: np.ndarray) -> int:
     return numba.int64(array.ctypes.data)
 
 
-def _array_at(dtype: Any, readonly: bool) -> Any:
+def _array_at(dtype: types.DTypeSpec, readonly: bool) -> Intrinsic:
     kind = types.Array(dtype.dtype, 1, "C", readonly=readonly)
 
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+    def generate(context: BaseContext, builder: ir.IRBuilder, _: Signature, arguments: Sequence[ir.Value]) -> ir.Value:
         array, item = context.make_array(kind)(context, builder), context.get_data_type(kind.dtype)
         size = context.get_constant(types.intp, context.get_abi_sizeof(item))
         data = builder.inttoptr(arguments[0], array.data.type)
@@ -119,28 +127,37 @@ def _array_at(dtype: Any, readonly: bool) -> Any:
 
 
 @intrinsic
-def array_at(context: Any, address: Any, length: Any, dtype: Any) -> Any:
+def array_at(context: Context, address: types.Integer, length: types.Integer, dtype: types.DTypeSpec) -> Intrinsic:
     """A read-only array at a raw address. This lets one kernel call read from any number of memory maps."""
     return _array_at(dtype, readonly=True)
 
 
 @intrinsic
-def writable_array_at(context: Any, address: Any, length: Any, dtype: Any) -> Any:
+def writable_array_at(_: Context, address: types.Integer, length: types.Integer, dtype: types.DTypeSpec) -> Intrinsic:
     return _array_at(dtype, readonly=False)
 
 
-@intrinsic
-def prefetch(context: Any, address: Any) -> Any:
-    """Start loading the cache line at `address`. Never faults."""
+def _instruction(write: Callable[..., None]) -> Callable[..., None]:
+    """An operation on int64s, with no result, that `write` spells in LLVM. Kernels call it without the builder."""
 
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        int32 = ir.IntType(32)
-        kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, int32, int32, int32])
-        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
-        builder.call(function, [builder.inttoptr(arguments[0], cgutils.voidptr_t), int32(0), int32(2), int32(1)])
+    def generate(context: BaseContext, builder: ir.IRBuilder, _: Signature, arguments: Sequence[ir.Value]) -> ir.Value:
+        write(builder, *arguments)
         return context.get_dummy_value()
 
-    return types.void(types.int64), generate
+    @wraps(write)  # Numba reads the number of arguments from the signature
+    def typed(context: Context, *arguments: types.Integer) -> Intrinsic:
+        return types.void(*[types.int64] * len(arguments)), generate
+
+    return intrinsic(typed)
+
+
+@_instruction
+def prefetch(builder: ir.IRBuilder, address: ir.Value) -> None:
+    """Start loading the cache line at `address`. Never faults."""
+    int32 = ir.IntType(32)
+    kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, int32, int32, int32])
+    function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+    builder.call(function, [builder.inttoptr(address, cgutils.voidptr_t), int32(0), int32(2), int32(1)])
 
 
 @inline
@@ -150,49 +167,29 @@ def prefetch_line(addresses: tuple[int, ...], line: int) -> None:
         prefetch(address + line * CACHE_LINE)
 
 
-@intrinsic
-def copy_memory(context: Any, target: Any, source: Any, size: Any) -> Any:
+@_instruction
+def copy_memory(builder: ir.IRBuilder, target: ir.Value, source: ir.Value, size: ir.Value) -> None:
     """Copy `size` bytes from one address to another. The two ranges must not overlap."""
-
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        pointers = [builder.inttoptr(address, cgutils.voidptr_t) for address in arguments[:2]]
-        cgutils.raw_memcpy(builder, *pointers, arguments[2], 1)
-        return context.get_dummy_value()
-
-    return types.void(types.int64, types.int64, types.int64), generate
+    target, source = builder.inttoptr(target, cgutils.voidptr_t), builder.inttoptr(source, cgutils.voidptr_t)
+    cgutils.raw_memcpy(builder, target, source, size, 1)
 
 
-@intrinsic
-def finish_reading(context: Any) -> Any:
+@_instruction
+def finish_reading(builder: ir.IRBuilder) -> None:
     """A memory fence: no later read happens before an earlier one. Needed for memory that another process writes."""
-
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        builder.fence("acquire")
-        return context.get_dummy_value()
-
-    return types.void(), generate
+    builder.fence("acquire")
 
 
-@intrinsic
-def stream_line(context: Any, target: Any, source: Any) -> Any:
+@_instruction
+def stream_line(builder: ir.IRBuilder, target: ir.Value, source: ir.Value) -> None:
     """Copy one cache line past the caches, which spares reading the target first. It must be aligned."""
-
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        line = ir.VectorType(ir.IntType(64), CACHE_LINE // 8).as_pointer()
-        target, source = (builder.inttoptr(address, line) for address in arguments)
-        store = builder.store(builder.load(source, align=1), target, align=CACHE_LINE)
-        store.set_metadata("nontemporal", builder.module.add_metadata([ir.IntType(32)(1)]))
-        return context.get_dummy_value()
-
-    return types.void(types.int64, types.int64), generate
+    line = ir.VectorType(ir.IntType(64), CACHE_LINE // 8).as_pointer()
+    target, source = builder.inttoptr(target, line), builder.inttoptr(source, line)
+    store = builder.store(builder.load(source, align=1), target, align=CACHE_LINE)
+    store.set_metadata("nontemporal", builder.module.add_metadata([ir.IntType(32)(1)]))
 
 
-@intrinsic
-def finish_streaming(context: Any) -> Any:
+@_instruction
+def finish_streaming(builder: ir.IRBuilder) -> None:
     """Make the lines of `stream_line` visible to other threads."""
-
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        builder.fence("seq_cst")
-        return context.get_dummy_value()
-
-    return types.void(), generate
+    builder.fence("seq_cst")

@@ -35,8 +35,8 @@ class OrdinaryIds(NamedTuple):
 
     @classmethod
     def of(cls, flags: np.ndarray) -> "OrdinaryIds":
-        runs = np.flatnonzero(np.diff(flags & ORDINARY != 0, prepend=False, append=False)).reshape(-1, 2)
-        first, end = max(runs.tolist(), key=lambda run: run[1] - run[0], default=(0, 0))
+        ranges = np.flatnonzero(np.diff(flags & ORDINARY != 0, prepend=False, append=False)).reshape(-1, 2)
+        first, end = max(ranges.tolist(), key=lambda edges: edges[1] - edges[0], default=(0, 0))
         return cls(flags, first, end - first)
 
 

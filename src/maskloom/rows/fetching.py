@@ -10,9 +10,9 @@ from typing import NamedTuple, cast
 import numpy as np
 
 from maskloom.corpus.corpus import Corpus
-from maskloom.corpus.remote_corpus import RemoteShard
+from maskloom.corpus.remote_shard import RemoteShard
 from maskloom.corpus.shard import MAX_BLOCK_TOKENS, too_long_for_a_block
-from maskloom.corpus.stored import HEADER_BYTES
+from maskloom.corpus.stored_shard import HEADER_BYTES
 from maskloom.kernels.jit import (
     CACHE_LINE,
     address_of,
@@ -28,8 +28,9 @@ from maskloom.kernels.words import continues
 from maskloom.rows.cutting import SEPARATOR
 from maskloom.rows.placing import GROUP, STRETCH, Placed, table_of
 from maskloom.rows.spans import AHEAD, RowSpans
+from maskloom.storage.parallel import call_all
 from maskloom.storage.remote.range_cache import RANGE_BYTES, RANGE_SHIFT, SLOT, SLOT_BITS, now
-from maskloom.storage.remote.remote_file import KNOWN_HEAD, OFFSET_BITS, file_at, run_errands
+from maskloom.storage.remote.remote_file import FILES, KNOWN_HEAD, OFFSET_BITS
 
 _OFFSET = (1 << OFFSET_BITS) - 1
 _SLOT_NUMBER = (1 << SLOT_BITS) - 1
@@ -53,9 +54,9 @@ def fetch_stretches(corpus: Corpus, stored: np.ndarray, documents: np.ndarray) -
         own = stored[start:stop] - corpus.stored.firsts[number]
         runs.append((cast(RemoteShard, corpus.shards[number]), int(own.min()), int(own.max()) + 1, own))
     if len(runs) > 1:  # so that their requests go out together
-        run_errands([each for shard, first, end, _ in runs for each in shard.errands("documents", first, end + 1)])
+        call_all([each for shard, first, end, _ in runs for each in shard.downloads("documents", first, end + 1)])
         ends = [(shard, shard.read("documents", first, end + 1)) for shard, first, end, _ in runs]
-        run_errands([each for shard, at in ends for each in shard.errands("sentences", at[0], at[-1] + 1)])
+        call_all([each for shard, at in ends for each in shard.downloads("sentences", at[0], at[-1] + 1)])
     stretches, groups, fetched = np.empty(len(stored), STRETCH), np.zeros(len(runs), GROUP), []
     stretches["document"] = documents
     for number, (shard, first, end, own) in enumerate(runs):
@@ -79,7 +80,7 @@ def fetch_stretches(corpus: Corpus, stored: np.ndarray, documents: np.ndarray) -
 def fetch_edges(fetched: list[FetchedGroup], stretches: np.ndarray) -> np.ndarray:
     """As `edge_tokens`. It downloads the stretches' groups whole."""
     extents = [(group.shard, group.offsets.item(0), group.offsets.item(-1)) for group in fetched]
-    run_errands([errand for shard, start, end in extents for errand in shard.errands("tokens", start, end)])
+    call_all([errand for shard, start, end in extents for errand in shard.downloads("tokens", start, end)])
     edges, has_text = np.full((len(stretches), 2), -1, np.int64), stretches["start"] < stretches["end"]
     places = np.stack([stretches["start"], stretches["end"] - 1], axis=1)
     for number, (shard, start, end) in enumerate(extents):
@@ -96,7 +97,7 @@ def mark_word_starts(fetched: list[FetchedGroup], flags: np.ndarray, longer_than
             long = np.flatnonzero(np.diff(group.offsets) > longer_than)
             ends = np.stack([long, long + 1], axis=1) if len(long) <= _READ_APART else np.array([[0, -1]])
             parts += [(group, start, end) for start, end in group.offsets[ends].tolist()]
-    run_errands([errand for group, start, end in parts for errand in group.shard.errands("tokens", start, end)])
+    call_all([errand for group, start, end in parts for errand in group.shard.downloads("tokens", start, end)])
     for group, start, end in parts:
         _mark_starts(group.shard.read("tokens", start, end), flags, start - group.offsets.item(0) // 8 * 8, group.bits)
 
@@ -118,7 +119,7 @@ def errands_for(addresses: np.ndarray, sizes: np.ndarray) -> list[Callable[[], N
     return [
         errand
         for file in np.unique(files).tolist()
-        for errand in file_at(-file).errands(numbers[files == file].tolist())
+        for errand in FILES[-file].downloads(numbers[files == file].tolist(), {})
     ]
 
 
@@ -126,7 +127,7 @@ def fetch_cuts(groups: np.ndarray, cuts: np.ndarray) -> None:
     is_text = cuts["document"] != SEPARATOR
     own, starts, lengths = (cuts[name][is_text] for name in ("group", "start", "length"))
     widths = groups["width"][own]
-    run_errands(errands_for(groups["tokens"][own] + starts * widths, lengths * widths))
+    call_all(errands_for(groups["tokens"][own] + starts * widths, lengths * widths))
 
 
 def _counting_from(firsts: np.ndarray, counts: np.ndarray) -> np.ndarray:
@@ -142,11 +143,11 @@ def gathered(rows: RowSpans) -> tuple[RowSpans, np.ndarray]:
     sizes = spans["length"].astype(np.int64) * spans["width"] * (addresses < 0)
     places, copies = np.cumsum(sizes) - sizes, np.empty(sizes.sum(), np.uint8)
     if _copy_cached(spans, places, copies, now()):
-        run_errands(errands_for(addresses[addresses < 0], sizes[addresses < 0]))
+        call_all(errands_for(addresses[addresses < 0], sizes[addresses < 0]))
         _copy_cached(spans, places, copies, now())
         for index in np.flatnonzero(addresses < 0).tolist():  # a busy cache has dropped these again
             file, start = divmod(addresses.item(index), 1 << OFFSET_BITS)
-            copies[places[index] :][: sizes[index]] = file_at(-file).read(start, start + sizes.item(index))
+            copies[places[index] :][: sizes[index]] = FILES[-file].read(start, start + sizes.item(index))
             addresses[index] = copies.ctypes.data + places[index]
     return RowSpans(np.stack([ends - counts, ends], axis=1), spans), copies
 

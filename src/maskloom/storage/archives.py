@@ -4,10 +4,12 @@ import os
 import posixpath
 import re
 import stat
+import tarfile
+import zipfile
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import partial
-from typing import IO, Any, NamedTuple
+from typing import IO, NamedTuple
 
 from maskloom.storage.spool import Spool
 from maskloom.storage.streams import Peeked, decompressed
@@ -46,9 +48,6 @@ def open_archive(file: IO[bytes], kind: str, stops_early: MemberTest) -> Iterato
 
     If it is a `Spool`, then of a member that `stops_early`, only what that test read is kept.
     """
-    import tarfile
-    import zipfile
-
     if kind == "zip":
         with zipfile.ZipFile(file) as zipped:
             yield _followed(_zip_entries(zipped))
@@ -61,9 +60,6 @@ def open_archive(file: IO[bytes], kind: str, stops_early: MemberTest) -> Iterato
 
 def member_sizes(path: str) -> dict[str, int]:
     """The files in a local archive, without storing any. Empty if it can't be read."""
-    import tarfile
-    import zipfile
-
     with suppress(Exception), open(path, "rb") as file:  # each decompressor has errors of its own
         if path.lower().endswith(".zip"):
             listed = zipfile.ZipFile(file).infolist()
@@ -73,7 +69,7 @@ def member_sizes(path: str) -> dict[str, int]:
     return {}
 
 
-def _zip_entries(archive: Any) -> Entries:
+def _zip_entries(archive: zipfile.ZipFile) -> Entries:
     entries: Entries = {}
     for entry in archive.infolist():
         path = _plain(entry.filename.replace("\\", "/"))  # as some Windows programs write it
@@ -85,7 +81,7 @@ def _zip_entries(archive: Any) -> Entries:
     return entries
 
 
-def _tar_entries(archive: Any, file: IO[bytes], stops_early: MemberTest) -> Entries:
+def _tar_entries(archive: tarfile.TarFile, file: IO[bytes], stops_early: MemberTest) -> Entries:
     entries: Entries = {}
     for entry in archive:
         path = _plain(entry.name)
@@ -94,7 +90,7 @@ def _tar_entries(archive: Any, file: IO[bytes], stops_early: MemberTest) -> Entr
         elif entry.islnk():  # tarfile would search all members for each link
             entries[path] = entries.get(_plain(entry.linkname), _plain(entry.linkname))
         elif entry.isfile():
-            entries[path] = member = Member(entry.size, partial(archive.extractfile, entry))
+            entries[path] = member = Member(entry.size, partial(archive.extractfile, entry))  # type: ignore[arg-type]
             if isinstance(file, Spool) and stops_early(path, member):
                 file.drop_until(archive.offset - 1)  # tarfile checks that a member's last byte is there
     return entries
@@ -103,7 +99,8 @@ def _tar_entries(archive: Any, file: IO[bytes], stops_early: MemberTest) -> Entr
 def _check_end(file: IO[bytes], offset: int) -> None:
     """Check that only zeros follow the last member. tarfile silently stops at a damaged or missing header."""
     file.seek(offset)
-    if len(rest := file.read(1 << 20)) < _TAR_BLOCK:
+    rest = file.read(1 << 20)
+    if len(rest) < _TAR_BLOCK:
         raise EOFError("the archive is cut short")
     while rest:
         if rest.count(0) < len(rest):

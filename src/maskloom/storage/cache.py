@@ -66,8 +66,10 @@ def store(kind: str, key: object, content: bytes) -> None:
 
 
 def cached(kind: str, key: object, make: Callable[[], bytes]) -> bytes:
-    if (content := load(kind, key)) is None:
-        store(kind, key, content := make())
+    content = load(kind, key)
+    if content is None:
+        content = make()
+        store(kind, key, content)
     return content
 
 
@@ -83,8 +85,7 @@ def unsealed(path: Path, stored: bytes) -> bytes | None:
 
 def source_digest() -> str:
     """A hash of all the package's source, for cache keys: a change to any file may change what is cached."""
-    package = resources.files("maskloom")
-    return checksum(b"\0".join(_source_files(package)))
+    return checksum(b"\0".join(_source_files(resources.files("maskloom"))))
 
 
 def _source_files(folder: Any) -> Iterator[bytes]:

@@ -1,4 +1,7 @@
-"""Local files: memory maps, atomic writes, checksums, and the rules for a folder that is written to."""
+"""Local files: memory maps, atomic writes, checksums, and the steps by which a folder is written.
+
+A folder's new files are made in a `staging` folder, `synced` to disk, and only then put in place by `move_files`.
+"""
 
 import ctypes
 import mmap
@@ -8,11 +11,10 @@ import secrets
 import shutil
 import sys
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import xxhash
@@ -32,7 +34,7 @@ def atomic_path(path: Path) -> Iterator[Path]:
         temporary.unlink(missing_ok=True)
 
 
-def natural_key(path: object) -> list[Any]:
+def natural_key(path: object) -> list[tuple[int, str] | str]:
     """Sorts `part-2` before `part-10`."""
     parts = re.split(r"([0-9]+)", str(path))
     return [(int(part), part) if index % 2 else part for index, part in enumerate(parts)]
@@ -78,7 +80,7 @@ def map_file(path: Path) -> np.ndarray:
         raise DataError(f"{path}: can't be read ({error.strerror}). Check the path and its permissions.") from error
 
 
-def output_path(output: Any) -> Path:
+def output_path(output: str | os.PathLike[str]) -> Path:
     if not isinstance(output, str | os.PathLike) or not os.fspath(output) or "://" in os.fspath(output):
         raise OptionError(f"output={output!r} must be the path of a folder on a mounted file system.")
     return Path(os.path.abspath(os.path.expanduser(output)))
@@ -96,23 +98,74 @@ def not_ours(folder: object, names: set[str], kind: str) -> DataError:
     )
 
 
-def checksum(data: Any) -> str:
+def checksum(data: bytes | memoryview) -> str:
     return xxhash.xxh3_128_hexdigest(data)
 
 
+class Checksummed:
+    """A file's parts, hashed as they go by, so that a file that must be checked too is read only once."""
+
+    def __init__(self, parts: Iterable[bytes]) -> None:
+        self._parts, self._state = iter(parts), xxhash.xxh3_128()
+
+    def __iter__(self) -> Iterator[bytes]:
+        for part in self._parts:
+            self._state.update(part)
+            yield part
+
+    def checksum(self) -> str:
+        """Of all the parts. It reads any that are left."""
+        for part in self._parts:
+            self._state.update(part)
+        return self._state.hexdigest()
+
+
+def parts_of(path: Path) -> Iterator[bytes]:
+    """A file in parts of 256 KiB. Read through a map, all of it would stay in memory."""
+    with open(path, "rb") as file:
+        while part := file.read(1 << 18):
+            yield part
+
+
 def file_checksum(path: Path) -> str:
-    state = xxhash.xxh3_128()
-    with open(path, "rb", buffering=0) as file:
-        while data := file.read(1 << 18):
-            state.update(data)
-    return state.hexdigest()
+    return Checksummed(parts_of(path)).checksum()
+
+
+def sync(path: Path) -> None:
+    with open(path, "rb+") as file:
+        os.fsync(file.fileno())
 
 
 def write_file(path: Path, data: bytes) -> None:
-    with atomic_path(path) as temporary, open(temporary, "wb") as file:
-        file.write(data)
-        file.flush()
-        os.fsync(file.fileno())
+    with atomic_path(path) as temporary:
+        temporary.write_bytes(data)
+        sync(temporary)
+
+
+@contextmanager
+def staging(work: Path) -> Iterator[Path]:
+    """An empty folder to write in. It is removed afterwards, since it may be what filled the disk."""
+    remove(work)
+    work.mkdir(parents=True)
+    try:
+        yield work
+    finally:
+        remove(work)
+
+
+def synced(work: Path) -> list[str]:
+    """The names of all files under a folder, once they are safely on disk."""
+    paths = sorted(path for path in work.rglob("*") if path.is_file())
+    for path in paths:
+        sync(path)
+    return [path.relative_to(work).as_posix() for path in paths]
+
+
+def move_files(work: Path, folder: Path, names: Iterable[str]) -> None:
+    """In this order, and each by one rename, so that a reader or a kill meets only whole files."""
+    for name in names:
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        os.replace(work / name, folder / name)
 
 
 def remove(path: Path) -> None:

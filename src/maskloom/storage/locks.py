@@ -24,7 +24,8 @@ def locked(path: Path, *, wait: bool = True, quietly: bool = False) -> Iterator[
     import filelock
 
     while True:
-        with os.fdopen(descriptor := _create(path), "rb"), ExitStack() as held:
+        descriptor = _create(path)
+        with os.fdopen(descriptor, "rb"), ExitStack() as held:
             try:
                 if not filelock.lock_descriptor(descriptor, blocking=False):
                     if not wait:

@@ -8,7 +8,7 @@ import os
 import threading
 from collections import deque
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import TypeVar
 
 FETCHING = "maskloom-fetch"
 MOST_THREADS = 64
@@ -52,7 +52,7 @@ def in_parallel(
     """
     if min(threads, len(items)) <= 1:
         return [function(item) for item in items]
-    answers: list[Any] = [None] * len(items)
+    answers: dict[int, Answer] = {}
     errors: list[BaseException] = []
     pending, workers = deque(range(len(items))), list[threading.Thread]()
     outer = getattr(_own, "start_workers", None)
@@ -90,7 +90,11 @@ def in_parallel(
         _own.start_workers = outer
     if errors:
         raise errors[0]
-    return answers
+    return [answers[number] for number in range(len(items))]
+
+
+def call_all(functions: Sequence[Callable[[], None]], threads: int = MOST_THREADS, *, lazily: bool = False) -> None:
+    in_parallel(lambda function: function(), functions, threads, lazily=lazily)
 
 
 def about_to_wait() -> None:

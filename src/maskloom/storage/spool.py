@@ -9,13 +9,13 @@ _STEP = 1 << 20
 
 
 class Spool(io.RawIOBase):
-    """`copy` is an empty temporary file. Stretches of the stream that nobody will read can be dropped."""
+    """`copy` is an empty temporary file. Parts of the stream that nobody will read can be dropped."""
 
     def __init__(self, stream: io.RawIOBase, copy: IO[bytes]) -> None:
         self._stream, self._copy = stream, copy
         self._position = self._taken = 0
         self._starts, self._dropped = [0], [0]
-        """Where each kept stretch starts in the stream, and how many bytes were dropped before it."""
+        """Where each kept part starts in the stream, and how many bytes were dropped before it."""
 
     def readable(self) -> bool:
         return True
@@ -32,12 +32,12 @@ class Spool(io.RawIOBase):
             self._copy.write(data)
             self._copy.flush()
             self._taken += len(data)
-        stretch = bisect_right(self._starts, self._position) - 1
-        if stretch + 1 < len(self._starts):
-            end = self._starts[stretch + 1] - self._dropped[stretch + 1] + self._dropped[stretch]
+        part = bisect_right(self._starts, self._position) - 1
+        if part + 1 < len(self._starts):
+            end = self._starts[part + 1] - self._dropped[part + 1] + self._dropped[part]
             if self._position + size > end:
                 raise EOFError("this part of a member that is too long was not kept")
-        data = os.pread(self._copy.fileno(), size, self._position - self._dropped[stretch])
+        data = os.pread(self._copy.fileno(), size, self._position - self._dropped[part])
         self._position += len(data)
         return data
 

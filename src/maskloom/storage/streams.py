@@ -23,7 +23,7 @@ codecs.register_error("maskloom.spoil", lambda error: ("\udcff", error.end))
 class Peeked(io.RawIOBase):
     """A stream whose `head` can be looked at before it is read. It need not be seekable."""
 
-    def __init__(self, stream: Any) -> None:
+    def __init__(self, stream: IO[bytes] | io.RawIOBase | io.BufferedIOBase) -> None:
         self.head = b""
         while len(self.head) < HEAD_BYTES and (more := stream.read(HEAD_BYTES - len(self.head))):
             self.head += more

@@ -8,12 +8,12 @@ import os
 import re
 import stat
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from maskloom.errors import Error, InputError
 from maskloom.storage.archives import INTO_ARCHIVE
 from maskloom.storage.files import natural_key
-from maskloom.storage.remote.file_systems import file_system
+from maskloom.storage.remote.file_systems import Details, UrlListing
 from maskloom.storage.remote.urls import is_web, public_name
 
 FolderTest = Callable[[str], bool]
@@ -61,9 +61,7 @@ def find_files(name: str, exclude: FolderTest) -> list[Match] | None:
         return [_local_match(path, exclude) for path in paths if not _is_inside(path, exclude)]
     for found in INTO_ARCHIVE.finditer(name):
         archive, members = name[: found.end() - 1], name[found.end() :]
-        paths = [
-            path for path in ([archive] if os.path.lexists(archive) else glob_paths(archive)) if os.path.isfile(path)
-        ]
+        paths = list(filter(os.path.isfile, [archive] if os.path.lexists(archive) else glob_paths(archive)))
         if paths:
             return [Match([local_file(path)._replace(members=members)]) for path in paths]
     return None
@@ -93,7 +91,8 @@ def walk(
     folder: str, stop: FolderTest, error_type: type[Error], raw: bool = False, above: frozenset[str] = frozenset()
 ) -> Iterator[os.DirEntry[str]]:
     """Every file under a folder, depth first, following links. A folder that passes `stop` is yielded, not entered."""
-    if (real := os.path.realpath(folder)) in above:
+    real = os.path.realpath(folder)
+    if real in above:
         return
     for entry in list_folder(folder, error_type, raw):
         if os.path.isdir(entry) if entry.is_symlink() else entry.is_dir():
@@ -154,11 +153,14 @@ def _is_inside(path: str, test: FolderTest) -> bool:
 
 
 def _url_match(url: str) -> Match:
-    with file_system(url) as (system, path):
-        is_glob = not is_web(url) and _WILDCARD.search(path)
-        if not is_glob and (details := system.info(path))["type"] != "directory":
+    listing = UrlListing(url)
+    system, path = listing.system, listing.path
+    is_glob = not is_web(url) and _WILDCARD.search(path)
+    if not is_glob:
+        details = listing.patiently(lambda: system.info(path))
+        if details["type"] != "directory":
             return Match([_url_file(url, details)])
-        found = system.glob(path, detail=True) if is_glob else system.find(path, detail=True)
+    found = listing.glob(path) if is_glob else listing.patiently(lambda: system.find(path, detail=True))
 
     def url_of(inner: str) -> str:
         # Keeps the host, and any outer layers of a chained URL.
@@ -169,12 +171,12 @@ def _url_match(url: str) -> Match:
     if is_glob:
         return Match(files)
     root = public_name(url)
-    litter = {file.name: start for file in files if (start := litter_in(file.name.removeprefix(root)))}
-    passed_over = {(root if name.startswith(root) else "") + start for name, start in litter.items()}
-    return Match([file for file in files if file.name not in litter], True, tuple(sorted(passed_over)))
+    litter = {file.name: litter_in(file.name.removeprefix(root)) for file in files}
+    passed_over = {(root if name.startswith(root) else "") + start for name, start in litter.items() if start}
+    return Match([file for file in files if not litter[file.name]], True, tuple(sorted(passed_over)))
 
 
-def _url_file(url: str, details: dict[str, Any]) -> FoundFile:
+def _url_file(url: str, details: Details) -> FoundFile:
     versions = [f"{value}" for key, value in sorted(details.items()) if key.lower() in _VERSION_KEYS and value]
     shared = versions and details.get("size") is not None and "memory://" not in url and not is_web(url)
     return FoundFile(public_name(url), url, details.get("size"), f"{details['size']} {versions}" if shared else None)

@@ -22,7 +22,7 @@ from fsspec.implementations.memory import MemoryFileSystem
 
 import maskloom as ml
 from maskloom.storage.remote import retries, web
-from maskloom.storage.remote.file_systems import open_download, open_url
+from maskloom.storage.remote.file_systems import open_url
 from tests import toy
 
 BODY = random.Random(0).randbytes(300_000)
@@ -192,7 +192,7 @@ def test_content_encoding_is_undone_after_resuming_or_refused(serve):
 @pytest.mark.parametrize("ranges", [True, False])
 def test_ranges_are_read_in_any_order_through_failures(serve, ranges):
     server = serve({"status": 503}, {"ranges": ranges, "cut": 50}, {"ranges": ranges})
-    with open_download(server.url) as file:
+    with web.WebDownload(server.url) as file:
         for start, end in ((1000, 2000), (2000, 2001), (0, 10), (5, 5), (299_990, 400_000), (500_000, 500_001)):
             assert file.read_range(start, end) == BODY[start:end]
     assert ranges_asked(server)[0] == "bytes=1000-1999"

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 import xxhash
 
 from maskloom.errors import InputError
+from maskloom.storage.files import Checksummed
 from maskloom.storage.remote.retries import SHORT_PATIENCE, Interruption, with_retries
 
 _PIECE_BYTES = 1 << 22
@@ -36,7 +37,7 @@ class Download(io.RawIOBase):
         self._position = self._hashed = 0
         self._hash = xxhash.xxh3_128()
         self._resumed = False
-        self._unconfirmed: tuple[int, bytes] | None = None
+        self._unconfirmed: tuple[int, str] | None = None
 
     def fetch(self, start: int, count: int, end: int | None) -> bytes:
         """At most `count` bytes from `start`, and none at the file's end. The caller will go on up to `end`."""
@@ -104,16 +105,14 @@ class Download(io.RawIOBase):
         before the last piece is returned.
         """
         if self._resumed and not self.versioned:
-            self._unconfirmed = self._hashed, self._hash.digest()
+            self._unconfirmed = self._hashed, self._hash.hexdigest()
         self._hash.update(piece)
         self._hashed += len(piece)
         if not piece:
             self.size = self._hashed
         if self._hashed == self.size and self._unconfirmed:
-            (end, digest), again = self._unconfirmed, xxhash.xxh3_128()
-            for earlier in self._pieces(0, end):
-                again.update(earlier)
-            if again.digest() != digest:
+            end, expected = self._unconfirmed
+            if Checksummed(self._pieces(0, end)).checksum() != expected:
                 raise self.changed()
             self._unconfirmed = None
         self._resumed = False

@@ -7,13 +7,16 @@ from contextlib import contextmanager, suppress
 from fnmatch import fnmatchcase
 from functools import partial
 from glob import has_magic
-from typing import IO, Any, TypeVar
+from typing import IO, TYPE_CHECKING, Any, TypeVar
 
 from maskloom.errors import Error, InputError, MissingExtraError, import_extra
 from maskloom.storage.files import checksum
 from maskloom.storage.remote.download import Download, NoSuchFile
 from maskloom.storage.remote.retries import Interruption, answer_behind, interruption_behind, with_retries
 from maskloom.storage.remote.urls import is_web, layers, public_name
+
+if TYPE_CHECKING:
+    from fsspec import AbstractFileSystem
 
 _EXTRAS = {
     **dict.fromkeys(("http", "https"), ("aiohttp", "remote")),
@@ -24,82 +27,56 @@ _EXTRAS = {
 """For a protocol, the module that it needs and the extra that has it."""
 
 T = TypeVar("T")
+Options = Mapping[str, Any]
+"""The arguments of an fsspec file system."""
+Details = dict[str, Any]
+"""What a file system says of one file. Each has keys of its own."""
 
 
 def on_file_system(
-    url: str, action: Callable[[Any, str], T], options: Mapping[str, Any] | None = None, first: bool = False
+    url: str, action: Callable[["AbstractFileSystem", str], T], options: Options | None = None, first: bool = False
 ) -> T:
     """Call `action` with a URL's file system and its path there, again and again while its failure may pass."""
-
-    def attempt() -> T:
-        with _reporting(url, options):
-            return action(*_url_to_file_system(url, options))
-
+    attempt = _reporting(url, options)(lambda: action(*_url_to_file_system(url, options)))
     return with_retries(attempt, public_name(url), first=first)
 
 
-@contextmanager
-def file_system(url: str) -> Iterator[tuple["PatientFileSystem", str]]:
-    """For finding files: a URL's file system, and its path there."""
-    system, path = on_file_system(url, lambda *found: found, first=True)
-    yield PatientFileSystem(url, system), path
+class UrlListing:
+    """For finding files: a URL's file `system`, and its `path` there."""
 
+    def __init__(self, url: str) -> None:
+        self._url = url
+        self.system, self.path = on_file_system(url, lambda system, path: (system, path), first=True)
 
-class PatientFileSystem:
-    """The methods of an fsspec file system, which here wait out failures, and report others as the URL's."""
-
-    def __init__(self, url: str, system: Any) -> None:
-        self._url, self._system = url, system
-
-    def __getattr__(self, method: str) -> Callable[..., Any]:
-        return partial(self._call, getattr(self._system, method))
-
-    def _call(self, function: Callable[..., T], *arguments: object, **options: object) -> T:
-        def attempt() -> T:
-            with _reporting(self._url):
-                return function(*arguments, **options)
-
+    def patiently(self, ask: Callable[[], T]) -> T:
         # A listing that broke off may have left a part of itself in the file system's cache.
-        return with_retries(attempt, public_name(self._url), self._system.invalidate_cache, first=True)
+        return with_retries(
+            _reporting(self._url)(ask), public_name(self._url), self.system.invalidate_cache, first=True
+        )
 
-    def glob(self, pattern: str, detail: bool) -> dict[str, dict[str, Any]]:
+    def glob(self, pattern: str) -> dict[str, Details]:
         """On an object store, fsspec's own takes a folder whose listing failed for an empty one, except under `**`."""
-        if "**" in pattern or not self._system.async_impl:
-            return dict(self._call(self._system.glob, pattern, detail=detail))
+        if "**" in pattern or not self.system.async_impl:
+            return self.patiently(lambda: self.system.glob(pattern, detail=True))
         parent, name = posixpath.split(pattern)
         folders = [parent]
         if has_magic(parent):
-            folders = [path for path, entry in self.glob(parent, detail).items() if entry["type"] == "directory"]
+            folders = [path for path, entry in self.glob(parent).items() if entry["type"] == "directory"]
         found = {}
         for folder in folders:
             with suppress(NoSuchFile):
-                for entry in self.ls(folder, detail=True):
+                for entry in self.patiently(partial(self.system.ls, folder, detail=True)):
                     path = entry["name"].rstrip("/")
                     if path != folder and fnmatchcase(posixpath.basename(path), name):
                         found[path] = entry
         return found
 
 
-@contextmanager
-def open_url(url: str) -> Iterator[IO[bytes]]:
+def open_url(url: str) -> IO[bytes]:
     """A seekable file, without any Content-Encoding. Reading it to its end gives one whole version, or an error."""
-    file: IO[bytes]
     if is_web(url):
-        file = on_file_system(url, lambda system, path: system.open(path, "rb"))
-    else:
-        file = io.BufferedReader(StoreDownload(url))
-    with file:
-        yield file
-
-
-def open_download(url: str, headers: Mapping[str, str] | None = None) -> Download:
-    """Open a URL to read byte ranges as they are stored, without decoding. The caller closes it."""
-    if not is_web(url):
-        return StoreDownload(url)
-    _check_extras(url)
-    from maskloom.storage.remote.web import WebDownload
-
-    return WebDownload(url, headers)
+        return on_file_system(url, lambda system, path: system.open(path, "rb"))
+    return io.BufferedReader(StoreDownload(url))
 
 
 class StoreDownload(Download):
@@ -108,7 +85,7 @@ class StoreDownload(Download):
     def __init__(self, url: str) -> None:
         super().__init__(public_name(url))
         self._url = url
-        self._system = self._file = None
+        self._file: IO[bytes] | None = None
         self.with_retries(lambda: self.fetch(0, 0, None))
 
     def fetch(self, start: int, count: int, end: int | None) -> bytes:
@@ -118,13 +95,14 @@ class StoreDownload(Download):
                 file.seek(start)
             return bytes(file.read(count))
 
-    def _connect(self) -> Any:
+    def _connect(self) -> IO[bytes]:
         system, path = _url_to_file_system(self._url)
         if self.size is not None:
             system.invalidate_cache(path)
         self.expect_size(system.info(path).get("size"))
-        self._system, self._file = system, system.open(path, "rb")  # an archive closes with its file system
-        return self._file
+        file = system.open(path, "rb")
+        self._system, self._file = system, file  # an archive closes with its file system
+        return file
 
     def disconnect(self) -> None:
         if self._file:
@@ -133,10 +111,10 @@ class StoreDownload(Download):
         self._system = self._file = None
 
 
-def _url_to_file_system(url: str, given: Mapping[str, Any] | None = None) -> tuple[Any, str]:
+def _url_to_file_system(url: str, given: Options | None = None) -> tuple["AbstractFileSystem", str]:
     import fsspec
 
-    _check_extras(url)
+    check_extras(url)
     *outer, inner = layers(url)
     options = dict(given or {})
     if is_web(inner):
@@ -146,21 +124,14 @@ def _url_to_file_system(url: str, given: Mapping[str, Any] | None = None) -> tup
         if not outer:
             return WebFileSystem(inner), public_name(inner)
         fsspec.register_implementation(protocol, WebFileSystem)
+        name = public_name(inner).rpartition("/")[2].replace(":", "")  # `tar://` detects the compression by it
         # Caching layers tell files apart by path, and two files may differ in their queries alone.
-        url, options = (
-            "::".join([*outer, f"{protocol}://{checksum(inner.encode())}/{_last_name(inner)}"]),
-            {protocol: {"url": inner}},
-        )
-    system, path = fsspec.core.url_to_fs(url, **options)
-    return system, path
+        url = "::".join([*outer, f"{protocol}://{checksum(inner.encode())}/{name}"])
+        options = {protocol: {"url": inner}}
+    return fsspec.core.url_to_fs(url, **options)
 
 
-def _last_name(url: str) -> str:
-    """The URL's file name. `tar://` needs it to detect the compression."""
-    return public_name(url).rpartition("/")[2].replace(":", "")
-
-
-def _check_extras(url: str) -> None:
+def check_extras(url: str) -> None:
     for layer in layers(url):
         if needed := _EXTRAS.get(layer.partition(":")[0].lower()):
             try:
@@ -170,7 +141,7 @@ def _check_extras(url: str) -> None:
 
 
 @contextmanager
-def _reporting(url: str, options: Mapping[str, Any] | None = None) -> Iterator[None]:
+def _reporting(url: str, options: Options | None = None) -> Iterator[None]:
     """Turns a library's error into an Interruption if it may pass, and otherwise into this URL's error."""
     try:
         yield

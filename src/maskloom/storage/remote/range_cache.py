@@ -6,10 +6,9 @@ reader copies what it needs, and then sees whether the stamp is still the same. 
 """
 
 import os
-import re
 import socket
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, suppress
 from functools import cache
 from pathlib import Path
@@ -17,7 +16,7 @@ from pathlib import Path
 import numpy as np
 import xxhash
 
-from maskloom.errors import DataError, OptionError
+from maskloom.errors import DataError, OptionError, check_count
 from maskloom.storage import cache as small_files
 from maskloom.storage.files import atomic_path, checksum, map_file
 from maskloom.storage.locks import locked
@@ -27,24 +26,24 @@ RANGE_BYTES = 1 << RANGE_SHIFT
 DEFAULT_LIMIT = "20GB"
 SLOT = np.dtype([("key", "u8"), ("stamp", "i8"), ("used", "i8"), ("size", "i8")])
 SLOT_BITS = 30
+SLOT_MASK = (1 << SLOT_BITS) - 1
 """A stamp's lower bits are its slot's number. Slot 0 is never used, so 0 stands for none."""
 
 _BUCKET = 16
 """The index is a hash table with a bucket of this many entries for every four slots, so hardly any overflows."""
 _TABLE_BYTES = SLOT.itemsize + _BUCKET
-_UNITS = {"": 0, "K": 1, "M": 2, "G": 3, "T": 4}
 
 
-def checked_limit(limit: object) -> int:
-    found = re.fullmatch(r"([0-9]{1,15}(?:\.[0-9]+)?) ?([KMGT]?)(i?)B?", str(limit), re.IGNORECASE)
-    size = int(float(found[1]) * (1024 if found[3] else 1000) ** _UNITS[found[2].upper()]) if found else 0
-    if not 10**6 <= size <= 64 * 10**12:
-        raise OptionError(f'cache_limit={limit!r} must be a size from "1MB" to "64TB", such as "20GB".')
-    return size
-
-
-def slots_within(limit: int) -> int:
-    return (limit - RANGE_BYTES) // (RANGE_BYTES + _TABLE_BYTES) // 4 * 4
+def checked_limit(limit: int | str) -> int:
+    count = str(limit).upper().removesuffix("B")
+    with suppress(ValueError):
+        size = check_count("cache_limit", count.removesuffix("I"))
+        if count.endswith("I"):  # as in GiB
+            power = "KMGT".index(count[-2]) + 1
+            size = size * 1024**power // 1000**power
+        if 10**6 <= size <= 64 * 10**12:
+            return size
+    raise OptionError(f'cache_limit={limit!r} must be a size from "1MB" to "64TB", such as "20GB".')
 
 
 def limit_for(size: int) -> int:
@@ -90,7 +89,8 @@ class RangeCache:
             with atomic_path(self._path) as temporary, open(temporary, "wb") as new:
                 new.write(bytes(self._start))  # writing through a map to a full disk would end the process
                 new.truncate(size)
-        fcntl.flock(descriptor := os.open(self._path, os.O_RDWR), fcntl.LOCK_SH)
+        descriptor = os.open(self._path, os.O_RDWR)
+        fcntl.flock(descriptor, fcntl.LOCK_SH)
         return descriptor
 
     def lock(self, name: str) -> AbstractContextManager[None]:
@@ -107,14 +107,14 @@ class RangeCache:
         stamps = self._stamps[slots]
         self._used[slots] = now()
         # Check the key again: a writer may have taken the slot, and it clears the key before it changes the stamp.
-        return np.where((self._keys[slots] == keys) & (stamps % (1 << SLOT_BITS) == slots), stamps, 0)
+        return np.where((self._keys[slots] == keys) & (stamps & SLOT_MASK == slots), stamps, 0)
 
     def content(self, stamp: int) -> np.ndarray:
         """A view, which is good only if the stamp still `holds` after it has been read."""
-        return self.data[slot := stamp % (1 << SLOT_BITS), : self._sizes[slot]]
+        return self.data[stamp & SLOT_MASK, : self._sizes[stamp & SLOT_MASK]]
 
     def holds(self, stamp: int) -> bool:
-        return bool(self._stamps[stamp % (1 << SLOT_BITS)] == stamp)
+        return bool(self._stamps[stamp & SLOT_MASK] == stamp)
 
     def put(self, keys: np.ndarray, data: bytes) -> list[int]:
         """Cut `data` into ranges, and store one under each key. Returns their stamps."""
@@ -122,12 +122,13 @@ class RangeCache:
         with self.lock(self._path.stem):
             found = self.find(keys).tolist()
             for number, (key, bucket) in enumerate(zip(keys.tolist(), self._buckets(keys).tolist(), strict=True)):
-                slot = found[number] % (1 << SLOT_BITS) or self._least_used()
+                slot = found[number] & SLOT_MASK or self._least_used()
                 entries = self._index[self._buckets(self._keys[slot])]
                 entries[entries == slot], self._keys[slot] = 0, 0
                 stamps.append((self._stamps.item(slot) >> SLOT_BITS) % (1 << 32) + 1 << SLOT_BITS | slot)
                 self._stamps[slot] = stamps[-1]
-                self._write(slot, part := view[number * RANGE_BYTES : (number + 1) * RANGE_BYTES])
+                part = view[number * RANGE_BYTES : (number + 1) * RANGE_BYTES]
+                self._write(slot, part)
                 self._sizes[slot], self._used[slot], self._keys[slot] = len(part), now(), key
                 self._index[bucket, self._index[bucket].argmin()] = slot
         return stamps
@@ -150,24 +151,36 @@ class RangeCache:
             if self._used[slot] == used:
                 return slot
 
-    def get_whole(self, file: str) -> bytes:
-        """What `put_whole` stored, cut short if a part was evicted. The caller must check it."""
+    def made_once(self, identity: str, make: Callable[[], bytes]) -> bytes:
+        """The result of `make`, cached under `identity`. The first process to ask makes it, while others wait."""
+        key = checksum(identity.encode())
+        content = self._whole(key)
+        if content is None:
+            with self.lock(key):
+                content = self._whole(key)
+                if content is None:
+                    content = make()
+                    data = checksum(key.encode() + content).encode() + content
+                    self.put(keys_of(key, range(len(data) // RANGE_BYTES + 1)), data)
+        return content
+
+    def _whole(self, key: str) -> bytes | None:
+        """What `made_once` stored, unless a part of it was evicted or damaged."""
         parts: list[bytes] = []
         while True:
-            for stamp in self.find(keys_of(file, range(len(parts), len(parts) + 64))).tolist():
+            for stamp in self.find(keys_of(key, range(len(parts), len(parts) + 64))).tolist():
                 parts.append(self.content(stamp).tobytes() if stamp else b"")
                 if len(parts[-1]) < RANGE_BYTES:
-                    return b"".join(parts)
-
-    def put_whole(self, file: str, data: bytes) -> None:
-        self.put(keys_of(file, range(len(data) // RANGE_BYTES + 1)), data)
+                    data = b"".join(parts)
+                    return data[32:] if data[:32] == checksum(key.encode() + data[32:]).encode() else None
 
 
 def range_cache(limit: int) -> RangeCache:
-    if (folder := small_files.cache_folder("remote")) is None:
+    folder = small_files.cache_folder("remote")
+    if folder is None:
         raise _unwritable("the cache", "no folder for it can be made")
     try:
-        return _range_cache(folder, slots_within(limit))
+        return _range_cache(folder, (limit - RANGE_BYTES) // (RANGE_BYTES + _TABLE_BYTES) // 4 * 4)
     except OSError as error:
         raise _unwritable(folder, error.strerror) from error
 
@@ -182,14 +195,7 @@ def _unwritable(folder: object, reason: str | None) -> DataError:
     )
 
 
-def split_ranges(data: bytes) -> list[memoryview]:
-    return [memoryview(data)[start : start + RANGE_BYTES] for start in range(0, len(data), RANGE_BYTES)]
-
-
-def range_checksum(data: memoryview) -> int:
-    """One range's entry in a shard's `checksums.npy`."""
-    return xxhash.xxh3_64_intdigest(data)
-
-
-def range_checksums(data: bytes) -> list[int]:
-    return [range_checksum(part) for part in split_ranges(data)]
+def range_checksums(data: bytes | memoryview) -> list[int]:
+    """One for each range, as a shard's `checksums.npy` holds them."""
+    view = memoryview(data)
+    return [xxhash.xxh3_64_intdigest(view[start : start + RANGE_BYTES]) for start in range(0, len(data), RANGE_BYTES)]

@@ -3,35 +3,34 @@
 import logging
 import posixpath
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from functools import cache, cached_property, partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from maskloom.errors import DataError, InputError, OptionError
-from maskloom.storage.files import checksum
-from maskloom.storage.parallel import about_to_wait
+from maskloom.storage.files import Checksummed
+from maskloom.storage.parallel import MOST_THREADS, about_to_wait
 from maskloom.storage.remote.download import NoSuchFile
-from maskloom.storage.remote.file_systems import on_file_system, open_download
+from maskloom.storage.remote.file_systems import Options, check_extras, on_file_system
 from maskloom.storage.remote.range_cache import DEFAULT_LIMIT, RangeCache, checked_limit, range_cache
+from maskloom.storage.remote.retries import Garbled, with_retries
 from maskloom.storage.remote.urls import is_web, public_name
+
+if TYPE_CHECKING:
+    from fsspec import AbstractFileSystem
 
 log = logging.getLogger("maskloom")
 
-REQUESTS = 64
-"""The most requests that one read has open at once."""
-_ATTEMPTS = 8
-"""How often bytes that fail their checksum are fetched."""
 _STREAMED_BYTES = 1 << 25
 _TO_THE_END = 1 << 50
 
-Checked = TypeVar("Checked")
 T = TypeVar("T")
 
 
 class RemoteFolder:
-    def __init__(self, url: str, options: Mapping[str, Any] | None = None, cache_limit: object = None) -> None:
+    def __init__(self, url: str, options: Options | None = None, cache_limit: int | str | None = None) -> None:
         if not isinstance(options, Mapping | None):
             raise OptionError("storage_options must be a mapping of the options of the URL's fsspec file system.")
         self._options = dict(options or {})
@@ -43,7 +42,7 @@ class RemoteFolder:
         self._hub_url = ""
         if url.startswith(("s3://", "s3a://")):  # the S3 client allows only 10 connections by default
             given = self._options.get("config_kwargs", {})
-            self._options["config_kwargs"] = {"max_pool_connections": REQUESTS, **given}
+            self._options["config_kwargs"] = {"max_pool_connections": MOST_THREADS, **given}
         path = re.split(r"[?#]", url)[0] if is_web(url) else url
         self._query = url[len(path) :]
         self._url = path.removesuffix("/manifest.json").rstrip("/")
@@ -71,21 +70,24 @@ class RemoteFolder:
         limits = {} if end == _TO_THE_END else {"start": start, "end": end}
         return self._on_store(url, lambda system, path: bytes(system.cat_file(path, **limits)))
 
-    def _on_store(self, url: str, action: Callable[[Any, str], T]) -> T:
+    def _on_store(self, url: str, action: Callable[["AbstractFileSystem", str], T]) -> T:
         result = on_file_system(url, action, self._options, first=not self._answered)
         self._answered = True
         return result
 
     def _from_web(self, url: str, start: int, end: int) -> bytes:
-        with open_download(url, self._headers) as download:
+        check_extras(url)
+        from maskloom.storage.remote.web import WebDownload
+
+        with WebDownload(url, self._headers) as download:
             download.first = not self._answered
             data = download.read_range(start, end)
             self._answered = True
-            if getattr(download, "ignores_ranges", False):
+            if download.ignores_ranges:
                 _warn_of_whole_files(self.name)
             return data
 
-    def _from_hub(self, name: str, start: int, end: int, system: Any, path: str) -> bytes:
+    def _from_hub(self, name: str, start: int, end: int, system: "AbstractFileSystem", path: str) -> bytes:
         """One request. The Hub's file system would read ahead, and spend the rate limit on listings in each thread."""
         from huggingface_hub import constants, utils
 
@@ -101,19 +103,12 @@ class RemoteFolder:
             _warn_of_whole_files(self.name)
         return bytes(response.content if response.status_code == 206 else response.content[start:end])
 
-    def optional(self, name: str) -> bytes | None:
+    def checked(self, name: str, attempt: Callable[[], T]) -> T:
+        """The result of `attempt`, which downloads from the file `name`, and raises Garbled if that fails its check."""
         try:
-            return self.download(name)
-        except NoSuchFile:
-            return None
-
-    def checked(self, name: str, attempt: Callable[[], Checked | None]) -> Checked:
-        """Call `attempt` until it gives a result. It returns None for bytes that fail their checksum."""
-        problem = "does not match its checksums"
-        try:
-            for _ in range(_ATTEMPTS):
-                if (result := attempt()) is not None:
-                    return result
+            return with_retries(attempt, self.name)
+        except Garbled:
+            problem = "does not match its checksums"
         except NoSuchFile:
             problem = "is missing"
         except InputError as error:
@@ -123,33 +118,28 @@ class RemoteFolder:
             "again. If `maskloom verify` fails too, upload it again."
         )
 
+    def stream(self, name: str, expected: str, use: Callable[[Iterable[bytes]], T], size: int | None = None) -> T:
+        """What `use` makes of a file's parts, if they have the `expected` checksum. A large file needs its `size`."""
+        extents = [(0, _TO_THE_END)]
+        if size:
+            extents = [(start, min(size, start + _STREAMED_BYTES)) for start in range(0, size, _STREAMED_BYTES)]
+
+        def attempt() -> T:
+            parts = Checksummed(self.download(name, start, end) for start, end in extents)
+            result = use(parts)
+            if parts.checksum() != expected:
+                raise Garbled
+            return result
+
+        return self.checked(name, attempt)
+
     def whole(self, name: str, expected: str) -> bytes:
         """All of a small file, through the cache, checked against the `expected` checksum."""
+        return self.cache.made_once(expected, lambda: self.stream(name, expected, b"".join))
 
-        def if_sound(data: bytes) -> bytes | None:
-            return data if checksum(data) == expected else None
-
-        return self.made_once(expected, lambda: self.checked(name, lambda: if_sound(self.download(name))))
-
-    def made_once(self, identity: str, make: Callable[[], bytes]) -> bytes:
-        """The result of `make`, cached under `identity`. The first process to ask makes it, while others wait."""
-        key = checksum(identity.encode())
-
-        def stored() -> bytes | None:
-            data = self.cache.get_whole(key)
-            return data[32:] if data[:32] == checksum(key.encode() + data[32:]).encode() else None
-
-        if (content := stored()) is None:
-            with self.cache.lock(key):
-                if (content := stored()) is None:
-                    content = make()
-                    self.cache.put_whole(key, checksum(key.encode() + content).encode() + content)
-        return content
-
-    def stream(self, name: str, size: int) -> Iterator[bytes]:
-        """Unchecked parts of a file of any size."""
-        for start in range(0, size, _STREAMED_BYTES):
-            yield self.download(name, start, min(size, start + _STREAMED_BYTES))
+    def size_if_sound(self, name: str, expected: str, size: int | None = None) -> int:
+        """Download a file, bypassing the cache, check it, and return its size."""
+        return self.stream(name, expected, lambda parts: sum(map(len, parts)), size)
 
     # Writing
 
@@ -158,14 +148,14 @@ class RemoteFolder:
             raise OptionError(f"{self.name}: a web address can't be written to. Write to a folder, and serve that.")
 
     def names(self) -> list[str]:
-        def find(system: Any, path: str) -> list[str]:
+        def find(system: "AbstractFileSystem", path: str) -> list[str]:
             system.invalidate_cache()
             return [posixpath.relpath(found, path) for found in system.find(path)]
 
         return self._on_store(self._url, find)
 
     def upload(self, name: str, file: Path) -> None:
-        def put(system: Any, path: str) -> None:
+        def put(system: "AbstractFileSystem", path: str) -> None:
             if not system.async_impl:  # object stores have no folders, and would make a bucket
                 system.makedirs(posixpath.dirname(path), exist_ok=True)
             system.put_file(str(file), path)

@@ -54,6 +54,13 @@ class Interruption(Exception):
         self.wait, self.patience, self.at_first = wait, patience, at_first
 
 
+class Garbled(Exception):
+    """Bytes that fail their checksum. Waiting would not help, so they are fetched again at once, `attempts` times."""
+
+    def __init__(self, attempts: int = 8) -> None:
+        self.attempts = attempts
+
+
 class Answer(NamedTuple):
     """An HTTP status that is no success."""
 
@@ -148,11 +155,16 @@ def _may_speak() -> bool:
 def with_retries(
     attempt: Callable[[], T], name: str, after_failure: Callable[[], None] = lambda: None, *, first: bool = False
 ) -> T:
-    """The result of `attempt`, once it raises no Interruption. `first` says that the address may be wrong."""
-    pause, waited, began = FIRST_WAIT, 0.0, math.inf
+    """The result of `attempt`, once it raises no Interruption or Garbled. `first`: the address may be wrong."""
+    pause, waited, began, garbled = FIRST_WAIT, 0.0, math.inf, 0
     while True:
         try:
             return attempt()
+        except Garbled as fault:
+            garbled += 1
+            if garbled >= fault.attempts:
+                raise
+            continue
         except Interruption as interruption:
             reason, asked = str(interruption), interruption.wait
             first = first and interruption.at_first < math.inf  # any other failure shows that somebody is there

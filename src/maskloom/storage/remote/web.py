@@ -11,7 +11,8 @@ import gzip
 import io
 import os
 import re
-from collections.abc import Coroutine, Mapping
+from collections.abc import Awaitable, Callable, Coroutine, Mapping
+from contextlib import AbstractAsyncContextManager
 from functools import cache
 from typing import IO, Any, TypeVar
 from urllib.parse import quote
@@ -32,6 +33,7 @@ _SKIP_BYTES = 1 << 20
 """Reading on through a gap of this size is quicker than a new request."""
 _CONNECTIONS = 128
 _BUSY = (429, 503)
+_FAILURES = aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError, ValueError, asyncio.TimeoutError
 _REMEDIES = {
     401: "Check the user and password, in the URL or in ~/.netrc.",
     403: "Check your access to it. A signed URL may have expired.",
@@ -41,6 +43,8 @@ _UNSENDABLE = re.compile(r"[^!-~]|%(?![0-9a-fA-F]{2})")
 _CONTENT_RANGE = re.compile(r"bytes (?:(\d+)-\d+|\*)/(?:(\d+)|\*)")
 
 T = TypeVar("T")
+_Send = Callable[[aiohttp.ClientRequest], Awaitable[aiohttp.ClientResponse]]
+_Request = AbstractAsyncContextManager[aiohttp.ClientResponse]
 
 
 class WebFileSystem(AbstractFileSystem):
@@ -112,7 +116,8 @@ class WebDownload(Download):
 
     def find_size(self) -> None:
         """Ask with HEAD, and fall back on GET: signed URLs often allow only GET."""
-        if (head := self._head()) is None:
+        head = self._head()
+        if head is None:
             self.connect(0, None)
         else:
             self.size, self.coding = head.content_length, _coding(head)
@@ -122,12 +127,11 @@ class WebDownload(Download):
         wanted = {"Range": f"bytes={start}-{'' if end is None else end - 1}"} if start or end else {}
         self._reply = self._run(self._request("GET", wanted))
         response = self._run(self._reply.next())
+        sent = _CONTENT_RANGE.match(response.headers.get("Content-Range", ""))
         if response.status == 200:  # also from a server that ignores ranges
             self._at, self._until, size = 0, None, response.content_length
             self.ignores_ranges = start > 0
-        elif response.status in (206, 416) and (
-            sent := _CONTENT_RANGE.match(response.headers.get("Content-Range", ""))
-        ):
+        elif response.status in (206, 416) and sent:
             self._at, self._until, size = int(sent[1] or start), end, int(sent[2]) if sent[2] else None
             if self._at > start:
                 raise Interruption("the server sent another range than was asked for")
@@ -157,7 +161,8 @@ class WebDownload(Download):
         return response if response.status == 200 and response.content_length else None
 
     def _check_version(self, response: aiohttp.ClientResponse) -> None:
-        if (coding := _coding(response)) in ("deflate", "br", "compress"):
+        coding = _coding(response)
+        if coding in ("deflate", "br", "compress"):
             raise InputError(
                 f"{self.name}: is sent with Content-Encoding {coding}, which was not asked for. "
                 "Download it with `curl --compressed`, and give its path."
@@ -178,7 +183,7 @@ class WebDownload(Download):
         origin, rest = re.split(r"(?<![:/])(?=[/?#]|$)", self._url, maxsplit=1)
         url = yarl.URL(str(yarl.URL(origin)) + rest, encoded=True)  # quoting it anew would break a signature
 
-        async def add_users_headers(request: aiohttp.ClientRequest, send: Any) -> Any:
+        async def add_users_headers(request: aiohttp.ClientRequest, send: _Send) -> aiohttp.ClientResponse:
             """Runs for each redirect too. Given them, aiohttp would pass most headers on, and clash with netrc."""
             is_home = (request.url.scheme, request.url.host, request.url.port) == (url.scheme, url.host, url.port)
             self._withheld = bool(self._headers) and not is_home
@@ -193,16 +198,10 @@ class WebDownload(Download):
         steps = _quote_unsendable, add_users_headers
         return _Reply(_session(self._loop).request(method, url, headers=headers, timeout=timeout, middlewares=steps))
 
-    def _run(self, coroutine: Coroutine[Any, Any, T]) -> T:
+    def _run(self, coroutine: Coroutine[None, None, T]) -> T:
         try:
             return asyncio.run_coroutine_threadsafe(coroutine, self._loop).result()
-        except (
-            aiohttp.ClientError,
-            aiohttp.http.HttpProcessingError,
-            OSError,
-            ValueError,
-            asyncio.TimeoutError,
-        ) as error:
+        except _FAILURES as error:
             failure = self._failure(error)
         except concurrent.futures.TimeoutError as error:  # a type of its own before Python 3.11
             failure = self._failure(TimeoutError(*error.args))
@@ -221,12 +220,11 @@ class WebDownload(Download):
         elif isinstance(error, aiohttp.SocketTimeoutError):
             return Interruption(f"nothing came for {STALL_SECONDS:g} s")
         else:
-            return broken_connection(
-                error, "proxy" if isinstance(error, aiohttp.ClientProxyConnectionError) else "host"
-            )
+            peer = "proxy" if isinstance(error, aiohttp.ClientProxyConnectionError) else "host"
+            return broken_connection(error, peer)
         return InputError(f"{self.name}: can't be opened ({problem}). {remedy}")
 
-    def _refusal(self, status: int, headers: Any, peer: str = "the server") -> Exception:
+    def _refusal(self, status: int, headers: Mapping[str, str], peer: str = "the server") -> Exception:
         answer = Answer(status, headers)
         if interruption := answer.interruption(peer):
             return interruption
@@ -266,11 +264,11 @@ class _Reply:
     Chunks are read ahead into a queue, because aiohttp drops the data it has buffered when a connection fails.
     """
 
-    def __init__(self, request: Any) -> None:
-        self._queue: asyncio.Queue[Any] = asyncio.Queue(8)
+    def __init__(self, request: _Request) -> None:
+        self._queue: asyncio.Queue[aiohttp.ClientResponse | bytes | Exception] = asyncio.Queue(8)
         self.task = asyncio.create_task(self._receive(request))
 
-    async def _receive(self, request: Any) -> None:
+    async def _receive(self, request: _Request) -> None:
         try:
             async with request as response:
                 await self._queue.put(response)
@@ -281,12 +279,13 @@ class _Reply:
             await self._queue.put(error)
 
     async def next(self) -> Any:
-        if isinstance(item := await self._queue.get(), Exception):
+        item = await self._queue.get()
+        if isinstance(item, Exception):
             raise item
         return item
 
 
-async def _quote_unsendable(request: aiohttp.ClientRequest, send: Any) -> Any:
+async def _quote_unsendable(request: aiohttp.ClientRequest, send: _Send) -> aiohttp.ClientResponse:
     """Spaces, other scripts and a bare % can't be sent as they are, yet users and redirects give them."""
     url = _UNSENDABLE.sub(lambda found: quote(found[0], errors="surrogateescape"), str(request.url))
     request.url = yarl.URL(url, encoded=True)
