@@ -68,7 +68,7 @@ def test_an_install_runs_the_main_job(source, checkout, environment, tmp_path):
     run(python, "-m", "pip", "uninstall", "-qy", "maskloom")
     run(python, "-m", "pip", "install", "-q", "--no-compile", requirement)
     (package,) = environment.glob("lib/*/site-packages/maskloom")
-    assert (package / "py.typed").exists()
+    assert (package / "py.typed").exists() and (package / "__init__.pyi").exists()
     # Permissions don't bind root, but nobody can make a folder where a file stands.
     for init in package.rglob("__init__.py"):
         (init.parent / "__pycache__").touch()

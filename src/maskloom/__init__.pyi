@@ -1,0 +1,34 @@
+from . import evaluation as evaluation
+from . import frameworks as frameworks
+from . import hf as hf
+from . import layouts as layouts
+from .building.build import build as build
+from .building.merge import merge as merge
+from .corpus import Corpus as Corpus
+from .errors import DataError as DataError
+from .errors import DataWarning as DataWarning
+from .errors import Error as Error
+from .errors import InputError as InputError
+from .errors import MissingExtraError as MissingExtraError
+from .errors import OptionError as OptionError
+from .errors import StateError as StateError
+from .formats import Records as Records
+from .formats import open as open
+from .loader import Loader as Loader
+from .loader import export as export
+from .loader import plan_steps as plan_steps
+from .objectives import MLM as MLM
+from .objectives import Causal as Causal
+from .objectives import Custom as Custom
+from .objectives import Diffusion as Diffusion
+from .objectives import Ramp as Ramp
+from .objectives import SpanCorruption as SpanCorruption
+from .recipe import Stage as Stage
+from .rows import Chunks as Chunks
+from .rows import Pairs as Pairs
+from .rows import Sentences as Sentences
+from .stream.mix import Mix as Mix
+from .tokenizer import Tokenizer as Tokenizer
+from .training.train import train as train
+
+__version__: str
