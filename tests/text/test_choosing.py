@@ -65,6 +65,9 @@ SPLITS = [
     ("train/00.jsonl train/test-drives.jsonl", "val.jsonl test.jsonl"),
     ("books.jsonl wiki.jsonl web.jsonl news-train.jsonl", "news-test.jsonl"),
     ("data.jsonl", "test.jsonl"),
+    ("trainset.jsonl", "devset.jsonl testData.jsonl"),
+    ("train.jsonl", "held_out.jsonl"),
+    ("training-monolingual/news.en-00001-of-00100", "heldout-monolingual/news.en.heldout-00000-of-00050"),
     ("wiki.train.tokens", "wiki.valid.tokens wiki.test.tokens"),
     ("train.txt", "valid.txt"),
     ("train.cs train.pl", "test.cs test.pl"),
@@ -206,6 +209,49 @@ def test_a_source_tree_is_read_with_its_markup_and_tests_but_not_its_keys(tmp_pa
     assert taken("d", **options) == sorted([*names.split(), PAGE])
 
 
+TABLES = {"t.txt": "a\tb\n1\t2\n3\t4\n5\t6\n", "costs.csv": "a,b\n1,2\n", "cases.json": '[{"a": 1}]'}
+
+
+@pytest.mark.parametrize(("suffix", "count"), [("py", 9), ("txt", 9), ("txt", 600)])
+def test_stray_tables_and_images_do_not_stop_a_build_of_code_or_notes(tmp_path, suffix, count):
+    texts = {f"{number}.{suffix}": "w11 w12 w13 w14" for number in range(count)}
+    others = {"logo.png": b"\x89PNG" + bytes(40), "fast.abi3.so": bytes(40), "more.csv": "id,Text\n1,w14\n"}
+    assert len(corpus := build(folder(tmp_path, "", texts | TABLES | others))) == count + 1
+    assert left_out(corpus) == {
+        "side file": ["d/fast.abi3.so", "d/logo.png"],
+        "stray table": ["d/cases.json", "d/costs.csv", "d/t.txt"],
+    }
+
+
+def test_a_source_trees_fixtures_are_left_out(tmp_path):
+    code = {f"{number}.py": "print(1, 2, 3, 4)" for number in range(9)}
+    fixtures = {"cases.json": '{\n "first": {"text": 1}\n}', "state.pkl": bytes(9), "a.npy": b"\x93NUMPY"}
+    assert taken(folder(tmp_path, "", code | fixtures)) == list(code.values())
+
+
+def test_a_table_that_could_be_the_data_is_never_left_out(tmp_path):
+    folder(tmp_path, "a.txt b.txt c.txt", {"reviews.csv": "stars,review\n" + "5,Very good indeed.\n" * 9})
+    with pytest.raises(ml.InputError, match=r"reviews\.csv.*--text-field"):
+        read("d")
+    folder(tmp_path, "1.jsonl 2.jsonl 3.jsonl", {"reviews.csv": "stars,review\n5,Good.\n"})
+    with pytest.raises(ml.InputError, match=r"reviews\.csv.*--text-field"):
+        read("d")
+
+
+def test_keys_passwords_and_copies_among_notes_are_left_out(tmp_path):
+    others = {
+        "exported.txt": f"Bag Attributes\n    localKeyID: 01\n{KEY}",
+        "config.yaml": "db:\n  password: dummy\n",
+        "Copy of a.txt": "a.txt",
+    }
+    folder(tmp_path, "a.txt b.txt plain.yaml c.txt.crdownload ~$d.docx accessKeys.csv", others)
+    assert taken("d") == ["a.txt", "b.txt", "plain.yaml"]
+
+
+def test_a_zip_that_was_unpacked_where_it_lies_is_read_once(tmp_path):
+    assert taken(folder(tmp_path, "a.txt b.txt", {"all.zip": zipped(contents("a.txt b.txt"))})) == ["a.txt", "b.txt"]
+
+
 def test_a_key_is_found_among_very_many_notes(tmp_path):
     folder(tmp_path, " ".join(f"{number}.txt" for number in range(600)), {"77x.txt": KEY})
     assert len(taken("d")) == 600
@@ -220,6 +266,7 @@ def test_other_tools_files_beside_ids_are_not_ids(tmp_path):
 MARKUP = {
     "a.nxml": '<?xml version="1.0"?>\n<article/>',
     "page": PAGE,
+    "letter.rtf": r"{\rtf1\ansi Dear reader.\par}",
     "trec.txt": "<DOC>\n<DOCNO>1</DOCNO>\n<TEXT>Words.</TEXT>\n</DOC>",
     "ner.txt": "EU NNP B-NP B-ORG\nrejects VBZ B-VP O\ncall NN I-NP O\n\nPeter NNP B-NP B-PER\n",
     "ud.txt": "# text = Go\n" + "1\tGo\tgo\tVERB\tVB\t_\t0\troot\t_\t_\n\n" * 3,

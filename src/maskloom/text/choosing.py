@@ -1,5 +1,6 @@
 """Which of the files that were found are read, and why each of the others is left out."""
 
+import io
 import os
 import posixpath
 import re
@@ -16,16 +17,18 @@ from maskloom.storage.streams import Peeked, as_utf8, decompressed
 from maskloom.storage.walking import litter_in
 from maskloom.text import not_data
 from maskloom.text.data_files import ReadFile, data_files, parents
-from maskloom.text.not_prose import markup_kind, not_prose, refuse_if_most
-from maskloom.text.reading import COMPRESSED_SUFFIXES, Reading
-from maskloom.text.sniff import suffix_of
+from maskloom.text.not_prose import LARGEST_STRAYS, markup_kind, not_prose, refuse_if_most
+from maskloom.text.reading import COMPRESSED_SUFFIXES, ONE_FORMAT, BadRecord, Reading
+from maskloom.text.sniff import suffix_of, text_format
 from maskloom.text.splits import TRAIN, has_keyword, is_train, splits_of
 
 Splits = Literal["train", "refuse", "all"]
 """What a folder of splits gives: its train split, an error that names the splits, or all of them."""
 
-HIDDEN, SIDE_FILE, SECRET = "hidden or system file", "side file", "key or secret"
-_COPY_MARK = re.compile(r"( \(\d+\)| copy( \d+)?| - Copy)(?=\.|$)")
+HIDDEN, SIDE_FILE, SECRET, TABLE = "hidden or system file", "side file", "key or secret", "stray table"
+_COPY_MARK = re.compile(r"( \(\d+\)| copy( \d+)?| - Copy)(?=\.|$)|(?<=/)Copy of ")
+_ODD_START = re.compile(rb"\s*(<|-----BEGIN|Bag Attr)|.*\S(\t|[,;][^\s\d])")
+_HAS_TEXT = re.compile(r'(?im)(^|[",;\t|]) *text *([",;\t|]|$)|\A\s*\[\s*"|\A"[^"\n]*"$')
 _COMPARED_BYTES = 1 << 20
 
 
@@ -52,11 +55,11 @@ class Listing:
         return None
 
     def starts_oddly(self, name: str) -> bool:
-        """Whether a file starts like markup or a key. Many times as fast as `head`."""
+        """Whether a file starts like markup, a key or a table. Many times as fast as `head`."""
         with suppress(Exception):
             if opener := self.opener(name):
                 with opener() as file:
-                    return file.read(16).lstrip().startswith((b"<", b"-----BEGIN"))
+                    return bool(_ODD_START.match(file.read(64)))
         return False
 
     def head(self, name: str) -> str | None:
@@ -108,9 +111,10 @@ class Rules:
                 sizes = {name: size for name, size in sizes.items() if not_data.holds_records(name)}
             held_out = self._held_out(listing.path, splits_of(sizes, folder, listing.read), sizes)
             out |= {name: f"{held_out[name]} split" for name in held_out.keys() - set(listing.matched)}
+        out |= dict.fromkeys(_stray_tables(listing, rest(), kinds, reading, is_source) - asked, TABLE)
         selection.sizes |= rest()
         if not is_source:
-            markup = {name: kinds[name] for name in rest() if name in kinds}
+            markup = {name: kinds[name] for name in rest() if kinds.get(name, TABLE) != TABLE}
             selection.markup |= markup
             out |= dict.fromkeys(markup.keys() - asked, "markup")
         selection.left_out |= out
@@ -122,7 +126,7 @@ class Rules:
             selection.sizes |= named.sizes
             if not not_data.is_source_tree(named.sizes, not_data.scripts_among(named.sizes, named.head), True):
                 kinds = _by_content(named, named.sizes, reading)
-                selection.markup |= {name: kind for name, kind in kinds.items() if kind != SECRET}
+                selection.markup |= {name: kind for name, kind in kinds.items() if kind not in (SECRET, TABLE)}
         refuse_if_most(selection.markup, selection.sizes)
 
     def reading_of(self, stream: Peeked, name: str, reading: Reading, unseen: bool) -> Reading:
@@ -200,14 +204,19 @@ def _minds_markup(reading: Reading) -> bool:
 
 
 def _by_content(listing: Listing, names: Collection[str], reading: Reading) -> dict[str, str]:
-    """File → `SECRET` or its kind of markup. Of many files with one suffix, all are opened only if a sample differs."""
+    """File → `SECRET`, `TABLE` or its markup. Of many with one suffix, all are opened only if a sample differs."""
 
     def kind_of(name: str) -> str | None:
         head = listing.head(name)
         if not_data.is_secret(name, head, reading.text_field.partition(".")[0]):
             return SECRET
-        is_text = head and _minds_markup(reading) and not not_data.holds_records(name)
-        return markup_kind(name, head or "") if is_text else None
+        if not head or not _minds_markup(reading) or not_data.holds_records(name):
+            return None
+        try:
+            text_format(Peeked(io.BytesIO(head.encode())), name, reading)
+        except BadRecord as bad:
+            return markup_kind(name, head) or (TABLE if ONE_FORMAT in bad.message else None)
+        return markup_kind(name, head)
 
     kinds: dict[str, str | None] = {}
     by_suffix = defaultdict(list)
@@ -228,6 +237,22 @@ def _by_content(listing: Listing, names: Collection[str], reading: Reading) -> d
         else:
             kinds |= {name: sample[name] if name in sample else kind_of(name) for name in alike}
     return {name: kind for name, kind in kinds.items() if kind}
+
+
+def _stray_tables(
+    listing: Listing, sizes: Mapping[str, int], kinds: Mapping[str, str], reading: Reading, is_source: bool
+) -> set[str]:
+    """A few tables and records with no text field, among code or notes. More could be the data, and are refused."""
+    tables = {name for name in sizes if kinds.get(name) == TABLE}
+    records = [name for name in sizes if suffix_of(name) in (".csv", ".tsv", ".json", ".jsonl")]
+    if 2 * len(records) < len(sizes):
+        tables |= {name for name in records if (head := listing.head(name)) and not _HAS_TEXT.search(head)}
+    if is_source:  # whose fixtures and settings may mention a text
+        tables |= {name for name in records if (listing.head(name) or "").startswith("{\n")}
+        tables |= {name for name in sizes if suffix_of(name) in (".pkl", ".npy", ".npz")}
+    size = sum(sizes[name] for name in tables)
+    are_few = 2 * len(tables) < len(sizes) and 2 * size < sum(sizes.values()) and (is_source or size < LARGEST_STRAYS)
+    return tables if are_few and _minds_markup(reading) and not reading.named_field else set()
 
 
 def _beside_the_data(listing: Listing, names: set[str], reading: Reading, is_source: bool) -> dict[str, str]:
@@ -265,7 +290,7 @@ def _copies(listing: Listing, names: set[str]) -> set[str]:
     places = unpacked.union(*map(parents, unpacked)) if archives else set()
     for name in archives:
         stem = name[: name.lower().rindex(suffix_of(name))]
-        if stem in places and (members := member_sizes(name)):
+        if (stem in places or suffix_of(name) == ".zip") and places and (members := member_sizes(name)):
             members = {path: size for path, size in members.items() if not litter_in(path)}
             for folder in (stem, os.path.dirname(name)):
                 if all(listing.sizes.get(os.path.join(folder, path)) == size for path, size in members.items()):

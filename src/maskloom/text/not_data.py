@@ -28,14 +28,15 @@ _ABOUT = re.compile(
     r"package-lock|tsconfig)\.json"
 )
 _ALWAYS_BESIDE = _named(
-    r"md5 sha1 sha256 sha512 crc dvc pyc ds\.metadata (jsonl?|gz|zst|tar)\.(idx|index|lock)",
-    r"(md5|sha\d+|check)sums?(\.txt)?|desktop\.ini|.*:Zone\.Identifier",
+    r"md5 sha1 sha256 sha512 crc dvc pyc ds\.metadata (jsonl?|gz|zst|tar)\.(idx|index|lock) "
+    r"png jpe?g gif webp ico icns bmp mp[34] wav ttf otf woff2? dll dylib pyd exe (abi3|cpython-.*)\.so",
+    r"(md5|sha\d+|check)sums?(\.txt)?|desktop\.ini|.*:Zone\.Identifier|lib.*\.(a|so(\.\d+)+)",
 )
 _NEVER_IDS = (".txt", ".md", ".pkl", ".idx", ".index", ".model", ".jsonl", ".json", ".csv", ".tsv", ".parquet")
 
 _SECRET = _named(
     r"env env\.(local|dev\w*|prod\w*|staging|bak) pem p12 pfx ppk jks keystore kdbx tfvars tfstate kubeconfig",
-    r"id_(rsa|dsa|ecdsa|ed25519)(\.pub)?|_?netrc|kubeconfig|kaggle\.json|client_secret.*\.json|.*_accesskeys\.csv|"
+    r"id_(rsa|dsa|ecdsa|ed25519)(\.pub)?|_?netrc|kubeconfig|kaggle\.json|client_secret.*\.json|.*accesskeys\.csv|"
     r"(.*[._-])?(credentials|secrets?)\.(ya?ml|toml|ini|cfg)",
 )
 _MAYBE_SECRET = _named(
@@ -43,12 +44,14 @@ _MAYBE_SECRET = _named(
 )
 _SECRET_CONTENT = re.compile(
     r"\s*(-----BEGIN [A-Z ]*PRIVATE KEY|PuTTY-User-Key-File|(hf_|sk-|gh[pous]_|xox[bp]-)[\w-]{20,}\s*\Z)"
+    r"|(Bag Attributes|-----BEGIN )[\s\S]*PRIVATE KEY"
     r'|\s*\{[^{}]*"(private_key|client_secret|refresh_token|api_key)"\s*:'
     r"|(\s*(#.*|\[.*\]|(export )?\w+ ?=.*)\n)*?\s*(export )?"
     r"((\w+_)?(KEY|TOKEN|SECRET|PASSWORD)=|aws_secret_access_key ?=)"
 )
+_SECRET_SETTING = re.compile(r"(?im)^ *\w*(password|secret|api_?key|(access|auth|hf)_token) *[:=] *[\"']?\w")
 _PROSE = re.compile(r"([^\W\d_]+,? ){3}|[^\x00-\x7f]|[.!?]\s*\Z")
-_BACKUP = re.compile(r".*(~|\.(bak|backup|swp))|#.*#", re.IGNORECASE)
+_BACKUP = re.compile(r".*(~|\.(bak|backup|swp|crdownload))|#.*#|~\$.*", re.IGNORECASE)
 _BACKUP_MARK = re.compile(r"([._-](bak|backup|orig)|\.old)(?=[./]|$)|\.(tmp|part|save)$|(?<=/)backups?/", re.IGNORECASE)
 _FEW_SCRIPTS = 3
 _CODE_SIGN = re.compile(r"^#!|[;{]\s*$", re.MULTILINE)
@@ -59,8 +62,7 @@ def holds_records(name: str) -> bool:
 
 
 def has_secret_name(name: str) -> bool:
-    base = name.rpartition("/")[2]
-    return bool(_SECRET.fullmatch(base) or _MAYBE_SECRET.fullmatch(base))
+    return any(kind.fullmatch(name.rpartition("/")[2]) for kind in (_SECRET, _MAYBE_SECRET))
 
 
 def is_secret(name: str, head: str | None, field: str) -> bool:
@@ -70,7 +72,7 @@ def is_secret(name: str, head: str | None, field: str) -> bool:
         return True
     if head is None or f'"{field}"' in head or _CODE.fullmatch(base):
         return False
-    if _SECRET_CONTENT.match(head[:2000]):
+    if _SECRET_CONTENT.match(head[:2000]) or (_SETTINGS.fullmatch(base) and _SECRET_SETTING.search(head)):
         return True
     is_table = base.endswith(".csv") and field in head.partition("\n")[0]
     return bool(_MAYBE_SECRET.fullmatch(base)) and len(head) < 4000 and not is_table and not _PROSE.search(head)
@@ -92,7 +94,7 @@ def is_source_tree(sizes: Mapping[str, int], scripts: set[str], has_records: boo
             code.append(size)
         elif has_records and holds_records(name) and not _ABOUT.fullmatch(base):
             records.append(size)
-        elif not (DESCRIPTION.fullmatch(base) or _SETTINGS.fullmatch(base) or holds_records(name)):
+        elif not (is_side_file(name, "records") or holds_records(name)):
             texts.append(size)
     if records:
         return len(code) > 2 * max(_FEW_SCRIPTS, len(records)) and (

@@ -1,4 +1,4 @@
-"""Telling XML, HTML and CoNLL from prose."""
+"""Telling XML, HTML, RTF and CoNLL from prose."""
 
 import re
 from collections.abc import Mapping
@@ -13,13 +13,15 @@ _OWN_READER = re.compile(r'<doc id="[^\n]*>[ \t\r]*\n(?!\s*<[a-zA-Z])|<mediawiki
 _DECLARED = re.compile(r"(<!--.*?-->\s*)?<(\?xml\s|!doctype\s|html[\s>])", re.IGNORECASE | re.DOTALL)
 _CLOSING = re.compile(r"</([\w:.-]+)>|/>")
 _CONLL_ROW = re.compile(r"\d+([-.]\d+)?(\t[^\t]+){5}\t(\d+|_)(\t[^\t]+){3}|(\S+[ \t]+){1,5}(O|[BIESLU]-\S+)")
-_LARGEST_STRAYS = 1 << 20
+LARGEST_STRAYS = 1 << 20
 
 
 def markup_kind(name: str, head: str) -> str | None:
     head, suffix = head.lstrip()[:8000], suffix_of(name)
     if _OWN_READER.match(head) or suffix in (".md", ".rst"):
         return None
+    if head.startswith("{\\rtf"):
+        return "RTF"
     # Prose may open with a tag or two of its own, as chat logs and `<s>` do.
     fewest_tags = 1 if suffix in _TAG_SUFFIXES else 3
     has_tags = (head.startswith("<") or suffix in _TAG_SUFFIXES) and len(set(_CLOSING.findall(head))) >= fewest_tags
@@ -34,7 +36,7 @@ def refuse_if_most(markup: Mapping[str, str], sizes: Mapping[str, int]) -> None:
     """`markup` gives the kind of some of the files in `sizes`. A stray page can outweigh many notes."""
     size = sum(sizes[name] for name in markup)
     are_few = 2 * len(markup) < len(sizes) or any(map(holds_records, sizes))
-    are_strays = set(markup.values()) == {"HTML"} and are_few and size < _LARGEST_STRAYS
+    are_strays = set(markup.values()) == {"HTML"} and are_few and size < LARGEST_STRAYS
     if 2 * size > sum(sizes.values()) and not are_strays:
         raise not_prose(*next(iter(markup.items())))
 

@@ -16,9 +16,10 @@ TRAIN = "train"
 _KEYWORDS = {
     **dict.fromkeys(("train", "training"), TRAIN),
     **dict.fromkeys(("validation", "valid", "dev", "val"), "validation"),
-    **dict.fromkeys(("test", "testing", "eval", "evaluation", "testa", "testb"), "test"),
+    **dict.fromkeys(("test", "testing", "eval", "evaluation", "testa", "testb", "heldout"), "test"),
 }
 _SEPARATORS = re.compile(r"[-._ 0-9]+")
+_JOINED = re.compile(r"(?<=held)[-_ ](?=out)|(?:(?<=train)|(?<=test)|(?<=dev)|(?<=val)|(?<=valid))(set|data)")
 _TOPIC = re.compile("dev|testing|training|evaluation", re.IGNORECASE)
 """These name a split only beside another."""
 _SHARD = re.compile(r"(.+)-\d{5}-of-\d{5}")
@@ -127,7 +128,7 @@ def _labels(entries: Mapping[str, Mapping[str, int]]) -> dict[str, str]:
 
 
 def _words(entry: str) -> list[str]:
-    return _SEPARATORS.split(entry.lower().rstrip("/"))
+    return _SEPARATORS.split(_JOINED.sub("", entry.lower().rstrip("/")))
 
 
 def _keyword(entry: str) -> str | None:
