@@ -10,7 +10,10 @@ from maskloom.examples import EXTRAS, RowShape
 from maskloom.objectives import BY_KIND, MLM, Objective, Ramp
 from maskloom.rows import Chunks, Pairs, Rows, Sentences
 
-KINDS: dict[str, dict[str, Any]] = {
+Options = Mapping[str, Any]
+"""Options by name, as they come from keywords, YAML or a saved state. The classes that take them check them."""
+
+KINDS: dict[str, Options] = {
     "rows": {"sentences": Sentences, "chunks": Chunks, "pairs": Pairs},
     "objective": BY_KIND,
     "layout": layouts.BY_NAME,

@@ -6,7 +6,6 @@ import typer
 
 import maskloom as ml
 from maskloom.cli import app
-from maskloom.cli.help import RECIPE_KEYS
 from maskloom.recipe import KINDS, Recipe
 from tests import toy
 from tests.cli.test_commands import run
@@ -30,7 +29,7 @@ def test_the_listed_keys_are_all_there_are():
         kinds = {kind: options for kind, options in KINDS[name].items() if kind != "custom"}
         keys |= {f"{name}.{field.name}" for options in kinds.values() for field in dataclasses.fields(options)}
         keys |= {*kinds, f"{name}.kind"}
-    listed = set(re.findall(r"[\w.]+", RECIPE_KEYS))
+    listed = set(re.findall(r"[\w.]+", run("show", "--help").partition("Recipe keys, as")[2]))
     assert keys | set(KINDS["layout"]) <= listed
     assert {key for key in listed if key.startswith(("rows.", "objective."))} <= keys
 

@@ -32,15 +32,14 @@ def test_an_option_cannot_be_changed(name):
     assert isinstance(caught.value, AttributeError)
 
 
-def test_a_subclass_may_store_its_arguments_and_take_more():
+def test_a_subclass_may_take_more_arguments():
     class Own(ml.Loader):
         def __init__(self, data, batch_size, seed, note):
-            self.batch_size = batch_size
             super().__init__(data, 32, batch_size, seed=seed)
-            self.seed, self.note = seed, note
+            self.note = note
 
     own = Own.from_config({"batch_size": 4, "seed": 3, "note": "x"}, data=toy.sample())
-    assert (own.seed, own.note, fingerprints(own)) == (3, "x", fingerprints(make(seed=3)))
+    assert (own.note, fingerprints(own)) == ("x", fingerprints(make(seed=3)))
 
 
 @pytest.mark.parametrize("duplicate", [copy.copy, copy.deepcopy])

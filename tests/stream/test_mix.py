@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import maskloom as ml
-from maskloom.stream.deals import Apportionment
+from maskloom.stream.interleave import Apportionment
 from tests import toy
 from tests.toy import fingerprints
 
@@ -139,7 +139,6 @@ def test_tiny_shares_are_met_from_where_the_weights_took_effect_and_no_part_repe
     first = mixed({"a": 1, "b": 1})
     batches, weights = list(islice(first, 7)), {"a": 1, "b": 0.3, "c": 1e-6}
     loader, resumed = mixed(weights), mixed(weights)
-    assert loader.data.quotas is None
     loader.load_state_dict(first.state_dict())
     before = loader.row_maker.stream.drawn(70)
     for rows in (65_536, 10**6 * 65_536):
@@ -190,10 +189,7 @@ def test_a_column_gives_parts_by_an_exponent_and_each_is_split_by_at_most_a_tent
     records = [{"text": f"w{5 + n % 200} w{5 + n // 200}", "lang": lang} for n, lang in enumerate(languages)]
     corpus = ml.build(records, tmp_path, tokenizer=toy.tokenizer(), keep=["lang"], workers=1)
     mix = ml.Mix.from_column(corpus, "lang", exponent=0.5)
-    assert (mix.shares, mix.quotas) == (
-        pytest.approx({"de": 10 / 37, "en": 20 / 37, "eo": 2 / 37, "none": 5 / 37}),
-        None,
-    )
+    assert mix.shares == pytest.approx({"de": 10 / 37, "en": 20 / 37, "eo": 2 / 37, "none": 5 / 37})
     for rest, held_out in (mix.split(tokens=30), mix.split(0.5)):
         assert rest.shares == mix.shares
         assert {name: len(part) + len(held_out.get(name, ())) for name, part in rest.corpora.items()} == {

@@ -62,7 +62,7 @@ def served(loader):
     """For each stage, its rows' sources, once they are seen to be the rows' tokens."""
     parts = loader.data.corpora if isinstance(loader.data, ml.Mix) else {None: loader.data}
     for number, edges in enumerate(pairwise(loader.stage_positions)):
-        maker, positions = loader.maker_of(number), np.arange(*edges)
+        maker, positions = loader.run.stages[number].row_maker, np.arange(*edges)
         sources = maker.sources(positions)
         for tokens, row in zip(maker.at(positions).tokens, sources, strict=True):
             assert tokens[tokens > toy.MASK].tolist() == [
@@ -87,8 +87,8 @@ def test_no_token_comes_again_before_all_have_come_or_been_counted_as_dropped(st
     loader = staged(mix(by), stages, seed=seed, shuffle=shuffle)
     epoch = {name: set() for name in corpora()}
     used, never_came, dropped = Counter(), Counter(), Counter()
-    for stage, rows, planned in zip(stages, served(loader), loader.staged.stages, strict=True):
-        accounts, own = planned.stream.account.parts, Counter()
+    for stage, rows, planned in zip(stages, served(loader), loader.run.stages, strict=True):
+        accounts, own = planned.stream.accounts, Counter()
         dropped.update({name: account.dropped for name, account in accounts.items()})
         for source in (source for row in rows for source in row):
             tokens, name = {(source.document, place) for place in range(source.start, source.end)}, source.part

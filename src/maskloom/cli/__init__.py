@@ -9,7 +9,7 @@ import typer
 
 from maskloom.__about__ import __version__
 from maskloom.cli import build_commands, eval_command, file_commands, recipe_commands, train_command
-from maskloom.cli.help import RECIPE_KEYS, Command
+from maskloom.cli.help import Command, RecipeCommand
 from maskloom.errors import Error
 from maskloom.markup import printable
 
@@ -20,18 +20,16 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-_TRAINING_KEYS = (
-    f"{RECIPE_KEYS}\nTraining has its own defaults for the size, the rows and the objective, to suit the model."
-)
-app.command("train", cls=Command, epilog=_TRAINING_KEYS)(train_command.train)
+_TRAINING_KEYS = "Training has its own defaults for the size, the rows and the objective, to suit the model."
+app.command("train", cls=RecipeCommand, epilog=_TRAINING_KEYS)(train_command.train)
 app.command("build", cls=Command)(build_commands.build)
 app.command("merge", cls=Command)(build_commands.merge)
-app.command("show", cls=Command, epilog=RECIPE_KEYS)(recipe_commands.show)
-app.command("stats", cls=Command, epilog=RECIPE_KEYS)(recipe_commands.stats)
-app.command("plan", cls=Command, epilog=RECIPE_KEYS)(recipe_commands.plan)
-app.command("export", cls=Command, epilog=RECIPE_KEYS)(file_commands.export)
+app.command("show", cls=RecipeCommand)(recipe_commands.show)
+app.command("stats", cls=RecipeCommand)(recipe_commands.stats)
+app.command("plan", cls=RecipeCommand)(recipe_commands.plan)
+app.command("export", cls=RecipeCommand)(file_commands.export)
 app.command("verify", cls=Command)(file_commands.verify)
-app.command("bench", cls=Command, epilog=RECIPE_KEYS)(recipe_commands.bench)
+app.command("bench", cls=RecipeCommand)(recipe_commands.bench)
 app.command("eval", cls=Command)(eval_command.evaluate)
 
 

@@ -10,7 +10,11 @@ import typer
 from maskloom.errors import OptionError
 
 if TYPE_CHECKING:
+    from maskloom.corpus import Corpus
+    from maskloom.formats.records import Records
     from maskloom.loader import Loader
+    from maskloom.recipe import Options
+    from maskloom.stream.mix import Mix
 
 
 Data = Annotated[str | None, typer.Argument(metavar="[DATA]", help="A corpus folder or URL, record files, or a glob.")]
@@ -68,7 +72,7 @@ def open_loader(
 
 def open_data(
     data: str | None, config: Path | None, overrides: list[str] | None, tokenizer: str | None, format: str | None
-) -> Any:
+) -> "Corpus | Records | Mix":
     """The recipe's data alone."""
     from maskloom.loader import Loader
     from maskloom.loader.config import loader_arguments
@@ -78,7 +82,7 @@ def open_data(
 
 def read_recipe(
     data: str | None, config: Path | None, overrides: list[str] | None, tokenizer: str | None, format: str | None
-) -> dict[str, Any]:
+) -> "Options":
     from maskloom.loader.config import read_config
 
     words = [word for word in (data, *(overrides or ())) if word is not None]
@@ -104,11 +108,11 @@ def read_recipe(
     return {**recipe, "data": {**source, **options}}
 
 
-def _needs_a_model(arguments: dict[str, Any]) -> bool:
+def _needs_a_model(arguments: "Options") -> bool:
     """Whether the "hf" layout would need a model's config for these rows."""
-    data = arguments["data"]
-    sources = [part for part, _ in data.parts.values()] if hasattr(data, "parts") else [data]
-    stored = any(hasattr(source, "shape") and source.shape.packed for source in sources)
+    from maskloom.stream.mix import parts_of
+
+    stored = any(hasattr(part, "shape") and part.shape.packed for part in parts_of(arguments["data"]).values())
     kinds = [arguments.get("rows"), *(stage.rows for stage in arguments.get("stages", ()))]
     objectives = [arguments.get("objective"), *(stage.objective for stage in arguments.get("stages", ()))]
     return stored or any(

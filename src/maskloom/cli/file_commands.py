@@ -1,7 +1,7 @@
 """`maskloom export` and `maskloom verify`."""
 
 import json
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
@@ -22,6 +22,9 @@ from maskloom.cli.arguments import (
 from maskloom.errors import OptionError
 from maskloom.markup import printable
 from maskloom.progress import progress_bar
+
+if TYPE_CHECKING:
+    from maskloom.recipe import Options
 
 
 def _option(name: str, metavar: str, help: str) -> Any:
@@ -97,7 +100,7 @@ def verify(
         print_counts("no faults", facts | added, json)
 
 
-def _add_checksums(arguments: dict[str, Any]) -> dict[str, int]:
+def _add_checksums(arguments: "Options") -> dict[str, int]:
     from maskloom.building.merge import add_checksums
     from maskloom.formats.finding import find_data
 

@@ -1,35 +1,36 @@
 """What `--help` prints."""
 
+import inspect
+from collections.abc import Container, Iterator
+from dataclasses import MISSING, fields
 from typing import Any
 
 from typer.core import TyperCommand
 
-# Written out, since importing the recipe would slow `--help` down. A test checks that no key is missing.
-RECIPE_KEYS = """\b
-Recipe keys, with their defaults. Give them as KEY=VALUE, or in a --config file:
-  size       seq_len=512 batch_size=64
-  rows       rows.kind=sentences, chunks or pairs
-    any        rows.pack=false rows.max_per_row rows.ends
-    sentences  rows.min_tokens=1 rows.short_prob=0
-    chunks     rows.tail=pad rows.across_documents=false rows.frame=true
-               rows.add_separator=true
-    pairs      rows.task=nsp rows.short_prob=0.1
-  objective  objective.kind=mlm, causal, span_corruption or diffusion
-    mlm        objective.rate=0.15 objective.unit=token objective.count=exact
-               objective.mask_share=0.8 objective.random_share=0.1
-               objective.span_p=0.2 objective.max_span=10 objective.power=1
-               objective.max_predictions objective.word_weights
-               objective.all_occurrences=false objective.next_token=false
-    others     objective.mean_span=3 objective.min_rate=0.001
-  layout     layout=hf, segments, varlen, bert, static or triple
-  order      seed=0 shuffle=true shuffle_window=1024 last=drop epoch
-  stages     stages.0.tokens stages.0.seq_len and so on, after a --config
-  ranks      rank world_size
-  loading    threads prefetch=2 check=false framework=numpy device
-  data       data.select data.where data.split data.mix_by data.mix data.by
-    records    data.seq_len data.max_predictions data.masked data.check_crc
-    URLs       data.storage_options data.cache_limit
-"""
+
+def recipe_keys() -> Iterator[tuple[str, str]]:
+    """Groups of keys, with their defaults, as the classes declare them."""
+    from maskloom import formats
+    from maskloom.loader.config_data import VIEW_KEYS
+    from maskloom.recipe import KINDS, Recipe
+
+    yield "loader", f"{_keys('', Recipe, KINDS)} stages.0.tokens (and so on, after a --config)"
+    for name in ("rows", "objective"):
+        for kind, options in KINDS[name].items():
+            if kind != "custom":
+                yield f"{name}={kind}", f"{name}.kind={kind} {_keys(f'{name}.', options, {})}"
+    yield "layout", f"layout={', '.join(KINDS['layout'])}"
+    opening = list(inspect.signature(formats.open).parameters)
+    yield "data", " ".join(f"data.{key}" for key in (*opening, *VIEW_KEYS, "mix", "by"))
+
+
+def _keys(prefix: str, options: type, left_out: Container[str]) -> str:
+    keys = []
+    for field in fields(options):
+        default = "" if field.default in (None, MISSING) else f"={str(field.default).lower()}"
+        if field.name not in left_out:
+            keys.append(f"{prefix}{field.name}{default}")
+    return " ".join(keys)
 
 
 class Command(TyperCommand):
@@ -46,3 +47,12 @@ class Command(TyperCommand):
             formatter.write_dl([(each.metavar, each.help or "") for each in arguments])
         with formatter.section("Options"):
             formatter.write_dl([each.get_help_record(ctx) for each in parameters if each.param_type_name == "option"])
+
+
+class RecipeCommand(Command):
+    """Lists the recipe's keys too. They are imported only now, so that other help stays quick."""
+
+    def format_epilog(self, ctx: Any, formatter: Any) -> None:
+        with formatter.section("Recipe keys, as KEY=VALUE or in a --config file. The first kinds are the defaults"):
+            formatter.write_dl(list(recipe_keys()))
+        super().format_epilog(ctx, formatter)

@@ -31,7 +31,9 @@ from maskloom.markup import printable
 
 if TYPE_CHECKING:
     from maskloom.display import Run
+    from maskloom.examples import Examples
     from maskloom.loader import Loader
+    from maskloom.stream.readers import Source
 
 
 _STYLES = {
@@ -64,24 +66,20 @@ def show(
     (_print_json if as_json else print_rows)(loader, range(first, first + count))
 
 
-def _rows_at(loader: "Loader", positions: range) -> Iterator[tuple[int, int | None, Any, int, list[Any]]]:
+def _rows_at(loader: "Loader", positions: range) -> "Iterator[tuple[int, int | None, Examples, int, list[Source]]]":
     """Each row's position and stage, the Examples that hold it and its number there, and its sources."""
     import numpy as np
 
     from maskloom.report.source_lines import with_real_lines
 
-    by_stage: dict[int | None, range] = {None: positions}
-    if loader.staged:
-        loader.staged.number_at(positions.start)
-        edges = enumerate(pairwise(loader.staged.positions))
-        by_stage = {
-            stage: range(max(first, positions.start), min(end, positions.stop)) for stage, (first, end) in edges
-        }
-    for stage, own in by_stage.items():
-        if own:
-            examples = (maker := loader.maker_of(stage)).at(np.array(own))
-            for row, sources in enumerate(maker.sources(np.array(own))):
-                yield own[row], stage, examples, row, with_real_lines(sources, loader.data)
+    run = loader.run
+    run.check_within(positions.start)
+    for number, (first, end) in enumerate(pairwise([*run.starts, run.end])):
+        own, maker = np.arange(max(first, positions.start), min(end, positions.stop)), run.stages[number].row_maker
+        if len(own):
+            examples, stage = maker.at(own), None if loader.stage is None else number
+            for row, sources in enumerate(maker.sources(own)):
+                yield int(own[row]), stage, examples, row, with_real_lines(sources, loader.data)
 
 
 def print_rows(loader: "Loader", positions: range) -> None:
@@ -240,7 +238,7 @@ def plan(
         saved = stack.enter_context(saving_counts()) if save_counts else ()
         loader = open_loader(data, config, with_sizes(overrides, seq_len, batch_size), tokenizer, format)
     if save_counts:
-        note = f"saved {len(saved):,} file{'s' * (len(saved) > 1)} of counts"
+        note = "saved 1 file of counts" if len(saved) == 1 else f"saved {len(saved):,} files of counts"
         print(note if saved else "this data is so small that it needs no saved counts", file=sys.stderr)
         if num_steps is None and max_steps is None and num_epochs is None:
             return

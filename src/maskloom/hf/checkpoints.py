@@ -61,7 +61,7 @@ def find_course(feed: TrainingFeed, global_step: int, max_steps: int, num_epochs
     epoch, into = feed.loader.epoch - feed.first_epoch, per_epoch - feed.steps_left
     if max_steps < 0:
         max_steps = global_step + max(0, math.ceil(num_epochs * per_epoch) - epoch * per_epoch - into)
-    if feed.loader.staged:  # a run of stages has only one epoch
+    if not feed.loader.run.repeats:
         max_steps = min(max_steps, global_step + feed.steps_left)
     steps = max_steps - global_step
     return Course(epoch, into, epoch + (-(-(into + steps) // per_epoch) if steps > 0 else 0), max_steps)

@@ -63,9 +63,9 @@ class TrainingFeed(Feed):
             raise OptionError("a loader with epoch= keeps no position, so training could not resume. Leave it out.")
         self._accumulation = grad_accum_steps
         self.steps_per_epoch = plan_steps(loader, num_steps=0, grad_accum_steps=grad_accum_steps).steps_per_epoch
-        if loader.staged:  # resumed elsewhere, a run with a growing batch may need one more step
-            self.steps_per_epoch, epochs_done = max(self.steps_per_epoch or 0, self.steps_left), 0
-        self.first_epoch = loader.epoch - epochs_done
+        if self.steps_per_epoch:  # resumed elsewhere, a run with a growing batch may need one more step
+            self.steps_per_epoch = max(self.steps_per_epoch, self.steps_left)
+        self.first_epoch = loader.epoch - epochs_done if loader.run.repeats else 0
         """The loader's epoch in the Trainer's epoch 0."""
         if self.steps_per_epoch and not self.steps_left:
             loader.set_epoch(loader.epoch + 1)

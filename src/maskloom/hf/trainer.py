@@ -22,7 +22,7 @@ from maskloom.hf.trainer_checks import check_collator, check_tokenizer
 from maskloom.layouts.huggingface import sets_attention
 from maskloom.loader import Loader
 from maskloom.models.packing_trial import cast_masks
-from maskloom.stream.choices import Data
+from maskloom.stream.mix import Data
 
 _PAIR_LABELS = set(PAIR_LOGITS)
 # If the base class dropped one of these, our override would never be called, and training would silently go wrong.
@@ -100,7 +100,7 @@ class Trainer(transformers.Trainer):
         if isinstance(data, Loader):
             return self._loader_of(copy.copy(data), self._eval_rows)
         if isinstance(self.train_dataset, Loader):  # the same rows as in training, so that the losses compare
-            first, _ = self.train_dataset.stage_makers()[0]
+            first = self.train_dataset.run.stages[0].recipe
             options = {name: getattr(first, name) for name in ("seq_len", "rows", "objective", "layout")}
             return self._loader_of(data, self._eval_rows, **options)
         return self._loader_of(data, self._eval_rows)
@@ -147,7 +147,7 @@ class Trainer(transformers.Trainer):
                 "data-parallel ranks. Leave out the loader's rank= and world_size=, or, where the model is split "
                 "over processes, give those of the data-parallel group."
             )
-        shapes = [maker.shape for _, maker in loader.stage_makers()]
+        shapes = [stage.shape for stage in loader.run.stages]
         if any(shape.packed and shape.pair_task for shape in shapes) and _PAIR_LABELS & set(self.label_names):
             raise OptionError(
                 "this model's pair head reads one pair in a row. Use pack=False, or a loop of your own with "

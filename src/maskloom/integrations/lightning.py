@@ -40,7 +40,7 @@ class Sampler:
         if trains:
             if _catch_up(loader, trainer):
                 iter(_private(trainer.fit_loop, "_data_fetcher"))  # it may hold a batch from the old position
-            if loader.staged:
+            if not loader.run.repeats:
                 _fit_to_stages(loader, trainer)
             _end_finished_epoch(trainer)
         if loader.last == "wrap":  # the caller's epochs are not the loader's

@@ -10,8 +10,8 @@ from maskloom.examples import Batch
 from maskloom.frameworks.ranks import framework_ranks
 from maskloom.integrations import dataloader, lightning
 from maskloom.integrations.callers import failing, frames_in
+from maskloom.stream import upgrade
 
-_OLD_PART_KEYS = ("data", "tokenizer", "position")
 _PREPARED = (
     "Accelerate would divide this loader's batches between ranks a second time, and lose its position. "
     "With transformers, use ml.hf.Trainer. In your own loop, iterate over the loader itself, not a prepared "
@@ -72,16 +72,11 @@ def on_isinstance(loader: Any) -> None:
 
 
 def _in_checkpoints_form(state: dict[str, Any]) -> dict[str, Any]:
-    """Add the per-part keys of a checkpoint saved by release 1. torch loads only keys that `state_dict` gives."""
+    """With the keys of the checkpoint that torch is loading, if any. It loads only those that `state_dict` gives."""
     calls = (frame for frame in frames_in("torch.distributed.checkpoint") if frame.f_code.co_name == "load")
     if (reader := next((frame.f_locals.get("storage_reader") for frame in calls), None)) is None:
         return state
-    mixes: dict[str, dict[str, dict[str, None]]] = {}
-    for key in reader.read_metadata().state_dict_metadata:
-        owner, found, rest = key.partition(".parts.")
-        name, _, field = rest.rpartition(".")
-        if found and field in _OLD_PART_KEYS:
-            mixes.setdefault(owner, {}).setdefault(name, {})[field] = None
-    names = {part[0] for part in state["parts"]}
-    parts = max(mixes.values(), key=lambda parts: len(names & parts.keys()), default={})
-    return {**state, "parts": parts} if names & parts.keys() else state
+    parts = upgrade.parts_in_checkpoint(
+        reader.read_metadata().state_dict_metadata, {part[0] for part in state["parts"]}
+    )
+    return state if parts is None else {**state, "parts": parts}

@@ -20,8 +20,8 @@ from maskloom.storage.files import usable_cores
 from maskloom.storage.parallel import in_parallel, start_thread
 from maskloom.stream.readers import Selection
 from maskloom.stream.row_maker import RowMaker
-from maskloom.stream.schedule import Schedule
-from maskloom.stream.stream import Stream
+from maskloom.stream.schedule import StepRange
+from maskloom.stream.source import Stream
 
 Result = TypeVar("Result")
 
@@ -48,7 +48,7 @@ class BatchMaker:
         delivery.begin()
         self.receive: Callable[[Any], Batch] = self._finish if self._layout.finishes(rows.shape) else delivery.receive
 
-    def prefetcher(self, schedule: Schedule, steps: range) -> "Prefetcher[list[Any]]":
+    def prefetcher(self, schedule: StepRange, steps: range) -> "Prefetcher[list[Any]]":
         """Gives the staged batches of `steps`, some at a time."""
         recipe = self._recipe
         # One thread outruns any model; more help where the data must first come from a disk.
@@ -60,7 +60,7 @@ class BatchMaker:
         return Prefetcher(self._jobs(schedule, steps, per_job, selector), threads, ahead, stopping)
 
     def _jobs(
-        self, schedule: Schedule, steps: range, per_job: int, selector: "_Selector"
+        self, schedule: StepRange, steps: range, per_job: int, selector: "_Selector"
     ) -> Iterator[Callable[[], list[Any]]]:
         most = min(SELECTION_ROWS // schedule.batch_size, SELECTION_POSITIONS // (schedule.stride * steps.step))
         per_job = max(1, min(per_job, most))

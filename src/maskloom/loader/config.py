@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import DictConfig, ListConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 from yaml import YAMLError
 
@@ -15,19 +15,18 @@ from maskloom.errors import OptionError, check_choice
 from maskloom.loader.config_data import open_data
 from maskloom.loader.config_keys import check_keys, field_names
 from maskloom.objectives import Ramp
-from maskloom.recipe import KINDS, Recipe, Stage
+from maskloom.recipe import KINDS, Options, Recipe, Stage
 
-Config = str | os.PathLike[str] | Mapping[str, Any] | None
+Config = str | os.PathLike[str] | Options | None
 
 HERE = "<here>/"
 
 
-def loader_arguments(loader: type, values: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
+def loader_arguments(loader: type, values: Options, given: Options) -> dict[str, Any]:
     """The arguments of `loader` for a recipe's plain values. Those `given` win."""
     own = inspect.signature(loader).parameters  # a subclass may take more
     check_keys(values, dict.fromkeys(["data", *field_names(Recipe), *own]), "")
-    values = {name: value for name, value in values.items() if name not in given}
-    values = _options(values)
+    values = _options({name: value for name, value in values.items() if name not in given})
     if values.get("stages") is not None:
         values["stages"] = _stages(values["stages"])
     if "data" not in given:
@@ -43,21 +42,21 @@ def read_config(config: Config, overrides: Sequence[str]) -> dict[str, Any]:
         raise OptionError(f"overrides must be a list, as in overrides=[{overrides!r}].")
     where = str(config) if isinstance(config, str | os.PathLike) else "the recipe"
     try:
-        merged = _load(config)
+        loaded = _load(config)
         if (
-            not isinstance(merged, DictConfig)
-            or None in merged
-            or (len(merged) == 1 and " " in str(next(iter(merged))))
+            not isinstance(loaded, DictConfig)
+            or None in loaded
+            or (len(loaded) == 1 and " " in str(next(iter(loaded))))
         ):
             raise OptionError(f"{where}: a recipe is a mapping, with lines such as `seq_len: 512`.")
-        merged = _spelled_out(merged)
+        merged = _spelled_out(loaded)
         for where in overrides:
             if "=" not in where:
                 raise OptionError(f"{where!r} is not an override. Write key=value, as in objective.rate=0.3.")
             if where.startswith("stages."):  # only this way can reach into a list
                 merged.merge_with_dotlist([where])
             else:
-                merged = OmegaConf.merge(merged, _spelled_out(OmegaConf.from_dotlist([where])))
+                merged.merge_with(_spelled_out(OmegaConf.from_dotlist([where])))
         values: dict[str, Any] = _placed(OmegaConf.to_container(merged, resolve=True, throw_on_missing=True), config)
         return values
     except (OSError, UnicodeError, YAMLError, OmegaConfBaseException, RecursionError) as error:
@@ -75,18 +74,18 @@ def _placed(values: Any, config: Config) -> Any:
     return values
 
 
-def _load(config: Config) -> Any:
+def _load(config: Config) -> DictConfig | ListConfig:
     if config is None or isinstance(config, Mapping):
         for name, value in (config or {}).items():
             # OmegaConf would keep an object's fields and forget its kind.
             if any(map(dataclasses.is_dataclass, value if isinstance(value, list | tuple) else [value])):
                 raise OptionError(f"a recipe holds plain values. Pass {name}={value!r} to from_config as a keyword.")
         return OmegaConf.create(dict(config or {}))
-    data = Path(config).expanduser().read_bytes()
-    return OmegaConf.create(data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"))
+    with Path(config).expanduser().open("rb") as file:
+        return OmegaConf.load(file)
 
 
-def _spelled_out(config: Any) -> Any:
+def _spelled_out(config: DictConfig) -> DictConfig:
     """Expand `rows: pairs` to `rows: {kind: pairs}` and `data: X` to `data: {path: X}`, so overrides can add keys."""
     values: Any = OmegaConf.to_container(config)
     for name, key in (*((name, "kind") for name in KINDS), ("data", "path")):
@@ -96,10 +95,10 @@ def _spelled_out(config: Any) -> Any:
         for name in KINDS:
             if isinstance(stage, dict) and isinstance(stage.get(name), str):
                 stage[name] = {"kind": stage[name]}
-    return OmegaConf.create(values)
+    return DictConfig(values)
 
 
-def _options(values: Mapping[str, Any]) -> dict[str, Any]:
+def _options(values: Options) -> dict[str, Any]:
     """`values`, with rows, objective, layout and a ramped batch size turned into objects."""
     options = {name: _option(name, value) if name in KINDS else value for name, value in values.items()}
     if isinstance(values.get("batch_size"), Mapping):
@@ -107,7 +106,7 @@ def _options(values: Mapping[str, Any]) -> dict[str, Any]:
     return options
 
 
-def _stages(given: Any) -> list[Stage]:
+def _stages(given: Sequence[Options]) -> list[Stage]:
     if not isinstance(given, list) or not all(isinstance(stage, Mapping) for stage in given):
         raise OptionError("stages is a list, with lines such as `- {tokens: 2B, seq_len: 128}`.")
     stages = []
@@ -120,7 +119,7 @@ def _stages(given: Any) -> list[Stage]:
     return stages
 
 
-def _ramp(values: Mapping[str, Any], prefix: str) -> Ramp:
+def _ramp(values: Options, prefix: str) -> Ramp:
     check_keys(values, field_names(Ramp), prefix)
     fields: dict[str, Any] = {field: values.get(field) for field in field_names(Ramp)}
     return Ramp(**fields)

@@ -10,9 +10,11 @@ import numpy as np
 from maskloom import formats
 from maskloom.corpus.corpus import Corpus
 from maskloom.errors import OptionError
+from maskloom.formats.records import Records
 from maskloom.loader.config_keys import check_keys
 from maskloom.loader.known_data import open_known
-from maskloom.stream.mix import Mix, untrained
+from maskloom.recipe import Options
+from maskloom.stream.mix import Data, Mix, untrained
 
 VIEW_KEYS = ("select", "where", "split", "mix_by")
 """These apply to a corpus, in this order."""
@@ -21,10 +23,10 @@ VIEW_KEYS = ("select", "where", "split", "mix_by")
 class DataPart(NamedTuple):
     key: str
     """Its key in the recipe, such as `data.mix.wiki`, for error messages."""
-    arguments: dict[str, Any]
+    arguments: Options
     """For `ml.open`."""
-    views: dict[str, Any]
-    weight: Any
+    views: Options
+    weight: float
 
 
 class _SplitKeys(msgspec.Struct, forbid_unknown_fields=True):
@@ -39,44 +41,49 @@ class _MixByKeys(msgspec.Struct, forbid_unknown_fields=True):
     exponent: float = 1.0
 
 
-def open_data(spec: Any) -> Any:
+def open_data(spec: Options | str | list[str]) -> Data:
     """`spec` is a path, a list of them, a mapping of `ml.open`'s arguments, or `{mix: {name: {path, weight}}}`."""
-    opened: dict[str, Any] = {}
+    opened: dict[str, Corpus | Records] = {}
     parts, specs = {}, data_parts(spec)
     for name, part in specs.items():
-        if (key := repr(part.arguments)) not in opened:  # parts of one corpus share its columns
+        key = repr(part.arguments)
+        if key not in opened:  # parts of one corpus share its columns
             opened[key] = (open_known if "digest" in part.arguments else formats.open)(**part.arguments)
         parts[name] = apply_views(opened[key], part.views, part.key), part.weight
     if None in parts:
         return parts[None][0]
-    other_sides = {name: views for name, part in specs.items() if (views := _training_side(part.views))}
+    other_sides = {name: _training_side(part.views) for name, part in specs.items() if _is_held_out(part.views)}
     training = (apply_views(opened[repr(specs[name].arguments)], views, "data") for name, views in other_sides.items())
     kept = untrained({str(name): parts[name][0] for name in other_sides}, training)
     for name in other_sides:
         if name not in kept:
             raise OptionError(f"{specs[name].key}: other parts train on all that it holds out. Hold out more of it.")
         parts[name] = kept[name], parts[name][1]
-    return Mix({str(name): part for name, part in parts.items()}, by=spec.get("by"))
+    return Mix(
+        {str(name): part for name, part in parts.items()}, by=spec.get("by") if isinstance(spec, Mapping) else None
+    )
 
 
-def _training_side(views: Mapping[str, Any]) -> dict[str, Any] | None:
+def _is_held_out(views: Options) -> bool:
+    return any(split.get("side") == "held_out" for split in _splits_in(views)[-1:])
+
+
+def _training_side(views: Options) -> Options:
     """For the views of a held-out side, those of the other side."""
     splits = _splits_in(views)
-    if not splits or splits[-1].get("side") != "held_out":
-        return None
     return {**views, "split": [*splits[:-1], {**splits[-1], "side": "train"}]}
 
 
-def _splits_in(views: Mapping[str, Any]) -> list[Any]:
+def _splits_in(views: Options) -> list[Options]:
     splits = views.get("split", [])
     return splits if isinstance(splits, list) else [splits]
 
 
-def data_parts(spec: Any) -> dict[str | None, DataPart]:
+def data_parts(spec: Options | str | list[str]) -> dict[str | None, DataPart]:
     """A Mix's parts by name, with their keys checked. Other data is one part, whose name is None."""
     spec = spec if isinstance(spec, Mapping) else {"path": spec}
     if "mix" not in spec:
-        return {None: _data_part("data", spec, None, VIEW_KEYS)}
+        return {None: _data_part("data", spec, 1, VIEW_KEYS)}
     check_keys(spec, ["mix", "by"], "data.")
     try:
         parts = msgspec.convert(spec["mix"], dict[str, dict[str, Any]])
@@ -88,7 +95,7 @@ def data_parts(spec: Any) -> dict[str | None, DataPart]:
     return {name: _data_part(f"data.mix.{name}", part, weights[name], VIEW_KEYS[:-1]) for name, part in parts.items()}
 
 
-def _data_part(key: str, spec: Mapping[str, Any], weight: Any, view_keys: tuple[str, ...]) -> DataPart:
+def _data_part(key: str, spec: Options, weight: float, view_keys: tuple[str, ...]) -> DataPart:
     check_keys(spec, [*inspect.signature(formats.open).parameters, *view_keys, "digest", "build"], f"{key}.")
     if "digest" not in spec and ("path" not in spec or "build" in spec):
         raise OptionError(f"{key} needs a `path`, or else a `digest` as in a run's recipe, which alone takes `build`.")
@@ -96,7 +103,7 @@ def _data_part(key: str, spec: Mapping[str, Any], weight: Any, view_keys: tuple[
     return DataPart(key, arguments, {name: spec[name] for name in view_keys if spec.get(name) is not None}, weight)
 
 
-def apply_views(data: Any, views: Mapping[str, Any], key: str) -> Any:
+def apply_views(data: Any, views: Options, key: str) -> Any:
     if views and not isinstance(data, Corpus):
         raise OptionError(f"{key}.{next(iter(views))} applies to a corpus, and this is {data!r:.100}. Leave it out.")
     if "select" in views:
@@ -117,7 +124,7 @@ def apply_views(data: Any, views: Mapping[str, Any], key: str) -> Any:
     return data
 
 
-def columns_named(views: Mapping[str, Any]) -> list[str]:
+def columns_named(views: Options) -> list[str]:
     """The fields that a build must keep for these views."""
     where, mix_by = _flattened(views.get("where")), views.get("mix_by")
     names = [

@@ -1,18 +1,17 @@
 """Checking a recipe's keys."""
 
 import dataclasses
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Iterable
 
 from maskloom.errors import OptionError, suggest
 from maskloom.recipe import KINDS
 
 
-def field_names(kind: Any) -> list[str]:
+def field_names(kind: type) -> list[str]:
     return [field.name for field in dataclasses.fields(kind)]
 
 
-def check_keys(values: Mapping[Any, Any], known: Iterable[str], prefix: str) -> None:
+def check_keys(values: Iterable[str], known: Iterable[str], prefix: str) -> None:
     known = list(known)
     for key in values:
         if key not in known:

@@ -19,7 +19,7 @@ from maskloom.formats.records import RowFault, Writer
 from maskloom.loader.batching import Prefetcher
 from maskloom.loader.loader import Loader
 from maskloom.storage.files import output_path, usable_cores
-from maskloom.stream.mix import Mix
+from maskloom.stream.mix import Data, parts_of
 from maskloom.stream.readers import Selection
 from maskloom.stream.row_maker import RowMaker
 
@@ -45,7 +45,7 @@ class Exported:
 
 
 def export(
-    loader: Loader | Corpus,
+    loader: Loader | Data,
     output: str | os.PathLike[str],
     format: str = "tfrecord",
     *,
@@ -88,7 +88,7 @@ def export(
         if not isinstance(data, Corpus):
             raise OptionError(f"Megatron files hold one corpus's documents, which {data!r:.200} does not have.")
         write = partial(_write_documents, data, format, sentences, append_eos, report)
-    elif isinstance(loader, Loader) and loader.staged:
+    elif isinstance(loader, Loader) and loader.recipe.stages:
         raise OptionError("an export's rows are all of one shape and recipe, so it takes no stages. Leave them out.")
     elif isinstance(loader, Loader) and loader.shape.extras:
         raise OptionError(
@@ -112,11 +112,11 @@ def export(
     return Exported([folder / name for name in facts["data"]], size, facts["counts"])
 
 
-def _check_source(data: Any, folder: Path) -> None:
+def _check_source(data: Data, folder: Path) -> None:
     """Refuse to overwrite the source, and verify it: the export's new checksums would hide any damage in it."""
     from maskloom.formats.verify import check_whole_files
 
-    for part in [part for part, _ in data.parts.values()] if isinstance(data, Mix) else [data]:
+    for part in parts_of(data).values():
         paths = [shard.name for shard in part.shards] if isinstance(part, Corpus) else getattr(part, "paths", [])
         if any(Path(path).resolve().parent == folder.resolve() for path in paths):
             raise OptionError(f"{folder}: holds the data being exported, which would be lost. Choose another folder.")

@@ -4,14 +4,14 @@ from dataclasses import replace
 from typing import Any
 
 from maskloom.errors import OptionError
+from maskloom.formats.records import Records
 from maskloom.layouts import HuggingFace, as_layout
 from maskloom.models import configs
 from maskloom.models.kinds import is_module, kind_of, max_tokens, prompt_length, unwrapped
 from maskloom.objectives import MLM, Causal, Objective, SpanCorruption
-from maskloom.recipe import Recipe
+from maskloom.recipe import Options, Recipe
 from maskloom.rows import Chunks, Sentences
-from maskloom.stream.choices import Data, Options, corpora_of
-from maskloom.stream.mix import Mix
+from maskloom.stream.mix import Data, corpora_of, parts_of
 
 USUAL_LENGTH = 512
 
@@ -54,8 +54,8 @@ def defaults_for(model: Any, data: Data, given: Options) -> dict[str, Any]:
     device = next(model.parameters()).device
     if given.get("framework", "torch") == "torch" and device.type not in ("cpu", "meta"):
         defaults["device"] = device
-    first: Any = next(iter(data.parts.values()))[0] if isinstance(data, Mix) else data
-    has_masks = hasattr(first, "shape") and first.shape.max_predictions and not first.shape.causal
+    first = next(iter(parts_of(data).values()))
+    has_masks = isinstance(first, Records) and first.shape.max_predictions and not first.shape.causal
     stages = [recipe.in_stage(stage) for stage in recipe.stages or ()] or [recipe]
     if any(stage.objective is None for stage in stages) and not (has_masks and kind == "masked"):
         defaults["objective"] = _usual_objective(model, kind)

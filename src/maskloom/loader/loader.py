@@ -1,10 +1,11 @@
 """The Loader: tracks the position in a stream of rows, and yields this rank's batches."""
 
 import copy
+import inspect
 import os
 import threading
 import weakref
-from collections.abc import Generator, Iterator, Mapping, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing
 from dataclasses import fields, replace
 from typing import Any, TypeVar
@@ -12,11 +13,10 @@ from typing import Any, TypeVar
 import numpy as np
 
 from maskloom import integrations
-from maskloom.corpus import Corpus
+from maskloom.declared import parameters_of
 from maskloom.display import legend_html, row_html
-from maskloom.errors import OptionError, StateError, check_int
+from maskloom.errors import OptionError, StateError, check_int, suggest
 from maskloom.examples import Batch, RowShape
-from maskloom.formats.records import Records
 from maskloom.frameworks import delivery_for
 from maskloom.frameworks.ranks import find_ranks, refuse_missed_ranks
 from maskloom.layouts import Layout
@@ -25,18 +25,23 @@ from maskloom.loader.batching import BatchMaker, Prefetcher
 from maskloom.markup import table
 from maskloom.models.kinds import max_tokens
 from maskloom.objectives import Objective, Ramp
-from maskloom.recipe import Recipe, Stage, batch_sizes
+from maskloom.recipe import Options, Recipe
 from maskloom.rows import Rows
 from maskloom.rows.token_account import TokenAccount
+from maskloom.stream import saved_settings
 from maskloom.stream import state as saved_state
-from maskloom.stream.choices import Choices, Data, settled
-from maskloom.stream.mix import Mix
+from maskloom.stream.choices import Choices, settled
+from maskloom.stream.mix import Data
 from maskloom.stream.readers import Selection, Source
-from maskloom.stream.row_maker import RowMaker, stream_for
-from maskloom.stream.schedule import Leg, Schedule, StagedSchedule
-from maskloom.stream.stages import StagedRun
-from maskloom.stream.stream import MAX_POSITION, Stream
+from maskloom.stream.row_maker import RowMaker
+from maskloom.stream.run import PlannedStage, Run, plan_run
+from maskloom.stream.schedule import Schedule, StepRange
+from maskloom.stream.state import Standing, State
 from maskloom.tokenizer import Tokenizer
+
+_OPTIONS = [field.name for field in fields(Recipe)]
+_LEFT_OPEN = ("batch_size", "framework", "seed", "shuffle", "shuffle_window", "last")
+"""A state, a model or a host may choose these, so the Recipe's defaults come last."""
 
 Self = TypeVar("Self", bound="Loader")
 
@@ -73,23 +78,6 @@ class Bookmark:
             return True
 
 
-class _OfTheNextBatch:
-    """Reads an option from the next batch's stage. Without stages, a plain attribute of the loader hides this."""
-
-    def __set_name__(self, owner: type, name: str) -> None:
-        self._name = name
-
-    def __get__(self, loader: "Loader | None", owner: type) -> Any:
-        if loader is None:
-            return self
-        assert loader.staged is not None
-        number, batch_size = loader._next_in_stages()
-        stage = loader.staged.stages[number]
-        return {"batch_size": batch_size, "row_maker": stage.row_maker}.get(self._name) or getattr(
-            stage.recipe, self._name
-        )
-
-
 class Loader:
     """Yields batches of rows. A row depends only on the data, the options, the seed and its position.
 
@@ -104,92 +92,53 @@ class Loader:
     `last` is "drop", or "pad" with `epoch`.
     """
 
-    data: Corpus | Records | Mix
-    recipe: Recipe
-    staged: StagedRun | None
-    batch_size: int = _OfTheNextBatch()  # type: ignore[assignment]
-    rows: Rows | None = _OfTheNextBatch()  # type: ignore[assignment]
-    objective: Objective | None = _OfTheNextBatch()  # type: ignore[assignment]
-    row_maker: RowMaker = _OfTheNextBatch()  # type: ignore[assignment]
-    layout: Layout
-    framework: str
-    last: str
-
     def __init__(
         self,
-        data: Corpus | Records | Mix,
+        data: Data,
         seq_len: int | None = None,
         batch_size: int | Ramp | None = None,
         *,
         model: Any = None,
-        rows: Rows | None = None,
-        objective: Objective | None = None,
-        stages: Sequence[Stage] | None = None,
-        layout: str | Layout = "hf",
-        framework: str | None = None,
-        device: Any = None,
-        seed: int | None = None,
-        shuffle: bool | None = None,
-        shuffle_window: int | None = None,
-        last: str | None = None,
-        epoch: int | None = None,
-        rank: int | None = None,
-        world_size: int | None = None,
-        threads: int | None = None,
-        prefetch: int = 2,
-        check: bool = False,
+        **options: Any,
     ) -> None:
-        arguments = dict(locals())
-        self._given = {field.name: arguments[field.name] for field in fields(Recipe)}
-        self._given = {name: value for name, value in self._given.items() if value is not None}
-        self._defaults: dict[str, Any] = {}
-        self._loaded = Choices()
+        for name in options.keys() - _OPTIONS:
+            raise TypeError(f"Loader got an unexpected keyword argument {name!r}. {suggest(name, _OPTIONS)}")
+        options |= {"seq_len": seq_len, "batch_size": batch_size}
+        self._given = {name: value for name, value in options.items() if value is not None}
+        self._defaults: Options = {}
         self._most_tokens: int | None = None
+        self._fresh: Standing | None = None
         if model is not None:
             model = for_model.inner_model(model)
-            self._given["layout"] = for_model.layout_for(model, layout)
+            self._given["layout"] = for_model.layout_for(model, self._given.get("layout", "hf"))
             self._defaults, self._most_tokens = for_model.defaults_for(model, data, self._given), max_tokens(model)
-        data, recipe = settled(data, self._given, self._loaded, self._defaults)
-        self.delivery = delivery_for(recipe.framework, recipe.device)
-        sharded = self.delivery.ranks()
+        chosen = {**self._defaults, **self._given}
+        self.delivery = delivery_for(chosen.get("framework", Recipe.framework), chosen.get("device"))
+        fresh = self._planned(data, Choices(), self._defaults)
+        sharded, recipe = self.delivery.ranks(), fresh.recipe
         if sharded and recipe.world_size and sharded != (recipe.rank, recipe.world_size):
             raise OptionError(f"the sharding makes this rank and world_size {sharded}. Leave both out.")
-        self._use(data, recipe, self._planned(data, recipe))
+        self._use(fresh, fresh)
         self.link = integrations.Link()
-        self._start_at((recipe.epoch or 0) * (self.num_rows or 0))
+        self._start_at(self._first_position)
         if model is not None:
             self.check_model(model)
 
-    def _planned(self, data: Data, recipe: Recipe) -> StagedRun | RowMaker:
-        """The rows of this recipe, before any state is loaded."""
-        if "recipe" in self.__dict__ and data is self.data and recipe == self.recipe:
-            return self._plan
-        for length in [stage.seq_len for stage in recipe.stages or ()] or [recipe.seq_len]:
-            self._check_length(length)
-        if recipe.stages is not None:
-            return StagedRun(data, recipe)
-        maker = RowMaker(stream_for(data, recipe), recipe)
-        self._check_length(maker.shape.seq_len)  # that of records
-        recipe.check_batch(maker.shape, maker.stream.num_rows)
-        return maker
+    def _planned(self, data: Data, saved: Choices, defaults: Options) -> Standing:
+        """The rows under these choices, before any state has moved a Mix's parts."""
+        data, recipe = settled(data, self._given, saved, defaults)
+        if self._fresh is not None and data is self._fresh.data and recipe == self._fresh.recipe:
+            return self._fresh._replace(loaded=saved)
+        run = plan_run(data, recipe)
+        longest = max(stage.shape.seq_len for stage in run.stages)
+        if self._most_tokens and longest > self._most_tokens:
+            raise OptionError(f"seq_len={longest}, but the model has only {self._most_tokens} positions. Lower it.")
+        return Standing(data, recipe, run, saved)
 
-    def _check_length(self, seq_len: int | None) -> None:
-        if seq_len and self._most_tokens and seq_len > self._most_tokens:
-            raise OptionError(f"seq_len={seq_len}, but the model has only {self._most_tokens} positions. Lower it.")
-
-    def _use(self, data: Data, recipe: Recipe, plan: StagedRun | RowMaker) -> None:
-        self._adopt(data, recipe)
-        self._plan, self.staged = plan, plan if isinstance(plan, StagedRun) else None
-        if isinstance(plan, RowMaker):
-            self.row_maker = plan
-        self._misfits = [misfit for _, maker in self.stage_makers() for misfit in maker.misfits]
-        self._untried = [maker.shape for _, maker in self.stage_makers() if self.layout.doubt(maker.shape)]
-
-    def stage_makers(self) -> list[tuple[Recipe, RowMaker]]:
-        """Each stage's recipe and rows. A loader without stages has one."""
-        if self.staged:
-            return [(stage.recipe, stage.row_maker) for stage in self.staged.stages]
-        return [(self.recipe, self.row_maker)]
+    def _use(self, fresh: Standing, standing: Standing) -> None:
+        self._fresh, self._standing = fresh, standing
+        self._misfits = [misfit for stage in self.run.stages for misfit in stage.row_maker.misfits]
+        self._untried = [stage.shape for stage in self.run.stages if self.layout.doubt(stage.shape)]
 
     def check_model(self, model: Any, own_call: bool = False, own_loss: bool = False, trusts_ids: bool = False) -> None:
         """Refuse a model that would misread these batches. `loader/suitability.py` explains the options."""
@@ -197,26 +146,23 @@ class Loader:
 
         if self.tokenizer is not None:
             suitability.check_vocabulary(model, self.tokenizer, trusts_ids)
-        for recipe, maker in self.stage_makers():
-            suitability.check_rows(model, recipe, maker.shape, own_call, own_loss)
+        for stage in self.run.stages:
+            suitability.check_rows(model, stage.recipe, stage.shape, own_call, own_loss)
 
-    def take_defaults(self, **defaults: Any) -> None:
+    def take_defaults(self, **defaults: int) -> None:
         """A host's values for options that the loader was not given. One that has begun keeps its rows."""
-        defaults = {**self._defaults, **defaults}
-        if self._loaded.order or (self.position and self.recipe.epoch is None):
-            self._go_on_from(self._state(), defaults)
+        merged = {**self._defaults, **defaults}
+        if self._standing.loaded.order or (self.position and self.recipe.epoch is None):
+            self._go_on_from(saved_state.save(self._standing, self.position), merged)
             return
-        data, recipe = settled(self.data, self._given, self._loaded, defaults)
-        self._use(data, recipe, self._planned(data, recipe))
-        self._defaults = defaults
-        self._start_at((recipe.epoch or 0) * (self.num_rows or 0))
+        fresh = self._planned(self.data, Choices(), merged)
+        self._use(fresh, fresh)
+        self._defaults = merged
+        self._start_at(self._first_position)
 
-    def _adopt(self, data: Corpus | Records | Mix, recipe: Recipe) -> None:
-        by_stage = ("batch_size", "rows", "objective")
-        shown = {name: getattr(recipe, name) for name in (*by_stage, "layout", "framework", "last")}
-        self.__dict__.update(shown, data=data, recipe=recipe)
-        for name in by_stage if recipe.stages else ():
-            del self.__dict__[name]
+    @property
+    def _first_position(self) -> int:
+        return (self.recipe.epoch or 0) * (self.num_rows or 0)
 
     def _start_at(self, position: int) -> None:
         """Create the position and the set of prefetchers, which a copy must not share."""
@@ -225,7 +171,7 @@ class Loader:
 
     @classmethod
     def from_config(
-        cls, config: str | os.PathLike[str] | Mapping[str, Any] | None, overrides: Sequence[str] = (), **arguments: Any
+        cls, config: str | os.PathLike[str] | Options | None, overrides: Sequence[str] = (), **arguments: Any
     ) -> "Loader":
         """Make a Loader from a YAML file or a mapping, whose keys are the names of Loader's arguments.
 
@@ -238,6 +184,58 @@ class Loader:
     # What it makes
 
     @property
+    def data(self) -> Data:
+        return self._standing.data
+
+    @property
+    def recipe(self) -> Recipe:
+        return self._standing.recipe
+
+    @property
+    def run(self) -> Run:
+        return self._standing.run
+
+    @property
+    def layout(self) -> Layout:
+        layout: Layout = self.recipe.layout
+        return layout
+
+    @property
+    def framework(self) -> str:
+        return self.recipe.framework
+
+    @property
+    def last(self) -> str:
+        return self.recipe.last
+
+    @property
+    def _next_step(self) -> StepRange:
+        """The next batch's stage and size. At the end of the run, the last's."""
+        ranges = self.schedule(self.position).ranges
+        return ranges[0] if ranges else self.run.step_at(min(self.position, self.run.end - 1), 0, 1, "pad")
+
+    @property
+    def _stage(self) -> PlannedStage:
+        return self.run.stages[self._next_step.stage if self.run.stages[1:] else 0]
+
+    @property
+    def batch_size(self) -> int:
+        sizes = self._stage.recipe.batch_size
+        return self._next_step.batch_size if isinstance(sizes, Ramp) else int(sizes)
+
+    @property
+    def rows(self) -> Rows | None:
+        return self._stage.recipe.rows
+
+    @property
+    def objective(self) -> Objective | None:
+        return self._stage.recipe.objective
+
+    @property
+    def row_maker(self) -> RowMaker:
+        return self._stage.row_maker
+
+    @property
     def shape(self) -> RowShape:
         """`seq_len`, `max_predictions`, `max_per_row` and whatever else all rows of the next batch's stage share."""
         return self.row_maker.shape
@@ -248,12 +246,12 @@ class Loader:
 
     @property
     def tokenizer(self) -> Tokenizer | None:
-        return self.row_maker.reader.tokenizer
+        return self.run.stages[0].stream.reader.tokenizer
 
     @property
     def num_rows(self) -> int | None:
         """Rows in an epoch, over all ranks. None for a Mix."""
-        return (self.staged or self.row_maker.stream).num_rows
+        return self.run.num_rows
 
     @property
     def account(self) -> TokenAccount | None:
@@ -261,7 +259,7 @@ class Loader:
 
         For a Mix, it adds up one epoch of each part, and has them in `parts`. With stages, it covers the whole run.
         """
-        return (self.staged or self.row_maker.stream).account
+        return self.run.account
 
     @property
     def word_coverage(self) -> float | None:
@@ -277,16 +275,10 @@ class Loader:
         return self._ranks()[1]
 
     def __setattr__(self, name: str, value: object) -> None:
-        if name in _FROZEN and "recipe" in self.__dict__:
-            # A subclass may well store the arguments that it passed on.
-            given = tuple(value) if name == "stages" and isinstance(value, list) else value
-            known = getattr(self.recipe, name, _FROZEN), getattr(self, name, _FROZEN)
-            if given not in known and value != self._given.get(name):
-                raise FrozenError(
-                    f"a loader's {name} can't be changed. Make a new Loader, and load this one's state_dict() into it."
-                )
-            if hasattr(self, name):
-                return
+        if name in _OPTIONS or name in ("data", "recipe"):
+            raise FrozenError(
+                f"a loader's {name} can't be changed. Make a new Loader, and load this one's state_dict() into it."
+            )
         object.__setattr__(self, name, value)
 
     def __len__(self) -> int:
@@ -308,40 +300,29 @@ class Loader:
     def _repr_html_(self) -> str:
         """For notebooks: the recipe and the next rows."""
         stream = self.row_maker.stream
-        first = (
-            max(stream.start, min(self.position, stream.start + (stream.num_rows or 0) - 2))
-            if self.staged
-            else self.position
-        )
-        examples = self.row_maker.at(first + np.arange(count := min(2, stream.num_rows or 2) if self.staged else 2))
+        end = [*self.run.starts, self.run.end][self._next_step.stage + 1]
+        first = max(stream.start, min(self.position, end - 2))
+        examples = self.row_maker.at(np.arange(first, min(first + 2, end)))
         recipe = table([("loader", repr(self)), ("rows", self.rows), ("objective", self.objective)])
-        return recipe + legend_html() + "".join(row_html(examples, row, self.tokenizer) for row in range(count))
+        return recipe + legend_html() + "".join(row_html(examples, row, self.tokenizer) for row in range(len(examples)))
 
-    # Any batch, without moving
+    # Batches at a position, without moving
 
     def batch_at(self, position: int) -> Batch:
         """This rank's share of the global batch that starts at `position`. Costs the same anywhere in the run."""
         self._refuse_missed_ranks()
-        leg, selection = self._select(position)
-        maker = self._batch_maker(leg)
+        step, selection = self._select(position)
+        maker = self._batch_maker(step)
         return maker.receive(maker.stage(selection)[0])
 
     def sources(self, position: int) -> list[list[Source]]:
-        """For each row of `batch_at(position)`, the runs of documents' tokens that it holds, in order."""
-        leg, selection = self._select(position)
-        return self.maker_of(leg.stage).reader.sources(selection)
+        """For each row of `batch_at(position)`, the pieces of documents that it holds, in order."""
+        step, selection = self._select(position)
+        return self.run.stages[step.stage].stream.reader.sources(selection)
 
-    def _select(self, position: int) -> tuple[Leg, Selection]:
-        position = check_int("position", position, 0, MAX_POSITION)
-        if self.staged:
-            self.staged.number_at(position)
-            leg = next(self.staged.legs(position, *self._ranks(), "short" if self.last == "short" else "pad"))
-        else:
-            leg = next(self.schedule(position).legs(range(1)))
-        return leg, self.maker_of(leg.stage).stream.select(leg.schedule.positions(range(1)))
-
-    def maker_of(self, stage: int | None) -> RowMaker:
-        return self.staged.stages[stage].row_maker if self.staged and stage is not None else self.row_maker
+    def _select(self, position: int) -> tuple[StepRange, Selection]:
+        step = self.run.step_at(check_int("position", position), *self._ranks(), self.last)
+        return step, self.run.stages[step.stage].stream.select(step.positions(range(1)))
 
     def refuse_misfits(self) -> None:
         """Called before batches are made, and no sooner, so that `show` and `stats` can look at such text."""
@@ -349,13 +330,14 @@ class Loader:
             more = f" ({len(self._misfits) - 1:,} more parts or stages have such faults.)" if self._misfits[1:] else ""
             raise OptionError(self._misfits[0][1] + more)
         for shape in self._untried:  # a Trainer tries the model only once it has the loader
-            if doubt := self.layout.doubt(shape):
+            doubt = self.layout.doubt(shape)
+            if doubt:
                 raise OptionError(doubt)
         self._untried = []
 
-    def _batch_maker(self, leg: Leg) -> BatchMaker:
+    def _batch_maker(self, steps: StepRange) -> BatchMaker:
         self.refuse_misfits()
-        return BatchMaker(self.maker_of(leg.stage), self.recipe, self.delivery, leg.schedule.batch_size)
+        return BatchMaker(self.run.stages[steps.stage].row_maker, self.recipe, self.delivery, steps.batch_size)
 
     def _ranks(self) -> tuple[int, int]:
         recipe = self.recipe
@@ -364,13 +346,9 @@ class Loader:
         recipe.check_ranks(world_size)
         return rank, world_size
 
-    def schedule(self, start: int) -> Schedule | StagedSchedule:
+    def schedule(self, start: int) -> Schedule:
         """This rank's batches from a position to the end of its epoch."""
-        recipe = self.recipe
-        if self.staged:
-            return self.staged.schedule(start, *self._ranks(), recipe.last)
-        num_rows = None if recipe.last == "wrap" else self.num_rows
-        return Schedule(start, num_rows, recipe.batch_size, *self._ranks(), recipe.last)
+        return self.run.schedule(start, *self._ranks(), self.last)
 
     def _refuse_missed_ranks(self) -> None:
         if self.recipe.world_size is None and self.world_size == 1:
@@ -386,86 +364,64 @@ class Loader:
     @property
     def epoch(self) -> int:
         """The epoch of the next batch. Always 0 for a Mix, and with stages."""
-        if self.recipe.epoch is not None:
-            return self.recipe.epoch
-        return self.position // self.num_rows if self.num_rows and not self.staged else 0
+        return self.run.epoch_at(self.position) if self.recipe.epoch is None else self.recipe.epoch
 
     @property
     def stage(self) -> int | None:
         """The stage of the next batch, counted from 0. At the end of the run, the last stage. None without stages."""
-        return self._next_in_stages()[0] if self.staged else None
+        return None if self.run.repeats else self._next_step.stage
 
     @property
     def stage_positions(self) -> list[int] | None:
         """Where each stage starts, and then the end. None without stages."""
-        return list(self.staged.positions) if self.staged else None
-
-    def _next_in_stages(self) -> tuple[int, int]:
-        """The next batch's stage and size."""
-        assert self.staged is not None
-        leg = next(self.staged.legs(self.position, *self._ranks(), self.last), None)
-        leg = leg or next(self.staged.legs(self.staged.num_rows - 1, 0, 1, "pad"))
-        return leg.stage or 0, leg.schedule.batch_size
+        return None if self.run.repeats else [*self.run.starts, self.run.end]
 
     def seek(self, position: int) -> None:
         if self.recipe.epoch is not None:
             raise OptionError(f"this loader replays epoch {self.epoch} on every loop. Use batch_at, or drop epoch=.")
-        end = self.staged.num_rows if self.staged else MAX_POSITION
-        self.bookmark.position, self.bookmark.taken_by = check_int("position", position, 0, end), None
+        self.bookmark.position, self.bookmark.taken_by = check_int("position", position, 0, self.run.end), None
 
     def set_epoch(self, epoch: int) -> None:
         """Go to the start of an epoch.
 
         Does nothing if the loader is already in that epoch, was made with `epoch=`, or has no epochs (a Mix or stages).
         """
-        if check_int("epoch", epoch) != self.epoch and self.recipe.epoch is None and self.num_rows and not self.staged:
+        if check_int("epoch", epoch) != self.epoch and self.recipe.epoch is None and self.num_rows and self.run.repeats:
             self.seek(int(epoch) * self.num_rows)
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> State:
         """The state to save for resuming: small, JSON-safe and the same on every rank.
 
         It can be loaded with another batch size, number of ranks, objective or layout.
         """
-        return self.link.saving(self._state())
+        return self.link.saving(saved_state.save(self._standing, self.position))
 
-    def _state(self) -> dict[str, Any]:
-        length = None if self.staged else self.row_maker.reader.length
-        settings = saved_state.settings_of(self.data, self.recipe, length, self._loaded)
-        return saved_state.save(self.staged or self.row_maker.stream, settings, self.position)
-
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+    def load_state_dict(self, state: Options) -> None:
         """Go on from a state. It supplies each option that decides its rows and that this loader was not given."""
         self._go_on_from(state, self._defaults)
         self.link.loading(state)
 
-    def _go_on_from(self, state: Mapping[str, Any], defaults: dict[str, Any]) -> None:
-        state = saved_state.checked(state, has_stages=self.staged is not None)
-        choices = saved_state.choices_in(state, self.data)
+    def _go_on_from(self, given: Options, defaults: Options) -> None:
+        state = saved_state.checked(given, self.recipe)
+        choices = saved_settings.choices_in(state, self.data)
         try:
-            data, recipe = settled(self.data, self._given, choices, defaults)
-            plan = self._planned(data, recipe)
+            fresh = self._planned(self.data, choices, defaults)
         except OptionError as error:
             raise StateError(f"this state's rows don't suit this loader: {error}") from None
-        saved_state.check_settings(state, choices, recipe, None if isinstance(plan, StagedRun) else plan.reader.length)
-        stream = (plan if isinstance(plan, StagedRun) else plan.stream).resumed(state)
+        standing = saved_state.resumed(fresh, state)
         self.close()
-        self._use(data, recipe, plan)
-        self._loaded, self._defaults = choices, defaults
-        if isinstance(plan, RowMaker):
-            assert isinstance(stream, Stream)
-            self.row_maker = plan.on(stream)
+        self._use(fresh, standing)
+        self._defaults = defaults
         if state["position"]:  # a run that has begun on such text may finish, but no such part may join a plain Mix
-            self._misfits = [misfit for misfit in self._misfits if not (self.staged or misfit[0] in repr(state))]
-        if recipe.epoch is None:
-            self.seek(state["position"])
-        else:
-            self.bookmark.position = recipe.epoch * (self.num_rows or 0)
+            self._misfits = [misfit for misfit in self._misfits if "parts" in state and misfit[0] not in repr(state)]
+        self.bookmark.position = state["position"] if self.recipe.epoch is None else self._first_position
+        self.bookmark.taken_by = None
 
     def replaying(self: Self, epoch: int, last: str) -> Self:
         """A copy that yields this one epoch on every loop."""
         other = copy.copy(self)
         other._given = {**self._given, "epoch": epoch, "last": last}
-        other._adopt(self.data, replace(self.recipe, epoch=epoch, last=last))
+        other._standing = self._standing._replace(recipe=replace(self.recipe, epoch=epoch, last=last))
         other._start_at(self.position)
         return other
 
@@ -474,12 +430,11 @@ class Loader:
     def __iter__(self) -> Iterator[Batch]:
         return self.link.iterate(self)
 
-    def rest_of_epoch(self) -> Schedule | StagedSchedule:
+    def rest_of_epoch(self) -> Schedule:
         """The batches that a loop would yield now."""
-        epoch = self.recipe.epoch
-        return self.schedule(self.position if epoch is None else epoch * (self.num_rows or 0))
+        return self.schedule(self.position if self.recipe.epoch is None else self._first_position)
 
-    def begin_loop(self) -> Schedule | StagedSchedule:
+    def begin_loop(self) -> Schedule:
         """`rest_of_epoch`, checked. If too few rows are left for a batch, the loader moves on to the next epoch."""
         schedule = self.rest_of_epoch()
         if self.last == "drop":
@@ -489,14 +444,11 @@ class Loader:
         return schedule
 
     def _refuse_dropping_all(self) -> None:
-        world_size, epochs = self.world_size, {"an epoch": (self.num_rows or 0, self.recipe.batch_size)}
-        if self.staged:
-            stages = enumerate(self.staged.stages)
-            epochs = {
-                f"stage {n}": (stage.stream.num_rows, batch_sizes(stage.recipe.batch_size)[0][1]) for n, stage in stages
-            }
-        for name, (rows, batch_size) in epochs.items():
+        world_size = self.world_size
+        for number, stage in enumerate(self.run.stages):
+            rows, batch_size = stage.stream.num_rows or 0, stage.first_batch_size
             if rows < batch_size * world_size:
+                name = "an epoch" if self.run.repeats else f"stage {number}"
                 raise OptionError(
                     f"{name} has {rows:,} rows, fewer than one global batch of {batch_size} × {world_size} ranks, so "
                     'last="drop" would drop them all. Lower batch_size, or use last="pad".'
@@ -529,15 +481,16 @@ class Loader:
                     "Loop on one thread, or give each its own Loader with rank= and world_size=."
                 )
 
-    def batches(self, schedule: Schedule | StagedSchedule, steps: range) -> Generator[Batch, None, None]:
+    def batches(self, schedule: Schedule, steps: range) -> Generator[Batch, None, None]:
         """The batches of these steps, made ahead on the loader's threads. The loader does not move."""
-        for leg in schedule.legs(steps):
-            for stage in self.staged.stages[: leg.stage] if self.staged else ():
+        for step_range, own in schedule.divide(steps):
+            for stage in self.run.stages[: step_range.stage]:
+                assert stage.stream.table is not None
                 stage.stream.table.forget()
-            maker, done = self._batch_maker(leg), 0
-            receive, count = maker.receive, len(leg.steps)
+            maker, done = self._batch_maker(step_range), 0
+            receive, count = maker.receive, len(own)
             while done < count:  # again after a close or a fork
-                prefetcher = maker.prefetcher(leg.schedule, leg.steps[done:])
+                prefetcher = maker.prefetcher(step_range, own[done:])
                 self._prefetchers.add(prefetcher)
                 with closing(prefetcher):
                     while done < count and prefetcher.usable:
@@ -556,10 +509,10 @@ class Loader:
     def __exit__(self, *details: object) -> None:
         self.close()
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> Options:
         return {**self.__dict__, "bookmark": self.position, "_prefetchers": None, "link": self.link.for_copy()}
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
+    def __setstate__(self, state: Options) -> None:
         self.__dict__.update(state)
         self._start_at(state["bookmark"])
 
@@ -579,4 +532,12 @@ class Loader:
         return type(self)
 
 
-_FROZEN = frozenset(field.name for field in fields(Recipe)) | {"data", "recipe"}
+def _signature() -> inspect.Signature:
+    """The constructor's, with the Recipe's fields in place of `**options`."""
+    own = inspect.signature(Loader.__init__).parameters
+    options = [each for each in parameters_of(Recipe) if each.name not in own]
+    options = [each.replace(default=None) if each.name in _LEFT_OPEN else each for each in options]
+    return inspect.Signature([*list(own.values())[:-1], *options])
+
+
+Loader.__init__.__signature__ = _signature()  # type: ignore[attr-defined]

@@ -1,11 +1,11 @@
 """How many optimizer steps a run has left."""
 
 import numbers
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sized
 from dataclasses import dataclass
-from typing import Any
 
 from maskloom.errors import OptionError, check_int
+from maskloom.examples import Batch
 from maskloom.loader.loader import Loader
 
 
@@ -28,7 +28,7 @@ class StepPlan:
 
 
 def plan_steps(
-    loader_or_length: Any,
+    loader_or_length: int | Sized | Iterable[Batch],
     initial_step: int = 0,
     num_steps: int | None = None,
     max_steps: int | None = None,
@@ -56,7 +56,7 @@ def plan_steps(
     per_epoch, dropped = divmod(batches, grad_accum_steps) if batches else (None, None)
 
     limits, loader = [], _our_loader(loader_or_length)
-    if loader is not None and loader.staged:
+    if loader is not None and not loader.run.repeats:
         limits.append(loader.rest_of_epoch().countdown // grad_accum_steps)
     if num_steps is not None:
         limits.append(check_int("num_steps", num_steps))
@@ -73,47 +73,45 @@ def plan_steps(
 
     epochs = None if per_epoch is None else -(-steps // per_epoch)
     rows = tokens = None
-    if loader is not None and loader.staged:
-        legs = list(loader.rest_of_epoch().legs(range(steps * grad_accum_steps)))
-        epochs, rows = min(1, steps), sum(leg.rows for leg in legs)
-        tokens = sum(leg.rows * loader.maker_of(leg.stage).shape.seq_len for leg in legs)
-    elif loader is not None:
-        if per_epoch is not None and batches == length:
-            epochs, rows = _epochs_and_rows(loader, steps, grad_accum_steps)
-        elif loader.last in ("drop", "wrap"):  # else it depends on how the loop cuts its epochs short
-            rows = steps * grad_accum_steps * loader.batch_size * loader.world_size
-        tokens = None if rows is None else rows * loader.seq_len
+    if loader is not None and (length is None or batches == length or not loader.run.repeats):
+        loops, rows, tokens = _amounts(loader, steps, grad_accum_steps)
+        epochs = epochs if length is None else loops
+    elif loader is not None and loader.last == "drop":  # else it depends on how the loop cuts its epochs short
+        rows = steps * grad_accum_steps * loader.batch_size * loader.world_size
+        tokens = rows * loader.seq_len
     return StepPlan(
         steps=steps, epochs=epochs, steps_per_epoch=per_epoch, dropped_batches=dropped, rows=rows, tokens=tokens
     )
 
 
-def _length(loader: Any) -> int | None:
+def _length(loader: int | Sized | Iterable[Batch]) -> int | None:
     if isinstance(loader, numbers.Number):
         return check_int("loader_or_length", loader, 1)
     is_loader = isinstance(loader, Iterable) or hasattr(loader, "__len__")
     if not is_loader or isinstance(loader, str | bytes | Mapping):
         raise OptionError(f"loader_or_length must be a loader or its number of batches, not a {type(loader).__name__}.")
     try:
-        length = len(loader)
+        length = len(loader) if isinstance(loader, Sized) else None
     except (TypeError, NotImplementedError):
         return None
-    if not length:
+    if length == 0:
         raise OptionError('loader_or_length is an empty loader. Lower the batch size, or give it last="pad".')
     return length
 
 
-def _our_loader(loader: Any) -> Loader | None:
+def _our_loader(loader: int | Sized | Iterable[Batch]) -> Loader | None:
     """The maskloom Loader, given directly or as a torch DataLoader's dataset. None if there is none."""
     return next((found for found in (loader, getattr(loader, "dataset", None)) if isinstance(found, Loader)), None)
 
 
-def _epochs_and_rows(loader: Loader, steps: int, grad_accum_steps: int) -> tuple[int, int]:
-    """The epochs and rows that `steps` take, from the loader's position."""
-    num_rows, step_rows = loader.num_rows or 0, grad_accum_steps * loader.batch_size * loader.world_size
-    rest = loader.rest_of_epoch()
-    per_epoch, first = len(loader) // grad_accum_steps, min(steps, (rest.steps or 0) // grad_accum_steps)
+def _amounts(loader: Loader, steps: int, grad_accum_steps: int) -> tuple[int, int, int]:
+    """The loops, rows and tokens that `steps` take, from the loader's position."""
+    rest, epoch = loader.rest_of_epoch(), loader.schedule(0)
+    first, per_epoch = min(steps, rest.countdown // grad_accum_steps), epoch.countdown // grad_accum_steps
     whole, last = divmod(steps - first, per_epoch)
-    rows = min(first * step_rows, num_rows - rest.start % num_rows)
-    rows += whole * min(per_epoch * step_rows, num_rows) + last * step_rows
-    return (steps > 0) + whole + (last > 0), rows
+    rows = tokens = 0
+    for schedule, own_steps, times in ((rest, first, 1), (epoch, per_epoch * bool(whole), whole), (epoch, last, 1)):
+        for step_range, batches in schedule.divide(range(own_steps * grad_accum_steps)):
+            own_rows = times * step_range.rows(len(batches))
+            rows, tokens = rows + own_rows, tokens + own_rows * loader.run.stages[step_range.stage].shape.seq_len
+    return (steps > 0) + whole + (last > 0), rows, tokens

@@ -6,7 +6,6 @@ from typing import Any
 from maskloom.loader import Loader
 from maskloom.rows.token_account import MixAccount
 from maskloom.stream.mix import Mix
-from maskloom.stream.mix_stream import MixStream
 
 Entry = dict[str, Any]
 Table = list[Sequence[str]]
@@ -18,21 +17,18 @@ def stages_of(loader: Loader, grad_accum_steps: int = 1) -> list[Entry]:
 
     A step counts in the stage of its last batch. `tokens` counts text, including rows that `last` drops.
     """
-    if not loader.staged:
-        return []
-    schedule, entries, batches = loader.schedule(0), [], 0
-    legs = list(schedule.legs(range(schedule.countdown)))
-    for number, stage in enumerate(loader.staged.stages):
-        own, before = [leg for leg in legs if leg.stage == number], batches
-        batches += sum(len(leg.steps) for leg in own)
+    ranges, entries, batches = loader.schedule(0).ranges, [], 0
+    for number, stage in enumerate(loader.run.stages[: len(loader.recipe.stages or ())]):
+        own, before, stream = [each for each in ranges if each.stage == number], batches, stage.stream
+        batches += sum(each.steps for each in own)
         entries.append(
             {
-                "position": stage.stream.start,
+                "position": stream.start,
                 "steps": batches // grad_accum_steps - before // grad_accum_steps,
-                "rows": stage.stream.num_rows,
-                "rows_dropped_by_last": stage.stream.num_rows - sum(leg.rows for leg in own),
-                "tokens": stage.stream.account.used,
-                "shapes": [[leg.schedule.batch_size, stage.recipe.seq_len] for leg in own],
+                "rows": stream.num_rows,
+                "rows_dropped_by_last": (stream.num_rows or 0) - sum(each.rows(each.steps) for each in own),
+                "tokens": sum(account.used for account in stream.accounts.values()),
+                "shapes": [[each.batch_size, stage.recipe.seq_len] for each in own],
             }
         )
     return entries
@@ -44,7 +40,7 @@ def parts_of_run(loader: Loader, rows: int | None = None) -> dict[str, Entry]:
     Exact for stages. For an endless Mix of corpora, from each part's mean row, over the first `rows`.
     """
     data, account, stream = loader.data, loader.account, loader.row_maker.stream
-    if loader.staged and account:
+    if account and not loader.run.repeats:
         corpora = data.corpora if isinstance(data, Mix) else {"all": data}
         accounts = account.parts if isinstance(account, MixAccount) else {"all": account}
         sizes = {name: getattr(corpus, "num_tokens", 0) for name, corpus in corpora.items()}
@@ -52,7 +48,7 @@ def parts_of_run(loader: Loader, rows: int | None = None) -> dict[str, Entry]:
             name: {"tokens": own.used, "repeats": (own.used + own.dropped) / max(1, sizes[name])}
             for name, own in accounts.items()
         }
-    if not (isinstance(stream, MixStream) and isinstance(account, MixAccount) and rows):
+    if not (isinstance(account, MixAccount) and rows):
         return {}
     drawn = dict(zip(stream.reader.names, stream.drawn(rows).tolist(), strict=True))
     return {
@@ -66,7 +62,7 @@ def stage_table(stages: list[Entry]) -> Table:
         if not entry["shapes"]:
             return "no whole batch"
         (first, seq_len), (last, _) = entry["shapes"][0], entry["shapes"][-1]
-        return f"{first}{f' to {last}' * (last != first)} × {seq_len:,}"
+        return f"{first} × {seq_len:,}" if first == last else f"{first} to {last} × {seq_len:,}"
 
     figures = ("position", "steps", "rows", "rows_dropped_by_last", "tokens")
     rows = [

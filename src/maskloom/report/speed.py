@@ -5,13 +5,14 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
+from maskloom.examples import Batch
 from maskloom.loader import Loader
 
 ROUNDS = 5
 
 
 def measure_speed(loader: Loader, seconds: float) -> dict[str, Any]:
-    """Time a loop that only takes batches; this moves the loader. Rates are medians of five rounds, with padding."""
+    """Time a loop that only takes batches. Rates are medians of five rounds, with padding."""
     maker, tokens, rows = loader.row_maker, loader.batch_size * loader.seq_len, loader.batch_size
     started, batches = time.perf_counter(), _endless(loader)
     next(batches)
@@ -37,10 +38,9 @@ def measure_speed(loader: Loader, seconds: float) -> dict[str, Any]:
     }
 
 
-def _endless(loader: Loader) -> Iterator[Any]:
-    """Batches without end. With stages, it repeats those that have the first batch's stage and size."""
-    while loader.staged:
-        schedule = loader.begin_loop()
-        yield from loader.batches(schedule, next(schedule.legs(range(schedule.countdown))).steps)
+def _endless(loader: Loader) -> Iterator[Batch]:
+    """The batches that have the next one's stage and size, again and again."""
     while True:
-        yield from loader
+        schedule = loader.begin_loop()
+        for step_range in schedule.ranges[:1]:
+            yield from loader.batches(schedule, range(step_range.steps))

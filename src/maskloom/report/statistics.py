@@ -122,7 +122,7 @@ def _data(loader: Loader) -> Statistics:
         "kind": "corpus",
         "name": data.location or "corpus",
         "documents": len(data),
-        "tokens": account.used + account.dropped if account and not loader.staged else data.num_tokens,
+        "tokens": account.used + account.dropped if account and loader.run.repeats else data.num_tokens,
         "vocab_size": data.tokenizer.vocab_size,
         "document_lengths": _lengths(lengths, edges if len(edges) > 1 else np.arange(2)),
         **_duplicates(data),
@@ -172,7 +172,7 @@ def _duplicates(corpus: Corpus) -> Statistics:
 
 
 def _epoch(loader: Loader) -> Statistics | None:
-    if loader.staged or loader.num_rows is None:
+    if not loader.run.repeats or loader.num_rows is None:
         return None
     if loader.account is None:
         return {"rows": loader.num_rows}
@@ -294,7 +294,7 @@ def _remedy(
             options = {key: value for change in some for key, value in change.items()}
             maker = RowMaker(
                 loader.row_maker.stream,
-                replace(loader.recipe, rows=loader.rows, objective=replace(objective, **options)),
+                replace(loader.row_maker.stream.recipe, objective=replace(objective, **options)),
             )
             if is_sound(maker.at(maker.stream.start + np.arange(len(targets))).labels != IGNORE):
                 return options

@@ -6,7 +6,6 @@ import numpy as np
 
 from maskloom.corpus.corpus import Corpus
 from maskloom.rows.text_checks import SAMPLED_DOCUMENTS, sample_documents
-from maskloom.rows.token_account import MixAccount, TokenAccount
 from maskloom.tokenizer import Tokenizer
 from maskloom.tokenizer.token_flags import UNSPACED
 
@@ -15,13 +14,12 @@ _PLACES = (np.arange(1024) * (5**0.5 - 1) / 2) % 1
 _CONTINUATIONS = bytes(range(0x80, 0xC0))
 
 
-def misfits(parts: Mapping[str, Corpus], account: TokenAccount, uses_words: bool) -> Iterator[tuple[str, str]]:
+def misfits(parts: Mapping[str, Corpus], uses_words: bool) -> Iterator[tuple[str, str]]:
     """The digest of each part that does not suit, and what is wrong with it.
 
     Held-out text is spared: it may be a document or two, which say nothing of the rest.
     """
-    used = [name for name, own in account.parts.items() if own.used] if isinstance(account, MixAccount) else parts
-    parts = {name: parts[name] for name in used if not any(held_out for *_, held_out in parts[name].splits)}
+    parts = {name: corpus for name, corpus in parts.items() if not any(held_out for *_, held_out in corpus.splits)}
     remote = [name for name, corpus in parts.items() if corpus.stored.is_remote and not corpus.has_words]
     fetched = set(remote[:: -(-len(remote) // SAMPLED_DOCUMENTS) or 1])
     for name, corpus in parts.items():

@@ -1,19 +1,13 @@
 """Settling a loader's options. Those given come first, then those of a loaded state, and then the defaults."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, replace
-from typing import Any
 
 from maskloom.corpus.corpus import Corpus
-from maskloom.formats.records import Records
-from maskloom.recipe import Recipe
+from maskloom.recipe import Options, Recipe
 from maskloom.rows.cutter import fitted_rows
 from maskloom.rows.row_kinds import Pairs
-from maskloom.stream.mix import Mix
-
-Data = Corpus | Records | Mix
-Options = Mapping[str, Any]
-"""Some of a Loader's arguments, by name."""
+from maskloom.stream.mix import Data, Mix, corpora_of
 
 _OF_A_STAGE = ("seq_len", "rows", "objective")
 
@@ -32,10 +26,6 @@ class Choices:
     """What a Mix's weights are shares of."""
 
 
-def corpora_of(data: Data) -> list[Corpus]:
-    return list(data.corpora.values()) if isinstance(data, Mix) else [data] if isinstance(data, Corpus) else []
-
-
 def settled(data: Data, given: Options, saved: Choices, defaults: Options) -> tuple[Data, Recipe]:
     """The data and the recipe, with no choice left open that decides a row."""
     options = {**defaults, **saved.order, **given}
@@ -46,12 +36,12 @@ def settled(data: Data, given: Options, saved: Choices, defaults: Options) -> tu
         data = data.by_default(saved.by)
         if recipe.stages is None:
             recipe = replace(recipe, last="wrap")
-    corpora = corpora_of(data)
+    corpora = list(corpora_of(data).values())
     if not corpora:
         return data, recipe
     sequence_tokens = min(map(_mean_length, corpora))
 
-    def cut(number: int, own: Options) -> dict[str, Any]:
+    def cut(number: int, own: Options) -> Options:
         begun = saved.cuts[number] if number < len(saved.cuts) else {}
         chosen = {**defaults, **begun, **given, **own}
         plain = Recipe(**{name: chosen[name] for name in _OF_A_STAGE if name in chosen}).for_documents()

@@ -2,7 +2,6 @@
 
 import copy
 from collections.abc import Iterable, Mapping
-from fractions import Fraction
 
 import numpy as np
 
@@ -10,7 +9,6 @@ from maskloom.corpus.corpus import Corpus, checked_split
 from maskloom.corpus.splitting import fraction_for, sides_taken
 from maskloom.errors import OptionError, check_choice, check_number
 from maskloom.formats.records import Records
-from maskloom.stream.deals import PERIOD
 
 MAX_PARTS = 1 << 16
 _PARTS_SHOWN = 8
@@ -60,11 +58,6 @@ class Mix:
         other.by = by
         return other
 
-    @property
-    def quotas(self) -> dict[str, int] | None:
-        """Each part's rows in every 65,536. None for a Mix by tokens, or if a part would round to 0 rows."""
-        return _quotas({name: weight for name, (_, weight) in self.parts.items()}) if self.by == "rows" else None
-
     @classmethod
     def from_column(cls, corpus: Corpus, column: str, *, exponent: float = 1.0) -> "Mix":
         """A Mix with a part for each value of a column. A part's share of tokens is proportional to size ** `exponent`.
@@ -75,7 +68,8 @@ class Mix:
             raise OptionError(f"from_column takes a corpus, not a {type(corpus).__name__}.")
         values, indices = corpus.read_column(column).distinct()
         names, numbers = np.unique(np.array(list(map(_part_name, values)), object), return_inverse=True)
-        counts = np.bincount(part_of := numbers[indices])
+        part_of = numbers[indices]
+        counts = np.bincount(part_of)
         if np.count_nonzero(counts) > MAX_PARTS:
             raise OptionError(
                 f"{column!r} has {np.count_nonzero(counts):,} values, and a Mix from a column takes {MAX_PARTS:,}. "
@@ -109,22 +103,36 @@ class Mix:
 
     @property
     def corpora(self) -> dict[str, Corpus]:
-        return {name: data for name, (data, _) in self.parts.items() if isinstance(data, Corpus)}
+        return corpora_of(self)
 
     @property
     def shares(self) -> dict[str, float]:
         """Each part's share of the rows or of the tokens, as `by` says. They add up to 1."""
-        weights: Mapping[str, float] = self.quotas or {name: part[1] for name, part in self.parts.items()}
-        total = sum(weights.values())
-        return {name: weight / total for name, weight in weights.items()}
+        total = sum(weight for _, weight in self.parts.values())
+        return {name: weight / total for name, (_, weight) in self.parts.items()}
 
     def __repr__(self) -> str:
         shares = list(self.shares.items())
         if len(shares) > 2 * _PARTS_SHOWN:
             shares = sorted(shares, key=lambda part: -part[1])[:_PARTS_SHOWN]
-        more = f", and {len(self.parts) - len(shares):,} more" * (len(shares) < len(self.parts))
-        listed = ", ".join(f"{name} {share:.1%}" for name, share in shares)
-        return f"Mix({listed}{more}{', by tokens' * (self.by == 'tokens')})"
+        listed = [f"{name} {share:.1%}" for name, share in shares]
+        if len(shares) < len(self.parts):
+            listed.append(f"and {len(self.parts) - len(shares):,} more")
+        if self.by == "tokens":
+            listed.append("by tokens")
+        return f"Mix({', '.join(listed)})"
+
+
+Data = Corpus | Records | Mix
+
+
+def parts_of(data: Data) -> dict[str, Corpus | Records]:
+    """Data that is not a Mix has one part, named ""."""
+    return {name: part for name, (part, _) in data.parts.items()} if isinstance(data, Mix) else {"": data}
+
+
+def corpora_of(data: Data) -> dict[str, Corpus]:
+    return {name: part for name, part in parts_of(data).items() if isinstance(part, Corpus)}
 
 
 def untrained(held_out: Mapping[str, Corpus], training: Iterable[Corpus]) -> dict[str, Corpus]:
@@ -153,14 +161,6 @@ def by_exponent(corpora: Mapping[str, Corpus], exponent: float) -> dict[str, flo
 
 
 def _part_name(value: object) -> str:
-    return "none" if value is None or value == "" else str(value).lower() if isinstance(value, bool) else str(value)
-
-
-def _quotas(weights: dict[str, float]) -> dict[str, int] | None:
-    """Each part's rows in a PERIOD, rounded by largest remainder. None if a part with a weight would get 0."""
-    total = sum(map(Fraction, weights.values()))
-    exact = {name: Fraction(weight) * PERIOD / total for name, weight in weights.items()}
-    quotas = {name: int(share) for name, share in exact.items()}
-    for name in sorted(exact, key=lambda name: quotas[name] - exact[name])[: PERIOD - sum(quotas.values())]:
-        quotas[name] += 1
-    return quotas if all(quotas[name] for name in weights if weights[name]) else None
+    if value is None or value == "":
+        return "none"
+    return str(value).lower() if isinstance(value, bool) else str(value)

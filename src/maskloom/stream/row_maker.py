@@ -4,17 +4,13 @@ import copy
 
 import numpy as np
 
-from maskloom.corpus.corpus import Corpus
 from maskloom.errors import DataError, OptionError
 from maskloom.examples import IGNORE, Examples
-from maskloom.formats.records import Records
 from maskloom.objectives.masking.mlm import MLM, warn_if_unframed
 from maskloom.recipe import Recipe
 from maskloom.rows.misfits import misfits
-from maskloom.stream.mix import Mix
-from maskloom.stream.mix_stream import MixStream
 from maskloom.stream.readers import DocumentReader, Reader, Selection, Source
-from maskloom.stream.stream import CorpusStream, RecordStream, Stream
+from maskloom.stream.source import Stream
 
 COVERAGE_TOKENS = 1 << 18
 
@@ -34,9 +30,10 @@ class RowMaker:
             warn_if_unframed(tokenizer)
         self.misfits: list[tuple[str, str]] = []
         """For the Loader to refuse. Rows can still be looked at."""
-        if isinstance(self.reader, DocumentReader) and stream.account:
+        if isinstance(self.reader, DocumentReader):
             parts = dict(zip(self.reader.names, self.reader.corpora, strict=True))
-            self.misfits += misfits(parts, stream.account, bool(self._labeller and self._labeller.uses_words))
+            used = {name: parts[name] for name, account in stream.accounts.items() if account.used}
+            self.misfits += misfits(used, bool(self._labeller and self._labeller.uses_words))
         if self._labeller is not None:
             self.shape, self.is_slow = self._labeller.shape, self._labeller.is_slow
             if tokenizer is not None and (recipe.rows is None or recipe.rows.ends != "fixed"):
@@ -78,16 +75,6 @@ class RowMaker:
         return examples
 
 
-def stream_for(data: Corpus | Records | Mix, recipe: Recipe) -> Stream:
-    if isinstance(data, Mix):
-        return MixStream(data, recipe)
-    if isinstance(data, Corpus):
-        return CorpusStream(data, recipe)
-    if isinstance(data, Records):
-        return RecordStream(data, recipe)
-    raise OptionError(f"a Loader takes what ml.build or ml.open returns, or an ml.Mix; not a {type(data).__name__}.")
-
-
 def find_fault(examples: Examples, vocab_size: int | None) -> tuple[int, str] | None:
     """A row that would make a model fail later, and what is wrong with it. None if all rows are valid."""
     shape, rows = examples.shape, len(examples)
@@ -99,7 +86,8 @@ def find_fault(examples: Examples, vocab_size: int | None) -> tuple[int, str] | 
     targets, limit = examples.labels != IGNORE, vocab_size or 2**31 - 1
     vocabulary = f"outside the vocabulary of {vocab_size:,}" if vocab_size else "out of range"
     for kind, ids, counted in (("token", examples.inputs, True), ("target", examples.labels, targets)):
-        if (wrong := counted & ((ids < 0) | (ids >= limit))).any():
+        wrong = counted & ((ids < 0) | (ids >= limit))
+        if wrong.any():
             row, place = np.argwhere(wrong)[0]
             return int(row), f"the {kind} id {ids[row, place]} at place {place} is {vocabulary}"
     padding = False if shape.target_len else np.arange(shape.seq_len) >= examples.lengths[:, None]

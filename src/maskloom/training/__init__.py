@@ -1,4 +1,4 @@
-"""`maskloom train`. Start at `run.py`, which sets a run up from top to bottom.
+"""`maskloom train`. Start at `setting_up.py`, which sets a run up from top to bottom.
 
 options ─▶ model ─┐
            data ──┼─▶ loop ─▶ folder: checkpoints, the model, the report

@@ -25,11 +25,9 @@ from maskloom.loader.config_data import VIEW_KEYS, apply_views, columns_named, o
 from maskloom.loader.for_model import USUAL_LENGTH
 from maskloom.loader.known_data import built_in_cache, is_tokenized
 from maskloom.models.kinds import max_tokens
-from maskloom.recipe import Recipe
+from maskloom.recipe import Options, Recipe
 from maskloom.rows.cutter import end_of_text
-from maskloom.rows.token_account import MixAccount
-from maskloom.stream.choices import Data, Options
-from maskloom.stream.mix import Mix
+from maskloom.stream.mix import Data, Mix, parts_of
 from maskloom.stream.row_maker import RowMaker
 from maskloom.tokenizer import Tokenizer
 from maskloom.training import upgrade_run
@@ -122,11 +120,6 @@ def _refuse_splits(text: Any, options: Options) -> None:
         find_inputs(text, reading, splits="refuse")
 
 
-def parts_of(data: Data) -> dict[str, Corpus | Records]:
-    """Data that is not a Mix has one part, named ""."""
-    return {name: part for name, (part, _) in data.parts.items()} if isinstance(data, Mix) else {"": data}
-
-
 def first_part(data: Data) -> Corpus | Records:
     return next(iter(parts_of(data).values()))
 
@@ -160,7 +153,7 @@ def training_loader(data: Data, recipe: Options, model: Any, state: Mapping[str,
     if state is not None:
         with suppress(StateError):  # the run names all that differs, once it knows its other settings
             loader.load_state_dict(state)
-    if any(maker.shape.packed for _, maker in loader.stage_makers()) and use_packed_attention(model):
+    if any(stage.shape.packed for stage in loader.run.stages) and use_packed_attention(model):
         loader.check_model(model, trusts_ids=True)
     return loader
 
@@ -184,7 +177,7 @@ class TrainingBatches:
     def __init__(self, loader: Loader, tokenizer: Tokenizer) -> None:
         self.loader = loader
         self._not_text = [*tokenizer.template.ids, loader.shape.pad_id]
-        if any(recipe.rows and recipe.rows.ends == "document" for recipe, _ in loader.stage_makers()):
+        if any(stage.recipe.rows and stage.recipe.rows.ends == "document" for stage in loader.run.stages):
             self._not_text.append(end_of_text(tokenizer) or 0)
         if loader.shape.target_len:
             self._not_text += [IGNORE, *tokenizer.sentinel_ids]
@@ -192,13 +185,11 @@ class TrainingBatches:
     @property
     def text_per_row(self) -> float:
         """Mean tokens of text in a row. Exact for corpora; for records, estimated from the first rows."""
-        data, account = self.loader.data, self.loader.account
-        if isinstance(data, Mix) and isinstance(account, MixAccount):
-            all_shares, parts = data.shares, {name: own for name, own in account.parts.items() if own.rows}
-            shares, means = [all_shares[name] for name in parts], [own.used / own.rows for own in parts.values()]
-            return float(np.dot(shares, means) if data.by == "rows" else 1 / max(1e-30, np.divide(shares, means).sum()))
-        if account:
-            return account.used / account.rows
+        stream = self.loader.row_maker.stream
+        if stream.portions:
+            shares = [stream.interleaver.shares.weights[portion.part] for portion in stream.portions]
+            means = [portion.plan.account.used / portion.plan.account.rows for portion in stream.portions]
+            return float(np.average(means, weights=np.array(shares, float)))
         examples = self.loader.row_maker.at(np.arange(max(8, (1 << 20) // self.loader.seq_len)))
         return max(1, int(self.count_text({"input_ids": examples.inputs, "labels": examples.labels}))) / len(examples)
 
@@ -213,12 +204,12 @@ class TrainingBatches:
         """Batches from the loader's position on. Rows that are skipped or past the end become padding."""
         loader = self.loader
         with closing(loader.loop()) as batches:
-            while leg := next(loader.rest_of_epoch().legs(range(1)), None):
-                positions = leg.schedule.positions(range(1))
+            while ranges := loader.rest_of_epoch().ranges:
+                positions = ranges[0].positions(range(1))
                 blank = positions >= end
                 for rows in skipped:
                     blank |= (rows.start <= positions) & (positions < rows.stop)
-                yield blanked(next(batches), blank, loader.maker_of(leg.stage), positions)
+                yield blanked(next(batches), blank, loader.run.stages[ranges[0].stage].row_maker, positions)
 
 
 def blanked(batch: Batch, rows: np.ndarray, maker: RowMaker, positions: np.ndarray) -> Batch:

@@ -12,11 +12,8 @@ from maskloom.errors import DataWarning, OptionError
 from maskloom.examples import Batch
 from maskloom.formats.records import Records
 from maskloom.loader import Loader
-from maskloom.recipe import batch_sizes
 from maskloom.storage.files import checksum
-from maskloom.stream.choices import Data, corpora_of
-from maskloom.stream.mix import Mix, untrained
-from maskloom.stream.schedule import Schedule
+from maskloom.stream.mix import Data, Mix, corpora_of, untrained
 from maskloom.tokenizer.tokenizer import Tokenizer, same_vocabulary
 from maskloom.training.data import blanked
 
@@ -24,7 +21,7 @@ log = logging.getLogger("maskloom")
 
 MOST_TOKENS, SHARE_OF_DATA = 200_000, 0.02
 """By default, this many tokens or this share of the data is held out, whichever is less."""
-LEAST_TOKENS, SHARE_OF_RUN = 20_000, 0.012
+LEAST_TOKENS, SHARE_OF_RUN = 10_000, 0.012
 """By default, an evaluation scores this share of the run's tokens, or this many if that is more.
 
 A token costs about a third as much to score as to train on, so eleven evaluations take under 5% of a long run.
@@ -33,7 +30,7 @@ A token costs about a third as much to score as to train on, so eleven evaluatio
 
 def tokens_to_split(data: Data, held_out_tokens: int | None) -> int:
     """How many tokens to hold out of each part. Records give none, since each row's text is in several others."""
-    corpora = corpora_of(data)
+    corpora = corpora_of(data).values()
     if held_out_tokens == 0 or not corpora:
         return 0
     total = held_out_tokens or min(MOST_TOKENS, int(SHARE_OF_DATA * sum(each.num_tokens for each in corpora)))
@@ -60,8 +57,8 @@ class HeldOut:
     def __init__(
         self, training: Loader, model: Any, parts: Mapping[str, Corpus], named: Mapping[str, Corpus | Records]
     ) -> None:
-        first, maker = training.stage_makers()[0]
-        first = replace(first, seq_len=maker.shape.seq_len, batch_size=batch_sizes(first.batch_size)[0][1])
+        stage = training.run.stages[0]
+        first = replace(stage.recipe, seq_len=stage.shape.seq_len, batch_size=stage.first_batch_size)
         first = replace(first, last="pad", stages=None)
         options = {field.name: getattr(first, field.name) for field in fields(first)}
         self.loaders: dict[str, Loader] = {}
@@ -75,7 +72,7 @@ class HeldOut:
                 data = _checked(name, data, training)
                 as_stored = {"seq_len": None, "rows": None} if isinstance(data, Records) else {}
                 self.loaders[name] = Loader(data, **{**options, **as_stored, "model": model})
-        lengths = [(self.loaders[name].num_rows or 0) * maker.shape.seq_len for name in own]
+        lengths = [(self.loaders[name].num_rows or 0) * stage.shape.seq_len for name in own]
         self.longest_part = max(lengths, default=0)
         """The tokens, with padding, of the part that holds out most."""
         self.overall = own if corpora_of(training.data) else list(named)
@@ -89,11 +86,11 @@ class HeldOut:
         rows = loader.num_rows or 0
         if tokens is not None:
             rows = min(rows, -(-tokens // loader.seq_len))
-        schedule = Schedule(0, loader.num_rows, loader.batch_size, loader.rank, loader.world_size, "pad")
-        steps = range(-(-rows // schedule.stride))
+        schedule = loader.schedule(0)
+        steps = range(-(-rows // schedule.ranges[0].stride))
         with closing(loader.batches(schedule, steps)) as batches:
             for step, batch in zip(steps, batches, strict=True):
-                positions = schedule.positions(range(step, step + 1))
+                positions = schedule.ranges[0].positions(range(step, step + 1))
                 yield blanked(batch, positions >= rows, loader.row_maker, positions)
 
 
@@ -105,7 +102,7 @@ def _checked(name: str, data: Corpus | Records, training: Loader) -> Corpus | Re
         raise OptionError(f"eval_data {name!r} has another tokenizer than the run. Give the text itself.")
     if isinstance(data, Records):
         return data
-    kept = untrained({name: data}, corpora_of(training.data)).get(name)
+    kept = untrained({name: data}, corpora_of(training.data).values()).get(name)
     if kept is None:
         raise OptionError(f"the run trains on every document of eval_data {name!r}. Give text that it does not.")
     if len(kept) < len(data):

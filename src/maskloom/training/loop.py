@@ -262,7 +262,7 @@ class Loop:
         self.folder.save_checkpoint(state, write)
 
     def _write_model(self, folder: Path) -> None:
-        self.source.save(folder, max(maker.shape.seq_len for _, maker in self.loader.stage_makers()))
+        self.source.save(folder, max(stage.shape.seq_len for stage in self.loader.run.stages))
         if self.loader.shape.next_token:  # so that whoever loads the model gets the encoder that it now is
             config = folder / "config.json"
             config.write_text(json.dumps({**json.loads(config.read_bytes()), "is_causal": False}, indent=2) + "\n")

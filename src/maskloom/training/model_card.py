@@ -10,8 +10,7 @@ from maskloom.models.loading import HEADS
 from maskloom.objectives import Custom
 from maskloom.report.run_summary import Table, stage_table, stages_of
 from maskloom.report.statistics import as_written
-from maskloom.stream.choices import corpora_of
-from maskloom.stream.mix import Mix
+from maskloom.stream.mix import Mix, corpora_of
 from maskloom.training.model import ModelSource
 from maskloom.training.run_state import Losses, RunState
 
@@ -20,7 +19,7 @@ _MOST_ROWS = 20
 
 def facts(source: ModelSource, loader: Loader, state: RunState, after: Losses | None) -> Table:
     origin = source.public_name if source.name == source.public_name else "a local model"
-    corpora, plan, held_out = corpora_of(loader.data), state.plan, "none"
+    corpora, plan, held_out = corpora_of(loader.data).values(), state.plan, "none"
     data = f"{sum(map(len, corpora)):,} documents, {sum(corpus.num_tokens for corpus in corpora):,} tokens"
     if state.before and state.before.overall is not None and after and after.overall is not None:
         held_out = f"{state.before.overall:.3f} before, {after.overall:.3f} after"
@@ -37,11 +36,12 @@ def facts(source: ModelSource, loader: Loader, state: RunState, after: Losses | 
 
 def recipe_table(loader: Loader, grad_accum_steps: int) -> Table:
     rows: Table = [("each row", "objective")]
-    for recipe, maker in loader.stage_makers():
+    for stage in loader.run.stages:
+        recipe = stage.recipe
         # A function's repr may hold paths and text.
         objective = "a custom one" if isinstance(recipe.objective, Custom) else as_written(recipe.objective)
-        rows.append((f"{maker.shape.seq_len:,} tokens: {as_written(recipe.rows)}", objective))
-    stages = stage_table(stages_of(loader, grad_accum_steps)) if loader.staged else [(), ()]
+        rows.append((f"{stage.shape.seq_len:,} tokens: {as_written(recipe.rows)}", objective))
+    stages = stage_table(stages_of(loader, grad_accum_steps)) if loader.recipe.stages else [(), ()]
     return [(*stage, *row) for stage, row in zip(stages, rows, strict=True)]
 
 

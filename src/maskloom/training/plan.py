@@ -40,7 +40,7 @@ class RunPlan:
         return self.peak_rate * min(1, rising, (end - done) / max(1, end - self.warmup))
 
 
-def plan_run(
+def plan_training(
     options: TrainOptions,
     default_rate: float,
     step_rows: int,
@@ -50,10 +50,11 @@ def plan_run(
 ) -> RunPlan:
     """`begun` is the plan in the checkpoint, if there is one. A longer run keeps its warm-up."""
     step_rows = begun.step_rows if begun else step_rows
-    if loader.staged:
+    if loader.stage_positions:
         if options.steps or options.tokens or options.epochs:
             raise OptionError("the recipe's stages set the run's length. Leave out tokens, epochs and steps.")
-        positions, tokens = loader.staged.positions, [stage.stream.account.used for stage in loader.staged.stages]
+        positions = loader.stage_positions
+        tokens = [sum(account.used for account in stage.stream.accounts.values()) for stage in loader.run.stages]
         progress = (np.cumsum([0, *tokens]) * positions[1] / tokens[0]).tolist()
     else:
         positions = [0, check_int("the run's rows", _rows(options, step_rows, loader.num_rows, text_per_row), 1, 2**61)]

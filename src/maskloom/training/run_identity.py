@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from pathlib import Path
 
+import msgspec
+
 from maskloom.errors import StateError
 from maskloom.loader import Loader
 from maskloom.objectives import Objective
@@ -21,13 +23,11 @@ def identity_of(
 ) -> dict[str, str | float | bool | None]:
     """The run's settings, besides its model and what the loader's state holds."""
     objectives = {"the objective": loader.objective}
-    if loader.staged:
-        stages = enumerate(loader.staged.stages)
-        objectives = {f"the objective of stage {number}": stage.recipe.objective for number, stage in stages}
+    if loader.recipe.stages:
+        objectives = {f"the objective of stage {n}": stage.objective for n, stage in enumerate(loader.recipe.stages)}
     mix = None
-    if isinstance(loader.data, Mix) and not loader.staged:
-        shares = [f"{name} {share:.9g}" for name, share in loader.data.shares.items()]
-        mix = f"{loader.data!r} {_digest(shares)}"
+    if isinstance(loader.data, Mix) and not loader.recipe.stages:
+        mix = _described_mix(loader.data)
     return {
         "from_scratch": source.is_new,
         **{name: _described(objective) for name, objective in objectives.items()},
@@ -48,6 +48,10 @@ def _described(objective: Objective | None) -> str:
     return f"{name} {_digest(table)}"
 
 
+def _described_mix(mix: Mix) -> str:
+    return f"{mix!r} {_digest([f'{name} {share:.9g}' for name, share in mix.shares.items()])}"
+
+
 def _digest(value: object) -> str:
     return f"#{checksum(ascii(value).encode())[:8]}"
 
@@ -57,6 +61,10 @@ def check_same_run(folder: Path, saved: RunState, now: RunState, source: ModelSo
     differences = upgrade_run.model_differences(saved.model, source)
     if differences is None:
         differences = source.differences(saved.model)
+    elif now.identity["the mix"] and isinstance(loader.data, Mix):
+        now = msgspec.structs.replace(
+            now, identity={**now.identity, "the mix": _described_mix(upgrade_run.as_mixed(loader.data))}
+        )
     starts = enumerate(saved.plan.positions)
     not_begun = {f"the objective of stage {number}" for number, start in starts if start >= saved.position}
     for name, was in saved.identity.items():

@@ -15,11 +15,9 @@ from maskloom.loader import Loader
 from maskloom.loader.config import HERE
 from maskloom.loader.known_data import digest_of, remember
 from maskloom.objectives import Ramp
-from maskloom.recipe import KINDS, STREAM_OPTIONS, Stage
-from maskloom.stream.choices import Options
-from maskloom.stream.mix import Mix
+from maskloom.recipe import KINDS, STREAM_OPTIONS, Options, Stage
+from maskloom.stream.mix import Mix, parts_of
 from maskloom.tokenizer import Tokenizer
-from maskloom.training.data import parts_of
 
 RECIPE = Path("recipe", "recipe.yaml")
 

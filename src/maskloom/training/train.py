@@ -56,7 +56,7 @@ def train(
     recipe = loader_arguments(Loader, {**written, **dict.fromkeys(recipe)}, {**recipe, "data": None})
     del recipe["data"]
     import_module("maskloom.hf")  # if the hf extra is missing, this error says how to install it
-    from maskloom.training.run import carry_out
+    from maskloom.training.setting_up import carry_out
 
     module, state, kept, is_main_process = carry_out(model, data, output, options, recipe, text_options, progress)
     before = state.before.parts if state.before else {}

@@ -8,6 +8,8 @@ from typing import Any
 import msgspec
 import torch
 
+from maskloom.stream import upgrade
+from maskloom.stream.mix import Mix
 from maskloom.training.model import ModelSource
 from maskloom.training.plan import RunPlan
 from maskloom.training.run_state import FORMAT, Finished, HeldOutSizes, Losses, RunState
@@ -79,6 +81,16 @@ def model_differences(saved: dict[str, str], source: ModelSource) -> list[str] |
     if not source.is_new:
         now += f" from {os.path.basename(os.path.realpath(source.name)) if source.name else 'Python'}"
     return [] if now == saved[_MODEL] else [f"the model was {saved[_MODEL]} and is now {now}"]
+
+
+def as_mixed(mix: Mix) -> Mix:
+    """The Mix with the shares that format 1 knew it by, which were rounded."""
+    counts = upgrade.quotas([weight for _, weight in mix.parts.values()]) if mix.by == "rows" else None
+    if counts is None:
+        return mix
+    return Mix(
+        {name: (part, count) for (name, (part, _)), count in zip(mix.parts.items(), counts, strict=True)}, by="rows"
+    )
 
 
 def load_checkpoint(checkpoint: Path, model: torch.nn.Module, optimizer: torch.optim.Optimizer) -> dict[str, float]:

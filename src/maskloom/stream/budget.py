@@ -8,7 +8,7 @@ from maskloom.rows.cutter import Cutter
 from maskloom.rows.tape import Tape, TapePlan
 from maskloom.rows.token_account import TokenAccount, add_up, times
 from maskloom.rows.windows import EpochPlan, RowPlan
-from maskloom.stream.deals import Apportionment
+from maskloom.stream.interleave import Apportionment
 from maskloom.stream.readers import DocumentReader
 
 _TRIES = 12
@@ -19,10 +19,10 @@ class Cursor(NamedTuple):
 
     epoch: int = 0
     place: int = 0
-    """The tokens used so far on that epoch's tape."""
+    """The tokens used so far of that epoch's text."""
 
 
-class Allotment(NamedTuple):
+class Budget(NamedTuple):
     """A part's text in one stage: the rest of an epoch, whole epochs, and the start of another."""
 
     plans: list[tuple[RowPlan, int]]
@@ -34,7 +34,7 @@ class Allotment(NamedTuple):
         return add_up(times(plan.account, epochs) for plan, epochs in self.plans)
 
 
-class Allotter:
+class PartBudgeter:
     """One part in one stage. It remembers what it has counted, so asking for another amount costs little."""
 
     def __init__(self, tape: Tape, cutter: Cutter, cursor: Cursor) -> None:
@@ -42,7 +42,7 @@ class Allotter:
         self._whole: EpochPlan | None = None
         self._partial: dict[Cursor, TapePlan] = {}
 
-    def take(self, amount: int, measure: str) -> Allotment:
+    def take(self, amount: int, measure: str) -> Budget:
         """The part's next `amount` "rows", or `amount` "tokens_used" to within a row."""
         plans: list[tuple[RowPlan, int]] = []
         cursor, per_token = self._cursor, 1 / self._cutter.limit if measure == "rows" else 1
@@ -51,7 +51,8 @@ class Allotter:
             if not cursor.place and amount >= self._tape.corpus.num_tokens * per_token:
                 self._whole = self._whole or EpochPlan(self._tape.corpus, self._cutter)
                 epochs, amount = divmod(amount, _measured(self._whole.account, measure))
-                plans += [(self._whole, epochs)] * bool(epochs)
+                if epochs:
+                    plans.append((self._whole, epochs))
                 cursor = Cursor(cursor.epoch + epochs)
                 if not amount:
                     break
@@ -60,37 +61,37 @@ class Allotter:
             plan = self._partial[cursor].taking(amount, measure)
             plans.append((plan, 1))
             if plan.end < self._tape.length:
-                return Allotment(plans, Cursor(cursor.epoch, plan.end))
+                return Budget(plans, Cursor(cursor.epoch, plan.end))
             if not (cursor.place or plan.account.rows):
                 raise OptionError(
                     f"{self._cutter.rows} at seq_len={self._cutter.length} drops all of its text. "
                     'Lower seq_len or min_tokens, or use tail="pad".'
                 )
             cursor, amount = Cursor(cursor.epoch + 1), amount - _measured(plan.account, measure)
-        return Allotment(plans, cursor)
+        return Budget(plans, cursor)
 
 
 def _measured(account: TokenAccount, measure: str) -> int:
     return account.rows if measure == "rows" else account.used
 
 
-def allot(
-    reader: DocumentReader, allotters: Sequence[Allotter], shares: Apportionment, by: str, tokens: int
-) -> list[Allotment]:
-    """An Allotment for each part. Together they hold `tokens` of text, in these shares of the tokens or rows."""
+def budgets_for(
+    reader: DocumentReader, budgeters: Sequence[PartBudgeter], shares: Apportionment, by: str, tokens: int
+) -> list[Budget]:
+    """A Budget for each part. Together they hold `tokens` of text, in these shares of the tokens or rows."""
 
-    def take(total: int, measure: str) -> list[Allotment]:
+    def take(total: int, measure: str) -> list[Budget]:
         taken = []
         for part, amount in enumerate(shares.of(total).tolist()):
             with reader.naming(part):
-                taken.append(allotters[part].take(amount, measure))
+                taken.append(budgeters[part].take(amount, measure))
         return taken
 
     if by == "tokens" or sum(map(bool, shares.weights)) == 1:
         return take(tokens, "tokens_used")
     # How much text a row holds is known only once it is cut, so the number of rows is found by trying.
     rows = -(-tokens // reader.cutter.limit)
-    tried: dict[int, tuple[int, list[Allotment]]] = {}
+    tried: dict[int, tuple[int, list[Budget]]] = {}
     while rows not in tried and len(tried) < _TRIES:
         taken = take(rows, "rows")
         used = sum(each.account.used for each in taken)

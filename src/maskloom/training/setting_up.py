@@ -13,16 +13,16 @@ import msgspec
 import torch
 
 from maskloom.errors import DataWarning, OptionError, StateError
-from maskloom.recipe import batch_sizes
+from maskloom.recipe import Options
 from maskloom.rows import Pairs
-from maskloom.stream.choices import Data, Options
+from maskloom.stream.mix import Data
 from maskloom.training import held_out, upgrade_run
 from maskloom.training.data import TextBuilder, TrainingBatches, first_part, training_loader, without_file_names
 from maskloom.training.folder import RunFolder
 from maskloom.training.loop import Loop
 from maskloom.training.model import ModelSource
 from maskloom.training.options import TrainOptions
-from maskloom.training.plan import plan_run
+from maskloom.training.plan import plan_training
 from maskloom.training.run_identity import check_same_run, identity_of
 from maskloom.training.run_state import FORMAT, Finished, HeldOutSizes, Losses, RunState
 from maskloom.training.saved_recipe import write_recipe
@@ -157,13 +157,13 @@ def _set_up(
         )
     assert source.tokenizer is not None
     batches = TrainingBatches(loader, source.tokenizer)
-    first, first_rows = loader.stage_makers()[0]
-    step_rows = batch_sizes(first.batch_size)[0][1] * loader.world_size * options.grad_accum_steps
-    plan = plan_run(
+    first = loader.run.stages[0]
+    step_rows = first.first_batch_size * loader.world_size * options.grad_accum_steps
+    plan = plan_training(
         options, source.default_rate, step_rows, loader, batches.text_per_row, saved.plan if saved else None
     )
     if saved is None:
-        run_tokens = plan.progress[-1] * first_rows.shape.seq_len
+        run_tokens = plan.progress[-1] * first.shape.seq_len
         sizes.scored_tokens = held_out.tokens_to_score(run_tokens, len(scored.loaders))
         if asked:  # then all of it is scored
             sizes.scored_tokens = max(sizes.scored_tokens, scored.longest_part)
