@@ -27,8 +27,8 @@ TESTS = (
     "tests/formats/test_commands.py",
     "tests/formats/test_hdf5.py",
     "tests/storage/remote/test_downloads.py",
-    "tests/text/test_inputs.py",
-    "tests/text/test_sources.py",
+    "tests/inputs/test_inputs.py",
+    "tests/inputs/test_sources.py",
     "tests/tokenizer/test_encoder.py",
 )
 NEED_MORE_LIBRARIES = ("tables_in_memory", "example_model", "loads_with_transformers")

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from maskloom.examples import IGNORE, Examples
+from maskloom.batch import IGNORE, Examples
 from maskloom.markup import escape
 from maskloom.tokenizer import Tokenizer
 

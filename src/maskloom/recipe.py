@@ -5,8 +5,8 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from maskloom import layouts
+from maskloom.batch import EXTRAS, RowShape
 from maskloom.errors import OptionError, check_choice, check_count, check_flag, check_int, check_number
-from maskloom.examples import EXTRAS, RowShape
 from maskloom.objectives import BY_KIND, MLM, Objective, Ramp
 from maskloom.rows import Chunks, Pairs, Rows, Sentences
 

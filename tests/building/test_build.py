@@ -28,8 +28,8 @@ from tests.building.support import (
     write_jsonl,
 )
 from tests.building.support import small_batches as small_batches
+from tests.inputs.formats import WRITERS
 from tests.support import BERT, maskloom
-from tests.text.formats import WRITERS
 
 
 def account(corpus):

@@ -2,7 +2,7 @@ import pytest
 
 import maskloom as ml
 from tests.building.support import build, tokenizer
-from tests.text.reading import saved
+from tests.inputs.reading import saved
 
 pytestmark = pytest.mark.filterwarnings("ignore::maskloom.DataWarning")
 STORIES = ["The cat sat.", "It ran off.", "The end came.", "All was well."]

@@ -18,7 +18,7 @@ import maskloom as ml
 from maskloom.building import input_plan
 from maskloom.building.unframing import unframed
 from maskloom.cli import app
-from maskloom.text.reading import KnownIds
+from maskloom.inputs.reading import KnownIds
 from tests.support import BERT, GPT2, ROOT, real_data
 
 EOS, CLS, SEP = 50256, 101, 102

@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import maskloom as ml
-from maskloom.examples import IGNORE
+from maskloom.batch import IGNORE
 from maskloom.formats.tfrecord.example import parse_example
 from maskloom.stream.row_maker import find_fault
 from tests import toy

@@ -6,8 +6,8 @@ import pytest
 
 import maskloom as ml
 from maskloom.storage.walking import find_files
+from tests.inputs.reading import saved
 from tests.support import ROOT
-from tests.text.reading import saved
 
 
 def names(given):

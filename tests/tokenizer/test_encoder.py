@@ -10,7 +10,7 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 import maskloom as ml
-from maskloom.text.sentences import CHARACTERS, SPLITS
+from maskloom.inputs.sentences import CHARACTERS, SPLITS
 from maskloom.tokenizer.engines import byte_engine, encoder, word_cache
 from tests.support import BERT, GPT2, MBERT, MODERNBERT, PROSE, ROBERTA, SMOLLM, T5, XLMR
 from tests.tokenizer.support import (

@@ -13,7 +13,7 @@ from typer.testing import CliRunner
 import maskloom as ml
 from maskloom.cli import app
 from maskloom.corpus.manifest import MANIFEST, seal
-from maskloom.text.sentences import SPLITS
+from maskloom.inputs.sentences import SPLITS
 from maskloom.tokenizer.engines import encoder
 from tests import toy
 from tests.support import BERT, GPT2, MODERNBERT, ROBERTA, SMOLLM, XLMR

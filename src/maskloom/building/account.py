@@ -10,7 +10,7 @@ from typing import Any
 import msgspec
 
 from maskloom.errors import DataWarning
-from maskloom.text.inputs import DEFAULT_TEXT
+from maskloom.inputs.one_input import DEFAULT_TEXT
 
 EMPTY, DUPLICATE = "no tokens", "duplicate"
 _NAMES_SHOWN = 5

@@ -12,10 +12,10 @@ from maskloom.corpus.corpus import Corpus
 from maskloom.corpus.manifest import MANIFEST
 from maskloom.corpus.stored import open_corpus
 from maskloom.errors import OptionError, check_choice, check_flag, check_int
-from maskloom.text.find_inputs import sources_of
-from maskloom.text.reading import MAX_DOCUMENT_BYTES, MAX_JSON_DEPTH, MAX_LINE_BYTES, Reading
-from maskloom.text.sentences import SPLITS
-from maskloom.text.word_breaks import WORDS, word_boundaries
+from maskloom.inputs.find_inputs import sources_of
+from maskloom.inputs.reading import MAX_DOCUMENT_BYTES, MAX_JSON_DEPTH, MAX_LINE_BYTES, Reading
+from maskloom.inputs.sentences import SPLITS
+from maskloom.inputs.word_breaks import WORDS, word_boundaries
 from maskloom.tokenizer import Tokenizer
 from maskloom.tokenizer.tokenizer import SPECIAL_TOKENS
 

@@ -24,11 +24,11 @@ from maskloom.building.upgrade_build import RULES, EarlierRules, is_earlier, sto
 from maskloom.corpus.manifest import WORK
 from maskloom.corpus.stored import is_corpus, open_corpus, verify_corpus
 from maskloom.errors import DataError, DataWarning, InputError, OptionError
+from maskloom.inputs.choosing import Rules
+from maskloom.inputs.find_inputs import Sources, inputs_of
+from maskloom.inputs.reading import Reading
 from maskloom.progress import progress_bar
 from maskloom.storage.files import checksum, remove, write_file
-from maskloom.text.choosing import Rules
-from maskloom.text.find_inputs import Sources, inputs_of
-from maskloom.text.reading import Reading
 from maskloom.tokenizer import Tokenizer
 
 log = logging.getLogger("maskloom")

@@ -28,9 +28,9 @@ from maskloom.building.unframing import known_ids_of, unframed
 from maskloom.corpus.shard import hash_documents, token_dtype
 from maskloom.corpus.stored_shard import FILE, LINE
 from maskloom.errors import DataError, OptionError
+from maskloom.inputs.documents import Documents, parse
+from maskloom.inputs.reading import Reading, Skip, place
 from maskloom.storage.files import atomic_path, checksum
-from maskloom.text.documents import Documents, parse
-from maskloom.text.reading import Reading, Skip, place
 from maskloom.tokenizer import Tokenizer
 from maskloom.tokenizer.engines.engine import Encoded, offsets_of
 

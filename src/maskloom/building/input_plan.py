@@ -6,12 +6,12 @@ from itertools import chain
 from typing import NamedTuple
 
 from maskloom.errors import InputError
+from maskloom.inputs.excerpts import Excerpt
+from maskloom.inputs.one_input import Input
+from maskloom.inputs.reading import Reading
 from maskloom.storage import cache
 from maskloom.storage.files import checksum
 from maskloom.storage.walking import local_file
-from maskloom.text.excerpts import Excerpt
-from maskloom.text.inputs import Input
-from maskloom.text.reading import Reading
 
 BATCH_BYTES = 1 << 21
 _LARGE_INPUT = 1 << 34

@@ -19,8 +19,8 @@ from maskloom.building.kept_fields import Kinds, settle_kinds
 from maskloom.building.shard_writer import DocumentRun, Entry, ShardWriter
 from maskloom.corpus.manifest import SHARDS
 from maskloom.corpus.shard import Shard, token_dtype
+from maskloom.inputs.reading import BadRecord, skip_or_fail
 from maskloom.storage.files import checksum, remove, write_file
-from maskloom.text.reading import BadRecord, skip_or_fail
 
 RunAll = Callable[[list[Callable[[], None]]], None]
 

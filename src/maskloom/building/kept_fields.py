@@ -11,8 +11,8 @@ import numpy as np
 
 from maskloom.corpus.stored_shard import column_files, npy_header
 from maskloom.errors import InputError, OptionError
+from maskloom.inputs.fields import Kept
 from maskloom.storage.files import write_file
-from maskloom.text.fields import Kept
 
 Kinds = dict[str, str | None]
 """Field → "string", "number" or "boolean"; None while every value is missing."""

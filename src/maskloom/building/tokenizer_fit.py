@@ -7,8 +7,8 @@ import numpy as np
 
 from maskloom.building.input_plan import InputPlan, TextBatch
 from maskloom.errors import InputError
-from maskloom.text.documents import Documents
-from maskloom.text.ready_ids import MASKED_OUT
+from maskloom.inputs.documents import Documents
+from maskloom.inputs.ready_ids import MASKED_OUT
 from maskloom.tokenizer import Tokenizer
 from maskloom.tokenizer.foreign_framing import foreign_framing
 

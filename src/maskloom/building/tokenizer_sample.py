@@ -8,8 +8,8 @@ import msgspec
 
 from maskloom.building.corpus_folder import writing
 from maskloom.building.input_plan import InputGroup, InputPlan
+from maskloom.inputs.documents import parse
 from maskloom.storage.files import checksum, write_file
-from maskloom.text.documents import parse
 from maskloom.tokenizer import Tokenizer
 from maskloom.tokenizer.training import train_tokenizer
 

@@ -4,9 +4,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from maskloom.text.flat_ids import places_of
-from maskloom.text.reading import KnownIds
-from maskloom.text.ready_ids import MASKED_OUT
+from maskloom.inputs.flat_ids import places_of
+from maskloom.inputs.reading import KnownIds
+from maskloom.inputs.ready_ids import MASKED_OUT
 from maskloom.tokenizer import Tokenizer
 
 

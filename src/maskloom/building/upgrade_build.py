@@ -10,11 +10,11 @@ from typing import Any
 import msgspec
 
 from maskloom.errors import InputError
+from maskloom.inputs import sniff
+from maskloom.inputs.choosing import Chosen, Listing, Rules
+from maskloom.inputs.data_files import data_files
+from maskloom.inputs.reading import CONTAINER, BadRecord, Reading
 from maskloom.storage.streams import Peeked
-from maskloom.text import sniff
-from maskloom.text.choosing import Chosen, Listing, Rules
-from maskloom.text.data_files import data_files
-from maskloom.text.reading import CONTAINER, BadRecord, Reading
 from maskloom.tokenizer import Tokenizer
 from maskloom.tokenizer.identity import digest_of
 

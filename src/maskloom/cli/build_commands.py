@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Argument, Option
 
 from maskloom.errors import Error, OptionError, import_extra
+from maskloom.inputs.reading import FORMATS, MAX_DOCUMENT_BYTES, MAX_JSON_DEPTH, MAX_LINE_BYTES
 from maskloom.markup import printable
 from maskloom.storage.remote.urls import public_name
-from maskloom.text.reading import FORMATS, MAX_DOCUMENT_BYTES, MAX_JSON_DEPTH, MAX_LINE_BYTES
 
 if TYPE_CHECKING:
     from maskloom.corpus import Corpus

@@ -11,8 +11,8 @@ from typer import Argument, Option
 
 from maskloom.cli.arguments import Json
 from maskloom.errors import DataError, InputError, OptionError, check_choice, import_extra
+from maskloom.inputs.reading import FORMATS
 from maskloom.progress import progress_bar
-from maskloom.text.reading import FORMATS
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel

@@ -30,8 +30,8 @@ from maskloom.errors import DataError, OptionError, check_int, check_number
 from maskloom.markup import printable
 
 if TYPE_CHECKING:
+    from maskloom.batch import Examples
     from maskloom.display import Run
-    from maskloom.examples import Examples
     from maskloom.loader import Loader
     from maskloom.stream.readers import Source
 
@@ -115,7 +115,7 @@ def print_rows(loader: "Loader", positions: range) -> None:
 def _print_json(loader: "Loader", positions: range) -> None:
     import numpy as np
 
-    from maskloom.examples import IGNORE
+    from maskloom.batch import IGNORE
 
     rows = []
     for position, stage, examples, row, sources in _rows_at(loader, positions):

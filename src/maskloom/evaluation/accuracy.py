@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from maskloom.batch import IGNORE, Batch
 from maskloom.errors import Error, OptionError
 from maskloom.evaluation.last_token import LastTokenLoader
 from maskloom.evaluation.models import check_fit, inference, scored_logits
-from maskloom.examples import IGNORE, Batch
 from maskloom.models.kinds import is_module
 
 

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from maskloom.batch import Batch
 from maskloom.errors import check_int
-from maskloom.examples import Batch
 from maskloom.frameworks import delivery_for
 from maskloom.tokenizer import Tokenizer
 

@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
+from maskloom.batch import IGNORE, Batch
 from maskloom.corpus import Corpus
 from maskloom.errors import OptionError, check_flag, check_int
 from maskloom.evaluation.batches import Batches, View
 from maskloom.evaluation.models import inference, on_device_of
 from maskloom.evaluation.passages import documents, encode, in_batches, opened, reading_of
-from maskloom.examples import IGNORE, Batch
 from maskloom.kernels.randomness import permute, root_key
 from maskloom.tokenizer.engines.engine import offsets_of
 

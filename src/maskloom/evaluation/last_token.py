@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from maskloom.batch import IGNORE, Batch
 from maskloom.corpus import Corpus
 from maskloom.errors import DataWarning, InputError, OptionError, check_choice, check_flag, check_int
 from maskloom.evaluation.batches import Batches, View, padded
 from maskloom.evaluation.passages import Document, documents, encode, in_batches, opened, reading_of
-from maskloom.examples import IGNORE, Batch
 from maskloom.tokenizer import Tokenizer
 
 

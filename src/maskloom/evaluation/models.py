@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
+from maskloom.batch import Batch
 from maskloom.errors import OptionError
 from maskloom.evaluation.last_token import LastTokenLoader
-from maskloom.examples import Batch
 from maskloom.models.kinds import is_masked, is_module, max_tokens, unwrapped
 
 _INPUTS = {"attention_mask", "token_type_ids", "position_ids"}

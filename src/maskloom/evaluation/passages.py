@@ -13,11 +13,11 @@ import numpy as np
 from maskloom.corpus import Corpus
 from maskloom.corpus.stored import is_corpus
 from maskloom.errors import DataWarning, InputError, OptionError, check_choice
+from maskloom.inputs.documents import parse
+from maskloom.inputs.find_inputs import find_inputs
+from maskloom.inputs.one_input import Input
+from maskloom.inputs.reading import Reading
 from maskloom.storage.walking import expand_home
-from maskloom.text.documents import parse
-from maskloom.text.find_inputs import find_inputs
-from maskloom.text.inputs import Input
-from maskloom.text.reading import Reading
 from maskloom.tokenizer.tokenizer import Tokenizer, same_vocabulary
 
 log = logging.getLogger("maskloom")

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from maskloom.examples import IGNORE, Examples, RowShape
+from maskloom.batch import IGNORE, Examples, RowShape
 from maskloom.formats.records import RowFault, refuse
 from maskloom.kernels.buffers import aligned_empty
 from maskloom.kernels.jit import inline, kernel

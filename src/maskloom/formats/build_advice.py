@@ -11,12 +11,12 @@ from pathlib import Path
 from maskloom.corpus.stored import is_corpus
 from maskloom.errors import DataError, Error
 from maskloom.formats.exported import read_export
+from maskloom.inputs import mds
+from maskloom.inputs.flat_ids import DATATROVE, NUMPY_MAGIC, is_llm_c
+from maskloom.inputs.ready_ids import likely_dtype
 from maskloom.storage.files import map_file
 from maskloom.storage.streams import Peeked, decompressed
 from maskloom.storage.walking import expand_home, glob_paths, walk
-from maskloom.text import mds
-from maskloom.text.flat_ids import DATATROVE, NUMPY_MAGIC, is_llm_c
-from maskloom.text.ready_ids import likely_dtype
 
 _FILES_TRIED = 8
 _MDS = {"format": "mds"}

@@ -12,11 +12,11 @@ from maskloom.corpus.stored import is_corpus
 from maskloom.errors import DataError, DataWarning, InputError, OptionError
 from maskloom.formats.compression import decoded_head
 from maskloom.formats.exported import EXPORT_MANIFEST, EXPORT_WORK, read_export
+from maskloom.inputs.flat_ids import is_llm_c
+from maskloom.inputs.sniff import DATA_SUFFIXES, suffix_of
 from maskloom.storage.files import map_file, natural_key
 from maskloom.storage.remote.urls import public_name
 from maskloom.storage.walking import LITTER, expand_home, glob_paths, list_folder, walk
-from maskloom.text.flat_ids import is_llm_c
-from maskloom.text.sniff import DATA_SUFFIXES, suffix_of
 
 _COMPANION = re.compile(r".*\.index|.*_metrics\.json|export\.sums")
 """Index, metrics and checksum files. They belong to a record file, and are not data themselves."""

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from maskloom.batch import IGNORE, Examples
 from maskloom.errors import DataError, import_extra
-from maskloom.examples import IGNORE, Examples
 from maskloom.formats import bert_features
 from maskloom.formats.derived import check_room, derived
 from maskloom.formats.gather import RowTables

@@ -11,15 +11,15 @@ from typing import Annotated, Any
 import msgspec
 import numpy as np
 
+from maskloom.batch import IGNORE, Examples
 from maskloom.errors import DataError, InputError, OptionError
-from maskloom.examples import IGNORE, Examples
 from maskloom.formats import bert_features
 from maskloom.formats.compression import decoded, decoded_head
 from maskloom.formats.derived import derived
 from maskloom.formats.records import REMEDY, FileRecords, RowFault, Writer, refuse
+from maskloom.inputs.sniff import COMPRESSED_SUFFIXES
 from maskloom.layouts.layout import token_types
 from maskloom.storage.files import map_file
-from maskloom.text.sniff import COMPRESSED_SUFFIXES
 
 _Small = Annotated[int, msgspec.Meta(ge=0, le=1 << 24)]
 _LINE = re.compile(rb"[^\n]*\n?")

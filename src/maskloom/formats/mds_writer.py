@@ -10,15 +10,15 @@ from typing import Any
 import numpy as np
 import xxhash
 
+from maskloom.batch import Examples, RowShape
 from maskloom.corpus.corpus import Corpus
 from maskloom.corpus.shard import bad_token, token_dtype
 from maskloom.errors import OptionError
-from maskloom.examples import Examples, RowShape
 from maskloom.formats.megatron import sequences_of
 from maskloom.formats.records import BATCH_TOKENS, Writer
+from maskloom.inputs.mds import INDEX, read_columns
 from maskloom.layouts import HuggingFace, Segments
 from maskloom.storage.files import map_file
-from maskloom.text.mds import INDEX, read_columns
 from maskloom.tokenizer import Tokenizer
 
 SHARD_BYTES = 1 << 26

@@ -10,11 +10,11 @@ from typing import Any
 
 import numpy as np
 
+from maskloom.batch import RowShape
 from maskloom.corpus.corpus import Corpus
 from maskloom.corpus.manifest import check_file
 from maskloom.corpus.stored import is_corpus, open_corpus
 from maskloom.errors import DataError, OptionError, check_choice, check_flag, check_int
-from maskloom.examples import RowShape
 from maskloom.formats.exported import TOKENIZER, read_export
 from maskloom.formats.records import RecordOptions, Records
 from maskloom.formats.sums import ExportedFile

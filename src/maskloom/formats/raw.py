@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
+from maskloom.batch import IGNORE, Examples
 from maskloom.corpus.shard import Origin
 from maskloom.errors import DataError, OptionError
-from maskloom.examples import IGNORE, Examples
 from maskloom.formats.gather import RowTables
 from maskloom.formats.records import REMEDY, FileRecords, RowFault, Writer, record_error, refuse
 from maskloom.storage.files import map_file

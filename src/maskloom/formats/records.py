@@ -10,9 +10,9 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from maskloom.batch import Examples, RowShape
 from maskloom.corpus.shard import Origin
 from maskloom.errors import DataError, OptionError
-from maskloom.examples import Examples, RowShape
 from maskloom.formats.derived import content_digest
 from maskloom.formats.sums import AGAIN, ExportedFile, address_of
 from maskloom.tokenizer import Tokenizer

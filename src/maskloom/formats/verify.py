@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
+from maskloom.batch import IGNORE
 from maskloom.corpus.corpus import Corpus
 from maskloom.corpus.stored import verify_corpus
 from maskloom.corpus.stored_shard import StoredShard
 from maskloom.errors import DataError
-from maskloom.examples import IGNORE
 from maskloom.formats import opening
 from maskloom.formats.derived import forget
 from maskloom.formats.finding import find_data

@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
+from maskloom.batch import Batch
 from maskloom.errors import OptionError, import_extra
-from maskloom.examples import Batch
 from maskloom.frameworks.convert import to_paddle
 
 

@@ -7,8 +7,8 @@ import jax
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec, Sharding
 
+from maskloom.batch import Batch
 from maskloom.errors import OptionError
-from maskloom.examples import Batch
 from maskloom.frameworks.convert import narrow_for_jax
 from maskloom.frameworks.delivery import Delivery
 

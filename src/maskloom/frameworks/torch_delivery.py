@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from maskloom.batch import Batch
 from maskloom.errors import OptionError
-from maskloom.examples import Batch
 from maskloom.frameworks.delivery import Delivery
 
 

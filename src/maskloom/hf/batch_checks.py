@@ -6,7 +6,7 @@ from weakref import WeakKeyDictionary
 
 import torch
 
-from maskloom.examples import IGNORE, RowShape
+from maskloom.batch import IGNORE, RowShape
 from maskloom.layouts import HuggingFace, Layout, Segments, Varlen
 from maskloom.loader.suitability import check_apart, check_objective
 from maskloom.models import configs

@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
+from maskloom.batch import IGNORE
 from maskloom.errors import OptionError
-from maskloom.examples import IGNORE
 from maskloom.frameworks import from_numpy
 from maskloom.integrations.accelerate_state import announce_end
 from maskloom.loader import Loader

@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch.nn.functional import cross_entropy
 
+from maskloom.batch import IGNORE
 from maskloom.errors import OptionError
-from maskloom.examples import IGNORE
 from maskloom.hf.feeds import count_targets
 
 PAIR_LOGITS = {"next_sentence_label": "seq_relationship_logits", "sentence_order_label": "sop_logits"}

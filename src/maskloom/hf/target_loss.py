@@ -13,8 +13,8 @@ from typing import Any
 import torch
 from torch.nn.functional import cross_entropy
 
+from maskloom.batch import IGNORE
 from maskloom.errors import OptionError
-from maskloom.examples import IGNORE
 from maskloom.hf.batch_checks import check_batch
 from maskloom.hf.replicas import PAIR_LOGITS, whole_batch_loss
 from maskloom.models import configs

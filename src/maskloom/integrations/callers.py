@@ -5,8 +5,8 @@ from collections.abc import Iterator, Mapping
 from types import FrameType
 from typing import Any
 
+from maskloom.batch import Batch
 from maskloom.errors import StateError
-from maskloom.examples import Batch
 
 WORKER = "dataloader_worker"
 """In a state saved by a DataLoader's worker: the batches made so far in its loop, and the worker whose turn is next."""

@@ -14,8 +14,8 @@ from functools import cache
 from multiprocessing import sharedctypes
 from typing import Any
 
+from maskloom.batch import Batch
 from maskloom.errors import OptionError, StateError
-from maskloom.examples import Batch
 from maskloom.integrations import lightning
 from maskloom.integrations.callers import WORKER, failing, frames_in, latest_state_in
 

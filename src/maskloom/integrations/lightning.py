@@ -11,8 +11,8 @@ from collections.abc import Iterator, Mapping
 from contextlib import closing
 from typing import Any
 
+from maskloom.batch import Batch
 from maskloom.errors import StateError
-from maskloom.examples import Batch
 from maskloom.integrations.callers import frames_in, latest_state_in
 
 _PACKAGES = ("lightning.pytorch", "pytorch_lightning")

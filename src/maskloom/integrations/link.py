@@ -5,8 +5,8 @@ from collections.abc import Iterator, Mapping
 from multiprocessing import context
 from typing import Any
 
+from maskloom.batch import Batch
 from maskloom.errors import OptionError, StateError
-from maskloom.examples import Batch
 from maskloom.frameworks.ranks import framework_ranks
 from maskloom.integrations import dataloader, lightning
 from maskloom.integrations.callers import failing, frames_in

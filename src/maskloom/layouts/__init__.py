@@ -1,7 +1,7 @@
 """Examples → the named arrays that a training program expects."""
 
+from maskloom.batch import Batch
 from maskloom.errors import check_choice
-from maskloom.examples import Batch
 from maskloom.layouts.heads import packed_pair_logits, packed_pretraining_loss
 from maskloom.layouts.huggingface import HuggingFace
 from maskloom.layouts.layout import Layout

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from maskloom.examples import RowShape
+from maskloom.batch import RowShape
 from maskloom.kernels.buffers import aligned_empty
 from maskloom.kernels.jit import CACHE_LINE, address_of, copy_memory, fill, finish_streaming, kernel, stream_line
 from maskloom.models import configs

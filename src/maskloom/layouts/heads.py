@@ -2,8 +2,8 @@
 
 from typing import Any
 
+from maskloom.batch import IGNORE, Batch
 from maskloom.errors import OptionError
-from maskloom.examples import IGNORE, Batch
 from maskloom.layouts.huggingface import ELECTRA_REMEDY
 
 _PAIR_LABELS = ("next_sentence_label", "sentence_order_label")

@@ -6,8 +6,8 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from maskloom.batch import EXTRAS, Batch, Examples, RowShape
 from maskloom.errors import DataWarning, OptionError, check_choice
-from maskloom.examples import EXTRAS, Batch, Examples, RowShape
 from maskloom.layouts.dense_masks import dense_masks
 from maskloom.layouts.layout import Layout, first_places, loss_arrays, numbered_columns, token_types, wide_columns
 from maskloom.layouts.packed import Varlen

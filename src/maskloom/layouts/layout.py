@@ -7,14 +7,14 @@ import numpy as np
 from numba import int64, uint64
 from numba.cpython.unsafe.numbers import trailing_zeros
 
-from maskloom.examples import IGNORE, Batch, Examples, RowShape
+from maskloom.batch import IGNORE, Batch, Examples, RowShape
 from maskloom.kernels.buffers import aligned_empty
 from maskloom.kernels.jit import fill, kernel
 
 
 class Layout(ABC):
     holds: ClassVar[frozenset[str]] = frozenset()
-    """The keys of `examples.EXTRAS` that this layout supports."""
+    """The keys of `batch.EXTRAS` that this layout supports."""
     wants_user_ids: ClassVar[bool] = False
     """If True, `Examples.origins` holds the user's document ids instead of document numbers. This costs a look-up."""
     wants_wide_rows: ClassVar[bool] = False

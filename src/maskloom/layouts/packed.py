@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from maskloom.examples import IGNORE, Batch, Examples
+from maskloom.batch import IGNORE, Batch, Examples
 from maskloom.layouts.layout import Layout, first_places, loss_arrays, numbered_columns, token_types
 
 

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from maskloom.batch import IGNORE, Examples, RowShape
 from maskloom.errors import OptionError, check_choice, check_int, check_number, import_extra
-from maskloom.examples import IGNORE, Examples, RowShape
 from maskloom.layouts.layout import Layout, target_slots, token_types, wide_pair_columns
 
 

@@ -5,7 +5,7 @@ from typing import ClassVar
 
 import numpy as np
 
-from maskloom.examples import IGNORE, Examples
+from maskloom.batch import IGNORE, Examples
 from maskloom.layouts.layout import Layout
 
 

@@ -13,7 +13,7 @@ from typing import Any, Generic, TypeVar
 
 import numpy as np
 
-from maskloom.examples import Batch
+from maskloom.batch import Batch
 from maskloom.frameworks.delivery import Delivery
 from maskloom.recipe import Recipe
 from maskloom.storage.files import usable_cores

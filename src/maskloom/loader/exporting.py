@@ -11,9 +11,9 @@ from typing import Any
 
 import numpy as np
 
+from maskloom.batch import EXTRAS, IGNORE
 from maskloom.corpus.corpus import Corpus
 from maskloom.errors import DataError, OptionError, check_choice, check_flag, check_int
-from maskloom.examples import EXTRAS, IGNORE
 from maskloom.formats.exported import TOKENIZER, commit_export, staging
 from maskloom.formats.records import RowFault, Writer
 from maskloom.loader.batching import Prefetcher

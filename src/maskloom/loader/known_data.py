@@ -86,7 +86,7 @@ def built_in_cache(text: Any, tokenizer: Tokenizer, options: Mapping[str, Any], 
 
 def _name_of(text: Any) -> object:
     """What tells this input from others. None if it can be read only once."""
-    from maskloom.text.find_inputs import sources_of
+    from maskloom.inputs.find_inputs import sources_of
 
     if not isinstance(text, str | os.PathLike | list | tuple):
         return None

@@ -13,10 +13,10 @@ from typing import Any, TypeVar
 import numpy as np
 
 from maskloom import integrations
+from maskloom.batch import Batch, RowShape
 from maskloom.declared import parameters_of
 from maskloom.display import legend_html, row_html
 from maskloom.errors import OptionError, StateError, check_int, suggest
-from maskloom.examples import Batch, RowShape
 from maskloom.frameworks import delivery_for
 from maskloom.frameworks.ranks import find_ranks, refuse_missed_ranks
 from maskloom.layouts import Layout

@@ -4,8 +4,8 @@ import numbers
 from collections.abc import Iterable, Mapping, Sized
 from dataclasses import dataclass
 
+from maskloom.batch import Batch
 from maskloom.errors import OptionError, check_int
-from maskloom.examples import Batch
 from maskloom.loader.loader import Loader
 
 

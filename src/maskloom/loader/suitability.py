@@ -4,8 +4,8 @@ import warnings
 from contextlib import suppress
 from typing import Any
 
+from maskloom.batch import RowShape
 from maskloom.errors import DataWarning, Error, OptionError
-from maskloom.examples import RowShape
 from maskloom.kernels import ORDINARY
 from maskloom.layouts import HuggingFace, Layout, Segments, Varlen
 from maskloom.layouts.huggingface import ELECTRA_REMEDY, sets_attention

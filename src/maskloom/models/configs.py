@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from maskloom.batch import RowShape
 from maskloom.errors import OptionError
-from maskloom.examples import RowShape
 from maskloom.models import model_types
 
 # Their position embeddings start after the pad id.

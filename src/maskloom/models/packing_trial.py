@@ -9,7 +9,7 @@ from typing import Any, Protocol
 import numpy as np
 import torch
 
-from maskloom.examples import Batch, Examples, RowShape
+from maskloom.batch import Batch, Examples, RowShape
 from maskloom.frameworks import from_numpy
 from maskloom.models import configs
 

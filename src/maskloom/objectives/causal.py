@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from maskloom.examples import Examples, RowShape
+from maskloom.batch import Examples, RowShape
 from maskloom.kernels.jit import kernel
 from maskloom.objectives.objective import Labeller, Objective, finish_framing
 from maskloom.rows.cutter import end_of_text

@@ -5,8 +5,8 @@ from dataclasses import KW_ONLY, dataclass, replace
 
 import numpy as np
 
+from maskloom.batch import IGNORE, Examples, RowShape
 from maskloom.errors import OptionError, check_int
-from maskloom.examples import IGNORE, Examples, RowShape
 from maskloom.objectives.objective import Labeller, Objective, finish_framing, needed_tokenizer, word_ids
 from maskloom.rows.framing import Framing
 from maskloom.tokenizer import Tokenizer

@@ -6,8 +6,8 @@ from typing import NamedTuple
 import numpy as np
 from numba import float32, uint32
 
+from maskloom.batch import IGNORE, Examples, RowShape
 from maskloom.errors import check_number
-from maskloom.examples import IGNORE, Examples, RowShape
 from maskloom.kernels import ORDINARY
 from maskloom.kernels.buffers import aligned_empty
 from maskloom.kernels.jit import fill, inline, kernel

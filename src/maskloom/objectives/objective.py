@@ -11,8 +11,8 @@ from typing import ClassVar
 
 import numpy as np
 
+from maskloom.batch import Examples, RowShape
 from maskloom.errors import OptionError, check_int, check_number
-from maskloom.examples import Examples, RowShape
 from maskloom.kernels.jit import fill, kernel
 from maskloom.kernels.words import is_ordinary, words_of
 from maskloom.rows.cutter import RowText

@@ -7,8 +7,8 @@ from typing import NamedTuple
 import numpy as np
 from numba import uint64
 
+from maskloom.batch import IGNORE, Examples, RowShape
 from maskloom.errors import OptionError, check_number
-from maskloom.examples import IGNORE, Examples, RowShape
 from maskloom.kernels.buffers import aligned_empty
 from maskloom.kernels.jit import fill, inline, kernel
 from maskloom.kernels.randomness import below, draw

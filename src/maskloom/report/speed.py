@@ -5,7 +5,7 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
-from maskloom.examples import Batch
+from maskloom.batch import Batch
 from maskloom.loader import Loader
 
 ROUNDS = 5

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from maskloom.batch import IGNORE, Examples
 from maskloom.corpus.corpus import Corpus
 from maskloom.corpus.shard import bad_token
-from maskloom.examples import IGNORE, Examples
 from maskloom.kernels import ORDINARY
 from maskloom.kernels.randomness import draws
 from maskloom.loader import Loader

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from maskloom.batch import RowShape
 from maskloom.errors import OptionError
-from maskloom.examples import RowShape
 from maskloom.kernels.randomness import root_key
 from maskloom.rows.cutting import SEPARATOR, SentenceRule, cut_across, cut_chunks, cut_sentences
 from maskloom.rows.framing import Frame

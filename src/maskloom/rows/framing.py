@@ -5,8 +5,8 @@ from typing import NamedTuple
 import numpy as np
 from numba import uint32
 
+from maskloom.batch import IGNORE, Examples, RowShape
 from maskloom.corpus.checksums import SUM_BYTES, SUM_SHIFT
-from maskloom.examples import IGNORE, Examples, RowShape
 from maskloom.kernels.buffers import aligned_empty
 from maskloom.kernels.jit import CACHE_LINE, array_at, fill, inline, kernel, prefetch
 from maskloom.kernels.words import NOT_STORED, STARTS_WORD, OrdinaryIds, bit_at, count_ordinary

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from maskloom.examples import IGNORE
+from maskloom.batch import IGNORE
 from maskloom.kernels.jit import Record, address_of, inline, prefetch
 from maskloom.rows.cutting import SEPARATOR
 

@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from maskloom.batch import IGNORE, Examples, RowShape
 from maskloom.corpus.corpus import Corpus
 from maskloom.corpus.shard import bad_token, block_scale, damaged_sums
 from maskloom.errors import OptionError, StateError
-from maskloom.examples import IGNORE, Examples, RowShape
 from maskloom.formats.records import Records
 from maskloom.kernels.words import OrdinaryIds
 from maskloom.recipe import Recipe

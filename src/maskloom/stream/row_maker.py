@@ -4,8 +4,8 @@ import copy
 
 import numpy as np
 
+from maskloom.batch import IGNORE, Examples
 from maskloom.errors import DataError, OptionError
-from maskloom.examples import IGNORE, Examples
 from maskloom.objectives.masking.mlm import MLM, warn_if_unframed
 from maskloom.recipe import Recipe
 from maskloom.rows.misfits import misfits

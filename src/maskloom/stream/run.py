@@ -5,9 +5,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import zip_longest
 
+from maskloom.batch import RowShape
 from maskloom.corpus.corpus import Corpus
 from maskloom.errors import OptionError, check_int, suggest
-from maskloom.examples import RowShape
 from maskloom.recipe import Recipe, Stage, batch_sizes
 from maskloom.rows.tape import Tape
 from maskloom.rows.token_account import TokenAccount, add_up, of_parts

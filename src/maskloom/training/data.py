@@ -11,11 +11,11 @@ import numpy as np
 import torch
 
 from maskloom import formats
+from maskloom.batch import IGNORE, Batch
 from maskloom.building.build import build
 from maskloom.building.builder import OtherCorpusError
 from maskloom.corpus import Corpus
 from maskloom.errors import OptionError, StateError
-from maskloom.examples import IGNORE, Batch
 from maskloom.formats.finding import kind_of_tokens
 from maskloom.formats.records import Records
 from maskloom.hf.attention import use_packed_attention
@@ -112,8 +112,8 @@ class TextBuilder:
 
 def _refuse_splits(text: Any, options: Options) -> None:
     """A build would take a folder's train split, which is not what is meant by text to evaluate on."""
-    from maskloom.text.find_inputs import find_inputs
-    from maskloom.text.reading import Reading
+    from maskloom.inputs.find_inputs import find_inputs
+    from maskloom.inputs.reading import Reading
 
     if isinstance(text, str | os.PathLike | list | tuple):
         reading = Reading(**{name: value for name, value in options.items() if name in Reading.__dataclass_fields__})

@@ -7,9 +7,9 @@ from contextlib import closing, suppress
 from dataclasses import fields, replace
 from typing import Any
 
+from maskloom.batch import Batch
 from maskloom.corpus import Corpus
 from maskloom.errors import DataWarning, OptionError
-from maskloom.examples import Batch
 from maskloom.formats.records import Records
 from maskloom.loader import Loader
 from maskloom.storage.files import checksum

@@ -18,8 +18,8 @@ from typing import TYPE_CHECKING
 import torch
 from safetensors.torch import load_file, save_file
 
+from maskloom.batch import Batch
 from maskloom.errors import Error
-from maskloom.examples import Batch
 from maskloom.hf.feeds import loss_size
 from maskloom.hf.target_loss import unchecked_loss
 from maskloom.kernels.randomness import root_key

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from maskloom.examples import IGNORE, Examples, RowShape
+from maskloom.batch import IGNORE, Examples, RowShape
 from maskloom.formats.records import refuse
 
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from numba import int64, uint64
 
-from maskloom.examples import Examples, RowShape
+from maskloom.batch import Examples, RowShape
 from maskloom.formats import bert_features
 from maskloom.formats.bert_features import convert_row
 from maskloom.formats.tfrecord.crc import crc_follows, little_endian

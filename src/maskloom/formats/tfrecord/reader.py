@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from maskloom.examples import Examples, RowShape
+from maskloom.batch import Examples, RowShape
 from maskloom.formats import bert_features
 from maskloom.formats.compression import decoded, decoded_head
 from maskloom.formats.gather import RowTables

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numba import int64
 
-from maskloom.examples import Examples
+from maskloom.batch import Examples
 from maskloom.formats import bert_features
 from maskloom.formats.records import Writer
 from maskloom.formats.tfrecord.crc import masked_crc

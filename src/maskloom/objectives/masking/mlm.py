@@ -8,8 +8,8 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from maskloom.batch import Examples, RowShape
 from maskloom.errors import DataWarning, OptionError, check_choice, check_flag, check_int, check_number
-from maskloom.examples import Examples, RowShape
 from maskloom.kernels.jit import inline, kernel
 from maskloom.kernels.words import OrdinaryIds, count_ordinary, find_words, stored_words
 from maskloom.objectives.masking.targets import (

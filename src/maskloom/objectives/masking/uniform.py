@@ -3,7 +3,7 @@
 import numpy as np
 from numba import uint32, uint64
 
-from maskloom.examples import IGNORE
+from maskloom.batch import IGNORE
 from maskloom.kernels.jit import inline, prefetch_line
 from maskloom.kernels.randomness import count_up, draw, take_next, uniform
 from maskloom.kernels.words import is_ordinary

@@ -11,8 +11,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from maskloom.batch import Examples
 from maskloom.errors import DataWarning, InputError
-from maskloom.examples import Examples
 from maskloom.kernels.jit import kernel
 from maskloom.kernels.words import Spellings, find_slot, hash_spellings, table_size, word_hash, words_of
 from maskloom.objectives.objective import word_starts

@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from maskloom.text.joined_texts import JoinedTexts
+from maskloom.inputs.joined_texts import JoinedTexts
 from maskloom.tokenizer.engines.engine import CharacterGuard, EngineOutput, is_settled, offsets_of
 from maskloom.tokenizer.engines.reference import Reference
 from maskloom.tokenizer.vocabulary import BYTE_OF_LETTER, steps

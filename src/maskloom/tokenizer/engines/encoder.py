@@ -11,9 +11,9 @@ import msgspec
 import numpy as np
 
 from maskloom.errors import InputError, OptionError, check_choice
-from maskloom.text.joined_texts import JoinedTexts
-from maskloom.text.sentences import SPLITS, find_starts
-from maskloom.text.word_breaks import word_boundaries
+from maskloom.inputs.joined_texts import JoinedTexts
+from maskloom.inputs.sentences import SPLITS, find_starts
+from maskloom.inputs.word_breaks import word_boundaries
 from maskloom.tokenizer.engines.byte_engine import ByteEngine, works_by_byte
 from maskloom.tokenizer.engines.engine import Encoded, EngineOutput, offsets_of
 from maskloom.tokenizer.engines.reference import Reference

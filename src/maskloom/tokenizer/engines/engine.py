@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from maskloom.text.joined_texts import JoinedTexts
+from maskloom.inputs.joined_texts import JoinedTexts
 
 
 class Encoded(NamedTuple):

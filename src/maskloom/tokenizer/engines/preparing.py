@@ -12,8 +12,8 @@ import msgspec
 import numpy as np
 from numba import int64
 
+from maskloom.inputs.joined_texts import SEPARATOR, JoinedTexts
 from maskloom.kernels.jit import inline, kernel
-from maskloom.text.joined_texts import SEPARATOR, JoinedTexts
 from maskloom.tokenizer.vocabulary import steps
 
 DIVIDER = SEPARATOR[0]

@@ -8,7 +8,7 @@ import msgspec
 import numpy as np
 
 from maskloom.errors import InputError
-from maskloom.text.joined_texts import SEPARATOR, JoinedTexts
+from maskloom.inputs.joined_texts import SEPARATOR, JoinedTexts
 from maskloom.tokenizer.engines.engine import EngineOutput, offsets_of
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from maskloom.text.joined_texts import JoinedTexts
+from maskloom.inputs.joined_texts import JoinedTexts
 from maskloom.tokenizer.engines.byte_engine import ByteEngine
 from maskloom.tokenizer.engines.engine import EngineOutput, offsets_of
 from maskloom.tokenizer.engines.word_engine import CachingEngine

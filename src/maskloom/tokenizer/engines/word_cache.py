@@ -7,8 +7,8 @@ import numpy as np
 from numba import int64, uint64
 from numba.cpython.unsafe.numbers import trailing_zeros
 
+from maskloom.inputs.joined_texts import JoinedTexts
 from maskloom.kernels.jit import Record, address_of, array_at, inline, kernel, prefetch
-from maskloom.text.joined_texts import JoinedTexts
 from maskloom.tokenizer.engines.engine import offsets_of
 
 EncodeWords = Callable[[JoinedTexts, np.ndarray, np.ndarray], tuple[np.ndarray, np.ndarray]]

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from maskloom.text.joined_texts import SEPARATOR, JoinedTexts
+from maskloom.inputs.joined_texts import SEPARATOR, JoinedTexts
 from maskloom.tokenizer.engines import preparing
 from maskloom.tokenizer.engines.engine import EngineOutput
 from maskloom.tokenizer.engines.reference import Reference
