@@ -1,16 +1,14 @@
 """NumPy ↔ torch, JAX and Paddle."""
 
-from typing import Any
-
 from maskloom.errors import OptionError, check_choice, import_extra
 from maskloom.frameworks.batch_size import infer_batch_size
 from maskloom.frameworks.convert import FRAMEWORKS, from_numpy, to_numpy
-from maskloom.frameworks.delivery import Delivery, PaddleDelivery
+from maskloom.frameworks.delivery import Delivery, Device, PaddleDelivery
 
 __all__ = ["from_numpy", "infer_batch_size", "to_numpy"]
 
 
-def delivery_for(framework: str, device: Any) -> Delivery:
+def delivery_for(framework: str, device: Device) -> Delivery:
     check_choice("framework", framework, FRAMEWORKS)
     if framework == "numpy":
         if device is not None:

@@ -8,12 +8,14 @@ from typing import Any
 import numpy as np
 
 from maskloom.errors import DataWarning, OptionError, check_flag, check_int
-from maskloom.frameworks.convert import framework_of, to_numpy
+from maskloom.frameworks.convert import Array, framework_of, to_numpy
 
 _STATIC_DIMENSIONS = [2, 2, 4, 1, 1, 1, 2, 2]
 _STATIC_SLOTS = (3, 4)
 _STATIC_SLOT_NAMES = ("masked_lm_positions", "masked_lm_labels")
 _CUMULATIVE_LENGTHS = ("cu_seq_lens_q", "cu_seq_lens_k")
+
+_Children = Mapping[str | int, Any]
 
 
 def infer_batch_size(batch: Any, expected: int | None = None, strict: bool = True) -> int:
@@ -50,7 +52,8 @@ def _sizes(value: Any, path: str, expected: int | None, parents: tuple[int, ...]
     if id(value) in parents:
         return
     children = _children(value)
-    if rows := _varlen_rows(children, expected):
+    rows = _varlen_rows(children, expected)
+    if rows:
         yield path, rows
         return
     slots = _static_slots(children)
@@ -60,7 +63,7 @@ def _sizes(value: Any, path: str, expected: int | None, parents: tuple[int, ...]
             yield from _sizes(child, name, expected, (*parents, id(value)))
 
 
-def _children(value: Any) -> Mapping[Any, Any]:
+def _children(value: Any) -> _Children:
     if isinstance(value, Mapping):
         return value
     if isinstance(value, list | tuple):
@@ -70,14 +73,14 @@ def _children(value: Any) -> Mapping[Any, Any]:
     return {}
 
 
-def _dimensions(value: Any) -> int | None:
+def _dimensions(value: Array) -> int | None:
     return len(value.shape) if framework_of(value) else None
 
 
-def _static_slots(children: Mapping[Any, Any]) -> tuple[Any, ...]:
+def _static_slots(children: _Children) -> tuple[str | int, ...]:
     """The keys of the two [B·P] arrays in a Static batch or its feed list. Their first axis is not the rows."""
     if "masked_lm_scale" in children:
-        slots: tuple[Any, ...] = _STATIC_SLOT_NAMES
+        slots: tuple[str | int, ...] = _STATIC_SLOT_NAMES
         rows = children["masked_lm_scale"]
     elif list(children) == list(range(8)) and list(map(_dimensions, children.values())) == _STATIC_DIMENSIONS:
         slots, rows = _STATIC_SLOTS, children[0]
@@ -89,7 +92,7 @@ def _static_slots(children: Mapping[Any, Any]) -> tuple[Any, ...]:
     )
 
 
-def _varlen_rows(children: Mapping[Any, Any], expected: int | None) -> int | None:
+def _varlen_rows(children: _Children, expected: int | None) -> int | None:
     if any(_dimensions(children.get(name)) != 1 for name in _CUMULATIVE_LENGTHS):
         return None
     edges = to_numpy(children[_CUMULATIVE_LENGTHS[0]])

@@ -2,11 +2,19 @@
 
 import sys
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
+from maskloom.batch import Batch
 from maskloom.errors import OptionError, check_choice, import_extra
+
+if TYPE_CHECKING:
+    import jax
+    import paddle
+    import torch
+
+Array: TypeAlias = "np.ndarray | torch.Tensor | jax.Array | paddle.Tensor"
 
 FRAMEWORKS = ("numpy", "torch", "jax", "paddle")
 _ARRAY_TYPES = {"torch": "Tensor", "jax": "Array", "paddle": "Tensor"}
@@ -81,7 +89,7 @@ def narrow_for_jax(array: np.ndarray, name: str) -> np.ndarray:
     return _fit(array, dtype, name, 'Call jax.config.update("jax_enable_x64", True) first.')
 
 
-def to_paddle(array: np.ndarray, place: Any) -> Any:
+def to_paddle(array: np.ndarray, place: "str | paddle.base.core.Place | None") -> "paddle.Tensor":
     """A Paddle tensor on `place`, or on Paddle's current device if that is None."""
     import paddle
 
@@ -98,7 +106,7 @@ def to_paddle(array: np.ndarray, place: Any) -> Any:
     return paddle.to_tensor(array, place=place)
 
 
-def _each_array(convert: Callable[[Any], Any], batch: Mapping[Any, Any]) -> dict[Any, Any]:
+def _each_array(convert: Callable[[Array], Array], batch: Mapping[str, Array]) -> Batch:
     return {
         name: convert(value) if isinstance(value, Mapping) or framework_of(value) else value
         for name, value in batch.items()
@@ -113,7 +121,7 @@ def _fit(array: np.ndarray, dtype: np.dtype, name: str, remedy: str) -> np.ndarr
     return array.astype(dtype, copy=False)
 
 
-def _to_torch(array: np.ndarray) -> Any:
+def _to_torch(array: np.ndarray) -> "torch.Tensor":
     import torch
 
     odd_strides = any(stride < 0 or stride % array.itemsize for stride in array.strides)
@@ -124,7 +132,7 @@ def _to_torch(array: np.ndarray) -> Any:
     return torch.from_numpy(array.view(array.dtype.name))  # torch knows uint64 under only one of its two C names
 
 
-def _torch_to_numpy(tensor: Any) -> np.ndarray:
+def _torch_to_numpy(tensor: "torch.Tensor") -> np.ndarray:
     import ml_dtypes
     import torch
 
@@ -138,7 +146,7 @@ def _torch_to_numpy(tensor: Any) -> np.ndarray:
         raise OptionError(f"this tensor has no NumPy form: {error}") from error
 
 
-def _paddle_to_numpy(tensor: Any) -> np.ndarray:
+def _paddle_to_numpy(tensor: "paddle.Tensor") -> np.ndarray:
     import ml_dtypes
     import paddle
 

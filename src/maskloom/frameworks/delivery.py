@@ -1,16 +1,29 @@
 """Handing a loader's NumPy batches to a framework."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
 from maskloom.batch import Batch
 from maskloom.errors import OptionError, import_extra
-from maskloom.frameworks.convert import to_paddle
+from maskloom.frameworks.convert import Array, to_paddle
+
+if TYPE_CHECKING:
+    import jax
+    import paddle
+    import torch
+
+Device: TypeAlias = "str | int | torch.device | jax.Device | jax.sharding.Sharding | paddle.base.core.Place | None"
+
+
+def converted(batch: Batch, convert: Callable[[np.ndarray, str], Array]) -> Batch:
+    """`convert` gets each array with its name. Other values pass through."""
+    return {name: convert(value, name) if isinstance(value, np.ndarray) else value for name, value in batch.items()}
 
 
 class Delivery:
-    """Leaves batches as NumPy. Subclasses pass values that are not arrays through."""
+    """Leaves batches as NumPy."""
 
     on_host = True
     """Batches are ordinary memory, which a DataLoader's worker may make and send."""
@@ -36,7 +49,7 @@ class PaddleDelivery(Delivery):
 
     on_host = False
 
-    def __init__(self, device: Any) -> None:
+    def __init__(self, device: Device) -> None:
         paddle = import_extra("paddle", "paddle")
         self._place = "cpu" if isinstance(device, paddle.CPUPlace) else device
         try:
@@ -47,7 +60,4 @@ class PaddleDelivery(Delivery):
             raise OptionError(f'device={device!r} is not a Paddle device here, as "cpu" is: {error}') from error
 
     def receive(self, staged: Batch) -> Batch:
-        return {
-            name: to_paddle(value, self._place) if isinstance(value, np.ndarray) else value
-            for name, value in staged.items()
-        }
+        return converted(staged, lambda array, _: to_paddle(array, self._place))

@@ -1,7 +1,6 @@
 """Batches as JAX arrays, on a device or spread over many."""
 
 from collections import defaultdict
-from typing import Any
 
 import jax
 import numpy as np
@@ -10,47 +9,31 @@ from jax.sharding import NamedSharding, PartitionSpec, Sharding
 from maskloom.batch import Batch
 from maskloom.errors import OptionError
 from maskloom.frameworks.convert import narrow_for_jax
-from maskloom.frameworks.delivery import Delivery
+from maskloom.frameworks.delivery import Delivery, Device, converted
 
 
-class _JaxDelivery(Delivery):
-    on_host = False
-
-    def _put(self, array: np.ndarray, name: str) -> Any:
-        return jax.device_put(array)
-
-    def _convert(self, batch: Batch) -> Batch:
-        return {
-            name: self._put(narrow_for_jax(value, f"the batch's {name!r}"), name)
-            if isinstance(value, np.ndarray)
-            else value
-            for name, value in batch.items()
-        }
-
-
-class _DefaultDelivery(_JaxDelivery):
+class _DefaultDelivery(Delivery):
     """Converts on the loop's thread, because `jax.default_device` is set per thread."""
 
+    on_host = False
+
     def receive(self, staged: Batch) -> Batch:
-        return self._convert(staged)
+        return converted(staged, lambda array, name: jax.device_put(_narrowed(array, name)))
 
 
-class _DeviceDelivery(_JaxDelivery):
-    def __init__(self, device: Any) -> None:
+class _DeviceDelivery(Delivery):
+    """A device's name stays a name, which unlike the device can be pickled."""
+
+    on_host = False
+
+    def __init__(self, device: Device) -> None:
         self._device = device
 
-    def stage(self, batches: list[Batch]) -> list[Any]:
-        return [self._convert(batch) for batch in batches]
+    def stage(self, batches: list[Batch]) -> list[Batch]:
+        return [converted(batch, self._put) for batch in batches]
 
-    def _put(self, array: np.ndarray, name: str) -> Any:
-        return jax.device_put(array, self._device)
-
-
-class _NamedDelivery(_DeviceDelivery):
-    """Keeps the name, which unlike the device can be pickled."""
-
-    def _put(self, array: np.ndarray, name: str) -> Any:
-        return jax.device_put(array, _find_device(self._device))
+    def _put(self, array: np.ndarray, name: str) -> jax.Array:
+        return jax.device_put(_narrowed(array, name), _find_device(self._device))
 
 
 class _ShardedDelivery(_DeviceDelivery):
@@ -63,8 +46,8 @@ class _ShardedDelivery(_DeviceDelivery):
     def ranks(self) -> tuple[int, int] | None:
         return self._ranks
 
-    def _put(self, array: np.ndarray, name: str) -> Any:
-        sharding = _for_dimensions(self._device, array.ndim)
+    def _put(self, array: np.ndarray, name: str) -> jax.Array:
+        array, sharding = _narrowed(array, name), _for_dimensions(self._device, array.ndim)
         try:
             if self._ranks is None:
                 return jax.device_put(array, sharding)
@@ -77,7 +60,11 @@ class _ShardedDelivery(_DeviceDelivery):
             ) from error
 
 
-def _for_dimensions(sharding: Any, dimensions: int) -> Any:
+def _narrowed(array: np.ndarray, name: str) -> np.ndarray:
+    return narrow_for_jax(array, f"the batch's {name!r}")
+
+
+def _for_dimensions(sharding: Sharding, dimensions: int) -> Sharding:
     """A sharding written for [B, L] also serves the arrays that are [B]."""
     if isinstance(sharding, NamedSharding) and len(sharding.spec) > dimensions:
         spec = PartitionSpec(*tuple(sharding.spec)[:dimensions])
@@ -100,18 +87,18 @@ def _data_parallel_ranks(sharding: Sharding) -> tuple[int, int]:
     return shares.index(tuple(sorted(rows[jax.process_index()]))), len(shares)
 
 
-def jax_delivery(device: Any) -> Delivery:
+def jax_delivery(device: Device) -> Delivery:
     if device is None:
         return _DefaultDelivery()
     if isinstance(device, Sharding):
         return _ShardedDelivery(device)
-    if isinstance(device, jax.Device):
-        return _DeviceDelivery(device)
     _find_device(device)
-    return _NamedDelivery(device)
+    return _DeviceDelivery(device)
 
 
-def _find_device(device: Any) -> Any:
+def _find_device(device: Device) -> jax.Device:
+    if isinstance(device, jax.Device):
+        return device
     wrong = f'device={device!r} must be a JAX device of this process, its name (as "cpu" or "gpu:1"), or a Sharding.'
     platform, _, number = device.partition(":") if isinstance(device, str) else ("", "", "")
     if not platform or not (number or "0").isdecimal():

@@ -1,13 +1,13 @@
 """Batches as torch tensors."""
 
-from typing import Any
-
 import numpy as np
 import torch
 
 from maskloom.batch import Batch
 from maskloom.errors import OptionError
-from maskloom.frameworks.delivery import Delivery
+from maskloom.frameworks.delivery import Delivery, Device, converted
+
+_Copied = tuple[Batch, torch.cuda.Event, torch.device]
 
 
 class _CpuDelivery(Delivery):
@@ -27,10 +27,7 @@ class _OtherDeviceDelivery(Delivery):
         self._device = device
 
     def receive(self, staged: Batch) -> Batch:
-        return {
-            name: torch.from_numpy(value).to(self._device) if isinstance(value, np.ndarray) else value
-            for name, value in staged.items()
-        }
+        return converted(staged, lambda array, _: torch.from_numpy(array).to(self._device))
 
 
 class _CudaDelivery(Delivery):
@@ -40,10 +37,10 @@ class _CudaDelivery(Delivery):
 
     def __init__(self, device: torch.device) -> None:
         self._index = device.index
-        self._stream: Any = None
+        self._stream: torch.cuda.Stream = None
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "_stream": None}
+    def __getstate__(self) -> dict[str, int | None]:
+        return {"_index": self._index, "_stream": None}
 
     def begin(self) -> None:
         # The current device is the thread's own, and frameworks choose it after the loader is made.
@@ -51,7 +48,7 @@ class _CudaDelivery(Delivery):
         if self._stream is None or self._stream.device.index != index:
             self._stream = torch.cuda.Stream(index)
 
-    def stage(self, batches: list[Batch]) -> list[Any]:
+    def stage(self, batches: list[Batch]) -> list[_Copied]:
         if self._stream is None:
             self.begin()
         stream = self._stream
@@ -65,7 +62,7 @@ class _CudaDelivery(Delivery):
             copied = stream.record_event()
         return [(batch, copied, stream.device) for batch in batches]
 
-    def receive(self, staged: Any) -> Batch:
+    def receive(self, staged: _Copied) -> Batch:
         batch, copied, device = staged
         stream = torch.cuda.current_stream(device)
         stream.wait_event(copied)
@@ -76,7 +73,7 @@ class _CudaDelivery(Delivery):
         return batch
 
 
-def torch_delivery(device: Any) -> Delivery:
+def torch_delivery(device: Device) -> Delivery:
     try:
         device = torch.device("cpu" if device is None else device)
     except (RuntimeError, TypeError) as error:
