@@ -21,7 +21,7 @@ HTML_STYLES = {
 }
 
 
-class Run(NamedTuple):
+class StyledText(NamedTuple):
     """Text in one style."""
 
     text: str
@@ -31,22 +31,23 @@ class Run(NamedTuple):
     """Whether the text is in the second part (B) of a pair."""
 
 
-def row_runs(examples: Examples, row: int, tokenizer: Tokenizer | None) -> Iterator[Run]:
+def styled_row(examples: Examples, row: int, tokenizer: Tokenizer | None) -> Iterator[StyledText]:
     """One row as styled text, or as ids if there is no tokenizer.
 
     A target is shown as its original token, and a replaced one as `original→replacement`.
     """
     shape, bounds = examples.shape, examples.bounds[row].tolist()
     if shape.target_len:
-        yield from _written_runs(examples, row, tokenizer)
+        yield from _inputs_and_targets(examples, row, tokenizer)
         return
     for sequence, (start, end) in enumerate(pairwise(bounds)):
         if start == end:
             break
         if shape.packed:
-            yield Run(f"sequence {sequence + 1}", "note")
-        if examples.loss_weights is not None and (weight := examples.loss_weights[row, start:end].max()):
-            yield Run(f"weight {weight:.3g}", "note")
+            yield StyledText(f"sequence {sequence + 1}", "note")
+        weight = 0 if examples.loss_weights is None else examples.loss_weights[row, start:end].max()
+        if weight:
+            yield StyledText(f"weight {weight:.3g}", "note")
         inputs, labels = examples.inputs[row, start:end], examples.labels[row, start:end]
         texts = _texts(np.where(labels == IGNORE, inputs, labels), tokenizer)
         for place, (text, token, label) in enumerate(zip(texts, inputs.tolist(), labels.tolist(), strict=True), start):
@@ -55,11 +56,13 @@ def row_runs(examples: Examples, row: int, tokenizer: Tokenizer | None) -> Itera
                 text = _visible(text)
             if kind == "replaced":
                 text += "→" + _visible(_texts(np.array([token]), tokenizer)[0]).strip(" ")
-            yield Run(text, kind, bool(place >= examples.second_starts[row, sequence]))
-        if (label := examples.pair_labels[row, sequence]) != IGNORE:
-            yield Run(("swapped" if shape.pair_task == "sop" else "random B") if label else "true B", "note")
-    if padding := shape.seq_len - bounds[-1]:
-        yield Run(f"{padding} padding", "note")
+            yield StyledText(text, kind, bool(place >= examples.second_starts[row, sequence]))
+        pair_label = examples.pair_labels[row, sequence]
+        if pair_label != IGNORE:
+            other = "swapped" if shape.pair_task == "sop" else "random B"
+            yield StyledText(other if pair_label else "true B", "note")
+    if bounds[-1] < shape.seq_len:
+        yield StyledText(f"{shape.seq_len - bounds[-1]} padding", "note")
 
 
 def _visible(text: str) -> str:
@@ -67,31 +70,31 @@ def _visible(text: str) -> str:
     return text if text.strip() else re.sub(r"[^\n\r\t]", "␣", text) or "…"
 
 
-def _written_runs(examples: Examples, row: int, tokenizer: Tokenizer | None) -> Iterator[Run]:
+def _inputs_and_targets(examples: Examples, row: int, tokenizer: Tokenizer | None) -> Iterator[StyledText]:
     """The inputs, and then the targets that a decoder writes."""
     length, labels = examples.lengths[row], examples.labels[row]
     for ids, kind in ((examples.inputs[row, :length], "plain"), (labels[labels != IGNORE], "masked")):
         if kind == "masked":
-            yield Run("targets", "note")
+            yield StyledText("targets", "note")
         for text, token in zip(_texts(ids, tokenizer), ids.tolist(), strict=True):
-            yield Run(text, "special" if _kind(token, IGNORE, tokenizer) == "special" else kind)
-        if kind == "plain" and (padding := examples.shape.seq_len - length):
-            yield Run(f"{padding} padding", "note")
+            yield StyledText(text, "special" if _kind(token, IGNORE, tokenizer) == "special" else kind)
+        if kind == "plain" and length < examples.shape.seq_len:
+            yield StyledText(f"{examples.shape.seq_len - length} padding", "note")
 
 
 def row_html(examples: Examples, row: int, tokenizer: Tokenizer | None) -> str:
-    runs = "".join(_run_html(run) for run in row_runs(examples, row, tokenizer))
-    return f'<p dir="auto" style="line-height:1.7;overflow-wrap:anywhere;text-align:start">{runs}</p>'
+    spans = "".join(_html(styled) for styled in styled_row(examples, row, tokenizer))
+    return f'<p dir="auto" style="line-height:1.7;overflow-wrap:anywhere;text-align:start">{spans}</p>'
 
 
 def legend_html() -> str:
-    kinds = [Run(kind, kind) for kind in ("masked", "replaced", "kept", "special")]
-    return f"<p>{' · '.join(map(_run_html, [*kinds, Run('B of a pair', 'plain', True)]))}</p>"
+    kinds = [StyledText(kind, kind) for kind in ("masked", "replaced", "kept", "special")]
+    return f"<p>{' · '.join(map(_html, [*kinds, StyledText('B of a pair', 'plain', True)]))}</p>"
 
 
-def _run_html(run: Run) -> str:
-    styles = [HTML_STYLES[name] for name in (run.kind, "second" if run.second else "") if name in HTML_STYLES]
-    return f'<span style="{";".join(styles)}">{escape(run.text)}</span>' if styles else escape(run.text)
+def _html(styled: StyledText) -> str:
+    styles = [HTML_STYLES[name] for name in (styled.kind, "second" if styled.second else "") if name in HTML_STYLES]
+    return f'<span style="{";".join(styles)}">{escape(styled.text)}</span>' if styles else escape(styled.text)
 
 
 def _kind(token: int, label: int, tokenizer: Tokenizer | None) -> str:

@@ -31,7 +31,7 @@ from maskloom.markup import printable
 
 if TYPE_CHECKING:
     from maskloom.batch import Examples
-    from maskloom.display import Run
+    from maskloom.display import StyledText
     from maskloom.loader import Loader
     from maskloom.stream.readers import Source
 
@@ -87,29 +87,30 @@ def print_rows(loader: "Loader", positions: range) -> None:
     from rich.console import Console
     from rich.text import Text
 
-    from maskloom.display import Run, row_runs
+    from maskloom.display import StyledText, styled_row
 
     console = Console(highlight=False, soft_wrap=True)
     coloured = console.color_system is not None and not console.no_color
 
-    def styled(runs: "Iterable[Run]") -> Text:
+    def styled(parts: "Iterable[StyledText]") -> Text:
         text = Text()
-        for run in runs:
-            word = printable(run.text).lstrip(" ")
-            opening, closing = (
-                ("‹", "›") if run.kind == "note" else ("", "") if coloured else _BRACKETS.get(run.kind, ("", ""))
-            )
-            text.append(" " if run.kind == "note" else run.text[: len(run.text) - len(run.text.lstrip(" "))])
-            text.append(opening + word + closing, _STYLES.get(run.kind, "blue" if run.second else ""))
+        for part in parts:
+            word = printable(part.text).lstrip(" ")
+            opening, closing = ("", "") if coloured else _BRACKETS.get(part.kind, ("", ""))
+            if part.kind == "note":
+                opening, closing = "‹", "›"
+            text.append(" " if part.kind == "note" else part.text[: len(part.text) - len(part.text.lstrip(" "))])
+            text.append(opening + word + closing, _STYLES.get(part.kind, "blue" if part.second else ""))
         return text
 
     if not (loader.shape.causal or loader.shape.target_len):
-        console.print(styled([Run("masked", "masked"), Run(" replaced→by", "replaced"), Run(" kept", "kept")]))
+        legend = {"masked": "masked", "replaced": " replaced→by", "kept": " kept"}
+        console.print(styled(StyledText(text, kind) for kind, text in legend.items()))
     for position, stage, examples, row, sources in _rows_at(loader, positions):
         console.print(Text(f"\nposition {position}" + f", stage {stage}" * (stage is not None), "bold"))
         for source in sources:
             console.print(Text(f"  {printable(str(source))}", "dim"))
-        console.print(styled(row_runs(examples, row, loader.tokenizer)))
+        console.print(styled(styled_row(examples, row, loader.tokenizer)))
 
 
 def _print_json(loader: "Loader", positions: range) -> None:
