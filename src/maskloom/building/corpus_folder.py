@@ -1,6 +1,5 @@
 """The output folder: checking that it is ours, locking it, and the commit that turns it into a corpus."""
 
-import os
 import re
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -9,7 +8,8 @@ from typing import Any
 
 from maskloom.corpus.manifest import MANIFEST, SHARDS, WORK, has_manifest, read_manifest, seal
 from maskloom.errors import DataError
-from maskloom.storage.files import checksum, file_checksum, names_in, not_ours, output_path, remove, write_file
+from maskloom.storage.files import checksum, file_checksum, output_path, remove, write_file
+from maskloom.storage.folders import move_files, names_in, not_ours
 from maskloom.storage.locks import locked
 
 _LOCK, _COMMITTING = "lock", "committing"
@@ -84,8 +84,7 @@ def commit(
         # All are written before any is moved, so that a full disk leaves the old corpus as it was.
         for name, data in {**files, MANIFEST: text, _COMMITTING: checksum(text).encode()}.items():
             write_file(folder / WORK / name, data)
-        for name in [*(name for name in files if not (folder / name).exists()), MANIFEST]:
-            os.replace(folder / WORK / name, folder / name)
+        move_files(folder / WORK, folder, [*(name for name in files if not (folder / name).exists()), MANIFEST])
         if tidy:
             tidy()
         _finish_commit(folder)
@@ -104,9 +103,8 @@ def _finish_commit(folder: Path) -> None:
         return
     if (work / _COMMITTING).read_bytes() == checksum((folder / MANIFEST).read_bytes()).encode():
         manifest = read_manifest(folder)
-        for name, expected in manifest["files"].items():
-            if (work / name).exists() and file_checksum(work / name) == expected:
-                os.replace(work / name, folder / name)
+        left = [name for name in manifest["files"] if (work / name).exists()]
+        move_files(work, folder, [name for name in left if file_checksum(work / name) == manifest["files"][name]])
         _sweep(folder, manifest)
 
 

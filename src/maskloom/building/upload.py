@@ -9,7 +9,8 @@ from maskloom.corpus.manifest import MANIFEST, SHARDS, read_manifest, remote_man
 from maskloom.errors import DataError
 from maskloom.progress import progress_bar
 from maskloom.storage import cache
-from maskloom.storage.files import checksum, not_ours, remove
+from maskloom.storage.files import checksum, remove
+from maskloom.storage.folders import not_ours
 from maskloom.storage.locks import locked
 from maskloom.storage.parallel import in_parallel
 from maskloom.storage.remote.remote_folder import RemoteFolder

@@ -14,7 +14,8 @@ import xxhash
 from maskloom.corpus.checksums import token_sums
 from maskloom.corpus.manifest import PLAIN_NAME, seal
 from maskloom.errors import DataError
-from maskloom.storage.files import file_checksum, names_in, not_ours
+from maskloom.storage.files import file_checksum
+from maskloom.storage.folders import names_in, not_ours
 from maskloom.storage.locks import locked
 
 EXPORT_MANIFEST, TOKENIZER, EXPORT_WORK = "export.json", "tokenizer.json", ".exporting"

@@ -90,7 +90,7 @@ def numbered_columns(examples: Examples) -> tuple[np.ndarray, np.ndarray]:
     return segments, positions
 
 
-def token_types(examples: Examples, dtype: object) -> np.ndarray:
+def token_types(examples: Examples, dtype: type[np.integer]) -> np.ndarray:
     """[B, L]: the template's type on each pair's B and on what closes it; 0 elsewhere."""
     types: np.ndarray = aligned_empty(examples.inputs.shape, dtype)
     _mark_seconds(examples.bounds, examples.second_starts, examples.shape.second_type, types)

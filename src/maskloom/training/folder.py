@@ -16,7 +16,8 @@ from accelerate.utils import broadcast_object_list
 from safetensors import SafetensorError
 
 from maskloom.errors import DataError, Error
-from maskloom.storage.files import file_checksum, names_in, not_ours, output_path, remove, write_file
+from maskloom.storage.files import file_checksum, output_path, remove, sync, write_file
+from maskloom.storage.folders import move_files, names_in, not_ours, staging, synced
 from maskloom.storage.locks import locked
 from maskloom.training import upgrade_run
 from maskloom.training.run_state import FORMAT, Finished, Losses, RunState
@@ -72,6 +73,16 @@ class RunFolder:
         if message:
             raise failure or DataError(message)
 
+    def _commit(self, write: Write, put_in_place: Callable[[Path, list[str]], None]) -> None:
+        """`put_in_place` gets the folder that `write` has filled, and the names of its files, once they are on disk."""
+
+        def commit() -> None:
+            with staging(self._work / "staged") as staged:
+                write(staged)
+                put_in_place(staged, synced(staged))
+
+        self._on_main(commit)
+
     @contextmanager
     def _writing(self) -> Iterator[None]:
         try:
@@ -80,23 +91,11 @@ class RunFolder:
             # `tokenizers` raises a bare Exception.
             if not (isinstance(error, OSError | SafetensorError) or type(error) is Exception):
                 raise
-            remove(self._work / "staged")  # which may be what filled the disk
             reason = getattr(error, "strerror", None) or error
             raise DataError(
                 f"{self.path}: can't be written ({reason}). Put that right and rerun the command: it goes on from the "
                 "last checkpoint."
             ) from error
-
-    def _staged(self, write: Write) -> list[Path]:
-        """The files that `write` makes in a folder of its own, once they are safely on disk."""
-        staged = self._work / "staged"
-        remove(staged)
-        staged.mkdir()
-        write(staged)
-        files = sorted(path for path in staged.rglob("*") if path.is_file())
-        for path in files:
-            _sync(path)
-        return [path.relative_to(staged) for path in files]
 
     # Checkpoints
 
@@ -127,13 +126,13 @@ class RunFolder:
     def save_checkpoint(self, state: RunState, write: Write) -> None:
         def with_state(staged: Path) -> None:
             write(staged)
-            _sync(self._metrics)
+            sync(self._metrics)
             state.metrics_bytes = self._metrics.stat().st_size
             (staged / _STATE).write_bytes(msgspec.json.encode(state))
 
-        def save() -> None:
-            staged, target = self._work / "staged", self.path / "checkpoints" / f"step-{state.step:08d}"
-            checksums = {name.as_posix(): file_checksum(staged / name) for name in self._staged(with_state)}
+        def save(staged: Path, names: list[str]) -> None:
+            target = self.path / "checkpoints" / f"step-{state.step:08d}"
+            checksums = {name: file_checksum(staged / name) for name in names}
             write_file(staged / _CHECKSUMS, json.dumps(checksums, indent=1).encode())
             target.parent.mkdir(exist_ok=True)
             if target.exists():  # no step since the last one, but perhaps skipped rows
@@ -142,7 +141,7 @@ class RunFolder:
             for old in self.checkpoints()[:-KEPT_CHECKPOINTS]:
                 self._discard(old)
 
-        self._on_main(save)
+        self._commit(with_state, save)
 
     def _discard(self, checkpoint: Path) -> None:
         remove(self._work / "old")
@@ -178,26 +177,19 @@ class RunFolder:
     def save_model(self, state: RunState, kept: Losses, write: Write, earlier: Finished | None) -> None:
         """If the `earlier` model is this very one, files that hold no weights stay: the user may have edited them."""
 
-        def save() -> None:
-            staged, names = self._work / "staged", self._staged(write)
-            files = {
-                name.as_posix(): file_checksum(staged / name) if name.suffix == ".safetensors" else None
-                for name in names
-            }
+        def save(staged: Path, names: list[str]) -> None:
+            files = {name: file_checksum(staged / name) if name.endswith(".safetensors") else None for name in names}
             is_same = earlier is not None and not earlier.is_outdated and earlier.kept == kept
             if earlier is not None and not is_same:
                 self._record(msgspec.structs.replace(earlier, is_outdated=True))
                 for shard in self.path.glob("*.safetensors"):
                     if shard.name in earlier.files and shard.name not in files:
                         remove(shard)
-            for name in names:
-                if not (is_same and files[name.as_posix()] is None and (self.path / name).exists()):
-                    (self.path / name).parent.mkdir(parents=True, exist_ok=True)
-                    os.replace(staged / name, self.path / name)
-            remove(staged)
+            staying = {name for name in names if is_same and files[name] is None and (self.path / name).exists()}
+            move_files(staged, self.path, [name for name in names if name not in staying])
             self._record(Finished(state=state, kept=kept, files=files))
 
-        self._on_main(save)
+        self._commit(write, save)
 
     def _record(self, finished: Finished) -> None:
         write_file(self._finished, msgspec.json.encode(finished))
@@ -232,19 +224,7 @@ class RunFolder:
 
     def write_files(self, write: Write) -> None:
         """Put what `write` makes into the folder, each file whole."""
-
-        def save() -> None:
-            for name in self._staged(write):
-                (self.path / name).parent.mkdir(parents=True, exist_ok=True)
-                os.replace(self._work / "staged" / name, self.path / name)
-            remove(self._work / "staged")
-
-        self._on_main(save)
-
-
-def _sync(path: Path) -> None:
-    with open(path, "rb+") as file:
-        os.fsync(file.fileno())
+        self._commit(write, lambda staged, names: move_files(staged, self.path, names))
 
 
 def _of_this_format(state: RunState) -> RunState:
