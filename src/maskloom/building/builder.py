@@ -17,6 +17,7 @@ from maskloom.building.fragments import BuildFolder, lend_tokenizer
 from maskloom.building.input_plan import InputPlan
 from maskloom.building.join import Join
 from maskloom.building.kept_fields import check_columns, kinds_in
+from maskloom.building.settings import BuildSettings
 from maskloom.building.shard_writer import library_versions, make_manifest, tokenizer_files
 from maskloom.building.tasks import TaskRunner
 from maskloom.building.tokenizer_fit import misfit, survey
@@ -40,25 +41,14 @@ class OtherCorpusError(DataError):
     difference: str
 
 
-@dataclass(kw_only=True)
+@dataclass
 class Builder:
     folder: Path
     sources: Sources
+    options: BuildSettings
     reading: Reading
     tokenizer: Tokenizer | None
-    training: tuple[str, int] | None
-    split: str
-    special_tokens: str
-    markers_are_text: bool
-    """Whether the user has said so, which changes no id."""
-    words: str | None
-    dedupe: bool
-    shard_tokens: int
-    overwrite: bool
-    append: bool
-    workers: int | None
-    executor: Any
-    progress: bool
+    """None if one is to be learned."""
 
     @cached_property
     def plan(self) -> InputPlan:
@@ -72,7 +62,7 @@ class Builder:
     def _is_output(self, path: str) -> bool:
         return Path(os.path.abspath(path)) == self.folder
 
-    def run(self) -> None:
+    def build(self) -> None:
         if self._is_done():
             return
         _ = self.plan  # inputs are refused before the folder is made
@@ -81,7 +71,7 @@ class Builder:
                 return
             tokenizer, work = self._set_up()
             try:
-                with TaskRunner(self.plan, work, self.workers, self.executor) as runner:
+                with TaskRunner(self.plan, work, self.options.workers, self.options.executor) as runner:
                     self._tokenize(tokenizer, runner, (0, 1))
                     self._finish(tokenizer, runner)
             except BaseException:
@@ -89,7 +79,7 @@ class Builder:
                     remove(work.folder)
                 raise
 
-    def run_part(self, part: tuple[int, int]) -> bool:
+    def build_part(self, part: tuple[int, int]) -> bool:
         """Parts tokenize side by side, unlocked. The one that finds all fragments commits, and returns True."""
         if self._is_done():
             return True
@@ -99,7 +89,7 @@ class Builder:
             if self._is_done():
                 return True
             tokenizer, work = self._set_up()
-        with TaskRunner(self.plan, work, self.workers, self.executor) as runner:
+        with TaskRunner(self.plan, work, self.options.workers, self.options.executor) as runner:
             try:
                 self._tokenize(tokenizer, runner, part)
             except DataError:
@@ -118,19 +108,19 @@ class Builder:
         skips = self.reading.on_error == "skip"  # otherwise a limit can only stop a build
         return {
             "tokenizer": self.tokenizer and self.tokenizer.digest,
-            "train_tokenizer": self.training and self.training[0],
-            "vocab_size": self.training and self.training[1],
-            "split": self.split,
-            "dedupe": self.dedupe,
-            "shard_tokens": self.shard_tokens,
+            "train_tokenizer": self.options.train_tokenizer,
+            "vocab_size": self.options.vocab_size,
+            "split": self.options.split,
+            "dedupe": self.options.dedupe,
+            "shard_tokens": self.options.shard_tokens,
             **{name: value for name, value in reading.items() if skips or not name.startswith("max_")},
-            "special_tokens": self.special_tokens,
-            "words": self.words,
+            "special_tokens": self.options.special_tokens or "text",
+            "words": self.options.words,
         }
 
     def _is_done(self) -> bool:
         """Whether the folder holds this very build. Another corpus that may not be touched is an error."""
-        manifest = existing_manifest(self.folder, self.overwrite)
+        manifest = existing_manifest(self.folder, self.options.overwrite)
         if manifest is None or not self.has_made(manifest, str(self.folder)):
             return False
         sweep_after_crash(self.folder)
@@ -138,18 +128,19 @@ class Builder:
 
     def has_made(self, manifest: dict[str, Any], where: str) -> bool:
         builds = [with_todays_tokenizer(build, self.tokenizer) for build in manifest["builds"]]
-        settings, may_change = self._settings(), self.overwrite or self.append
-        alike = [build for build in builds if _is_alike(build, settings) and (self.append or len(builds) == 1)]
+        settings, may_change = self._settings(), self.options.overwrite or self.options.append
+        alike = [build for build in builds if _is_alike(build, settings) and (self.options.append or len(builds) == 1)]
         if any(self._had_these_inputs(build, may_change) for build in alike):
-            if self.overwrite and not _is_sound(self.folder):
+            if self.options.overwrite and not _is_sound(self.folder):
                 return False
             log.info("%s already holds these inputs, built with these settings", where)
             return True
         if may_change:
             return False
         adding = "" if "://" in where else "add to it with --append, "
+        difference = _difference(builds, settings)
         error = OtherCorpusError(
-            f"{where}: already holds a corpus, {(difference := _difference(builds, settings))}. "
+            f"{where}: already holds a corpus, {difference}. "
             f"Replace it with --overwrite, {adding}or choose another folder."
         )
         error.difference = difference
@@ -170,21 +161,24 @@ class Builder:
         if tokenizer is None:
             from maskloom.building.tokenizer_sample import trained_tokenizer
 
-            assert self.training
-            tokenizer = trained_tokenizer(self.plan, *self.training, self.folder / WORK)
-        if self.append and (manifest := existing_manifest(self.folder, False)):
+            assert self.options.train_tokenizer and self.options.vocab_size
+            tokenizer = trained_tokenizer(
+                self.plan, self.options.train_tokenizer, self.options.vocab_size, self.folder / WORK
+            )
+        manifest = existing_manifest(self.folder, False) if self.options.append else None
+        if manifest:
             check_fit(self.folder, manifest, tokenizer.digest, self._settings())
             check_columns(self.folder, manifest, dict.fromkeys(self.reading.keep))
         # `on_error` is left out of the key: a fragment with no bad records is the same under "fail" and "skip".
         options = {
             **self.reading.settings(),
             "on_error": None,
-            "special_tokens": self.special_tokens,
-            "words": self.words,
+            "special_tokens": self.options.special_tokens or "text",
+            "words": self.options.words,
         }
         if self.reading.field_given:  # it may decide that a file is a table
             options["field_given"] = True
-        key = options, self.split, tokenizer.digest, library_versions()
+        key = options, self.options.split, tokenizer.digest, library_versions()
         path = self.folder / WORK / checksum(msgspec.json.encode(key))
         if any(other != path and other.is_dir() for other in path.parent.iterdir()):
             log.info("an unfinished build with other settings is in %s; its work can't be used", self.folder)
@@ -192,14 +186,14 @@ class Builder:
             path.mkdir(exist_ok=True)
             if not (path / "tokenizer.json").exists():
                 write_file(path / "tokenizer.json", tokenizer.json.encode())
-        how = self.split, tokenizer.describe(), self.special_tokens, self.words
+        how = self.options.split, tokenizer.describe(), self.options.special_tokens or "text", self.options.words
         return tokenizer, BuildFolder(path, self.reading, *how)
 
     def _tokenize(self, tokenizer: Tokenizer, runner: TaskRunner, part: tuple[int, int]) -> None:
         lend_tokenizer(tokenizer)
         try:
             survey(self.plan, runner.work.fit)
-            with progress_bar("tokenizing", unit="bytes", say=log.info, enabled=self.progress) as progress:
+            with progress_bar("tokenizing", unit="bytes", say=log.info, enabled=self.options.progress) as progress:
                 runner.tokenize(part, progress)
         finally:
             lend_tokenizer(None)
@@ -214,22 +208,22 @@ class Builder:
         record: dict[str, Any] = {"inputs": inputs, "settings": self._settings(), "versions": library_versions()}
         record["rules"] = RULES
         base: dict[str, Any] = {"shards": [], "builds": [], "files": {}}
-        if self.append:
+        if self.options.append:
             base = existing_manifest(self.folder, False) or base
         if any(build["inputs"] == inputs and _is_alike(build, record["settings"]) for build in base["builds"]):
             log.info("%s already holds these inputs, built with these settings", self.folder)
             remove(runner.work.folder)
             return True
 
-        join = Join(runner.work, names, open_corpus(self.folder).shards if base["shards"] else [], self.dedupe)
-        if not self.markers_are_text:
+        join = Join(runner.work, names, open_corpus(self.folder).shards if base["shards"] else [], self.options.dedupe)
+        if self.options.special_tokens != "text":
             refuse_end_markers(join.account.end_markers, join.account.read, tokenizer)
         kinds = dict.fromkeys(self.reading.keep) | kinds_in(base)
         if error := misfit([summary.fit for summary in join.summaries]):
             remove(runner.work.folder)
             raise error
         with writing(self.folder):
-            shards = [*base["shards"], *join.write(self.folder, self.shard_tokens, kinds, runner.run_all)]
+            shards = [*base["shards"], *join.write(self.folder, self.options.shard_tokens, kinds, runner.run_all)]
         if not shards:
             remove(runner.work.folder)
             first = msgspec.json.decode(join.skipped.partition(b"\n")[0] or b"{}").get("message")

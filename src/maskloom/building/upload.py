@@ -2,6 +2,7 @@
 
 import logging
 import re
+from dataclasses import replace
 from pathlib import Path
 
 from maskloom.building.builder import Builder
@@ -37,22 +38,22 @@ def build_and_upload(builder: Builder, target: RemoteFolder) -> None:
         try:
             manifest = remote_manifest(target)
         except DataError:
-            if not builder.overwrite:
+            if not builder.options.overwrite:
                 raise
         else:
             if manifest is None and (others := {name for name in present if not _OURS.fullmatch(name)}):
                 raise not_ours(target.name, others, "a corpus")
-            if manifest and not builder.overwrite and builder.has_made(manifest, target.name):
+            if manifest and not builder.options.overwrite and builder.has_made(manifest, target.name):
                 remove(builder.folder)
                 return
-        builder.overwrite = True  # whatever an earlier build left in the staging folder
-        builder.run()
+        builder.options = replace(builder.options, overwrite=True)  # whatever is left in the staging folder
+        builder.build()
         manifest = read_manifest(builder.folder)
         names = [f"{SHARDS}/{shard['name']}/{name}" for shard in manifest["shards"] for name in shard["files"]]
         names += manifest["files"]
         if MANIFEST in present:
             target.remove(MANIFEST)
-        _upload(builder.folder, names, target, builder.progress)
+        _upload(builder.folder, names, target, builder.options.progress)
         for name in present.difference(names, (SHARDS, "counts", ".")):
             if _OURS.fullmatch(name):
                 target.remove(name)

@@ -1,7 +1,6 @@
 """Gives a command the options that a dataclass declares."""
 
 import inspect
-from collections.abc import Callable, Iterable
 from dataclasses import fields
 from typing import Annotated
 
@@ -23,12 +22,3 @@ def options_of(options: type) -> list[inspect.Parameter]:
                 inspect.Parameter(field.name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=annotation)
             )
     return parameters
-
-
-def add_options(command: Callable[..., None], options: Iterable[inspect.Parameter]) -> None:
-    """Put these in place of the command's `**options`, before its own keyword options."""
-    own = [each for each in inspect.signature(command).parameters.values() if each.kind != each.VAR_KEYWORD]
-    first = [each for each in own if each.kind != each.KEYWORD_ONLY]
-    parameters = [*first, *(each.replace(kind=each.KEYWORD_ONLY) for each in options), *own[len(first) :]]
-    command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-    command.__annotations__ = {each.name: each.annotation for each in parameters}

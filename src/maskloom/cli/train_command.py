@@ -1,30 +1,23 @@
 """`maskloom train`."""
 
-import inspect
 import os
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
-from maskloom.cli import build_commands
+from maskloom.building.settings import TextSettings
 from maskloom.cli.arguments import BatchSize, Config, SeqLen, is_override, with_sizes
 from maskloom.cli.build_commands import TypedPath, log_to_terminal
-from maskloom.cli.declared_options import add_options, options_of
+from maskloom.cli.declared_options import options_of
+from maskloom.declared import show_options
 from maskloom.errors import import_extra
 from maskloom.markup import printable
-from maskloom.training.options import NOT_FOR_TEXT, TrainOptions
+from maskloom.training.options import TrainOptions
 
 if TYPE_CHECKING:
     from maskloom.training.train import TrainingResult
 
-_DOCUMENT_PER = Option(
-    metavar="UNIT", help="What makes a document in plain text: file, line, paragraph or auto.  [default: auto]"
-)
-_FOR_TEXT = {
-    name: each.replace(annotation=Annotated[str | None, _DOCUMENT_PER]) if name == "document_per" else each
-    for name, each in inspect.signature(build_commands.build).parameters.items()
-    if name not in NOT_FOR_TEXT
-}
+_FOR_TEXT = options_of(TextSettings)
 
 
 def train(
@@ -53,7 +46,7 @@ def train(
     import_extra("transformers", "hf").logging.disable_progress_bar()
     if not quiet:
         log_to_terminal()
-    unset = {name for name, each in _FOR_TEXT.items() if options[name] == each.default}
+    unset = {each.name for each in _FOR_TEXT if options[each.name] == each.default}
     options = {name: value for name, value in options.items() if value is not None and name not in unset}
     if "eval_data" in options:
         options["eval_data"] = _named_paths(options["eval_data"])
@@ -68,7 +61,7 @@ def train(
         print(printable("\n".join(_summary(result, output)), keep_lines=True))
 
 
-add_options(train, [*options_of(TrainOptions), *_FOR_TEXT.values()])
+show_options(train, [*options_of(TrainOptions), *_FOR_TEXT])
 
 
 def _named_paths(words: list[str]) -> dict[str, list[TypedPath]]:

@@ -6,6 +6,7 @@ import shlex
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from maskloom.declared import no_option, option
 from maskloom.errors import InputError, OptionError, check_choice, check_flag, check_int
 
 FORMATS = (
@@ -39,25 +40,29 @@ class KnownIds(NamedTuple):
 class Reading:
     """The arguments of `ml.build` that bear on turning bytes into documents."""
 
-    text_field: str = None  # type: ignore[assignment]
+    text_field: str = option(
+        None, "FIELD", "The field with a record's text, as in meta.body, or a column's number.  [default: text]"
+    )
     """None becomes "text", without implying that the files hold records."""
-    id_field: str | None = None
-    keep: tuple[str, ...] = ()
-    skip_title: bool = False
-    format: str | None = None
-    document_per: str | None = None
-    encoding: str | None = None
-    on_error: str = "fail"
-    max_document_bytes: int = MAX_DOCUMENT_BYTES
-    max_line_bytes: int = MAX_LINE_BYTES
-    max_json_depth: int = MAX_JSON_DEPTH
-    tokens_field: str | None = None
-    """The field that holds ready ids. If it is set, `text_field` is set to the same name."""
-    dtype: str | None = None
-    known_ids: KnownIds | None = None
-    """Not an option: a build fills it in, unless it has yet to train its tokenizer."""
-    field_given: bool | None = None
-    """Not an option: whether `text_field` was given."""
+    id_field: str | None = option(None, "FIELD", "Keep this field as each document's id.")
+    keep: tuple[str, ...] = option((), "FIELD", "Keep this field, to select or mix by. May be repeated.", list[str])
+    skip_title: bool = option(False, None, "Drop each document's first paragraph.")
+    format: str | None = option(None, "NAME", f"{', '.join(FORMATS)}.  [default: detected]")
+    document_per: str | None = option(
+        None, "UNIT", "A document in plain text: file, line, paragraph or auto.  [default: file; in training, auto]"
+    )
+    encoding: str | None = option(None, "NAME", "The encoding of files with no byte-order mark.  [default: utf-8]")
+    on_error: str = option("fail", "fail|skip", "Stop at a bad record, or count and list it.")
+    max_document_bytes: int = option(MAX_DOCUMENT_BYTES, "N", "Refuse a longer document.")
+    max_line_bytes: int = option(MAX_LINE_BYTES, "N", "Refuse a longer line of JSON or CSV.")
+    max_json_depth: int = option(MAX_JSON_DEPTH, "N", "Refuse JSON nested deeper.")
+    tokens_field: str | None = option(None, "FIELD", "The field that holds a record's ids, if it is tokenized.")
+    """If it is set, `text_field` is set to the same name."""
+    dtype: str | None = option(None, "NAME", "The type of ids in a file with no header, such as uint16.")
+    known_ids: KnownIds | None = no_option()
+    """A build fills it in, unless it has yet to train its tokenizer."""
+    field_given: bool | None = no_option()
+    """Whether `text_field` was given."""
 
     def __post_init__(self) -> None:
         if self.field_given is None:

@@ -1,22 +1,21 @@
 """The Loader: tracks the position in a stream of rows, and yields this rank's batches."""
 
 import copy
-import inspect
 import os
 import threading
 import weakref
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing
-from dataclasses import fields, replace
+from dataclasses import replace
 from typing import Any, TypeVar
 
 import numpy as np
 
 from maskloom import integrations
 from maskloom.batch import Batch, RowShape
-from maskloom.declared import parameters_of
+from maskloom.declared import check_keywords, names_of, parameters_of, show_options
 from maskloom.display import legend_html, row_html
-from maskloom.errors import OptionError, StateError, check_int, suggest
+from maskloom.errors import OptionError, StateError, check_int
 from maskloom.frameworks import delivery_for
 from maskloom.frameworks.ranks import find_ranks, refuse_missed_ranks
 from maskloom.layouts import Layout
@@ -39,7 +38,7 @@ from maskloom.stream.schedule import Schedule, StepRange
 from maskloom.stream.state import Standing, State
 from maskloom.tokenizer import Tokenizer
 
-_OPTIONS = [field.name for field in fields(Recipe)]
+_OPTIONS = names_of(Recipe)
 _LEFT_OPEN = ("batch_size", "framework", "seed", "shuffle", "shuffle_window", "last")
 """A state, a model or a host may choose these, so the Recipe's defaults come last."""
 
@@ -101,8 +100,7 @@ class Loader:
         model: Any = None,
         **options: Any,
     ) -> None:
-        for name in options.keys() - _OPTIONS:
-            raise TypeError(f"Loader got an unexpected keyword argument {name!r}. {suggest(name, _OPTIONS)}")
+        check_keywords("Loader", options, Recipe)
         options |= {"seq_len": seq_len, "batch_size": batch_size}
         self._given = {name: value for name, value in options.items() if value is not None}
         self._defaults: Options = {}
@@ -532,12 +530,6 @@ class Loader:
         return type(self)
 
 
-def _signature() -> inspect.Signature:
-    """The constructor's, with the Recipe's fields in place of `**options`."""
-    own = inspect.signature(Loader.__init__).parameters
-    options = [each for each in parameters_of(Recipe) if each.name not in own]
-    options = [each.replace(default=None) if each.name in _LEFT_OPEN else each for each in options]
-    return inspect.Signature([*list(own.values())[:-1], *options])
-
-
-Loader.__init__.__signature__ = _signature()  # type: ignore[attr-defined]
+show_options(
+    Loader.__init__, [each.replace(default=None) if each.name in _LEFT_OPEN else each for each in parameters_of(Recipe)]
+)

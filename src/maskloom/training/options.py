@@ -8,10 +8,6 @@ from typing import Any
 from maskloom.declared import option
 from maskloom.errors import OptionError, check_choice, check_count, check_flag, check_int, check_number
 
-NOT_FOR_TEXT = {"inputs", "output", "tokenizer", "train_tokenizer", "vocab_size", "overwrite", "append", "part"}
-NOT_FOR_TEXT |= {"executor", "scheduler", "storage_options", "progress", "quiet"}
-"""The options of a build that a run does not take. All others say how its text is read, filtered or stored."""
-
 
 @dataclass(frozen=True, kw_only=True)
 class TrainOptions:

@@ -1,17 +1,16 @@
 """`ml.train`: its arguments and its result. Importing this needs no torch."""
 
-import inspect
 import os
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from importlib import import_module
 from typing import Any
 
-from maskloom.building.build import build
-from maskloom.declared import parameters_of
+from maskloom.building.settings import TextSettings
+from maskloom.declared import names_of, parameters_of, show_options
 from maskloom.errors import OptionError
 from maskloom.loader.config import Config, loader_arguments, read_config
 from maskloom.loader.loader import Loader
-from maskloom.training.options import NOT_FOR_TEXT, TrainOptions
+from maskloom.training.options import TrainOptions
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,9 +45,8 @@ def train(
     data of the recipe `config`. Other keywords are the Loader's, such as `seq_len`, or a build's, such as `text_field`.
     Calling it again goes on from the last checkpoint, on any number of ranks.
     """
-    options = TrainOptions(**{each.name: recipe.pop(each.name) for each in fields(TrainOptions) if each.name in recipe})
-    for_text = [name for name in inspect.signature(build).parameters if name not in NOT_FOR_TEXT]
-    text_options = {name: recipe.pop(name) for name in for_text if name in recipe}
+    options = TrainOptions(**{name: recipe.pop(name) for name in names_of(TrainOptions) if name in recipe})
+    text_options = {name: recipe.pop(name) for name in names_of(TextSettings) if name in recipe}
     written = read_config(config, ())
     data = written.get("data") if data is None else data
     if data is None:
@@ -72,5 +70,4 @@ def train(
     )
 
 
-_own = list(inspect.signature(train).parameters.values())
-train.__signature__ = inspect.Signature([*_own[:3], *parameters_of(TrainOptions), *_own[3:]])  # type: ignore[attr-defined]
+show_options(train, parameters_of(TrainOptions), keeps_rest=True)
