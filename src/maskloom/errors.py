@@ -81,28 +81,27 @@ def check_number(name: str, value: object, low: float = -math.inf, high: float =
     """`value` as a plain float, if it is a finite number from `low` to `high`."""
     number = float(value) if isinstance(value, numbers.Real) and not isinstance(value, bool) else math.nan
     if not (math.isfinite(number) and low <= number <= high):
-        limits = f" from {low:g} to {high:g}" if high < math.inf else f" of at least {low:g}" if low > -math.inf else ""
+        limits = f" of at least {low:g}" if low > -math.inf else ""
+        if high < math.inf:
+            limits = f" from {low:g} to {high:g}"
         raise OptionError(f"{name}={value!r} must be a number{limits}.")
     return number
 
 
+_COUNT = re.compile(r"([0-9]{1,19}(?:_[0-9]{3}){0,6}(?:\.[0-9]{1,9})?(?:e[0-9]{1,2})?) ?([KMBGT]?)", re.I)
+_THOUSANDS = {"": 0, "K": 1, "M": 2, "B": 3, "G": 3, "T": 4}
+
+
 def check_count(name: str, value: object, low: int = 0) -> int:
     """A whole number, which may be written as 2e6, "2M", "1.5B" or "50_000"."""
-    count = int(value) if isinstance(value, numbers.Integral) and not isinstance(value, bool) else value
-    if isinstance(value, str) and (
-        found := re.fullmatch(
-            r"([0-9]{1,19}(?:_[0-9]{3}){0,6}(?:\.[0-9]{1,9})?(?:e[0-9]{1,2})?) ?([KMBGT]?)", value, re.I
-        )
-    ):
-        count = (
-            Fraction(found[1].replace("_", ""))
-            * 1000 ** {"": 0, "K": 1, "M": 2, "B": 3, "G": 3, "T": 4}[found[2].upper()]
-        )
-    if (
-        isinstance(count, bool)
-        or not isinstance(count, int | float | Fraction)
-        or not low <= count <= 2**62
-        or count % 1
-    ):
+    count: float | Fraction = math.nan
+    written = _COUNT.fullmatch(value) if isinstance(value, str) else None
+    if written:
+        count = Fraction(written[1].replace("_", "")) * 1000 ** _THOUSANDS[written[2].upper()]
+    elif isinstance(value, float | Fraction):
+        count = value
+    elif isinstance(value, numbers.Integral) and not isinstance(value, bool):
+        count = int(value)
+    if not low <= count <= 2**62 or count % 1:
         raise OptionError(f'{name}={value!r} must be a whole number of at least {low}, such as 50000 or "50M".')
     return math.floor(count)

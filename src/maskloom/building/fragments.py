@@ -33,6 +33,7 @@ from maskloom.inputs.reading import Reading, Skip, place
 from maskloom.storage.files import atomic_path, checksum
 from maskloom.tokenizer import Tokenizer
 from maskloom.tokenizer.engines.engine import Encoded, offsets_of
+from maskloom.tokenizer.identity import Description
 
 log = logging.getLogger("maskloom")
 
@@ -69,7 +70,7 @@ class BuildFolder:
     folder: Path
     reading: Reading
     split: str
-    description: dict[str, Any]
+    description: Description
     """The tokenizer's `describe()`."""
     special_tokens: str = "text"
     words: str | None = None

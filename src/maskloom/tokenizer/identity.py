@@ -5,16 +5,28 @@ import json
 import numbers
 import re
 from dataclasses import asdict, dataclass
-from typing import Any
+from typing import Any, TypedDict
 
 import msgspec
 
 from maskloom.errors import InputError, OptionError
+from maskloom.tokenizer.definition import Definition, Step, added_token
 from maskloom.tokenizer.tokenizer_files import TokenizerFiles
-from maskloom.tokenizer.vocabulary import MARKER, Vocabulary, added_token
+from maskloom.tokenizer.vocabulary import MARKER, Vocabulary
 
 
-def identify(files: TokenizerFiles, given: dict[str, Any]) -> tuple[str, dict[str, Any]]:
+class Description(TypedDict):
+    """What is known of a tokenizer without reading its tokenizer.json. Corpora and exports store it."""
+
+    digest: str
+    vocab_size: int
+    roles: dict[str, int | None]
+    template: dict[str, Any]
+    """The fields of `Template`."""
+    special_ids: list[int]
+
+
+def identify(files: TokenizerFiles, given: dict[str, str | int]) -> tuple[str, Description]:
     """The canonical JSON, and what `Tokenizer.describe` returns. `given` maps roles to the user's choices."""
     definition = _canonical(files)
     vocabulary = Vocabulary(definition)
@@ -31,7 +43,8 @@ def identify(files: TokenizerFiles, given: dict[str, Any]) -> tuple[str, dict[st
     if not template.ids and cls is not None and sep is not None and (files.bare or given.keys() & {"cls", "sep"}):
         definition["post_processor"] = bert_post_processor((vocabulary.pieces[cls], cls), (vocabulary.pieces[sep], sep))
         template = probe_template(definition["post_processor"], files.name)
-    if strays := [id for id in template.ids if not vocabulary.has(id)]:
+    strays = [id for id in template.ids if not vocabulary.has(id)]
+    if strays:
         raise InputError(f"{files.name}: its post-processor adds id {strays[0]}, which is no token. Correct that id.")
     if len(template.prefix) == len(template.suffix) == 1:
         roles["cls"] = template.prefix[0] if cls is None else cls
@@ -55,7 +68,7 @@ def identify(files: TokenizerFiles, given: dict[str, Any]) -> tuple[str, dict[st
     }
 
 
-def _canonical(files: TokenizerFiles) -> dict[str, Any]:
+def _canonical(files: TokenizerFiles) -> Definition:
     import tokenizers
 
     try:
@@ -70,7 +83,7 @@ def _canonical(files: TokenizerFiles) -> dict[str, Any]:
             "Give the file of that name that transformers' save_pretrained writes."
         ) from None
     # A vocab.txt's definition is canonical already, and saving one with a repeated line prints a complaint.
-    definition: dict[str, Any] = msgspec.json.decode(files.json if files.bare else loaded.to_str())
+    definition: Definition = msgspec.json.decode(files.json if files.bare else loaded.to_str())
     definition["truncation"] = definition["padding"] = None
     if "dropout" in definition["model"]:
         definition["model"]["dropout"] = None
@@ -146,7 +159,7 @@ class Template:
         return {*self.prefix, *self.suffix, *self.pair_prefix, *self.pair_middle, *self.pair_suffix}
 
 
-def probe_template(post_processor: dict[str, Any] | None, name: str) -> Template:
+def probe_template(post_processor: Step | None, name: str) -> Template:
     """Find the template by running the post-processor on two tokens, whose ids no real vocabulary has."""
     import tokenizers
 
@@ -164,10 +177,10 @@ def probe_template(post_processor: dict[str, Any] | None, name: str) -> Template
     return Template(single[:at], single[at + 1 :], pair[:a], pair[a + 1 : b], pair[b + 1 :], encoding.type_ids[b])
 
 
-def bert_post_processor(cls: tuple[str, int], sep: tuple[str, int]) -> dict[str, Any]:
+def bert_post_processor(cls: tuple[str, int], sep: tuple[str, int]) -> Step:
     """`cls A sep` and `cls A sep B sep`, from each token's text and id."""
 
-    def special(token: tuple[str, int], type_id: int) -> dict[str, Any]:
+    def special(token: tuple[str, int], type_id: int) -> Step:
         return {"SpecialToken": {"id": token[0], "type_id": type_id}}
 
     single = [special(cls, 0), {"Sequence": {"id": "A", "type_id": 0}}, special(sep, 0)]

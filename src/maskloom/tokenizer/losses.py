@@ -5,11 +5,12 @@ Both are counted in characters, since one unknown token may stand for a whole ph
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from maskloom.tokenizer.vocabulary import BYTE_OF_LETTER, Vocabulary, steps
+from maskloom.tokenizer.definition import Definition, Step, steps
+from maskloom.tokenizer.vocabulary import BYTE_OF_LETTER, Vocabulary
 
 if TYPE_CHECKING:
     import tokenizers
@@ -21,11 +22,11 @@ _BYTES_OF_TEXT = {*b"\t\n\r", *range(0x20, 0xC0), *range(0xC2, 0xF1)}
 _SPLIT_AT_SPACES = ("Whitespace", "WhitespaceSplit", "BertPreTokenizer", "UnicodeScripts")
 
 
-def _removes(step: dict[str, Any]) -> bool:
+def _removes(step: Step) -> bool:
     return step.get("behavior") == "Removed" or step["type"] == "CharDelimiterSplit"
 
 
-def may_drop(definition: dict[str, Any]) -> bool:
+def may_drop(definition: Definition) -> bool:
     """Whether more than whitespace can go missing. BPE with no unknown token skips what its vocabulary lacks."""
     model, splitters = definition["model"], steps(definition["pre_tokenizer"])
     if any(map(_removes, splitters)):
@@ -38,7 +39,7 @@ def may_drop(definition: dict[str, Any]) -> bool:
     return bool(marked) or not by_byte or not all(letter in model["vocab"] for letter in letters)
 
 
-def keeps_spaces(definition: dict[str, Any]) -> bool:
+def keeps_spaces(definition: Definition) -> bool:
     """Whether the pre-tokenizer hands whitespace on to the model."""
     return not any(_removes(step) or step["type"] in _SPLIT_AT_SPACES for step in steps(definition["pre_tokenizer"]))
 

@@ -5,8 +5,9 @@ from pathlib import Path
 from typing import Any
 
 from maskloom.errors import InputError
+from maskloom.tokenizer.definition import Definition, added_token
 from maskloom.tokenizer.vocab_file import ASK_TRANSFORMERS, Beside
-from maskloom.tokenizer.vocabulary import BYTE_OF_LETTER, MARKER, added_token
+from maskloom.tokenizer.vocabulary import BYTE_OF_LETTER, MARKER
 
 _LIKE_GPT2 = re.compile(r"(GPT2|CodeGen)Tokenizer(Fast)?|gpt2|gptj|gpt_neo|codegen")
 _LIKE_ROBERTA = re.compile(r"(Roberta|Bart|Longformer|LED)Tokenizer(Fast)?|roberta|bart|longformer|led")
@@ -14,7 +15,7 @@ _ACROSS_SPLITS = re.compile(r"[!-&(-/:-@\[-`{-~][A-Za-zĊ]")
 """Punctuation before a letter or a line break. GPT-2 splits there before it merges; Llama 3 and Qwen 2 don't."""
 
 
-def bpe_definition(path: Path, vocab: Any, merges_path: Path, merges_text: str, beside: Beside) -> dict[str, Any]:
+def bpe_definition(path: Path, vocab: Any, merges_path: Path, merges_text: str, beside: Beside) -> Definition:
     """The tokenizer.json of the two files. They don't say how text is split, so only GPT-2's way is taken."""
     if not isinstance(vocab, dict) or not all(type(id) is int and id >= 0 for id in vocab.values()):
         raise InputError(f"{path}: is not a mapping of tokens to ids. Save the tokenizer again.")

@@ -1,6 +1,7 @@
 """The one tokenizer type that the rest of the package knows."""
 
 import codecs
+import copy
 import os
 import re
 import sys
@@ -15,14 +16,17 @@ import msgspec
 import numpy as np
 
 from maskloom.errors import DataError, InputError, OptionError, check_choice
+from maskloom.tokenizer.definition import AddedToken
 from maskloom.tokenizer.engines.engine import Encoded
-from maskloom.tokenizer.identity import Template, digest_of, identify
+from maskloom.tokenizer.identity import Description, Template, digest_of, identify
 from maskloom.tokenizer.losses import dropped_share, unknown_share
 from maskloom.tokenizer.token_flags import token_tables
 from maskloom.tokenizer.tokenizer_files import TokenizerFiles, read_tokenizer
 from maskloom.tokenizer.vocabulary import Vocabulary
 
 if TYPE_CHECKING:
+    import tokenizers
+
     from maskloom.tokenizer.engines.encoder import Encoder
 
 Ids = Sequence[int] | np.ndarray
@@ -34,7 +38,7 @@ SPECIAL_TOKENS = ("text", "keep")
 class _AddedTokens(msgspec.Struct):
     """The added tokens of a tokenizer.json. Decoding only these skips the vocabulary."""
 
-    added_tokens: list[dict[str, Any]]
+    added_tokens: list[AddedToken]
 
 
 class Tokenizer:
@@ -71,7 +75,7 @@ class Tokenizer:
         self._case_is_guessed = found.bare and all(config.get("do_lower_case") is None for config in found.configs)
 
     @classmethod
-    def restore(cls, json_path: str | os.PathLike[str], description: dict[str, Any], json: str = "") -> "Tokenizer":
+    def restore(cls, json_path: str | os.PathLike[str], description: Description, json: str = "") -> "Tokenizer":
         """The tokenizer whose `json` was saved and whose `describe()` was kept. The file is read if it is needed."""
         tokenizer = cls.__new__(cls)
         try:
@@ -80,7 +84,7 @@ class Tokenizer:
             raise DataError(f"{json_path}: its description is damaged ({error!r}). Build the corpus again.") from None
         return tokenizer
 
-    def _adopt(self, name: str, json: str | Path, description: dict[str, Any]) -> None:
+    def _adopt(self, name: str, json: str | Path, description: Description) -> None:
         self.name = name
         """For display only."""
         self._json = json
@@ -101,10 +105,10 @@ class Tokenizer:
         }
         self.template = Template(**fields)
 
-    def __getstate__(self) -> tuple[str, str | Path, dict[str, Any]]:
+    def __getstate__(self) -> tuple[str, str | Path, Description]:
         return self.name, self._json, self._description
 
-    def __setstate__(self, state: tuple[str, str | Path, dict[str, Any]]) -> None:
+    def __setstate__(self, state: tuple[str, str | Path, Description]) -> None:
         self._adopt(*state)
 
     def __eq__(self, other: object) -> bool:
@@ -132,14 +136,15 @@ class Tokenizer:
             )
         return id
 
-    def describe(self) -> dict[str, Any]:
+    def describe(self) -> Description:
         """Roles, template, size and digest as plain values, for `restore`."""
-        return dict(msgspec.json.decode(msgspec.json.encode(self._description)))
+        return copy.deepcopy(self._description)
 
-    def config(self) -> dict[str, Any]:
+    def config(self) -> dict[str, object]:
         """The tokenizer_config.json with which `transformers.AutoTokenizer` loads `json`."""
         roles = {role: id for role, id in self._description["roles"].items() if id is not None}
-        inputs = ["input_ids", *["token_type_ids"] * bool(self.template.second_type), "attention_mask"]
+        types = ["token_type_ids"] if self.template.second_type else []
+        inputs = ["input_ids", *types, "attention_mask"]
         added = {token["id"]: token["content"] for token in self._added_tokens}  # which spares reading the vocabulary
         tokens = {f"{role}_token": added.get(id) or self._vocabulary.pieces[id] for role, id in roles.items()}
         return {"tokenizer_class": "PreTrainedTokenizerFast", "model_input_names": inputs, **tokens}
@@ -228,7 +233,8 @@ class Tokenizer:
         for first, longest, pattern in self._special_patterns:
             # Searching for one character is some ten times faster than any pattern, and most text has none.
             for text in [text for text in texts if first in text]:
-                if found := pattern.findall(text, text.find(first), text.rfind(first) + longest):
+                found = pattern.findall(text, text.find(first), text.rfind(first) + longest)
+                if found:
                     counts.update(found)
         return counts
 
@@ -290,7 +296,7 @@ class Tokenizer:
         return Encoder(self.json, self.vocab_size, keeps_specials=True)
 
     @cached_property
-    def _added_tokens(self) -> list[dict[str, Any]]:
+    def _added_tokens(self) -> list[AddedToken]:
         return msgspec.json.decode(self.json, type=_AddedTokens).added_tokens
 
     @cached_property
@@ -301,7 +307,7 @@ class Tokenizer:
         return [(group[0][0], len(group[0]), re.compile("|".join(map(re.escape, group)))) for group in groups]
 
     @cached_property
-    def _decoder(self) -> Any:
+    def _decoder(self) -> "tokenizers.Tokenizer":
         import tokenizers
 
         return tokenizers.Tokenizer.from_str(self.json)

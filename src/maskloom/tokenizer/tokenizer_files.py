@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from maskloom.errors import InputError, OptionError
+from maskloom.tokenizer.definition import Definition
 from maskloom.tokenizer.merges_file import bpe_definition
 from maskloom.tokenizer.vocab_file import ANOTHER_TOKENIZER, ASK_TRANSFORMERS, Beside, has_twin, vocab_definition
 
@@ -105,7 +106,7 @@ def _partner(path: Path, ending: str, other_ending: str, find: Find) -> Path:
     raise InputError(f"{path}: is half of a BPE tokenizer. Put its {other} beside it, or give a tokenizer.json.")
 
 
-def _read_bpe(path: Path, text: str, configs: list[dict[str, Any]], find: Find) -> dict[str, Any]:
+def _read_bpe(path: Path, text: str, configs: list[dict[str, Any]], find: Find) -> Definition:
     merges = _partner(path, "vocab.json", "merges.txt", find)
     try:
         vocab = json.loads(text)

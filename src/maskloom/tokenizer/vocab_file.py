@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from maskloom.errors import DataWarning, InputError
-from maskloom.tokenizer.vocabulary import MARKER, added_token
+from maskloom.tokenizer.definition import AddedToken, Definition, added_token
+from maskloom.tokenizer.vocabulary import MARKER
 
 SPECIALS = ("[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]")
 
@@ -34,7 +35,7 @@ class Beside:
         token = self.settings.get(f"{role}_token", default)
         return token.get("content") if isinstance(token, dict) else token
 
-    def added_tokens(self, path: Path) -> dict[int, dict[str, Any]]:
+    def added_tokens(self, path: Path) -> dict[int, AddedToken]:
         listed = self.settings.get("added_tokens_decoder", {})
         try:
             added = {int(id): added_token(token, int(id), special=False) for token, id in self._added.items()}
@@ -53,7 +54,7 @@ def has_twin(tokenizer_class: str) -> bool:
     return tokenizer_class in (_ESM, _JAPANESE) or bool(_LIKE_BERT.fullmatch(tokenizer_class))
 
 
-def vocab_definition(name: str, path: Path, text: str, beside: Beside) -> dict[str, Any]:
+def vocab_definition(name: str, path: Path, text: str, beside: Beside) -> Definition:
     """The tokenizer.json of a file with a token on each line."""
     # Not `splitlines`: U+2028 and U+0085 are tokens in some vocabularies.
     lines = text.split("\n" if "\n" in text else "\r")
@@ -84,10 +85,11 @@ def _likely_class(vocab: dict[str, int], settings: dict[str, Any]) -> str:
     return _JAPANESE if "word_tokenizer_type" in settings else "BertTokenizer"
 
 
-def _like_bert(name: str, vocab: dict[str, int], unk: str, beside: Beside) -> dict[str, Any]:
+def _like_bert(name: str, vocab: dict[str, int], unk: str, beside: Beside) -> Definition:
     settings = beside.settings
     lowercase, strip_accents = settings.get("do_lower_case", not _is_cased(vocab)), settings.get("strip_accents")
-    if lowercase and strip_accents is None and (marked := _marked(vocab)):
+    marked = _marked(vocab) if lowercase and strip_accents is None else []
+    if marked:
         # In transformers, a config's do_lower_case also strips accents, and the model was trained that way.
         if "do_lower_case" not in settings and _was_made_with_marks(vocab, marked):
             strip_accents = False
@@ -138,7 +140,7 @@ def _was_made_with_marks(vocab: dict[str, int], marked: list[str]) -> bool:
     return letters or len(marked) > len(vocab) // 500
 
 
-def _like_japanese(name: str, vocab: dict[str, int], unk: str, beside: Beside) -> dict[str, Any]:
+def _like_japanese(name: str, vocab: dict[str, int], unk: str, beside: Beside) -> Definition:
     settings = beside.settings
     if settings.get("subword_tokenizer_type", "wordpiece") != "wordpiece" or not settings.get("do_subword_tokenize", 1):
         raise InputError(f"tokenizer {name!r}: its {_JAPANESE} exists only as Python code. {ANOTHER_TOKENIZER}")
@@ -146,7 +148,8 @@ def _like_japanese(name: str, vocab: dict[str, int], unk: str, beside: Beside) -
     found = definition(vocab, unk, lowercase=lowercase, strip_accents=None, split_chinese=False)
     if not settings.get("do_word_tokenize", True):
         return found | {"normalizer": None, "pre_tokenizer": {"type": "WhitespaceSplit"}}
-    if (splitter := settings.get("word_tokenizer_type", "basic")) != "basic":
+    splitter = settings.get("word_tokenizer_type", "basic")
+    if splitter != "basic":
         raise InputError(
             f"tokenizer {name!r}: finds words with {splitter}, which maskloom can't run. Put spaces between the words "
             'of your text first, with " ".join(tokenizer.word_tokenizer.tokenize(text)) of the transformers '
@@ -155,11 +158,13 @@ def _like_japanese(name: str, vocab: dict[str, int], unk: str, beside: Beside) -
     return found | {"normalizer": {"type": "Sequence", "normalizers": [{"type": "NFC"}, found["normalizer"]]}}
 
 
-def _like_esm(name: str, vocab: dict[str, int], unk: str, beside: Beside) -> dict[str, Any]:
+def _like_esm(name: str, vocab: dict[str, int], unk: str, beside: Beside) -> Definition:
     """The longest token at each place. A run that no token fits is one unknown token."""
     # Models of DNA use this class with an eos_token of null.
     has_end = next((config["eos_token"] for config in beside.configs if "eos_token" in config), True) is not None
-    ends = [beside.token("cls", "<cls>"), *[beside.token("eos", "<eos>")] * has_end]
+    ends = [beside.token("cls", "<cls>")]
+    if has_end:
+        ends.append(beside.token("eos", "<eos>"))
     if missing := [piece for piece in ends if not isinstance(piece, str) or piece not in vocab]:
         raise InputError(f"tokenizer {name!r}: no line of its vocab.txt reads {missing[0]!r}. Save it again.")
     cls, *end = ({"SpecialToken": {"id": piece, "type_id": 0}} for piece in ends)
@@ -190,7 +195,7 @@ def _warn(message: str) -> None:
 
 def definition(
     vocab: dict[str, int], unk: str, *, lowercase: bool, strip_accents: bool | None, split_chinese: bool = True
-) -> dict[str, Any]:
+) -> Definition:
     specials = sorted({*SPECIALS, unk} & vocab.keys(), key=vocab.__getitem__)
     return {
         "version": "1.0",

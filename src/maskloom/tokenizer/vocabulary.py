@@ -2,9 +2,9 @@
 
 import re
 from functools import cached_property
-from typing import Any
 
 from maskloom.errors import InputError
+from maskloom.tokenizer.definition import Definition, steps
 
 _PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
 _UNPRINTABLE = [byte for byte in range(256) if byte not in _PRINTABLE]
@@ -17,23 +17,8 @@ MARKER = re.compile(r"\[\S+\]|<\S+>")
 _FALLBACK_BYTE = re.compile(r"<0x[0-9A-F]{2}>")
 
 
-def steps(component: dict[str, Any] | None) -> list[dict[str, Any]]:
-    """A normalizer, pre-tokenizer or decoder as a flat list."""
-    if component is None:
-        return []
-    if component["type"] != "Sequence":
-        return [component]
-    return [step for parts in component.values() if isinstance(parts, list) for part in parts for step in steps(part)]
-
-
-def added_token(content: str, id: int, special: bool = True) -> dict[str, Any]:
-    """An entry of `added_tokens`."""
-    options = {"single_word": False, "lstrip": False, "rstrip": False, "normalized": not special, "special": special}
-    return {"id": id, "content": content, **options}
-
-
 class Vocabulary:
-    def __init__(self, definition: dict[str, Any]) -> None:
+    def __init__(self, definition: Definition) -> None:
         model = definition["model"]
         vocab = model["vocab"]
         entries = list(vocab.items()) if isinstance(vocab, dict) else [(row[0], id) for id, row in enumerate(vocab)]
@@ -48,9 +33,10 @@ class Vocabulary:
             self.pieces[id] = piece
         self.added: set[int] = {token["id"] for token in definition["added_tokens"]}
         self.marked_special: set[int] = {token["id"] for token in definition["added_tokens"] if token["special"]}
-        self.unk: int | None = model.get("unk_id", self.ids.get(model.get("unk_token")))
+        self.unk = model.get("unk_id", self.ids.get(model["unk_token"]) if "unk_token" in model else None)
 
-        parts = [step for key in ("normalizer", "pre_tokenizer", "decoder") for step in steps(definition.get(key))]
+        splitters = steps(definition.get("pre_tokenizer"))
+        parts = [*steps(definition.get("normalizer")), *splitters, *steps(definition.get("decoder"))]
         self.byte_level = any(step["type"] == "ByteLevel" for step in parts)
         self.byte_fallback = bool(model.get("byte_fallback"))
         self.prefix: str = model.get("continuing_subword_prefix") or ""
@@ -61,7 +47,7 @@ class Vocabulary:
         spaces += [step["content"] for step in parts if step["type"] == "Replace" and step["content"] == "▁"]
         self.space: str = spaces[0] if spaces else ""
         """Stands for a space, and so marks a token that starts a word."""
-        splits = {step["type"] for step in steps(definition.get("pre_tokenizer"))}
+        splits = {step["type"] for step in splitters}
         self.drops_spaces = not (self.byte_level or self.space) and bool(
             splits & {"Whitespace", "WhitespaceSplit", "BertPreTokenizer"}
         )
@@ -75,8 +61,9 @@ class Vocabulary:
         """Each token as the bytes that it adds to running text, with the spaces that its markers stand for."""
         surfaces = list(map(self._surface, self.pieces))
         spaced = self.prefix or self.whole_words or self.drops_spaces
+        before = b" " if spaced and not self.suffix else b""
         for id in self.added:
-            surfaces[id] = (" " * bool(spaced and not self.suffix) + self.pieces[id]).encode()
+            surfaces[id] = before + self.pieces[id].encode()
         return surfaces
 
     def _surface(self, piece: str) -> bytes:

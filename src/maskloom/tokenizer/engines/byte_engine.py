@@ -8,9 +8,10 @@ import msgspec
 import numpy as np
 
 from maskloom.inputs.joined_texts import JoinedTexts
+from maskloom.tokenizer.definition import Definition, added_token, steps
 from maskloom.tokenizer.engines.engine import CharacterGuard, EngineOutput, is_settled, offsets_of
 from maskloom.tokenizer.engines.reference import Reference
-from maskloom.tokenizer.vocabulary import BYTE_OF_LETTER, steps
+from maskloom.tokenizer.vocabulary import BYTE_OF_LETTER
 
 TOKENS_PER_LOAD = 16_000_000
 """gigatoken's cache of words only grows, so it is loaded afresh after this many tokens."""
@@ -25,7 +26,7 @@ _DIGITS = {"type": "Digits", "individual_digits": True}
 _PLAIN = {"single_word": False, "lstrip": False, "rstrip": False}
 
 
-def works_by_byte(definition: dict[str, Any]) -> bool:
+def works_by_byte(definition: Definition) -> bool:
     model, splitters = definition["model"], steps(definition["pre_tokenizer"])
     if model["type"] != "BPE" or not splitters or splitters[-1]["type"] != "ByteLevel":
         return False
@@ -51,7 +52,7 @@ def works_by_byte(definition: dict[str, Any]) -> bool:
 class ByteEngine:
     """Encodes whole texts, and finds marks by adding up token lengths. Raises if gigatoken can't be loaded."""
 
-    def __init__(self, definition: dict[str, Any], reference: Reference, vocab_size: int) -> None:
+    def __init__(self, definition: Definition, reference: Reference, vocab_size: int) -> None:
         self._reference = reference
         self._composes = bool(steps(definition["normalizer"]))
         self._parts_digits = steps(definition["pre_tokenizer"])[0] == _DIGITS
@@ -72,8 +73,7 @@ class ByteEngine:
         if self._parts_digits:
             # gigatoken has no Digits pre-tokenizer, but making each digit an added token splits text the same way.
             plain["pre_tokenizer"] = steps(definition["pre_tokenizer"])[1]
-            options = _PLAIN | {"normalized": False, "special": False}
-            added += [{"id": vocab[digit], "content": digit, **options} for digit in "0123456789"]
+            added += [added_token(digit, vocab[digit]) | {"special": False} for digit in "0123456789"]
         self._json = msgspec.json.encode(definition | plain | {"added_tokens": added})
         self._load()
 

@@ -5,7 +5,7 @@ import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from itertools import islice
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import msgspec
 import numpy as np
@@ -14,6 +14,7 @@ from maskloom.errors import InputError, OptionError, check_choice
 from maskloom.inputs.joined_texts import JoinedTexts
 from maskloom.inputs.sentences import SPLITS, find_starts
 from maskloom.inputs.word_breaks import word_boundaries
+from maskloom.tokenizer.definition import Definition
 from maskloom.tokenizer.engines.byte_engine import ByteEngine, works_by_byte
 from maskloom.tokenizer.engines.engine import Encoded, EngineOutput, offsets_of
 from maskloom.tokenizer.engines.reference import Reference
@@ -47,7 +48,7 @@ class Encoder:
         return self.engine is not self._reference
 
     def _fast_engine(
-        self, definition: dict[str, Any], vocab_size: int, keeps_specials: bool
+        self, definition: Definition, vocab_size: int, keeps_specials: bool
     ) -> CachingEngine | ByteEngine | SpecialEngine | None:
         added = definition["added_tokens"]
         plain = Reference(self._reference.json, looks_up=True) if keeps_specials else self._reference

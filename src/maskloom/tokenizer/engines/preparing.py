@@ -6,7 +6,7 @@ each other goes to the library whole.
 
 import unicodedata
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import msgspec
 import numpy as np
@@ -14,7 +14,7 @@ from numba import int64
 
 from maskloom.inputs.joined_texts import SEPARATOR, JoinedTexts
 from maskloom.kernels.jit import inline, kernel
-from maskloom.tokenizer.vocabulary import steps
+from maskloom.tokenizer.definition import Definition, steps
 
 DIVIDER = SEPARATOR[0]
 """The byte between a word's pieces, and after its last piece."""
@@ -172,11 +172,11 @@ def _prepare(
         out.offsets[word + 1] = size
 
 
-def by_library(definition: dict[str, Any]) -> Preparer:
+def by_library(definition: Definition) -> Preparer:
     """For a tokenizer that parts words at whitespace."""
     import tokenizers
 
-    bare: dict[str, Any] = {
+    bare: Definition = {
         "added_tokens": [],
         "post_processor": None,
         "model": {"type": "WordLevel", "vocab": {}, "unk_token": ""},

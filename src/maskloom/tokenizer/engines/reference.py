@@ -2,14 +2,18 @@
 
 from functools import cached_property, lru_cache
 from itertools import chain
-from typing import Any
+from typing import TYPE_CHECKING
 
 import msgspec
 import numpy as np
 
 from maskloom.errors import InputError
 from maskloom.inputs.joined_texts import SEPARATOR, JoinedTexts
+from maskloom.tokenizer.definition import Definition
 from maskloom.tokenizer.engines.engine import EngineOutput, offsets_of
+
+if TYPE_CHECKING:
+    import tokenizers
 
 
 class Reference:
@@ -24,7 +28,7 @@ class Reference:
         self._remembered = lru_cache(1 << 18)(self.ids)
 
     @cached_property
-    def library(self) -> Any:
+    def library(self) -> "tokenizers.Tokenizer":
         """A `tokenizers.Tokenizer` that adds no framing."""
         import tokenizers
 
@@ -70,7 +74,7 @@ class Reference:
         within = np.concatenate([counts for _, counts in found])
         return EngineOutput(np.concatenate([ids for ids, _ in found]), bounds, bounds[texts.part_of(marks)] + within)
 
-    def _encoding(self, part: bytes) -> Any:
+    def _encoding(self, part: bytes) -> "tokenizers.Encoding":
         try:
             return self.library.encode(part.decode(), add_special_tokens=False)
         except Exception as error:
@@ -80,7 +84,7 @@ class Reference:
             ) from None
 
 
-def _rename_specials(definition: dict[str, Any]) -> None:
+def _rename_specials(definition: Definition) -> None:
     """Models other than BPE look text up in their vocabulary, so special tokens need names that no text has."""
     model = definition["model"]
     specials = [token for token in definition["added_tokens"] if token["special"]]

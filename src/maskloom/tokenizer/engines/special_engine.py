@@ -3,15 +3,14 @@
 import re
 from collections.abc import Iterator
 from itertools import groupby
-from typing import Any
 
 import numpy as np
 
 from maskloom.inputs.joined_texts import JoinedTexts
+from maskloom.tokenizer.definition import AddedToken, Definition, steps
 from maskloom.tokenizer.engines.byte_engine import ByteEngine
 from maskloom.tokenizer.engines.engine import EngineOutput, offsets_of
 from maskloom.tokenizer.engines.word_engine import CachingEngine
-from maskloom.tokenizer.vocabulary import steps
 
 _BRACKETED = re.compile(r"<[^\s<>\[\]]+>|\[[^\s<>\[\]]+\]")
 """No two tokens of this form can overlap in a text."""
@@ -19,7 +18,7 @@ _WHITESPACE = "\t\n\v\f\r \x85\xa0\u1680\u2028\u2029\u202f\u205f\u3000" + "".joi
 """Unicode's whitespace, which the library strips. Python's `strip` takes four more control characters."""
 
 
-def works_between_specials(definition: dict[str, Any]) -> bool:
+def works_between_specials(definition: Definition) -> bool:
     """Whether the library finds a special token just where the text spells one, whatever else was added."""
     specials = [token for token in definition["added_tokens"] if token["special"]]
     ordinary = [token for token in definition["added_tokens"] if not token["special"]]
@@ -27,7 +26,7 @@ def works_between_specials(definition: dict[str, Any]) -> bool:
     # The library takes the other added tokens out of the text first, and then those that are `normalized`.
     are_first = not any(token["normalized"] for token in specials)
 
-    def is_apart(token: dict[str, Any]) -> bool:
+    def is_apart(token: AddedToken) -> bool:
         text = token["content"]
         return (are_first and token["normalized"]) or bool(
             _BRACKETED.fullmatch(text) or not (re.search(r"[\s<>\[\]]", text) or text in spelled)
@@ -42,7 +41,7 @@ def works_between_specials(definition: dict[str, Any]) -> bool:
     )
 
 
-def works_between_added(definition: dict[str, Any]) -> bool:
+def works_between_added(definition: Definition) -> bool:
     """Whether the library finds all added tokens in one pass over raw text, and encodes each gap as its own text."""
     added, splitters = definition["added_tokens"], steps(definition["pre_tokenizer"])
     return not any(token["single_word"] or token["normalized"] or token["rstrip"] for token in added) and all(
@@ -51,7 +50,7 @@ def works_between_added(definition: dict[str, Any]) -> bool:
 
 
 class SpecialEngine:
-    def __init__(self, added: list[dict[str, Any]], between: CachingEngine | ByteEngine, keeps_specials: bool) -> None:
+    def __init__(self, added: list[AddedToken], between: CachingEngine | ByteEngine, keeps_specials: bool) -> None:
         """A special token that is not kept stays text, and hides any other token that it overlaps."""
         self._between = between
         spelled = {token["content"].encode(): token for token in added}

@@ -1,7 +1,7 @@
 """WordPiece, Unigram and BPE as kernels, each with the library's result, ties included. They get prepared words."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import msgspec
 import numpy as np
@@ -10,6 +10,7 @@ from numba import int64, uint64
 from maskloom.kernels.jit import Record, address_of, inline, kernel, prefetch
 from maskloom.storage import cache
 from maskloom.storage.files import checksum
+from maskloom.tokenizer.definition import Model
 from maskloom.tokenizer.engines.preparing import DIVIDER, Prepared
 from maskloom.tokenizer.engines.reference import Reference
 
@@ -69,9 +70,11 @@ def _trie(pieces: Sequence[str], ids: Sequence[int]) -> np.ndarray:
     """Of two equal pieces, the later counts."""
     data = np.frombuffer(b"\xff".join([*map(str.encode, pieces), b""]), np.uint8)
     nodes = len(data) // 3
-    while not _fill_trie(trie := _table_for(nodes), data, np.array(ids, np.int64)):
+    while True:
+        trie = _table_for(nodes)
+        if _fill_trie(trie, data, np.array(ids, np.int64)):
+            return trie
         nodes *= 2
-    return trie
 
 
 @kernel
@@ -117,7 +120,7 @@ def _prefetch_edges(trie: np.ndarray, data: np.ndarray, start: int, end: int) ->
 
 
 class WordPiece(SubwordModel):
-    def __init__(self, model: dict[str, Any], hidden: set[str]) -> None:
+    def __init__(self, model: Model, hidden: set[str]) -> None:
         vocab = {piece: id for piece, id in model["vocab"].items() if piece not in hidden}
         self._trie = _trie(list(vocab), list(vocab.values()))
         self._prefix = np.frombuffer(model["continuing_subword_prefix"].encode(), np.uint8)
@@ -160,7 +163,7 @@ def _word_pieces(
 
 
 class Unigram(SubwordModel):
-    def __init__(self, model: dict[str, Any], hidden: set[str], reference: Reference) -> None:
+    def __init__(self, model: Model, hidden: set[str], reference: Reference) -> None:
         ids = [id for id, (piece, _) in enumerate(model["vocab"]) if piece not in hidden]
         self._trie, self._unknown = _trie([model["vocab"][id][0] for id in ids], ids), model["unk_id"]
         self._scores = _scores_as_read(reference)
@@ -239,7 +242,7 @@ def _likeliest_pieces(
 class FallbackBPE(SubwordModel):
     """Merges characters, and spells one that is not in the vocabulary by its bytes."""
 
-    def __init__(self, model: dict[str, Any]) -> None:
+    def __init__(self, model: Model) -> None:
         vocab = model["vocab"]
         characters = [piece for piece in vocab if len(piece) == 1]
         self._trie = _trie(characters, [vocab[piece] for piece in characters])

@@ -72,7 +72,8 @@ class WordCache:
         offsets = np.empty(count + 1, np.int64)
         _settle(self._store.table, new, starts, words, offsets)
         self._is_sound = True
-        _copy_tokens(self._pool, words, offsets, out := np.empty(offsets[-1] + _AT_ONCE, np.uint32))
+        out = np.empty(offsets[-1] + _AT_ONCE, np.uint32)
+        _copy_tokens(self._pool, words, offsets, out)
         return out[:-_AT_ONCE].astype(self._dtype, copy=False), offsets
 
 

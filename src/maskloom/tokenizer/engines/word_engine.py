@@ -9,18 +9,18 @@ from typing import Any
 import numpy as np
 
 from maskloom.inputs.joined_texts import SEPARATOR, JoinedTexts
+from maskloom.tokenizer.definition import Definition, steps
 from maskloom.tokenizer.engines import preparing
 from maskloom.tokenizer.engines.engine import EngineOutput
 from maskloom.tokenizer.engines.reference import Reference
 from maskloom.tokenizer.engines.subwords import FallbackBPE, SubwordModel, Unigram, WordPiece
 from maskloom.tokenizer.engines.word_cache import WordCache, cut_words
-from maskloom.tokenizer.vocabulary import steps
 
 _LOCAL_NORMALIZERS = {"BertNormalizer", "NFC", "NFD", "NFKC", "NFKD", "Lowercase", "StripAccents", "Nmt", "Precompiled"}
 _WHITESPACE_SPLITTERS = {"BertPreTokenizer", "Whitespace", "WhitespaceSplit"}
 
 
-def works_by_word(definition: dict[str, Any]) -> bool:
+def works_by_word(definition: Definition) -> bool:
     splitters = steps(definition["pre_tokenizer"])
     ordinary = [token for token in definition["added_tokens"] if not token["special"]]
     return (
@@ -55,7 +55,8 @@ class CachingEngine:
         ids, offsets = self._cache.encode(texts, cuts)
         words = np.searchsorted(cuts, marks, "right") - 1
         token_marks = offsets[words]
-        if len(inside := np.flatnonzero(cuts[words] != marks)):
+        inside = np.flatnonzero(cuts[words] != marks)
+        if len(inside):
             token_marks[inside] += self._tokens_before(texts, cuts, words[inside], marks[inside])
         return EngineOutput(ids, np.append(0, offsets[np.searchsorted(cuts, texts.ends)]), token_marks)
 
@@ -78,8 +79,8 @@ class CachingEngine:
 
 
 class WordEngine(CachingEngine):
-    def __init__(self, definition: dict[str, Any], reference: Reference, dtype: type[np.unsignedinteger]) -> None:
-        kinds = [step["type"] for step in (*steps(definition["normalizer"]), definition["pre_tokenizer"])]
+    def __init__(self, definition: Definition, reference: Reference, dtype: type[np.unsignedinteger]) -> None:
+        kinds = [step["type"] for step in (*steps(definition["normalizer"]), definition["pre_tokenizer"]) if step]
         adds_words = not all(token["special"] for token in definition["added_tokens"])
         self._is_bert = kinds == ["BertNormalizer", "BertPreTokenizer"] and not adds_words
         self._preparer = preparing.by_library(definition)
@@ -98,7 +99,7 @@ class WordEngine(CachingEngine):
         return super().encode(texts, marks, cuts_at_marks or self._is_bert)
 
 
-def _subword_model(definition: dict[str, Any], reference: Reference) -> SubwordModel | None:
+def _subword_model(definition: Definition, reference: Reference) -> SubwordModel | None:
     model = definition["model"]
     hidden = set() if reference.looks_up else {token["content"] for token in definition["added_tokens"]}
     if model["type"] == "WordPiece" and model["unk_token"] in model["vocab"]:
@@ -115,7 +116,7 @@ _SPLIT = {"type": "Split", "pattern": {"String": " "}, "behavior": "MergedWithPr
 """Gemma's pre-tokenizer. It does nothing, since the normalizer has replaced every space."""
 
 
-def marking_of(definition: dict[str, Any]) -> dict[str, Any] | None:
+def marking_of(definition: Definition) -> dict[str, Any] | None:
     """For SentencePiece's BPE, the `prefix` and `divides` of its Preparer. None for other tokenizers."""
     model, normalizers = definition["model"], steps(definition["normalizer"])
     splitters = [step for step in steps(definition["pre_tokenizer"]) if step != _SPLIT or not normalizers]
@@ -141,7 +142,7 @@ def marking_of(definition: dict[str, Any]) -> dict[str, Any] | None:
 class MarkedEngine(CachingEngine):
     """The engine for SentencePiece's BPE. It does not look for added tokens: `SpecialEngine` does that."""
 
-    def __init__(self, definition: dict[str, Any], reference: Reference, dtype: type[np.unsignedinteger]) -> None:
+    def __init__(self, definition: Definition, reference: Reference, dtype: type[np.unsignedinteger]) -> None:
         self._preparer = preparing.with_marked_spaces(_MARK, **(marking_of(definition) or {}))
         self.model = FallbackBPE(definition["model"])
         parts = np.zeros((256, 256), np.uint8)
