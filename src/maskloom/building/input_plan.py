@@ -6,7 +6,7 @@ from itertools import chain
 from typing import NamedTuple
 
 from maskloom.errors import InputError
-from maskloom.inputs.excerpts import Excerpt
+from maskloom.inputs.input_chunks import Excerpt
 from maskloom.inputs.one_input import Input
 from maskloom.inputs.reading import Reading
 from maskloom.storage import cache

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from maskloom.inputs.flat_ids import places_of
+from maskloom.inputs.readers.flat_ids import places_of
 from maskloom.inputs.reading import KnownIds
 from maskloom.inputs.ready_ids import MASKED_OUT
 from maskloom.tokenizer import Tokenizer

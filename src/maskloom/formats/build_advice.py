@@ -11,8 +11,8 @@ from pathlib import Path
 from maskloom.corpus.stored import is_corpus
 from maskloom.errors import DataError, Error
 from maskloom.formats.exported import read_export
-from maskloom.inputs import mds
-from maskloom.inputs.flat_ids import DATATROVE, NUMPY_MAGIC, is_llm_c
+from maskloom.inputs.readers import mds
+from maskloom.inputs.readers.flat_ids import DATATROVE, NUMPY_MAGIC, is_llm_c
 from maskloom.inputs.ready_ids import likely_dtype
 from maskloom.storage.files import map_file
 from maskloom.storage.streams import Peeked, decompressed

@@ -12,7 +12,7 @@ from maskloom.corpus.stored import is_corpus
 from maskloom.errors import DataError, DataWarning, InputError, OptionError
 from maskloom.formats.compression import decoded_head
 from maskloom.formats.exported import EXPORT_MANIFEST, EXPORT_WORK, read_export
-from maskloom.inputs.flat_ids import is_llm_c
+from maskloom.inputs.readers.flat_ids import is_llm_c
 from maskloom.inputs.sniff import DATA_SUFFIXES, suffix_of
 from maskloom.storage.files import map_file, natural_key
 from maskloom.storage.remote.urls import public_name

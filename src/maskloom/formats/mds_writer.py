@@ -1,4 +1,4 @@
-"""Writing MDS, for mosaicml-streaming. `text/mds.py` reads it."""
+"""Writing MDS, for mosaicml-streaming. `inputs/readers/mds.py` reads it."""
 
 import json
 import struct
@@ -16,7 +16,7 @@ from maskloom.corpus.shard import bad_token, token_dtype
 from maskloom.errors import OptionError
 from maskloom.formats.megatron import sequences_of
 from maskloom.formats.records import BATCH_TOKENS, Writer
-from maskloom.inputs.mds import INDEX, read_columns
+from maskloom.inputs.readers.mds import INDEX, read_columns
 from maskloom.layouts import HuggingFace, Segments
 from maskloom.storage.files import map_file
 from maskloom.tokenizer import Tokenizer

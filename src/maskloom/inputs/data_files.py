@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterator
 import msgspec
 
 from maskloom.errors import InputError
-from maskloom.inputs import mds
-from maskloom.inputs.flat_ids import DATATROVE, DATATROVE_COMPANIONS
+from maskloom.inputs.readers import mds
+from maskloom.inputs.readers.flat_ids import DATATROVE, DATATROVE_COMPANIONS
 from maskloom.inputs.sniff import DATA_SUFFIXES, suffix_of
 
 _SIDECAR = re.compile(

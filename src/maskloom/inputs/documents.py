@@ -11,10 +11,10 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from maskloom.inputs.excerpts import SECTION_BYTES, SECTION_SLACK, Excerpt
 from maskloom.inputs.fields import Id, Kept, content_and_id, kept_values, records_in, refuse_container, text_and_id
-from maskloom.inputs.flat_ids import FlatIds
-from maskloom.inputs.json_lines import decode_line, decode_whole
+from maskloom.inputs.input_chunks import SECTION_BYTES, SECTION_SLACK, Excerpt
+from maskloom.inputs.readers.flat_ids import FlatIds
+from maskloom.inputs.readers.json_lines import decode_line, decode_whole
 from maskloom.inputs.reading import (
     CONTAINER,
     BadRecord,

@@ -13,9 +13,9 @@ from itertools import chain, islice
 from typing import Any
 
 from maskloom.errors import DataWarning, InputError, OptionError
-from maskloom.inputs import mds
 from maskloom.inputs.choosing import HIDDEN, Chosen, Listing, Rules, Splits
 from maskloom.inputs.one_input import Input, can_look_ahead, open_file, read_if_there
+from maskloom.inputs.readers import mds
 from maskloom.inputs.reading import Reading
 from maskloom.inputs.sniff import DATA_SUFFIXES, suffix_of
 from maskloom.storage.archives import Opener

@@ -10,14 +10,15 @@ from itertools import islice
 from typing import IO, Any
 
 from maskloom.errors import Error, InputError
-from maskloom.inputs import mds, sniff
-from maskloom.inputs.arrow_tables import column_excerpts
+from maskloom.inputs import sniff
 from maskloom.inputs.choosing import Rules, data_members
-from maskloom.inputs.csv_tables import table_excerpts
-from maskloom.inputs.excerpts import Excerpt, file_excerpts, line_excerpts, record_excerpts
-from maskloom.inputs.fasta import fasta_excerpts
-from maskloom.inputs.flat_ids import DATATROVE, NUMPY_MAGIC, flat_excerpts, is_llm_c
-from maskloom.inputs.json_values import json_excerpts
+from maskloom.inputs.input_chunks import Excerpt, file_excerpts, line_excerpts, record_excerpts
+from maskloom.inputs.readers import mds
+from maskloom.inputs.readers.arrow_tables import column_excerpts
+from maskloom.inputs.readers.fasta import fasta_excerpts
+from maskloom.inputs.readers.flat_ids import DATATROVE, NUMPY_MAGIC, flat_excerpts, is_llm_c
+from maskloom.inputs.readers.json_arrays import json_excerpts
+from maskloom.inputs.readers.tables.csv_tables import table_excerpts
 from maskloom.inputs.reading import CONTAINER, BadRecord, Reading, skip_or_fail
 from maskloom.inputs.splits import has_keyword
 from maskloom.storage.archives import ARCHIVE_SUFFIXES, Member, Opener, archive_kind, open_archive

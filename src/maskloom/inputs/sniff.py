@@ -4,9 +4,9 @@ import json
 import re
 from collections.abc import Collection
 
-from maskloom.inputs.fasta import is_fasta
+from maskloom.inputs.readers.fasta import is_fasta
+from maskloom.inputs.readers.tables.table_headers import is_table
 from maskloom.inputs.reading import COMPRESSED_SUFFIXES, CONTAINER, BadRecord, Reading, two_ways
-from maskloom.inputs.table_headers import is_table
 from maskloom.storage.archives import ARCHIVE_SUFFIXES
 from maskloom.storage.streams import Peeked
 

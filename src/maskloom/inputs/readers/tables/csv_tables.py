@@ -7,8 +7,10 @@ from itertools import islice
 from typing import IO
 
 from maskloom.errors import InputError
-from maskloom.inputs.excerpts import Excerpt, Packer
 from maskloom.inputs.fields import Kept, matching, plain_id
+from maskloom.inputs.input_chunks import Excerpt, Packer
+from maskloom.inputs.readers.tables.stray_quotes import StrayQuotes
+from maskloom.inputs.readers.tables.table_headers import Header, column_of, dialect_of, header_of
 from maskloom.inputs.reading import (
     ONE_FORMAT,
     BadRecord,
@@ -17,8 +19,6 @@ from maskloom.inputs.reading import (
     line_too_long,
     undecodable,
 )
-from maskloom.inputs.stray_quotes import StrayQuotes
-from maskloom.inputs.table_headers import Header, column_of, dialect_of, header_of
 
 
 def _bounded_lines(stream: IO[bytes], file: str, reading: Reading, given: list[str]) -> Iterator[str]:

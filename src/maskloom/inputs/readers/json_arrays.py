@@ -11,8 +11,8 @@ from collections.abc import Iterator
 from typing import IO, Any
 
 from maskloom.errors import InputError
-from maskloom.inputs.excerpts import Excerpt, Packer
 from maskloom.inputs.fields import check_depth, content_and_id, kept_values, matching, records_in, refuse_container
+from maskloom.inputs.input_chunks import Excerpt, Packer
 from maskloom.inputs.reading import BadRecord, Reading, line_too_long, lone_surrogate, too_deep, undecodable
 
 _BETWEEN = re.compile(r"[ \t\r\n,]*")

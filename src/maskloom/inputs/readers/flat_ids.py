@@ -9,7 +9,7 @@ from typing import IO
 import msgspec
 import numpy as np
 
-from maskloom.inputs.excerpts import Excerpt
+from maskloom.inputs.input_chunks import Excerpt
 from maskloom.inputs.reading import CONTAINER, ID_DTYPES, BadRecord, Reading
 from maskloom.inputs.ready_ids import ids_of_bytes, known_ids
 from maskloom.storage.streams import Peeked

@@ -15,8 +15,8 @@ import numpy as np
 import xxhash
 
 from maskloom.errors import InputError
-from maskloom.inputs.excerpts import Excerpt, record_excerpts
 from maskloom.inputs.fields import matching
+from maskloom.inputs.input_chunks import Excerpt, record_excerpts
 from maskloom.inputs.reading import CONTAINER, BadRecord, Reading, line_too_long
 from maskloom.inputs.ready_ids import MASK_FIELD
 from maskloom.storage.streams import Peeked

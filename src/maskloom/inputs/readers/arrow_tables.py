@@ -4,8 +4,8 @@ from collections.abc import Iterable, Iterator
 from typing import IO, Any
 
 from maskloom.errors import InputError, import_extra
-from maskloom.inputs.excerpts import Excerpt, Packer, record_excerpts
 from maskloom.inputs.fields import matching, missing_field, not_text, plain_id, plain_value
+from maskloom.inputs.input_chunks import Excerpt, Packer, record_excerpts
 from maskloom.inputs.reading import BadRecord, Reading
 from maskloom.inputs.ready_ids import MASK_FIELD
 from maskloom.storage.streams import Peeked, random_access

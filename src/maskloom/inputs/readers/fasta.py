@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterator
 from typing import IO
 
-from maskloom.inputs.excerpts import Excerpt, Packer
 from maskloom.inputs.fields import content_and_id, kept_values
+from maskloom.inputs.input_chunks import Excerpt, Packer
 from maskloom.inputs.reading import CONTAINER, BadRecord, Reading, document_too_long, undecodable
 
 _SUFFIXES = (".fasta", ".fa", ".fna", ".faa", ".ffn", ".frn", ".fas", ".fsa", ".mfa", ".mpfa", ".pep", ".a2m", ".a3m")

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 from maskloom.errors import InputError
 from maskloom.inputs.fields import matching, missing_field
+from maskloom.inputs.readers.tables.table_shapes import Shape, likeliest_shape
 from maskloom.inputs.reading import Reading, two_ways
-from maskloom.inputs.table_shapes import Shape, likeliest_shape
 
 _DELIMITERS = ",\t;|"
 BETWEEN_CELLS = {mark: re.compile(rf'[{mark}](?!"?\s)') for mark in ",;|"} | {"\t": re.compile("\t")}

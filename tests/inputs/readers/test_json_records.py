@@ -9,8 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import maskloom as ml
-from maskloom.inputs import json_lines
-from maskloom.inputs.json_values import json_excerpts
+from maskloom.inputs.readers import json_lines
+from maskloom.inputs.readers.json_arrays import json_excerpts
 from maskloom.inputs.reading import Reading
 from tests.inputs.formats import jsonl
 from tests.inputs.reading import read, saved
