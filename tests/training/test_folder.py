@@ -13,6 +13,7 @@ import transformers
 import maskloom as ml
 from maskloom.training import loop
 from tests import toy
+from tests.servers import FolderServer
 from tests.support import move_cache
 from tests.training.small_run import Interrupting, config, outcome, train
 from tests.training.test_train import command
@@ -99,6 +100,18 @@ def test_a_run_takes_a_builds_options():
     said = command("train", "model", "a.jsonl", "-o", "run", "--tokenizer", toy.sample().path, *options.split())
     assert f"{sum(len(toy.tokenizer().encode(text)) for text in TEXTS):,} tokens" in said
     assert "kept the last model" in said and "is not known" in said
+
+
+def test_the_command_trains_on_a_corpus_at_a_url_and_scores_another():
+    for seed, name in enumerate(("private", "general")):
+        shutil.copytree(toy.sample(seed=seed).path, f"served/{name}")
+    config().save_pretrained("shape")
+    with FolderServer(Path("served")) as server:
+        data = f"{server.url}/private", "--eval-data", f"other={server.url}/general"
+        options = "--from-scratch --steps 1 --batch-size 4 --held-out-tokens 400 -q"
+        said = command("train", "shape", *data, "-o", "run", *options.split())
+        assert said.startswith("1 step, ") and "other: " in said and len(shown()) == 4
+    assert files_with("run", server.url, "private") == []
 
 
 def test_a_checkpoint_is_a_model_and_one_that_is_damaged_is_never_loaded():

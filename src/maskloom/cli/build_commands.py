@@ -69,6 +69,8 @@ class TypedPath:
     def __fspath__(self) -> str:
         return self.name
 
+    __str__ = __fspath__
+
 
 class _Notes(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:

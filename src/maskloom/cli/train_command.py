@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
+from maskloom.building.account import counted
 from maskloom.building.settings import TextSettings
 from maskloom.cli.arguments import BatchSize, Config, SeqLen, is_override, with_sizes
 from maskloom.cli.build_commands import TypedPath, log_to_terminal
@@ -73,14 +74,13 @@ def _named_paths(words: list[str]) -> dict[str, list[TypedPath]]:
 
 
 def _summary(result: "TrainingResult", output: str) -> list[str]:
-    lines = [f"{result.steps:,} steps, {result.tokens:,} tokens"]
+    lines = [f"{counted(result.steps, 'step')}, {result.tokens:,} tokens"]
     before, after = result.loss_before, result.loss_after
     if before is not None and after is not None:
         lines.append(f"held-out loss {before:.3f} before, {after:.3f} after")
     for name, (own_before, own_after) in result.part_losses.items():
-        lines.append(
-            f"  {name}: {own_before:.3f} before, {own_after:.3f} after{' (worse)' if own_after > own_before else ''}"
-        )
+        verdict = " (worse)" if round(own_after, 3) > round(own_before, 3) else ""
+        lines.append(f"  {name}: {own_before:.3f} before, {own_after:.3f} after{verdict}")
     if result.kept_step == result.steps:
         lines.append(f"kept the last model, in {output}. Its report is report.html there")
     else:
@@ -88,6 +88,6 @@ def _summary(result: "TrainingResult", output: str) -> list[str]:
         lines.append("Its report is report.html there. For the last model, rerun with --keep-model last")
     if before is None or after is None:
         lines.append("nothing was held out, so whether the model got better is not known. --eval-data would tell")
-    elif after > before:
+    elif round(after, 3) > round(before, 3):
         lines.append("The model got worse on the held-out text. Try a lower --learning-rate, or more text.")
     return lines
