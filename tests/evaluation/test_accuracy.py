@@ -10,7 +10,7 @@ import transformers
 
 import maskloom as ml
 from maskloom.evaluation import LastTokenLoader, evaluate
-from tests.evaluation.tiny import KINDS, TEXTS, naive, tiny, tokenizer
+from tests.evaluation.tiny import KINDS, TEXTS, decoder_as_encoder, naive, tiny, tokenizer
 from tests.support import BERT, GPT2, real_data
 
 
@@ -48,6 +48,14 @@ def test_a_masked_model_of_the_users_own_kind_is_not_taken_for_a_causal_one():
     model, name = tiny("bert")
     model.config.model_type = "homemade"
     assert_same(evaluate(model, LastTokenLoader(TEXTS, tokenizer(name), 7)), naive(model, name, TEXTS, "token"))
+
+
+def test_a_decoder_that_was_made_an_encoder_is_scored_from_the_place_before_each_mask():
+    model, name = decoder_as_encoder(), BERT
+    expected = naive(model, name, TEXTS, "word", early=1)
+    assert_same(evaluate(model, LastTokenLoader(TEXTS, tokenizer(name), 7, target="word")), expected)
+    with pytest.raises(ml.OptionError, match="masked=True"):
+        evaluate(model, LastTokenLoader(TEXTS, tokenizer(name), masked=False))
 
 
 @pytest.fixture(scope="module")

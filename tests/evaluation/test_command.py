@@ -5,8 +5,8 @@ from typer.testing import CliRunner
 
 import maskloom as ml
 from maskloom.cli import app
-from tests.evaluation.tiny import TEXTS, naive, reference_tokenizer, tiny
-from tests.support import maskloom
+from tests.evaluation.tiny import TEXTS, decoder_as_encoder, naive, reference_tokenizer, tiny
+from tests.support import BERT, maskloom
 
 
 def saved(folder, model, name):
@@ -40,6 +40,13 @@ def test_a_masked_model_is_told_by_its_configuration_and_rows_are_cut_to_its_pos
     file.write_text("word " * 300 + "\nshort one")
     output = run(saved(tmp_path / "model", *tiny("roberta")), file, "-q").stdout
     assert "of 2), perplexity" in output and "1 cut from the left to 128 tokens" in output
+
+
+def test_a_saved_decoder_that_was_made_an_encoder_gets_masked_rows(tmp_path, file):
+    model = decoder_as_encoder()
+    run(saved(tmp_path / "model", model, BERT), file, "--tokenizer", BERT, "-q", "--passages", tmp_path / "out")
+    scores = [json.loads(line)["log_probability"] for line in (tmp_path / "out").read_text().splitlines()]
+    assert scores == pytest.approx([row[2] for row in naive(model, BERT, TEXTS, "token", early=1)], abs=1e-3)
 
 
 def test_json_has_null_where_a_figure_is_undefined(tmp_path, file):

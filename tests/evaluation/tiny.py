@@ -43,7 +43,14 @@ def tiny(kind):
     return architecture(config).eval(), name
 
 
-def naive(model, name, texts, target):
+def decoder_as_encoder():
+    """As `MLM(next_token=True)` leaves it. Its tokenizer is BERT's."""
+    torch.manual_seed(0)
+    sizes = {**_DECODER, "vocab_size": tokenizer(BERT).vocab_size, "initializer_range": 0.5}
+    return transformers.LlamaForCausalLM(transformers.LlamaConfig(is_causal=False, **sizes)).eval()
+
+
+def naive(model, name, texts, target, early=0):
     """(target, predicted, log probability) of each passage: one at a time, with every logit and none of our code."""
     reference, results = reference_tokenizer(name), []
     for text in texts:
@@ -51,12 +58,14 @@ def naive(model, name, texts, target):
         word = reference.encode(" " + text.split(" ")[-1], add_special_tokens=False)
         labels = word if target == "word" else ids[-1:]
         context = ids[: -len(labels)]
-        if type(model).__name__.endswith("ForMaskedLM"):
+        if early or type(model).__name__.endswith("ForMaskedLM"):
             row = [reference.cls_token_id, *context, *[reference.mask_token_id] * len(labels), reference.sep_token_id]
         else:
             row = ids
         with torch.no_grad():
-            scores = model(torch.tensor([row])).logits[0, -len(labels) - 1 : -1].double().log_softmax(-1)
+            scores = (
+                model(torch.tensor([row])).logits[0, -len(labels) - 1 - early : -1 - early].double().log_softmax(-1)
+            )
         results.append(
             (tuple(labels), tuple(scores.argmax(-1).tolist()), scores[range(len(labels)), labels].sum().item())
         )

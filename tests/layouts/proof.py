@@ -213,7 +213,7 @@ def results(kinds):
             if leaky:
                 found["LEAKY_SETTINGS"].setdefault(text.model_type, {}).update(leaky)
     found["PROVEN_WITH_LENGTHS"] = (found["PROVEN_ENCODERS"] | found["PROVEN_DECODERS"]) - lose_lengths
-    return {"ENCODERS": ENCODERS & set(kinds), "DECODERS": DECODERS & set(kinds), **found}
+    return found
 
 
 def source(tables):
@@ -226,7 +226,7 @@ def source(tables):
     lines = [
         f'"""What packing does to each model type of transformers {hf.__version__}.',
         "",
-        "Written by `python -m tests.layouts.proof`. ENCODERS and DECODERS are the types that were tried.",
+        "Written by `python -m tests.layouts.proof`. Every masked and causal type was tried.",
         "PROVEN_WITH_LENGTHS pass the varlen lengths on to their attention, as flash attention needs.",
         "ONE_WAY are proven decoders that can't be made to attend both ways.",
         '"""',

@@ -4,8 +4,9 @@ import json
 import math
 import sys
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
@@ -17,7 +18,7 @@ from maskloom.progress import progress_bar
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
 
-    from maskloom.evaluation import Evaluation, LastTokenLoader
+    from maskloom.evaluation import Evaluation
     from maskloom.tokenizer import Tokenizer
 
 
@@ -75,13 +76,20 @@ def evaluate(
     if loader.masked and not ending and not quiet:
         print("note: masked models put punctuation last. If passages stop at a word, add --ending .", file=sys.stderr)
     if passages:
-        _write(passages, "", "a")  # A path that can't be written should not cost a whole run.
-    result = _score(network, loader, quiet)
+        _write(passages, "", "a")  # A path that can't be written should not cost a whole evaluation.
+    done = 0
+
+    def advance(count: int) -> None:
+        nonlocal done
+        done += count
+        report(done, loader.num_rows)
+
+    with progress_bar("evaluating", unit="passages", say=partial(print, file=sys.stderr), enabled=not quiet) as report:
+        result = evaluation.evaluate(network, loader, progress=advance)
     if as_json:
         names = ("accuracy", "standard_error", "perplexity", "correct", "count", "skipped", "truncated")
-        print(
-            json.dumps({"model": model, "target": target, **{name: _finite(getattr(result, name)) for name in names}})
-        )
+        figures = {name: _finite(getattr(result, name)) for name in names}
+        print(json.dumps({"model": model, "target": target, **figures}))
     else:
         print(f"last {target}: {result}")
         if result.skipped or result.truncated:
@@ -93,7 +101,7 @@ def evaluate(
 def _load(name: str, dtype: str, device: str | None, trust_remote_code: bool) -> tuple["PreTrainedModel", bool]:
     """The model, and whether it is a masked one."""
     torch, _ = import_extra("torch", "hf"), import_extra("transformers", "hf")
-    from maskloom.models.kinds import is_masked
+    from maskloom.models.kinds import is_causal
     from maskloom.models.loading import HEADS, language_model_kind, load_config, load_model
 
     device = device or ("cuda" if torch.cuda.is_available() else "cpu")
@@ -103,30 +111,14 @@ def _load(name: str, dtype: str, device: str | None, trust_remote_code: bool) ->
         reason = str(error).strip().partition("\n")[0]
         raise OptionError(f"--device {device} can't be used ({reason}). Try cpu.") from error
     config = load_config(name, trust_remote_code)
-    masked = language_model_kind(config) == "masked" if hasattr(config, "auto_map") else bool(is_masked(config))
-    model, missing = load_model(name, HEADS["masked" if masked else "causal"], dtype, trust_remote_code)
+    kind = language_model_kind(config)
+    model, missing = load_model(name, HEADS[kind], dtype, trust_remote_code)
     if missing:
         raise InputError(
             f"{name}: has no weights for {missing[0]}, so its predictions would be random. "
             "Give a model that has a language-model head, or train one with `maskloom train`."
         )
-    return model.to(device), masked
-
-
-def _score(network: Any, loader: "LastTokenLoader", quiet: bool) -> "Evaluation":
-    from maskloom import evaluation
-
-    if quiet:
-        return evaluation.evaluate(network, loader)
-    done = 0
-
-    def advance(count: int) -> None:
-        nonlocal done
-        done += count
-        report(done, loader.num_rows)
-
-    with progress_bar("evaluating", unit="passages", say=lambda line: print(line, file=sys.stderr)) as report:
-        return evaluation.evaluate(network, loader, progress=advance)
+    return model.to(device), kind == "masked" or is_causal(config) is False
 
 
 def _finite(number: float) -> float | None:

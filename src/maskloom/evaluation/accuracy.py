@@ -3,15 +3,17 @@
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from maskloom.batch import IGNORE, Batch
 from maskloom.errors import Error, OptionError
 from maskloom.evaluation.last_token import LastTokenLoader
-from maskloom.evaluation.models import check_fit, inference, scored_logits
-from maskloom.models.kinds import is_module
+from maskloom.frameworks.convert import Array
+from maskloom.models import kinds
+from maskloom.models.calling import argument_names, inference, scored_logits
+from maskloom.models.kinds import Config, Model
 
 
 class Passage(NamedTuple):
@@ -60,12 +62,17 @@ class Evaluation:
             return float(np.exp(-np.mean([passage.log_probability for passage in self.passages])))
 
     def __repr__(self) -> str:
-        error = f" ± {self.standard_error:.2%}" * (self.count > 1)
+        error = f" ± {self.standard_error:.2%}" if self.count > 1 else ""
         counts = f"{self.correct:,} of {self.count:,}"
         return f"accuracy {self.accuracy:.2%}{error} ({counts}), perplexity {self.perplexity:,.2f}"
 
 
-def evaluate(model: Any, loader: LastTokenLoader, *, progress: Callable[[int], object] | None = None) -> Evaluation:
+def evaluate(
+    model: "Model | Callable[[Batch], Array]",
+    loader: LastTokenLoader,
+    *,
+    progress: Callable[[int], object] | None = None,
+) -> Evaluation:
     """How often the model's likeliest tokens are the target.
 
     `model` is a torch module, which runs without dropout or gradients, or a function from a batch to logits [B, L, V].
@@ -75,12 +82,17 @@ def evaluate(model: Any, loader: LastTokenLoader, *, progress: Callable[[int], o
         raise OptionError(f"evaluate needs a LastTokenLoader, not a {type(loader).__name__}. Give the loader itself.")
     if not callable(model):
         raise OptionError(f"model={model!r} can't be called. Load it, or give a function from a batch to logits.")
-    if is_module(model):
-        check_fit(model, loader)
+    config = None
+    if kinds.is_module(model):
+        config = kinds.config_of(kinds.unwrapped(model))
+        _check_fit(model, config, loader)
+    # A decoder that was made an encoder predicts a masked token from the place before it.
+    early = bool(config and loader.masked and kinds.kind_of(config) == "causal")
     passages: list[Passage] = []
     with inference(model):
         for number in range(len(loader)):
             arrays = loader._batch(number)
+            arrays["label_indices"] -= early
             scored = list(_score(model, arrays, loader._deliver(loader._batch(number))))
             passages += scored
             if progress:
@@ -88,7 +100,7 @@ def evaluate(model: Any, loader: LastTokenLoader, *, progress: Callable[[int], o
     return Evaluation(sorted(passages), len(loader.skipped), loader.truncated)
 
 
-def _score(model: Any, arrays: Batch, delivered: Batch) -> Iterator[Passage]:
+def _score(model: Model, arrays: Batch, delivered: Batch) -> Iterator[Passage]:
     labels = arrays["labels"].reshape(len(arrays["passages"]), -1)
     rows, slots = np.nonzero(labels != IGNORE)
     targets = labels[rows, slots]
@@ -109,3 +121,35 @@ def _score(model: Any, arrays: Batch, delivered: Batch) -> Iterator[Passage]:
         here = rows == row
         target, predicted = tuple(targets[here].tolist()), tuple(guesses[here].tolist())
         yield Passage(int(arrays["passages"][row]), target == predicted, target, predicted, float(scores[here].sum()))
+
+
+def _check_fit(model: Model, config: "Config | None", loader: LastTokenLoader) -> None:
+    """Refuse rows on which a torch module would crash, or get a score that means nothing."""
+    if config is not None:
+        _check_config(kinds.unwrapped(model), config, loader)
+    if loader.masked and "attention_mask" not in argument_names(model) and loader._has_padding():
+        raise OptionError(
+            f"{type(model).__name__} takes no attention_mask, so it would attend to padding. "
+            "Use batch_size=1 without pad_to, or give a function that passes the mask on."
+        )
+
+
+def _check_config(model: Model, config: Config, loader: LastTokenLoader) -> None:
+    name, causal = type(model).__name__, kinds.is_causal(config)
+    if kinds.kind_of(config) == "encoder-decoder":
+        raise OptionError(f"{name} is an encoder-decoder. Give a causal or a masked language model.")
+    if causal == loader.masked:
+        own, other = ("causal", "masked") if causal else ("masked", "causal")
+        raise OptionError(
+            f"{name} is a {own} model, and this loader makes {other} rows. "
+            f"Give the loader masked={not causal} and the model's own tokenizer."
+        )
+    limit, width = kinds.max_tokens(model), loader.pad_to or loader.longest
+    if limit and width > limit:
+        raise OptionError(f"{name} takes {limit} tokens, and rows have {width}. Set seq_len and pad_to to {limit}.")
+    size = getattr(kinds.text_config(config), "vocab_size", None)
+    highest = max(int(loader._batch(number)["input_ids"].max()) for number in range(len(loader)))
+    if size and highest >= size:
+        raise OptionError(
+            f"{name} knows {size:,} tokens, and a row has id {highest}. Use the model's own tokenizer and pad_id."
+        )

@@ -1,14 +1,17 @@
 """What the two loaders share: padding, delivery, and views of their batches."""
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Generic, TypeVar
 
 import numpy as np
 
 from maskloom.batch import Batch
 from maskloom.errors import check_int
 from maskloom.frameworks import delivery_for
+from maskloom.frameworks.delivery import Device
 from maskloom.tokenizer import Tokenizer
+
+Item = TypeVar("Item")
 
 
 def padded(rows: Sequence[np.ndarray], shape: tuple[int, int], fill: int) -> np.ndarray:
@@ -24,7 +27,9 @@ class Batches:
 
     num_rows: int
 
-    def __init__(self, tokenizer: Tokenizer, batch_size: int, pad_id: int | None, framework: str, device: Any) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, batch_size: int, pad_id: int | None, framework: str, device: Device
+    ) -> None:
         self.tokenizer = tokenizer
         self.batch_size = check_int("batch_size", batch_size, 1)
         # The attention mask tells padding, so any id serves where the tokenizer names none.
@@ -52,10 +57,10 @@ class Batches:
         }
 
 
-class View:
+class View(Generic[Item]):
     """A loader's batches in another form, with its `len` and `batch_size`."""
 
-    def __init__(self, loader: Batches, item: Callable[[int], Any]) -> None:
+    def __init__(self, loader: Batches, item: Callable[[int], Item]) -> None:
         self.batch_size = loader.batch_size
         self._length = len(loader)
         self._item = item
@@ -63,5 +68,5 @@ class View:
     def __len__(self) -> int:
         return self._length
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Iterator[Item]:
         return map(self._item, range(self._length))

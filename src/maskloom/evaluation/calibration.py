@@ -9,9 +9,12 @@ from maskloom.batch import IGNORE, Batch
 from maskloom.corpus import Corpus
 from maskloom.errors import OptionError, check_flag, check_int
 from maskloom.evaluation.batches import Batches, View
-from maskloom.evaluation.models import inference, on_device_of
 from maskloom.evaluation.passages import documents, encode, in_batches, opened, reading_of
+from maskloom.frameworks.convert import Array
+from maskloom.frameworks.delivery import Device
 from maskloom.kernels.randomness import permute, root_key
+from maskloom.models.calling import inference, on_device_of
+from maskloom.models.kinds import Model
 from maskloom.tokenizer.engines.engine import offsets_of
 
 TokenizedDocuments = Corpus | list[np.ndarray]
@@ -41,7 +44,7 @@ class CalibrationLoader(Batches):
         pad_id: int | None = None,
         limit: int | None = None,
         framework: str = "torch",
-        device: Any = None,
+        device: Device = None,
         **reading: Any,
     ) -> None:
         self.num_rows = check_int("samples", samples, 1)
@@ -58,13 +61,13 @@ class CalibrationLoader(Batches):
         if isinstance(data, Corpus):
             lengths = data.column("tokens")[:limit]
         else:
-            runs = in_batches(islice(documents(data, tokenizer, how), limit))
-            data = [ids for run in runs for ids in encode(run, tokenizer)]
+            groups = in_batches(islice(documents(data, tokenizer, how), limit))
+            data = [ids for group in groups for ids in encode(group, tokenizer)]
             lengths = np.array([len(ids) for ids in data], np.int64)
         bodies = (self._starts if pad else self._windows)(data, lengths, self.seq_len - len(prefix) - len(suffix))
         self._rows = [np.array([*prefix, *body, *suffix], np.int32) for body in bodies]
 
-    def as_tuples(self) -> View:
+    def as_tuples(self) -> View[tuple["Array | Batch", Array]]:
         """`(input, label)` for each batch, as Neural Compressor 2.x wants its `calib_dataloader`.
 
         The input is the ids or, with `pad`, the whole batch. The label is the ids, with -100 on padding.
@@ -72,19 +75,19 @@ class CalibrationLoader(Batches):
         return View(self, self._pair)
 
     @property
-    def example_inputs(self) -> tuple[Any] | Batch:
+    def example_inputs(self) -> tuple[Array] | Batch:
         """The first batch, as `run_fn` passes it: `(input_ids,)` or, with `pad`, a dict of keyword arguments."""
         batch = next(iter(self))
         return batch if self.pad else (batch["input_ids"],)
 
-    def run_fn(self, model: Any) -> None:
+    def run_fn(self, model: Model) -> None:
         """Run `model` on every batch, without dropout or gradients, as Neural Compressor 3.x wants."""
         with inference(model):
             for batch in self:
                 batch = on_device_of(model, batch)
                 model(**batch) if self.pad else model(batch["input_ids"])
 
-    def _pair(self, number: int) -> tuple[Any, Any]:
+    def _pair(self, number: int) -> tuple["Array | Batch", Array]:
         arrays = self._batch(number)
         batch = self._deliver({**arrays, "labels": np.where(arrays["attention_mask"], arrays["input_ids"], IGNORE)})
         labels = batch.pop("labels")

@@ -12,6 +12,8 @@ from maskloom.corpus import Corpus
 from maskloom.errors import DataWarning, InputError, OptionError, check_choice, check_flag, check_int
 from maskloom.evaluation.batches import Batches, View, padded
 from maskloom.evaluation.passages import Document, documents, encode, in_batches, opened, reading_of
+from maskloom.frameworks.convert import Array
+from maskloom.frameworks.delivery import Device
 from maskloom.tokenizer import Tokenizer
 
 
@@ -47,7 +49,7 @@ class LastTokenLoader(Batches):
         target: str = "token",
         pad_to: int | None = None,
         pad_id: int | None = None,
-        device: Any = None,
+        device: Device = None,
         *,
         masked: bool | None = None,
         ending: str = "",
@@ -93,7 +95,7 @@ class LastTokenLoader(Batches):
             # Longest first, so that a batch too large for the device fails at once.
             self._rows.sort(key=lambda row: -len(row.ids))
 
-    def as_tuples(self) -> View:
+    def as_tuples(self) -> View[tuple[Array, Array, Array]]:
         """`(input_ids, labels, label_indices)` for each batch. No filler rows, since scripts count every row."""
         if self.masked and self._has_padding():
             raise OptionError(
@@ -105,7 +107,7 @@ class LastTokenLoader(Batches):
     def _has_padding(self) -> bool:
         return not all(self._batch(number, fill=False)["attention_mask"].all() for number in range(len(self)))
 
-    def _tuple(self, number: int) -> tuple[Any, Any, Any]:
+    def _tuple(self, number: int) -> tuple[Array, Array, Array]:
         batch = self._deliver(self._batch(number, fill=False))
         return batch["input_ids"], batch["labels"], batch["label_indices"]
 

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from maskloom import formats
 from maskloom.corpus import Corpus
 from maskloom.corpus.stored import is_corpus
 from maskloom.errors import DataWarning, InputError, OptionError, check_choice
@@ -29,10 +30,9 @@ Document = str | np.ndarray
 
 def opened(data: Any, tokenizer: Any) -> tuple[Any, Tokenizer]:
     """`data`, with a corpus folder opened, and the tokenizer that goes with it."""
-    if isinstance(data, str | os.PathLike) and _names_corpus(os.fspath(data)):
-        from maskloom.formats import open as open_data
-
-        data = open_data(data)
+    folder = expand_home(os.fspath(data)) if isinstance(data, str | os.PathLike) else ""
+    if os.path.isdir(folder) and is_corpus(folder):
+        data = formats.open(data)
     if tokenizer is None:
         if not isinstance(data, Corpus):
             raise OptionError("this data needs a tokenizer. Give the model's: a hub name, a folder or a live object.")
@@ -44,10 +44,6 @@ def opened(data: Any, tokenizer: Any) -> tuple[Any, Tokenizer]:
             "Give the text itself, or build the corpus with the model's tokenizer."
         )
     return data, tokenizer
-
-
-def _names_corpus(path: str) -> bool:
-    return os.path.isdir(folder := expand_home(path)) and is_corpus(folder)
 
 
 def reading_of(options: dict[str, Any]) -> Reading:

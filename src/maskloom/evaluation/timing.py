@@ -1,7 +1,7 @@
 """Latency and throughput, from the seconds that batches took."""
 
 import sys
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain, cycle, islice
 from time import perf_counter
@@ -10,8 +10,9 @@ from typing import Any
 import numpy as np
 
 from maskloom.errors import OptionError, check_int, check_number
-from maskloom.evaluation.models import bind, inference
 from maskloom.frameworks import infer_batch_size, to_numpy
+from maskloom.models.calling import bind, inference
+from maskloom.models.kinds import Model
 
 
 @dataclass(frozen=True)
@@ -72,7 +73,7 @@ def summarize(timings: Any, batch_size: int | None = None, *, warmup: int = 0) -
     seconds = [check_number(f"timings[{index}]", value, 0) for index, value in enumerate(timings)]
     kept = seconds[check_int("warmup", warmup) :]
     if not kept:
-        left = f" after the first {warmup}" * bool(seconds)
+        left = f" after the first {warmup}" if seconds else ""
         raise OptionError(f"there are no timings{left} to summarize. Time more batches.")
     return timing_of(kept, [size] * len(kept), None)
 
@@ -94,7 +95,7 @@ def timing_of(seconds: Sequence[float], sizes: Sequence[int], tokens: int | None
     )
 
 
-def measure(function: Any, batches: Iterable[Any], warmup: int = 3) -> Timing:
+def measure(function: "Model | Callable[..., object]", batches: Iterable[Any], warmup: int = 3) -> Timing:
     """Time `function(batch)`, or a torch module's forward pass, on every batch, without gradients.
 
     The first `warmup` batches are run once more beforehand, untimed. Each timing lasts until the device is idle, and
@@ -128,7 +129,8 @@ def measure(function: Any, batches: Iterable[Any], warmup: int = 3) -> Timing:
 
 def _finish(result: Any) -> None:
     """Wait for whatever work the frameworks in use have queued."""
-    if torch := sys.modules.get("torch"):
+    torch, jax, paddle = map(sys.modules.get, ("torch", "jax", "paddle"))
+    if torch:
         for backend in (torch.cuda, getattr(torch, "xpu", None)):
             if backend and backend.is_initialized():
                 # Waiting on an unused device would set it up, and take its memory.
@@ -136,9 +138,9 @@ def _finish(result: Any) -> None:
                     backend.synchronize(device)
         if torch.backends.mps.is_available():
             torch.mps.synchronize()
-    if jax := sys.modules.get("jax"):
+    if jax:
         jax.block_until_ready(result)
-    if (paddle := sys.modules.get("paddle")) and paddle.get_device() != "cpu":
+    if paddle and paddle.get_device() != "cpu":
         paddle.device.synchronize()
 
 
@@ -147,13 +149,10 @@ def _count(batch: Any) -> tuple[int, int | None]:
     inputs = batch[0] if isinstance(batch, tuple | list) and batch and isinstance(batch[0], Mapping) else batch
     if isinstance(inputs, Mapping):
         # `segment_ids` mark real tokens only in packed rows, which have `position_ids`. BERT's are token types.
-        name = next((name for name in ("attention_mask", "input_mask", "segment_ids") if name in inputs), None)
-        if (
-            name
-            and len(getattr(inputs[name], "shape", ())) == 2
-            and ("position_ids" in inputs or name != "segment_ids")
-        ):
-            lengths = np.count_nonzero(to_numpy(inputs[name]), axis=1)
+        names = ["attention_mask", "input_mask", *(["segment_ids"] if "position_ids" in inputs else [])]
+        mask = next((inputs[name] for name in names if name in inputs), None)
+        if len(getattr(mask, "shape", ())) == 2:
+            lengths = np.count_nonzero(to_numpy(mask), axis=1)
             real = to_numpy(inputs["passages"]) >= 0 if "passages" in inputs else lengths > 0
             return int(real.sum()), int(lengths[real].sum())
     return infer_batch_size(batch), None

@@ -1,28 +1,28 @@
 """Refusing a batch that would give a model a loss that means nothing. A batch is a plain dict, so its arrays tell."""
 
 from collections.abc import Mapping
-from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
 
-from maskloom.batch import IGNORE, RowShape
+from maskloom.batch import IGNORE, Batch, RowShape
 from maskloom.layouts import HuggingFace, Layout, Segments, Varlen
-from maskloom.loader.suitability import check_apart, check_objective
+from maskloom.loader.suitability import check_apart
 from maskloom.models import configs
-from maskloom.models.kinds import unwrapped
+from maskloom.models.fit import check_objective
+from maskloom.models.kinds import Config, Model, config_of, first_position, is_causal, kind_of, unwrapped
 
 _FEW_TARGETS = 8
 
-_passed: WeakKeyDictionary[Any, set[tuple[object, ...]]] = WeakKeyDictionary()
+_passed: WeakKeyDictionary[Model, set[tuple[object, ...]]] = WeakKeyDictionary()
 """For each model, the kinds of batch that it has been found to suit."""
 
 
-def check_batch(model: Any, batch: Mapping[str, Any]) -> None:
+def check_batch(model: Model, batch: Batch) -> None:
     """Each kind of batch is checked once. On the CPU, where reading labels stalls nothing, they are read every time."""
     inner = unwrapped(model)
-    config: Any = getattr(inner, "config", None)
-    if not hasattr(config, "model_type") or "input_ids" not in batch:
+    config = config_of(inner)
+    if config is None or "input_ids" not in batch:
         return
     labels, mask = batch["labels"], batch.get("attention_mask")
     kind = *batch, labels.shape[1:], getattr(mask, "ndim", None), config._attn_implementation
@@ -38,7 +38,7 @@ def check_batch(model: Any, batch: Mapping[str, Any]) -> None:
         _passed[inner].add(kind)
 
 
-def _shape_of(batch: Mapping[str, Any], config: Any) -> RowShape | None:
+def _shape_of(batch: Batch, config: Config) -> RowShape | None:
     """What the labels show of the objective. None if they are too few to show it."""
     inputs, labels, mask = batch["input_ids"], batch["labels"], batch.get("attention_mask")
     seq_len = batch.get("max_length_q", inputs.shape[1])
@@ -46,18 +46,18 @@ def _shape_of(batch: Mapping[str, Any], config: Any) -> RowShape | None:
         return RowShape(seq_len=seq_len, target_len=labels.shape[1])
     targets = labels != IGNORE
     count, hidden = int(targets.sum()), int((targets & (labels != inputs)).sum())
-    if getattr(config, "is_encoder_decoder", False):  # its labels may be as wide as its inputs by chance
+    if kind_of(config) == "encoder-decoder":  # its labels may be as wide as its inputs by chance
         is_own_text = 2 * hidden > count and bool(targets[:, 0].any())
         return RowShape(seq_len=seq_len, target_len=seq_len * is_own_text) if count else None
     if hidden:
         return RowShape(seq_len=seq_len, next_token=batch.get("use_cache") is False)
     tokens = int(mask.sum()) if isinstance(mask, torch.Tensor) and mask.ndim == 2 else labels.numel()
-    if configs.is_causal(config) or (count >= _FEW_TARGETS and 2 * count > tokens):
+    if is_causal(config) or (count >= _FEW_TARGETS and 2 * count > tokens):
         return RowShape(seq_len=seq_len, causal=True) if count else None
     return None
 
 
-def _joining_layout(batch: Mapping[str, Any], config: Any, shape: RowShape) -> Layout | None:
+def _joining_layout(batch: Batch, config: Config, shape: RowShape) -> Layout | None:
     """The layout that this batch has, if that leaves it to the model to keep sequences apart."""
     mask = batch.get("attention_mask")
     if "segment_ids" in batch:
@@ -67,7 +67,7 @@ def _joining_layout(batch: Mapping[str, Any], config: Any, shape: RowShape) -> L
             return None
         # The hf layout's arrays are the same, but for where some models' positions start.
         suits = configs.reads_lengths(config)
-        if suits and config.model_type in configs.OFFSET_POSITIONS:
+        if suits and first_position(config):
             suits = bool(batch["position_ids"][batch["input_ids"] != config.pad_token_id].all())
         return HuggingFace(config) if suits else Varlen()
     if isinstance(mask, Mapping) or (isinstance(mask, torch.Tensor) and mask.ndim == 4):

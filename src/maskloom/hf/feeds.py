@@ -10,6 +10,7 @@ from maskloom.batch import IGNORE
 from maskloom.errors import OptionError
 from maskloom.frameworks import from_numpy
 from maskloom.integrations.accelerate_state import announce_end
+from maskloom.layouts import HuggingFace
 from maskloom.loader import Loader
 from maskloom.loader.steps import plan_steps
 
@@ -42,13 +43,13 @@ class Feed:
 
     def _counted(self) -> Iterator[CountedBatch]:
         with closing(iter(self.loader)) as batches:  # type: ignore[type-var]
-            shape = self.loader.shape
+            shape, layout = self.loader.shape, self.loader.layout
             for arrays in batches:
                 batch = CountedBatch(from_numpy(arrays) if self.loader.framework == "numpy" else arrays)
                 if "labels" not in batch:
                     raise OptionError(f'Trainer needs `labels`, and these batches have {list(batch)}. Use layout="hf".')
                 batch.causal, shape = shape.causal, self.loader.shape  # the next batch may be of another stage
-                batch.follows_model = getattr(self.loader.layout, "follows_model", False)
+                batch.follows_model = isinstance(layout, HuggingFace) and layout.dtype is None
                 batch.targets = loss_size(batch, batch.causal)
                 yield batch
 

@@ -14,9 +14,7 @@ from torch.nn.functional import cross_entropy
 from maskloom.batch import IGNORE
 from maskloom.errors import OptionError
 from maskloom.hf.feeds import count_targets
-
-PAIR_LOGITS = {"next_sentence_label": "seq_relationship_logits", "sentence_order_label": "sop_logits"}
-"""For each pair label, the model output that is scored against it."""
+from maskloom.models.kinds import PAIR_LOGITS
 
 
 @contextmanager

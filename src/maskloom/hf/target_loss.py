@@ -16,8 +16,8 @@ from torch.nn.functional import cross_entropy
 from maskloom.batch import IGNORE
 from maskloom.errors import OptionError
 from maskloom.hf.batch_checks import check_batch
-from maskloom.hf.replicas import PAIR_LOGITS, whole_batch_loss
-from maskloom.models import configs
+from maskloom.hf.replicas import whole_batch_loss
+from maskloom.models.kinds import PAIR_HEADS, PAIR_LOGITS, Model, config_of, is_causal, nesting, stock_class
 
 _FAMILIES = (
     "Albert",
@@ -31,8 +31,8 @@ _FAMILIES = (
     "Roberta",
     "XLMRoberta",
 )
-_PAIR_MODELS = ("AlbertForPreTraining.forward", "BertForPreTraining.forward")
-_KNOWN = {*(f"{family}ForMaskedLM.forward" for family in _FAMILIES), *_PAIR_MODELS}
+_PAIR_MODELS = {head.model_class for head in PAIR_HEADS.values()}
+_KNOWN = {*(f"{family}ForMaskedLM" for family in _FAMILIES), *_PAIR_MODELS}
 """Forward passes whose head treats each place by itself, and whose loss is plain cross-entropy."""
 _FOR_THE_LOSS = {"labels", "cls_positions", "loss_weights", "loss_denominator", *PAIR_LOGITS}
 
@@ -54,7 +54,7 @@ def unchecked_loss(model: Any, batch: Mapping[str, Any]) -> torch.Tensor:
     """`loss`, for a caller that has checked the batch's loader against the model."""
     if (inner := known_model(model)) is None:
         return weighted_loss(model, batch)[0] if "loss_weights" in batch else _own_loss(model, batch)
-    has_pair_head, targets = type(inner).forward.__qualname__ in _PAIR_MODELS, batch["labels"] != IGNORE
+    has_pair_head, targets = stock_class(inner) in _PAIR_MODELS, batch["labels"] != IGNORE
     firsts = batch.get("cls_positions") if has_pair_head else None
     with inner.base_model.register_forward_hook(partial(_keep_targets, targets, firsts)):
         token_logits, *others = model(**_inputs(batch), return_dict=True).values()
@@ -81,15 +81,16 @@ def _inputs(batch: Mapping[str, Any]) -> dict[str, Any]:
 
 def known_model(model: Any) -> Any:
     """The model inside wrappers that only pass a call on, or None if its head is not known."""
-    while getattr(model, "_compiled_call_impl", None) is None:  # compiled code would keep the first batch's hook
-        if type(model).__name__ in ("DistributedDataParallel", "FullyShardedDataParallel"):
-            model = model.module
-        elif type(model).__module__.startswith("peft.") and not model.active_peft_config.is_prompt_learning:
-            model = model.get_base_model()
-        else:
-            forward = type(model).forward
-            return model if forward.__qualname__ in _KNOWN and forward.__module__.startswith("transformers.") else None
-    return None
+    *wrappers, inner = nesting(model)
+    # Compiled code would keep the first batch's hook.
+    compiled = any(getattr(each, "_compiled_call_impl", None) for each in (*wrappers, inner))
+    return inner if stock_class(inner) in _KNOWN and all(map(_passes_on, wrappers)) and not compiled else None
+
+
+def _passes_on(wrapper: Model) -> bool:
+    if type(wrapper).__module__.startswith("peft."):
+        return not wrapper.active_peft_config.is_prompt_learning
+    return type(wrapper).__name__ in ("DistributedDataParallel", "FullyShardedDataParallel")
 
 
 def _keep_targets(targets: torch.Tensor, firsts: torch.Tensor | None, encoder: Any, _: Any, output: Any) -> Any:
@@ -127,10 +128,8 @@ def _own_loss(model: Any, batch: Mapping[str, Any]) -> torch.Tensor:
             f"{type(model).__name__} is called as it is, and so can't score packed pairs. Use pack=False, or a "
             "BertForPreTraining or AlbertForPreTraining that is not compiled."
         )
-    config = next(
-        (module.config for module in model.modules() if hasattr(getattr(module, "config", 0), "model_type")), None
-    )
-    causal, labels = bool(config and configs.is_causal(config)), batch["labels"]
+    config = next(filter(None, map(config_of, model.modules())), None)  # it may be part of the user's own module
+    causal, labels = bool(config and is_causal(config)), batch["labels"]
     has_targets = (labels[:, int(causal) :] != IGNORE).any()
     # A mean over no targets is NaN, so such a batch gets a dummy target, and its loss is multiplied by 0.
     lent = {name: batch[name].clone() for name in ("labels", *PAIR_LOGITS) if name in batch}

@@ -16,11 +16,12 @@ from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 from maskloom.errors import MissingExtraError, OptionError
 from maskloom.hf import checkpoints, target_loss
 from maskloom.hf.feeds import CountedBatch, EvaluationFeed, Feed, TrainingFeed
-from maskloom.hf.replicas import PAIR_LOGITS, whole_batch_loss
+from maskloom.hf.replicas import whole_batch_loss
 from maskloom.hf.saved_tokenizer import save_tokenizer
 from maskloom.hf.trainer_checks import check_collator, check_tokenizer
 from maskloom.layouts.huggingface import sets_attention
 from maskloom.loader import Loader
+from maskloom.models.kinds import PAIR_LOGITS
 from maskloom.models.packing_trial import cast_masks
 from maskloom.stream.mix import Data
 

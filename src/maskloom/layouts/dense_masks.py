@@ -1,23 +1,28 @@
 """Additive attention masks [B, 1, L, L] that keep a packed row's sequences apart."""
 
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from maskloom.batch import RowShape
+from maskloom.batch import Batch, RowShape
+from maskloom.frameworks.convert import Array
 from maskloom.kernels.buffers import aligned_empty
 from maskloom.kernels.jit import CACHE_LINE, address_of, copy_memory, fill, finish_streaming, kernel, stream_line
 from maskloom.models import configs
+from maskloom.models.kinds import Config, text_config
+
+if TYPE_CHECKING:
+    import torch
 
 
-def dense_masks(segments: Any, positions: Any, config: Any, shape: RowShape, dtype: str) -> Any:
+def dense_masks(segments: Array, positions: Array, config: Config, shape: RowShape, dtype: str) -> "Array | Batch":
     """Make masks from segment ids and positions [B, L], on their device.
 
     If layers need different masks, returns a dict by kind of layer: a model would silently use a single mask in all.
     """
-    text, length = configs.text_config(config), segments.shape[1]
+    text, length = text_config(config), segments.shape[1]
 
-    def mask(groups: Any, reach: int = length) -> Any:
+    def mask(groups: Array, reach: int = length) -> Array:
         return _mask(groups, reach, 0 if shape.causal else reach, dtype)
 
     local = {}
@@ -32,8 +37,8 @@ def dense_masks(segments: Any, positions: Any, config: Any, shape: RowShape, dty
     return {"full_attention": mask(segments), **local} if local else mask(segments)
 
 
-def _mask(groups: Any, before: int, after: int, dtype: str) -> Any:
-    """A token sees the run of equal `groups` that it is in, as far as so many places before and after it."""
+def _mask(groups: Array, before: int, after: int, dtype: str) -> Array:
+    """A token sees its neighbours of equal `groups`, as far as so many places before and after it."""
     import ml_dtypes
 
     kind = np.dtype(dtype)
@@ -47,7 +52,7 @@ def _mask(groups: Any, before: int, after: int, dtype: str) -> Any:
     return torch.from_numpy(_bits_on_host(groups.numpy(), before, after, hidden)).view(getattr(torch, dtype))
 
 
-def mask_on_device(groups: Any, before: int, after: int, dtype: Any) -> Any:
+def mask_on_device(groups: "torch.Tensor", before: int, after: int, dtype: "torch.dtype") -> "torch.Tensor":
     import torch
 
     places = torch.arange(groups.shape[1], device=groups.device)
@@ -57,7 +62,7 @@ def mask_on_device(groups: Any, before: int, after: int, dtype: Any) -> Any:
     return mask.masked_fill_(allowed, 0)
 
 
-def _bits_on_host(groups: np.ndarray, before: int, after: int, hidden: Any) -> np.ndarray:
+def _bits_on_host(groups: np.ndarray, before: int, after: int, hidden: np.integer) -> np.ndarray:
     """The mask's float bits as integers, since Numba has no 16-bit floats."""
     rows, length = groups.shape
     out = aligned_empty((rows, 1, length, length), hidden.dtype)

@@ -12,19 +12,14 @@ from maskloom.layouts.dense_masks import dense_masks
 from maskloom.layouts.layout import Layout, first_places, loss_arrays, numbered_columns, token_types, wide_columns
 from maskloom.layouts.packed import Varlen
 from maskloom.models import configs, model_types
+from maskloom.models.fit import check_direction
+from maskloom.models.kinds import PAIR_HEADS, Config, first_position
 
 _FLOATS = ("float32", "float16", "bfloat16", "float64")
 ELECTRA_REMEDY = (
     "ElectraForPreTraining's own loss takes labels of 0 and 1 and a mask of one row for each sequence. Call it without "
     "labels and score its logits yourself, or train ElectraForMaskedLM."
 )
-
-
-class _Unset(str):
-    """Marks a default value, to tell it from the same value passed by the user."""
-
-
-_FLOAT32 = _Unset("float32")
 
 
 @dataclass(frozen=True)
@@ -40,20 +35,21 @@ class HuggingFace(Layout):
     holds = frozenset(EXTRAS)
     wants_wide_rows: ClassVar[bool] = True
 
-    config: Any = field(default=None, repr=False, hash=False)
+    config: Config = field(default=None, repr=False, hash=False)
     _: KW_ONLY
-    dtype: Any = _FLOAT32
+    dtype: Any = None
 
     def __post_init__(self) -> None:
         if self.config is not None and not hasattr(self.config, "model_type"):
             raise OptionError(
                 f"HuggingFace takes a model's config, not a {type(self.config).__name__}. Pass model.config."
             )
-        check_choice("dtype", _name(self.dtype), _FLOATS)
+        if self.dtype is not None:
+            check_choice("dtype", _name(self.dtype), _FLOATS)
 
     def check_direction(self, shape: RowShape) -> None:
         if self.config is not None:
-            configs.check_direction(self.config, shape)
+            check_direction(self.config, shape)
 
     def check(self, shape: RowShape, batch_size: int, framework: str) -> None:
         if not sets_attention(shape):
@@ -136,25 +132,22 @@ class HuggingFace(Layout):
         return sets_attention(shape) and not configs.reads_lengths(self.config)
 
     @property
-    def follows_model(self) -> bool:
-        """Whether `dtype` was left out, so that the masks take the model's."""
-        return isinstance(self.dtype, _Unset)
-
-    @property
     def dtype_name(self) -> str:
-        own = _name(getattr(self.config, "dtype", None))
-        return own if self.follows_model and own in _FLOATS else _name(self.dtype)
+        name = _name(getattr(self.config, "dtype", None) if self.dtype is None else self.dtype)
+        return name if name in _FLOATS else "float32"
 
     def _model_positions(self, positions: np.ndarray, mask: np.ndarray) -> np.ndarray:
-        if self.config.model_type in configs.OFFSET_POSITIONS:
-            return (positions + 1) * mask + self.config.pad_token_id
-        return positions
+        first = first_position(self.config)
+        return (positions + 1) * mask + (first - 1) if first else positions
 
     def _for_model(self, arrays: Batch) -> Batch:
-        if self.config is not None and not getattr(self.config, "type_vocab_size", 0):
+        if self.config is None:
+            return arrays
+        if not getattr(self.config, "type_vocab_size", 0):
             arrays.pop("token_type_ids", None)
-        if self.config is not None and self.config.model_type == "albert" and "next_sentence_label" in arrays:
-            arrays["sentence_order_label"] = arrays.pop("next_sentence_label")
+        head = PAIR_HEADS.get(self.config.model_type)
+        if head and head.label not in arrays and "next_sentence_label" in arrays:
+            arrays[head.label] = arrays.pop("next_sentence_label")
         return arrays
 
 

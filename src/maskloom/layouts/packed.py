@@ -36,7 +36,7 @@ class Segments(Layout):
 @dataclass(frozen=True)
 class Varlen(Layout):
     """For flash attention: int64 [1, B·L] `input_ids`, `labels` and `position_ids`; int32 `cu_seq_lens_q` and
-    `cu_seq_lens_k`, in which each run of padding is a segment; `max_length_q` and `max_length_k` as ints.
+    `cu_seq_lens_k`, in which each row's padding is a segment; `max_length_q` and `max_length_k` as ints.
 
     Pairs add `token_type_ids`, and [1, B·K] `cls_positions` and `next_sentence_label`.
     """

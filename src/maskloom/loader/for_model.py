@@ -5,9 +5,9 @@ from typing import Any
 
 from maskloom.errors import OptionError
 from maskloom.formats.records import Records
-from maskloom.layouts import HuggingFace, as_layout
-from maskloom.models import configs
-from maskloom.models.kinds import is_module, kind_of, max_tokens, prompt_length, unwrapped
+from maskloom.layouts import HuggingFace, Layout, as_layout
+from maskloom.models import configs, kinds
+from maskloom.models.kinds import Model, config_of, kind_of, max_tokens
 from maskloom.objectives import MLM, Causal, Objective, SpanCorruption
 from maskloom.recipe import Options, Recipe
 from maskloom.rows import Chunks, Sentences
@@ -18,10 +18,10 @@ USUAL_LENGTH = 512
 _OBJECTIVES: dict[str, Objective] = {"masked": MLM(), "causal": Causal(), "encoder-decoder": SpanCorruption()}
 
 
-def inner_model(model: Any) -> Any:
+def inner_model(model: Model) -> Model:
     """The Hugging Face model inside any wrappers that only pass a call on."""
-    inner = unwrapped(model) if is_module(model) and not prompt_length(model) else model
-    if not (is_module(inner) and hasattr(getattr(inner, "config", None), "model_type")):
+    inner = kinds.unwrapped(model) if kinds.is_module(model) and not kinds.prompt_length(model) else model
+    if not (kinds.is_module(inner) and config_of(inner)):
         raise OptionError(
             f"model= takes a Hugging Face model, such as AutoModelForMaskedLM.from_pretrained gives, and this is a "
             f"{type(model).__name__}. For any other, leave it out and give seq_len, objective and layout yourself."
@@ -29,25 +29,19 @@ def inner_model(model: Any) -> Any:
     return inner
 
 
-def has_own_forward(model: Any) -> bool:
-    """Whether other code than transformers' gets the batch first. Then a proven type shows nothing."""
-    is_stock = type(unwrapped(model)).forward.__module__.startswith("transformers.") and not prompt_length(model)
-    return not (is_stock or next(model.parameters()).is_meta)  # one without weights can't be tried
-
-
-def layout_for(model: Any, given: Any) -> Any:
+def layout_for(model: Model, given: str | Layout) -> Layout:
     """The `hf` layout gets the model's config, and its real dtype where the config names another."""
     layout = as_layout(given)
     if not isinstance(layout, HuggingFace) or layout.config is not None:
         return layout
     layout = replace(layout, config=model.config)
     dtype = getattr(model, "dtype", None) or next(model.parameters()).dtype
-    if layout.follows_model and f"torch.{layout.dtype_name}" != str(dtype) and dtype.itemsize > 1:
+    if layout.dtype is None and f"torch.{layout.dtype_name}" != str(dtype) and dtype.itemsize > 1:
         layout = replace(layout, dtype=dtype)
     return layout
 
 
-def defaults_for(model: Any, data: Data, given: Options) -> dict[str, Any]:
+def defaults_for(model: Model, data: Data, given: Options) -> Options:
     """The options that suit the model, for those that neither `given` nor a loaded state sets."""
     recipe, kind = Recipe(**given), kind_of(model.config, model)
     defaults: dict[str, Any] = {"framework": "torch"}
@@ -68,22 +62,22 @@ def defaults_for(model: Any, data: Data, given: Options) -> dict[str, Any]:
     return defaults
 
 
-def _usual_objective(model: Any, kind: str | None) -> Objective:
+def _usual_objective(model: Model, kind: str | None) -> Objective:
     if kind is None:
         raise OptionError(
             f"nothing tells whether {type(model).__name__} is a masked or a causal language model. "
             "Give objective=ml.MLM() or objective=ml.Causal()."
         )
-    if kind == "causal" and configs.is_causal(model.config) is False:  # a decoder that was made an encoder
+    if kind == "causal" and kinds.is_causal(model.config) is False:  # a decoder that was made an encoder
         return MLM(next_token=True)
     return _OBJECTIVES[kind]
 
 
-def _can_pack(model: Any, seq_len: int) -> bool:
+def _can_pack(model: Model, seq_len: int) -> bool:
     from maskloom.models.packing_trial import CHECK_LENGTH, Finding, try_packing
 
     status = configs.packing_verdict(model.config, seq_len, by_type=True).status
-    if status == "leaks" or (status == "proven" and not has_own_forward(model)):
+    if status == "leaks" or (status == "proven" and not kinds.has_own_forward(model)):
         return status == "proven"
     if try_packing(model, HuggingFace(model.config), CHECK_LENGTH) != Finding():
         return False

@@ -1,34 +1,18 @@
-"""What a Hugging Face config says about its model: which way it attends, how far, and whether it can be packed."""
+"""What a Hugging Face config says about its model: how far it attends, and whether it can be packed."""
 
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from maskloom.batch import RowShape
-from maskloom.errors import OptionError
 from maskloom.models import model_types
+from maskloom.models.kinds import Config, is_causal, is_stock, text_config
 
-# Their position embeddings start after the pad id.
-OFFSET_POSITIONS = {
-    "camembert",
-    "data2vec-text",
-    "esm",
-    "ibert",
-    "longformer",
-    "luke",
-    "mpnet",
-    "roberta",
-    "roberta-prelayernorm",
-    "xlm-roberta",
-    "xlm-roberta-xl",
-    "xmod",
-}
 _MASKED_LAYERS = {"full_attention", "sliding_attention", "chunked_attention", "attention", "moe", "mlp"}
 STATEFUL_LAYERS = {"linear_attention", "mamba", "recurrent", "conv", "hybrid", "hybrid_sliding"}
 # Loading, casting and Trainer change these, and none of them bears on what a token sees.
 _INCIDENTAL = {"_name_or_path", "architectures", "dtype", "use_cache", "bos_token_id", "eos_token_id"}
 
 PACKED_ATTENTION = "maskloom"
-"""The name that transformers knows `hf/attention.py` by."""
+"""The name that transformers knows `attention.py` by."""
 PACKED_ATTENTION_TYPES = frozenset(
     "albert bert camembert distilbert electra gpt2 llama mistral modernbert qwen2 qwen3 roberta xlm-roberta".split()  # noqa: SIM905
 )
@@ -42,13 +26,14 @@ class Verdict:
     reason: str = ""
 
 
-def packing_verdict(config: Any, seq_len: int, *, by_type: bool = False) -> Verdict:
+def packing_verdict(config: Config, seq_len: int, *, by_type: bool = False) -> Verdict:
     """Whether each sequence in a packed row of `seq_len` gets the logits that it would get alone.
 
     `by_type` leaves out earlier trials, for a caller that has the model: another class may have an equal config.
     """
     text = text_config(config)
-    if reason := leaky_feature(config, seq_len):
+    reason = leaky_feature(config, seq_len)
+    if reason:
         return Verdict("leaks", reason)
     if _checked and not by_type and fingerprint(config) in _checked:
         return Verdict("proven")
@@ -63,17 +48,18 @@ def packing_verdict(config: Any, seq_len: int, *, by_type: bool = False) -> Verd
     with_lengths = model_types.PROVEN_WITH_LENGTHS if uses_flash(config) else PACKED_ATTENTION_TYPES
     if not (kind in with_lengths if reads_lengths(config) else _attention(config) in ("eager", "sdpa")):
         return Verdict("unknown", f"packing is not proven for this type under {_attention(config)}")
-    if not _is_stock(config) or getattr(config, "auto_map", None):
+    if not is_stock(type(config)) or getattr(config, "auto_map", None):
         return Verdict("unknown", "the model may run code other than transformers' own")
-    if other := layers - _MASKED_LAYERS:
-        return Verdict("unknown", f"packing has not been tried on {min(other)} layers")
+    if not layers <= _MASKED_LAYERS:
+        return Verdict("unknown", f"packing has not been tried on {min(layers - _MASKED_LAYERS)} layers")
     return Verdict("proven")
 
 
-def leaky_feature(config: Any, seq_len: int) -> str | None:
+def leaky_feature(config: Config, seq_len: int) -> str | None:
     """Settings that defeat packing in a type that otherwise allows it, some only in rows longer than a check's."""
     text = text_config(config)
-    if stateful := layer_kinds(text) & STATEFUL_LAYERS:
+    stateful = layer_kinds(text) & STATEFUL_LAYERS
+    if stateful:
         return f"its {min(stateful)} layers carry each sequence into the next"
     for name, value in model_types.LEAKY_SETTINGS.get(text.model_type, {}).items():
         if getattr(text, name, None) == value:
@@ -85,12 +71,12 @@ def leaky_feature(config: Any, seq_len: int) -> str | None:
     return None
 
 
-def record_check(config: Any) -> None:
+def record_check(config: Config) -> None:
     """Record that the real model kept packed sequences apart. This config and equal ones then count as proven."""
     _checked.add(fingerprint(config))
 
 
-def fingerprint(config: Any) -> str:
+def fingerprint(config: Config) -> str:
     settings = config.to_dict() if hasattr(config, "to_dict") else vars(config)
     return repr((type(config), _attention(config), _essentials(settings)))
 
@@ -101,101 +87,31 @@ def _essentials(settings: Any) -> Any:
     return sorted((str(name), _essentials(value)) for name, value in settings.items() if name not in _INCIDENTAL)
 
 
-def text_config(config: Any) -> Any:
-    """The language model's config. A model that also takes images or sound nests it in `text_config`."""
-    nested = getattr(config, "text_config", None)
-    return nested if hasattr(nested, "model_type") else config
-
-
-def layer_kinds(text: Any) -> set[str]:
+def layer_kinds(text: Config) -> set[str]:
     return {kind for name in ("layer_types", "layers_block_type") for kind in getattr(text, name, None) or ()}
 
 
-def uses_flash(config: Any) -> bool:
+def uses_flash(config: Config) -> bool:
     return "flash" in _attention(config)
 
 
-def reads_lengths(config: Any) -> bool:
+def reads_lengths(config: Config) -> bool:
     """Whether the model's attention takes a batch as one long row with its sequences' edges."""
     return uses_flash(config) or _attention(config) == PACKED_ATTENTION
 
 
-def _attention(config: Any) -> str:
+def _attention(config: Config) -> str:
     """The attention implementation. It is unset until a model is built, and then defaults to eager or sdpa."""
     return getattr(config, "_attn_implementation", None) or "sdpa"
 
 
-def sliding_reach(text: Any, of_decoder: bool) -> int | None:
+def sliding_reach(text: Config, of_decoder: bool) -> int | None:
     """How many tokens away a sliding layer sees."""
     window, layer_types = getattr(text, "sliding_window", None), getattr(text, "layer_types", None)
     if layer_types:
         slides = "sliding_attention" in layer_types or text.model_type == "modernbert"
     else:  # a config keeps any key that its file has, though the model may never read it
-        slides = text.model_type != "moshi" and (hasattr(type(text), "sliding_window") or not _is_stock(text))
+        slides = text.model_type != "moshi" and (hasattr(type(text), "sliding_window") or not is_stock(type(text)))
     if window is None or not slides:
         return None
     return int(window) - 1 if of_decoder else int(window)
-
-
-def _is_stock(config: Any) -> bool:
-    return type(config).__module__.startswith("transformers.")
-
-
-def is_causal(config: Any) -> bool | None:
-    """Whether the model, left to itself, hides later tokens. None where the config does not tell."""
-    text = text_config(config)
-    if getattr(text, "use_bidirectional_attention", None) in (True, "all") or getattr(text, "is_causal", None) is False:
-        return False
-    if getattr(config, "is_encoder_decoder", False):
-        return None
-    if getattr(text, "is_decoder", False) or getattr(text, "causal", False):
-        return True
-    for kind in (config.model_type, text.model_type):
-        if kind in model_types.ENCODERS or kind in model_types.DECODERS:
-            return kind not in model_types.ENCODERS
-    heads = {name.rpartition("For")[2] for name in getattr(config, "architectures", None) or ()}
-    return {("CausalLM",): True, ("MaskedLM",): False}.get(tuple(heads))
-
-
-def shifts_labels(config: Any) -> bool | None:
-    """Whether the model scores each label from the output before it, as a decoder does even when it sees both ways."""
-    only_decodes = config.model_type in model_types.DECODERS and config.model_type not in model_types.ENCODERS
-    return True if only_decodes and not getattr(config, "is_encoder_decoder", False) else is_causal(config)
-
-
-def check_direction(config: Any, shape: RowShape) -> None:
-    """Refuse an objective that the model does not suit."""
-    own, causal, has_decoder = is_causal(config), shape.causal, getattr(config, "is_encoder_decoder", False)
-    if shape.target_len and not has_decoder:
-        message = (
-            f"these targets are for a decoder to write, but this {config.model_type} config is not an "
-            "encoder-decoder's. Use a model such as T5, or another objective."
-        )
-    elif shape.target_len:
-        return
-    elif has_decoder:
-        message = (
-            f"this {config.model_type} config is an encoder-decoder's, whose labels are a text for its decoder to "
-            "write, and these are not. Use objective=ml.SpanCorruption()."
-        )
-    elif shape.next_token and shifts_labels(config) is False:
-        message = (
-            f"next_token=True is for a decoder, but this {config.model_type} config is an encoder's, which scores "
-            "each label in its own place. Leave next_token out."
-        )
-    elif shape.next_token:
-        return
-    elif causal and own is False:
-        message = (
-            f"the objective is Causal, but this {config.model_type} config is an encoder's: unless rows are packed, "
-            "each token sees the one that it is to predict. Use ml.MLM(), or a decoder's config (is_decoder=True)."
-        )
-    elif shifts_labels(config) and not causal:
-        message = (
-            f"the objective is not Causal, but this {config.model_type} config is a decoder's: it scores each label "
-            "one place early, and sees later tokens only if rows are packed. Use objective=ml.Causal(), or "
-            "ml.MLM(next_token=True)."
-        )
-    else:
-        return
-    raise OptionError(message)

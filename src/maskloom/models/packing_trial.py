@@ -11,7 +11,8 @@ import torch
 
 from maskloom.batch import Batch, Examples, RowShape
 from maskloom.frameworks import from_numpy
-from maskloom.models import configs
+from maskloom.models.calling import inference
+from maskloom.models.kinds import Config, Model, config_of, max_tokens, text_config
 
 CHECK_LENGTH = 128
 SHORTEST = 12
@@ -40,22 +41,22 @@ class Finding:
     detail: str = ""
 
     def __str__(self) -> str:
-        return f"{self.fault or self.doubt or 'no fault'}{f' ({self.detail})' if self.detail else ''}"
+        found = self.fault or self.doubt or "no fault"
+        return f"{found} ({self.detail})" if self.detail else found
 
 
 def try_packing(
-    model: Any, layout: LaysOut, seq_len: int, causal: bool | None = None, next_token: bool = False
+    model: Model, layout: LaysOut, seq_len: int, causal: bool | None = None, next_token: bool = False
 ) -> Finding:
     """Compare sequences' logits when packed in `layout`, when their neighbours change, and when run alone.
 
     With `causal=None`, the direction of attention is detected from the model.
     """
-    text = configs.text_config(config) if (config := getattr(model, "config", None)) else None
-    seq_len = min(seq_len, _most_positions(text))
+    seq_len = max(SHORTEST, min(seq_len, max_tokens(model) or seq_len))
     # A leak through a convolution or a recurrent state shows most in the short middle sequence.
     bounds = np.array([[0, seq_len // 3, seq_len // 3 + 3, seq_len], [0, 2, seq_len // 2, seq_len - 2]], np.int32)
     spans = [(row, slice(*ends)) for row in range(2) for ends in pairwise(bounds[row])]
-    tokens, others = np.random.default_rng(0).choice(_ordinary_ids(config, text), (2, 2, seq_len)).astype(np.int32)
+    tokens, others = np.random.default_rng(0).choice(_ordinary_ids(model), (2, 2, seq_len)).astype(np.int32)
     device = next(model.parameters()).device
 
     def alone(ids: np.ndarray) -> torch.Tensor:
@@ -93,18 +94,20 @@ def try_packing(
         among_others = packed(others)
         # A control: change the sequence's own first token. If the logits don't move, a leak would not show either.
         others[1, 2] = next(token for token in tokens[1] if token != tokens[1, 2])
-        signal = _gap((changed := packed(others))[1, 3:5], among_others[1, 3:5])
+        changed = packed(others)
+        signal = _gap(changed[1, 3:5], among_others[1, 3:5])
         others[1, 3] = next(token for token in tokens[1] if token != tokens[1, 3])
         ahead = _gap(packed(others)[1, 2], changed[1, 2]) if next_token else np.inf
     rounding = max(roundings)
-    if not (gap := max(_gap(among_others[span], found[span]) for span in middles)) <= rounding:
+    gap = max(_gap(among_others[span], found[span]) for span in middles)
+    if not gap <= rounding:
         return Finding(MIXES, detail=f"by {gap:.2g} of their size")
     # If the objective changes the direction of attention, the logits are meant to differ.
     if expected and causal == hides_later:
         gap = max(_gap(found[span], own) for span, own in zip(spans, expected, strict=True))
         if not gap <= 10 * rounding:
             return Finding(DIFFERS, detail=f"by {gap:.2g} of their size")
-    if not expected and hasattr(config, "model_type"):  # a model of the user's own may need the layout's other arrays
+    if not expected and config_of(model):  # a model of the user's own may need the layout's other arrays
         return Finding(doubt="it does not run on input_ids", detail=_brief(failure))
     if not signal > rounding:
         return Finding(doubt="its logits hardly depend on other tokens, so a leak would not show")
@@ -113,7 +116,7 @@ def try_packing(
     return Finding()
 
 
-def cast_masks(batch: Batch, model: Any) -> None:
+def cast_masks(batch: Batch, model: Model) -> None:
     """Give dense masks the model's dtype, which `model.to` changes without telling the config."""
     dtype, masks = getattr(model, "dtype", None), batch.get("attention_mask")
     if masks is None or not isinstance(dtype, torch.dtype):
@@ -128,32 +131,26 @@ def cast_masks(batch: Batch, model: Any) -> None:
 
 
 @contextmanager
-def _trial(model: Any) -> Iterator[set[float]]:
+def _trial(model: Model) -> Iterator[set[float]]:
     """Evaluation mode. Yields the rounding errors of the dtypes that layers are seen to use, as under autocast."""
     roundings = {2e-5}
     if next(model.parameters()).is_cuda and torch.backends.cuda.matmul.fp32_precision == "tf32":
         roundings.add(torch.finfo(torch.float16).eps)
 
-    def note(module: Any, inputs: Any, output: Any) -> None:
+    def note(module: Model, inputs: tuple[torch.Tensor, ...], output: Any) -> None:
         if isinstance(output, torch.Tensor) and output.dtype in (torch.float16, torch.bfloat16):
             roundings.add(torch.finfo(output.dtype).eps)
 
-    with ExitStack() as stack, torch.no_grad(), torch.random.fork_rng(devices=[]):
+    with ExitStack() as stack, inference(model), torch.random.fork_rng(devices=[]):
         for module in model.modules():
             stack.enter_context(module.register_forward_hook(note))
-            stack.callback(setattr, module, "training", module.training)
-            module.training = False
         yield roundings
 
 
-def _most_positions(text: Any) -> int:
-    """The longest row to try. Some models reserve two positions, and XLNet's -1 means no limit."""
-    most = getattr(text, "max_position_embeddings", None) or 0
-    return most - 2 if most > SHORTEST else 1 << 24
-
-
-def _ordinary_ids(config: Any, text: Any) -> list[int]:
+def _ordinary_ids(model: Model) -> list[int]:
     """Token ids to test with. Some models treat padding and image tokens specially, so those are left out."""
+    config: Config = getattr(model, "config", None)
+    text = text_config(config)
     settings = {**getattr(config, "__dict__", {}), **getattr(text, "__dict__", {})}
     special = [value for name, value in settings.items() if name.endswith(("_token_id", "_token_index"))]
     return [token for token in range(4, min(getattr(text, "vocab_size", None) or 32, 1000)) if token not in special]
@@ -161,9 +158,10 @@ def _ordinary_ids(config: Any, text: Any) -> list[int]:
 
 def _logits(output: Any) -> torch.Tensor:
     """The output's logits or, for a model without a head, its hidden states."""
-    values = output.values() if isinstance(output, dict) else [output] if isinstance(output, torch.Tensor) else output
-    first: torch.Tensor = next(value for value in values if isinstance(value, torch.Tensor) and value.ndim >= 2)
-    return first.float()
+    if isinstance(output, torch.Tensor):
+        output = [output]
+    values = output.values() if isinstance(output, dict) else output
+    return next(value for value in values if isinstance(value, torch.Tensor) and value.ndim >= 2).float()
 
 
 def _gap(found: torch.Tensor, expected: torch.Tensor) -> float:

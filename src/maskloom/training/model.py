@@ -17,7 +17,7 @@ from transformers import PretrainedConfig, PreTrainedModel
 
 from maskloom.errors import DataError, DataWarning, InputError, OptionError
 from maskloom.models import loading
-from maskloom.models.kinds import max_tokens, unwrapped
+from maskloom.models.kinds import PAIR_HEADS, max_tokens, uncompiled, unwrapped
 from maskloom.models.loading import HEADS, find_file, quietly
 from maskloom.tokenizer.tokenizer import Tokenizer, same_vocabulary
 from maskloom.training import model_files
@@ -43,7 +43,7 @@ class ModelSource:
             self.name, self.config, self.is_new = model.name_or_path, copy.deepcopy(model), True
             loading.check_code(self.name or "the config", getattr(model, "auto_map", None), trust_remote_code)
         elif isinstance(model, torch.nn.Module) and isinstance(unwrapped(model), PreTrainedModel):
-            self._given = _uncompiled(model)
+            self._given = uncompiled(model)
             self.name, self.config = self._given.config.name_or_path, self._given.config
         else:
             raise OptionError(f"the model must be a hub name, a folder, a model or a config, not {model!r:.80}.")
@@ -123,7 +123,7 @@ class ModelSource:
     def load(self, with_pairs: bool, seed: int) -> PreTrainedModel:
         """Load or create the model in float32, which is how mixed precision keeps its weights."""
         assert self.tokenizer is not None
-        has_pair_head = self.config.model_type in ("albert", "bert") and not hasattr(self.config, "auto_map")
+        has_pair_head = self.config.model_type in PAIR_HEADS and not hasattr(self.config, "auto_map")
         head = "AutoModelForPreTraining" if with_pairs and has_pair_head else HEADS[self.kind]
         torch.manual_seed(seed % 2**63)
         if self.is_new:
@@ -251,14 +251,6 @@ class ModelSource:
         logits = model.eval()(**dict.fromkeys(names, ids.to(model.device)))[0]
         model.train(training)
         return logits.float().cpu().clamp(-1e4, 1e4)
-
-
-def _uncompiled(module: torch.nn.Module) -> torch.nn.Module:
-    """Without torch.compile's wrappers, at any depth, which would be saved in the weights' names."""
-    module = module.module if isinstance(module, torch.nn.DataParallel) else module._modules.get("_orig_mod", module)
-    for name, child in module.named_children():
-        module._modules[name] = _uncompiled(child)
-    return module
 
 
 def _was_loaded(weights: torch.Tensor) -> bool:

@@ -11,14 +11,14 @@ import numpy as np
 
 from maskloom.batch import Batch
 from maskloom.errors import OptionError
-from maskloom.evaluation.last_token import LastTokenLoader
-from maskloom.models.kinds import is_masked, is_module, max_tokens, unwrapped
+from maskloom.frameworks.convert import Array
+from maskloom.models.kinds import Model, is_module, unwrapped
 
 _INPUTS = {"attention_mask", "token_type_ids", "position_ids"}
 
 
 @contextmanager
-def inference(model: Any) -> Iterator[None]:
+def inference(model: Model) -> Iterator[None]:
     """No gradients and no dropout. Each submodule gets its own mode back."""
     with ExitStack() as stack:
         if "torch" in sys.modules:
@@ -31,20 +31,20 @@ def inference(model: Any) -> Iterator[None]:
         yield
 
 
-def on_device_of(model: Any, batch: Batch) -> Batch:
+def on_device_of(model: Model, batch: Batch) -> Batch:
     """For a torch module, `batch` as tensors where its first weights are."""
     if not is_module(model):
         return batch
     import torch
 
-    def tensor(array: Any) -> Any:
+    def tensor(array: Array) -> Array:
         return array if torch.is_tensor(array) else torch.from_numpy(np.array(array, np.int64))
 
     device = next((weight.device for weight in model.parameters() if weight.device.type != "meta"), None)
     return {name: tensor(array).to(device) for name, array in batch.items()}
 
 
-def bind(model: Any, batch: Any) -> Callable[[], Any]:
+def bind(model: Model, batch: Any) -> Callable[[], Any]:
     """A function that calls the model. A torch module gets the inputs that it accepts; a function gets the batch."""
     if not is_module(model):
         return partial(model, batch)
@@ -61,7 +61,7 @@ def bind(model: Any, batch: Any) -> Callable[[], Any]:
     return partial(model, inputs.pop("input_ids"), **inputs, **options)
 
 
-def argument_names(model: Any) -> set[str]:
+def argument_names(model: Model) -> set[str]:
     forward = unwrapped(model).forward
     if hasattr(forward, "schema"):
         return {argument.name for argument in forward.schema.arguments}
@@ -69,12 +69,15 @@ def argument_names(model: Any) -> set[str]:
     return {"attention_mask" if each.kind is each.VAR_KEYWORD else each.name for each in parameters}
 
 
-def scored_logits(model: Any, batch: Batch, rows: np.ndarray, places: np.ndarray) -> np.ndarray:
+def scored_logits(model: Model, batch: Batch, rows: np.ndarray, places: np.ndarray) -> np.ndarray:
     """float32 [N, V]: the logits at each row and place. Where the model names its head, no others are computed."""
     shape = tuple(batch["input_ids"].shape)
     narrowed = False
+    # A hook inside a compiled model would be ignored, or compiled anew for every batch.
+    plain = is_module(model) and not hasattr(model, "_orig_mod") and hasattr(model, "get_output_embeddings")
+    head: Model = model.get_output_embeddings() if plain else None
 
-    def narrow(head: Any, arguments: tuple[Any, ...]) -> tuple[Any, ...] | None:
+    def narrow(head: Model, arguments: tuple[Array, ...]) -> tuple[Array, ...] | None:
         nonlocal narrowed
         if not arguments or tuple(arguments[0].shape[:-1]) != shape:
             return None
@@ -83,8 +86,8 @@ def scored_logits(model: Any, batch: Batch, rows: np.ndarray, places: np.ndarray
 
     with ExitStack() as stack:
         # Narrowing the head's input keeps whatever the model does after it, such as scaling or capping.
-        if is_module(head := _head(model)):
-            stack.callback(head.register_forward_pre_hook(narrow).remove)
+        if is_module(head):
+            stack.enter_context(head.register_forward_pre_hook(narrow))
         logits = _logits_of(bind(model, batch)())
     found = tuple(logits.shape)
     if narrowed and found[:-1] == (1, len(rows)):
@@ -99,12 +102,6 @@ def scored_logits(model: Any, batch: Batch, rows: np.ndarray, places: np.ndarray
         f"the model gave an array of shape {list(found)} for ids of shape {list(shape)}. "
         f"It must give logits of shape [{shape[0]}, {shape[1]}, vocabulary]."
     )
-
-
-def _head(model: Any) -> Any:
-    # A hook inside a compiled model would be ignored, or compiled anew for every batch.
-    plain = is_module(model) and not hasattr(model, "_orig_mod") and hasattr(model, "get_output_embeddings")
-    return model.get_output_embeddings() if plain else None
 
 
 def _logits_of(output: Any) -> Any:
@@ -122,36 +119,3 @@ def _logits_of(output: Any) -> Any:
 
 def _floats(logits: Any) -> np.ndarray:
     return np.asarray(logits.detach().float().cpu() if hasattr(logits, "float") else logits, np.float32)
-
-
-def check_fit(model: Any, loader: LastTokenLoader) -> None:
-    """Refuse rows on which a torch module would crash, or get a score that means nothing."""
-    inner = unwrapped(model)
-    if hasattr(getattr(inner, "config", None), "model_type"):
-        _check_config(inner, loader)
-    if loader.masked and "attention_mask" not in argument_names(model) and loader._has_padding():
-        raise OptionError(
-            f"{type(model).__name__} takes no attention_mask, so it would attend to padding. "
-            "Use batch_size=1 without pad_to, or give a function that passes the mask on."
-        )
-
-
-def _check_config(model: Any, loader: LastTokenLoader) -> None:
-    config, name = model.config, type(model).__name__
-    if getattr(config, "is_encoder_decoder", False):
-        raise OptionError(f"{name} is an encoder-decoder. Give a causal or a masked language model.")
-    masked = is_masked(config)
-    if masked is not None and masked != loader.masked:
-        kinds = ("causal", "masked")
-        raise OptionError(
-            f"{name} is a {kinds[masked]} model, and this loader makes {kinds[loader.masked]} rows. "
-            f"Give the loader masked={masked} and the model's own tokenizer."
-        )
-    limit, width = max_tokens(model), loader.pad_to or loader.longest
-    if limit and width > limit:
-        raise OptionError(f"{name} takes {limit} tokens, and rows have {width}. Set seq_len and pad_to to {limit}.")
-    size = getattr(config, "vocab_size", None)
-    if size and (highest := max(int(loader._batch(n)["input_ids"].max()) for n in range(len(loader)))) >= size:
-        raise OptionError(
-            f"{name} knows {size:,} tokens, and a row has id {highest}. Use the model's own tokenizer and pad_id."
-        )
