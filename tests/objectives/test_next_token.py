@@ -10,7 +10,7 @@ import transformers
 import maskloom as ml
 from maskloom.models import model_types
 from tests import toy
-from tests.layouts import proof
+from tests.models import proof
 from tests.training import runs
 
 UNFRAMED = ml.Chunks(frame=False, pack=True)

@@ -14,8 +14,8 @@ from transformers.integrations import deepspeed
 import maskloom as ml
 from maskloom.hf.trainer import _OVERRIDDEN
 from tests import toy
-from tests.layouts import proof
-from tests.layouts.test_configs import new_model
+from tests.models import proof
+from tests.models.test_configs import new_model
 from tests.training import runs
 from tests.training.runs import STEPS, StopAt, corpus, in_steps, make_loader, make_model, make_trainer, weights
 

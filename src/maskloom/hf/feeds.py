@@ -1,28 +1,18 @@
 """What a Trainer iterates over in place of a DataLoader."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import closing
 from typing import Any
 
 import torch
 
-from maskloom.batch import IGNORE
 from maskloom.errors import OptionError
 from maskloom.frameworks import from_numpy
 from maskloom.integrations.accelerate_state import announce_end
 from maskloom.layouts import HuggingFace
 from maskloom.loader import Loader
 from maskloom.loader.steps import plan_steps
-
-
-def count_targets(labels: torch.Tensor, causal: bool) -> torch.Tensor:
-    """A causal model predicts nothing for a row's first place."""
-    return ((labels[:, 1:] if causal else labels) != IGNORE).sum()
-
-
-def loss_size(batch: Mapping[str, Any], causal: bool) -> torch.Tensor:
-    """How many tokens the batch's loss is a mean over."""
-    return batch["loss_denominator"] if "loss_denominator" in batch else count_targets(batch["labels"], causal)
+from maskloom.models.target_loss import loss_size
 
 
 class CountedBatch(dict[str, Any]):

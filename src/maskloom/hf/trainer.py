@@ -14,15 +14,16 @@ from transformers.trainer import TRAINER_STATE_NAME
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
 from maskloom.errors import MissingExtraError, OptionError
-from maskloom.hf import checkpoints, target_loss
+from maskloom.hf import checkpoints
 from maskloom.hf.feeds import CountedBatch, EvaluationFeed, Feed, TrainingFeed
-from maskloom.hf.replicas import whole_batch_loss
-from maskloom.hf.saved_tokenizer import save_tokenizer
 from maskloom.hf.trainer_checks import check_collator, check_tokenizer
 from maskloom.layouts.huggingface import sets_attention
 from maskloom.loader import Loader
+from maskloom.models import target_loss
 from maskloom.models.kinds import PAIR_LOGITS
 from maskloom.models.packing_trial import cast_masks
+from maskloom.models.replicas import whole_batch_loss
+from maskloom.models.saved_tokenizer import save_tokenizer
 from maskloom.stream.mix import Data
 
 _PAIR_LABELS = set(PAIR_LOGITS)

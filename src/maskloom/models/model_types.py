@@ -1,6 +1,6 @@
 """What packing does to each model type of transformers 5.27.1.
 
-Written by `python -m tests.layouts.proof`. Every masked and causal type was tried.
+Written by `python -m tests.models.proof`. Every masked and causal type was tried.
 PROVEN_WITH_LENGTHS pass the varlen lengths on to their attention, as flash attention needs.
 ONE_WAY are proven decoders that can't be made to attend both ways.
 """

@@ -18,11 +18,11 @@ from maskloom.corpus import Corpus
 from maskloom.errors import OptionError, StateError
 from maskloom.formats.finding import kind_of_tokens
 from maskloom.formats.records import Records
-from maskloom.hf.attention import use_packed_attention
 from maskloom.loader import Loader
 from maskloom.loader.config_data import VIEW_KEYS, apply_views, columns_named, open_data
 from maskloom.loader.for_model import USUAL_LENGTH
 from maskloom.loader.known_data import built_in_cache, is_tokenized
+from maskloom.models.attention import use_packed_attention
 from maskloom.models.kinds import PAIR_LOGITS, max_tokens
 from maskloom.recipe import Options, Recipe
 from maskloom.rows.cutter import end_of_text

@@ -20,9 +20,8 @@ from safetensors.torch import load_file, save_file
 
 from maskloom.batch import Batch
 from maskloom.errors import Error
-from maskloom.hf.feeds import loss_size
-from maskloom.hf.target_loss import unchecked_loss
 from maskloom.kernels.randomness import root_key
+from maskloom.models.target_loss import loss_size, unchecked_loss
 from maskloom.progress import progress_bar
 from maskloom.training import upgrade_run
 from maskloom.training.data import TrainingBatches

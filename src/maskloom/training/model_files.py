@@ -14,9 +14,9 @@ from transformers.core_model_loading import revert_weight_conversion
 from transformers.modeling_utils import load_state_dict
 
 from maskloom.errors import OptionError
-from maskloom.hf.saved_tokenizer import tokenizer_settings
 from maskloom.models.kinds import unwrapped
 from maskloom.models.loading import find_file
+from maskloom.models.saved_tokenizer import tokenizer_settings
 from maskloom.tokenizer.tokenizer import Tokenizer
 
 Weights = dict[str, torch.Tensor]

@@ -1,4 +1,4 @@
-"""Refusing a batch that would give a model a loss that means nothing. A batch is a plain dict, so its arrays tell."""
+"""`ml.hf.loss`, which refuses a batch whose loss would mean nothing. A batch is a plain dict, so its arrays tell."""
 
 from collections.abc import Mapping
 from weakref import WeakKeyDictionary
@@ -6,11 +6,13 @@ from weakref import WeakKeyDictionary
 import torch
 
 from maskloom.batch import IGNORE, Batch, RowShape
+from maskloom.errors import OptionError
 from maskloom.layouts import HuggingFace, Layout, Segments, Varlen
 from maskloom.loader.suitability import check_apart
 from maskloom.models import configs
 from maskloom.models.fit import check_objective
 from maskloom.models.kinds import Config, Model, config_of, first_position, is_causal, kind_of, unwrapped
+from maskloom.models.target_loss import unchecked_loss
 
 _FEW_TARGETS = 8
 
@@ -18,7 +20,20 @@ _passed: WeakKeyDictionary[Model, set[tuple[object, ...]]] = WeakKeyDictionary()
 """For each model, the kinds of batch that it has been found to suit."""
 
 
-def check_batch(model: Model, batch: Batch) -> None:
+def loss(model: Model, batch: Batch) -> torch.Tensor:
+    """The mean loss over the batch's targets, as `model(**batch).loss` is, but 0 where there are none.
+
+    With `loss_weights`, it is the weighted sum over the targets, divided by `loss_denominator`.
+    A model with a pair head adds its mean over the batch's pairs, packed or not. A model that is not known, or is
+    compiled, is simply called. A batch is refused if its objective does not suit the model, or if it would leak.
+    """
+    if not isinstance(batch.get("labels"), torch.Tensor):
+        raise OptionError('this takes a batch whose `labels` are a tensor. Use layout="hf" and framework="torch".')
+    _check_batch(model, batch)
+    return unchecked_loss(model, batch)
+
+
+def _check_batch(model: Model, batch: Batch) -> None:
     """Each kind of batch is checked once. On the CPU, where reading labels stalls nothing, they are read every time."""
     inner = unwrapped(model)
     config = config_of(inner)

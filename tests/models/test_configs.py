@@ -11,8 +11,8 @@ import maskloom as ml
 from maskloom.models import configs, model_types
 from maskloom.models.packing_trial import try_packing
 from tests import toy
-from tests.layouts import proof
 from tests.layouts.test_models import largest_difference, packed
+from tests.models import proof
 
 pytestmark = pytest.mark.filterwarnings("error::maskloom.DataWarning")
 COMMON = ["bert", "modernbert", "llama", "gemma3", "falcon", "jamba", "deberta-v2", "nystromformer"]
@@ -41,7 +41,7 @@ def test_the_lists_agree_with_the_proof_for_common_types():
 
 @pytest.mark.interop
 def test_the_lists_agree_with_the_proof_for_every_type():
-    """If they don't, run `python -m tests.layouts.proof` and read the difference."""
+    """If they don't, run `python -m tests.models.proof` and read the difference."""
     found = proof.results(proof.ENCODERS | proof.DECODERS)
     assert found == {name: getattr(model_types, name) for name in found}
 

@@ -9,8 +9,8 @@ import transformers as hf
 import maskloom as ml
 from maskloom.models.configs import PACKED_ATTENTION_TYPES
 from tests import toy
-from tests.hf.test_target_loss import with_gradients
 from tests.layouts.test_models import small_model
+from tests.models.test_target_loss import with_gradients
 
 DECODERS = ("gpt2", "llama", "mistral", "qwen2", "qwen3")
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"))]

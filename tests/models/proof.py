@@ -1,6 +1,6 @@
 """Tries packing on every model type in transformers' masked-LM and causal-LM registries.
 
-`python -m tests.layouts.proof` writes the result to src/maskloom/models/model_types.py. Given names of types, it
+`python -m tests.models.proof` writes the result to src/maskloom/models/model_types.py. Given names of types, it
 only prints what it finds for them.
 """
 
@@ -226,7 +226,7 @@ def source(tables):
     lines = [
         f'"""What packing does to each model type of transformers {hf.__version__}.',
         "",
-        "Written by `python -m tests.layouts.proof`. Every masked and causal type was tried.",
+        "Written by `python -m tests.models.proof`. Every masked and causal type was tried.",
         "PROVEN_WITH_LENGTHS pass the varlen lengths on to their attention, as flash attention needs.",
         "ONE_WAY are proven decoders that can't be made to attend both ways.",
         '"""',

@@ -13,8 +13,12 @@ from torch.nn.functional import cross_entropy
 
 from maskloom.batch import IGNORE
 from maskloom.errors import OptionError
-from maskloom.hf.feeds import count_targets
 from maskloom.models.kinds import PAIR_LOGITS
+
+
+def count_targets(labels: torch.Tensor, causal: bool) -> torch.Tensor:
+    """A causal model predicts nothing for a row's first place."""
+    return ((labels[:, 1:] if causal else labels) != IGNORE).sum()
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""`ml.hf.loss`: a batch's loss, without logits for the places that are not scored.
+"""A batch's loss, without logits for the places that are not scored.
 
 A masked model scores about 15% of its places, yet its own forward pass makes a whole vocabulary of logits for every
 one. A hook hands its head the targets' hidden states alone. The model is still called through all its wrappers, so
@@ -15,9 +15,8 @@ from torch.nn.functional import cross_entropy
 
 from maskloom.batch import IGNORE
 from maskloom.errors import OptionError
-from maskloom.hf.batch_checks import check_batch
-from maskloom.hf.replicas import whole_batch_loss
 from maskloom.models.kinds import PAIR_HEADS, PAIR_LOGITS, Model, config_of, is_causal, nesting, stock_class
+from maskloom.models.replicas import count_targets, whole_batch_loss
 
 _FAMILIES = (
     "Albert",
@@ -37,21 +36,13 @@ _KNOWN = {*(f"{family}ForMaskedLM" for family in _FAMILIES), *_PAIR_MODELS}
 _FOR_THE_LOSS = {"labels", "cls_positions", "loss_weights", "loss_denominator", *PAIR_LOGITS}
 
 
-def loss(model: Any, batch: Mapping[str, Any]) -> torch.Tensor:
-    """The mean loss over the batch's targets, as `model(**batch).loss` is, but 0 where there are none.
-
-    With `loss_weights`, it is the weighted sum over the targets, divided by `loss_denominator`.
-    A model with a pair head adds its mean over the batch's pairs, packed or not. A model that is not known, or is
-    compiled, is simply called. A batch is refused if its objective does not suit the model, or if it would leak.
-    """
-    if not isinstance(batch.get("labels"), torch.Tensor):
-        raise OptionError('this takes a batch whose `labels` are a tensor. Use layout="hf" and framework="torch".')
-    check_batch(model, batch)
-    return unchecked_loss(model, batch)
+def loss_size(batch: Mapping[str, Any], causal: bool) -> torch.Tensor:
+    """How many tokens the batch's loss is a mean over."""
+    return batch["loss_denominator"] if "loss_denominator" in batch else count_targets(batch["labels"], causal)
 
 
 def unchecked_loss(model: Any, batch: Mapping[str, Any]) -> torch.Tensor:
-    """`loss`, for a caller that has checked the batch's loader against the model."""
+    """`ml.hf.loss`, for a caller that has checked the batch's loader against the model."""
     if (inner := known_model(model)) is None:
         return weighted_loss(model, batch)[0] if "loss_weights" in batch else _own_loss(model, batch)
     has_pair_head, targets = stock_class(inner) in _PAIR_MODELS, batch["labels"] != IGNORE
