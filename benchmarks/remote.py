@@ -16,7 +16,7 @@ from benchmarks.harness import Figure, Result, race
 from benchmarks.loader import FULL, UNIT, stored_rows
 from benchmarks.scale import write_sparse_corpus
 from maskloom.building.shard_writer import write_corpus
-from maskloom.rows.saved_counts import saving_counts
+from maskloom.corpus.saved_counts import saving_counts
 from maskloom.storage.cache import cache_folder
 from tests.servers import FolderServer, s3_environment
 

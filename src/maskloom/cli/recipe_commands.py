@@ -231,9 +231,9 @@ def plan(
     ] = False,
 ) -> None:
     """Count a run's optimizer steps, epochs, rows and tokens. Give the number of ranks as world_size=N."""
+    from maskloom.corpus.saved_counts import saving_counts
     from maskloom.loader import plan_steps
     from maskloom.report.run_summary import parts_of_run, stages_of
-    from maskloom.rows.saved_counts import saving_counts
 
     with ExitStack() as stack:
         saved = stack.enter_context(saving_counts()) if save_counts else ()

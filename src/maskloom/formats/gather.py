@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from maskloom.corpus.checking import matches_sum
 from maskloom.corpus.checksums import SUM_BYTES
 from maskloom.kernels.jit import array_at, kernel
-from maskloom.rows.checking import matches_sum
 
 
 class RowTables:

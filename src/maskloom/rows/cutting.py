@@ -5,11 +5,11 @@ from typing import NamedTuple
 import numpy as np
 from numba import int64
 
+from maskloom.corpus.checking import matches_sum
 from maskloom.corpus.checksums import SUM_BYTES
 from maskloom.kernels.jit import Record, array_at, inline, kernel
 from maskloom.kernels.randomness import below, draw, uniform
 from maskloom.kernels.words import bit_at, continues
-from maskloom.rows.checking import matches_sum
 
 CUT = np.dtype(
     [

@@ -6,11 +6,11 @@ import numpy as np
 from numba import uint32
 
 from maskloom.batch import IGNORE, Examples, RowShape
+from maskloom.corpus.checking import check_once, is_marked
 from maskloom.corpus.checksums import SUM_BYTES, SUM_SHIFT
 from maskloom.kernels.buffers import aligned_empty
 from maskloom.kernels.jit import CACHE_LINE, array_at, fill, inline, kernel, prefetch
 from maskloom.kernels.words import NOT_STORED, STARTS_WORD, OrdinaryIds, bit_at, count_ordinary
-from maskloom.rows.checking import check_once, is_marked
 from maskloom.rows.cutting import SEPARATOR
 from maskloom.rows.spans import AHEAD, OPENS, SECOND, RowSpans
 

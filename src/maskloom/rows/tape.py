@@ -16,12 +16,12 @@ import numpy as np
 
 from maskloom.corpus.corpus import Corpus
 from maskloom.corpus.numbering import DOCUMENTS_AT_ONCE
+from maskloom.corpus.placing import Placed
+from maskloom.corpus.saved_counts import counted_once
 from maskloom.corpus.shard import BLOCK_TOKENS, Block, block_scale
 from maskloom.kernels.randomness import permute, root_key
 from maskloom.rows import windows
 from maskloom.rows.cutter import Cutter
-from maskloom.rows.placing import Placed
-from maskloom.rows.saved_counts import counted_once
 from maskloom.rows.windows import ANY_SHARD, STREAM_VERSION, RowPlan, stretches_of
 
 LONG_DOCUMENT = 1 << 17

@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 
 from maskloom.corpus.corpus import Corpus
+from maskloom.corpus.placing import GROUP, Placed, spread_of, table_of
+from maskloom.corpus.saved_counts import counted_once, is_saving
 from maskloom.corpus.shard import BLOCK_TOKENS, Block, block_scale
 from maskloom.errors import DataError, OptionError
 from maskloom.rows.cutter import BlockRows, Cutter
 from maskloom.rows.cutting import CUT, SEPARATOR, DamagedTokens, count_tokens, edge_tokens
-from maskloom.rows.placing import GROUP, Placed, spread_of, table_of
 from maskloom.rows.row_kinds import Chunks
-from maskloom.rows.saved_counts import counted_once, is_saving
 from maskloom.rows.spans import Window
 from maskloom.rows.text_checks import has_special_edges
 from maskloom.rows.token_account import TokenAccount
@@ -58,7 +58,7 @@ _PARTS_OF_A_WINDOW = ("rows", "cuts", "groups")
 def place(corpus: Corpus, stored: np.ndarray, documents: np.ndarray) -> Placed:
     """Whole documents, given by their stored numbers and by their numbers in a view."""
     if corpus.stored.is_remote:
-        from maskloom.rows.fetching import fetch_stretches
+        from maskloom.corpus.remote_placing import fetch_stretches
 
         return fetch_stretches(corpus, stored, documents)
     return Placed(table_of(corpus).stretches(stored, documents), table_of(corpus).groups)
@@ -71,7 +71,7 @@ def stretches_of(corpus: Corpus, documents: np.ndarray) -> Placed:
 def _edges(placed: Placed) -> np.ndarray:
     if placed.fetched is None:
         return edge_tokens(placed.groups, placed.stretches)
-    from maskloom.rows.fetching import fetch_edges
+    from maskloom.corpus.remote_placing import fetch_edges
 
     return fetch_edges(placed.fetched, placed.stretches)
 
@@ -123,7 +123,7 @@ class RowPlan(ABC):
         """
         cutter = self.cutter
         if placed.fetched is not None and not isinstance(cutter.rows, Chunks):
-            from maskloom.rows.fetching import mark_word_starts
+            from maskloom.corpus.remote_placing import mark_word_starts
 
             longer_than = 0 if to_use and cutter.shape.pair_task else cutter.limit
             mark_word_starts(placed.fetched, cutter.tokenizer.token_flags, longer_than)
@@ -216,7 +216,7 @@ class BlockWindow:
     def _prepare(self, index: int) -> None:
         self._cut(index)
         if self.is_remote:
-            from maskloom.rows.fetching import fetch_cuts
+            from maskloom.corpus.remote_placing import fetch_cuts
 
             fetch_cuts(self.arrays.groups, self.arrays.cuts[self._cuts[index] : self._cuts[index + 1]])
 

@@ -11,13 +11,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from maskloom.corpus.placing import GROUP
 from maskloom.errors import OptionError
 from maskloom.kernels.jit import Record, array_at, inline, kernel
 from maskloom.kernels.randomness import draw, draws, permute, permuted, root_key
 from maskloom.rows.cutter import Cutter
 from maskloom.rows.cutting import CUT
 from maskloom.rows.pairs import pair_spans
-from maskloom.rows.placing import GROUP
 from maskloom.rows.spans import SPAN, RowSpans, Window, single_spans
 from maskloom.rows.windows import BlockWindow, RowPlan
 from maskloom.storage.parallel import in_parallel

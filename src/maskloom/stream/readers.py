@@ -155,7 +155,7 @@ class DocumentReader(Reader):
     def fetched(self, selection: Selection) -> Selection:
         if not self._is_remote:
             return selection
-        from maskloom.rows.fetching import gathered
+        from maskloom.corpus.remote_placing import gathered
 
         rows, copies = gathered(RowSpans(selection.rows, selection.spans))
         return selection._replace(rows=rows.extents, spans=rows.spans, memory=(selection.memory, copies))

@@ -5,11 +5,11 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
+from maskloom.corpus.checking import new_marks
 from maskloom.corpus.corpus import Corpus
 from maskloom.corpus.numbering import StoredDocuments
 from maskloom.corpus.shard import BLOCK_TOKENS, MAX_BLOCK_TOKENS, Block, damaged_sums, too_long_for_a_block
 from maskloom.kernels.jit import array_at, kernel
-from maskloom.rows.checking import new_marks
 
 GROUP = np.dtype(
     [

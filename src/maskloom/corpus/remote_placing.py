@@ -10,6 +10,7 @@ from typing import NamedTuple, cast
 import numpy as np
 
 from maskloom.corpus.corpus import Corpus
+from maskloom.corpus.placing import GROUP, STRETCH, Placed, table_of
 from maskloom.corpus.remote_shard import RemoteShard
 from maskloom.corpus.shard import MAX_BLOCK_TOKENS, too_long_for_a_block
 from maskloom.corpus.stored_shard import HEADER_BYTES
@@ -26,7 +27,6 @@ from maskloom.kernels.jit import (
 )
 from maskloom.kernels.words import continues
 from maskloom.rows.cutting import SEPARATOR
-from maskloom.rows.placing import GROUP, STRETCH, Placed, table_of
 from maskloom.rows.spans import AHEAD, RowSpans
 from maskloom.storage.parallel import call_all
 from maskloom.storage.remote.range_cache import RANGE_BYTES, RANGE_SHIFT, SLOT, SLOT_BITS, now
