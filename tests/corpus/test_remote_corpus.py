@@ -20,6 +20,7 @@ from typer.testing import CliRunner
 import maskloom as ml
 from maskloom.building.shard_writer import write_corpus
 from maskloom.cli import app
+from maskloom.corpus.remote_placing import RemotePlacement
 from maskloom.formats.finding import kind_of_tokens
 from maskloom.rows import windows
 from maskloom.storage import parallel
@@ -27,7 +28,6 @@ from maskloom.storage.files import checksum
 from maskloom.storage.parallel import FETCHING
 from maskloom.storage.remote import retries, web
 from maskloom.storage.remote.remote_folder import RemoteFolder
-from maskloom.stream import order
 from tests import toy
 from tests.servers import FAULTS, FolderServer, s3_server
 from tests.support import ROOT, move_cache
@@ -274,7 +274,7 @@ def test_a_limit_under_the_working_set_is_refused_with_one_that_works(served, se
 
 
 def test_readers_that_take_each_others_slots_stay_right(served, server, monkeypatch):
-    monkeypatch.setattr(order, "_check_room", lambda supplies: None)
+    monkeypatch.setattr(RemotePlacement, "check_room", lambda self, plans: None)
     remote = large(ml.open(f"{server.url}/large", cache_limit="1MB"), threads=3)
     assert digests(remote, 8) == digests(large(ml.open(served / "large")), 8)
 

@@ -89,7 +89,7 @@ def test_a_large_corpus_is_looked_at_only_if_a_sample_has_special_tokens(monkeyp
     monkeypatch.setattr("maskloom.rows.text_checks._READ_WHOLE", 0)
     ended = toy.corpus([[*document, [SEP]] for document in toy.documents(40)])
     assert scored_ends(causal(ended, 32, ml.Sentences()), SEP) == 40
-    monkeypatch.setattr("maskloom.rows.windows.edge_tokens", None)
+    monkeypatch.setattr("maskloom.corpus.placing.Placement.edge_tokens", None)
     assert scored_ends(causal(toy.sample(40), 32, ml.Sentences()), SEP) == 40
 
 

@@ -6,11 +6,12 @@ import operator
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property, partial
-from itertools import pairwise
+from itertools import islice, pairwise
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from maskloom.corpus.columns import Column
 from maskloom.corpus.numbering import DOCUMENTS_AT_ONCE, Members, StoredDocuments
@@ -72,9 +73,7 @@ class Corpus:
 
     def _repr_html_(self) -> str:
         """For notebooks: the first documents."""
-        starts = [
-            (index, len(self[index]), self.tokenizer.decode(self[index][:48])) for index in range(min(len(self), 5))
-        ]
+        starts = [(index, len(ids), self.tokenizer.decode(ids[:48])) for index, ids in enumerate(islice(self, 5))]
         return f"<p>{escape(repr(self))}</p>" + table(starts, ("document", "tokens", "starts with"))
 
     def __getstate__(self) -> dict[str, Any]:
@@ -153,7 +152,7 @@ class Corpus:
             raise OptionError(f"no document meets {dict(conditions)!r:.300}. Here {found}.")
         return self.select(chosen)
 
-    def select(self, documents: Any) -> "Corpus":
+    def select(self, documents: ArrayLike) -> "Corpus":
         """The documents where a boolean array is true, or those with these ascending numbers."""
         given = np.asarray(documents)
         if given.dtype == bool and given.shape != (len(self),):
@@ -181,7 +180,8 @@ class Corpus:
         """
         fraction, seed, tokens = checked_split(fraction, seed, tokens)
         if fraction is None:
-            if not (fraction := fraction_for(self.draws(seed), tokens)):
+            fraction = fraction_for(self.draws(seed), tokens)
+            if not fraction:
                 raise OptionError("this corpus has only one distinct document, so none can be held out. Cut it up.")
         elif len(sides := sides_taken(self.draws(seed), fraction)) < 2:
             message = (
@@ -211,9 +211,8 @@ class Corpus:
             return
         for start in range(0, len(self.selected), DOCUMENTS_AT_ONCE):
             stored = self.selected[start : start + DOCUMENTS_AT_ONCE]
-            yield Draws(
-                draws_of(self.stored.hashes[stored], seed, len(self.splits)), partial(self.stored.lengths.take, stored)
-            )
+            values = draws_of(self.stored.hashes[stored], seed, len(self.splits))
+            yield Draws(values, partial(self.stored.lengths.take, stored))
 
     def _view(self, splits: tuple[Split, ...], selected: np.ndarray | None = None) -> "Corpus":
         view = copy.copy(self)
@@ -278,9 +277,8 @@ class Corpus:
         lists_others, parts = self.share > 0.5, [np.empty(0, np.int64)]
         for shard, first, end in self.stored.ranges() if self.splits else ():
             kept = self.kept(shard, first, end)
-            parts.append(
-                self.stored.firsts[shard] + (np.delete(np.arange(first, end), kept - first) if lists_others else kept)
-            )
+            own = np.delete(np.arange(first, end), kept - first) if lists_others else kept
+            parts.append(self.stored.firsts[shard] + own)
         listed = np.concatenate(parts)
         return Members.all_but(listed, len(self.stored)) if lists_others else Members(listed, len(listed))
 
@@ -295,20 +293,22 @@ class Corpus:
 
     def integer_ids(self, indices: np.ndarray) -> np.ndarray:
         """int64: each document's id from the user if that is an integer, else its number in the whole corpus."""
-        ids = (stored := self.members.at(indices)).copy()
+        stored = self.members.at(indices)
+        ids = stored.copy()
         for shard, places, documents in self.stored.by_shard(stored):
             given = shard.integer_ids(documents)
             ids[places] = np.where(given >= 0, given, stored[places])
         return ids
 
 
-def checked_split(fraction: Any, seed: Any, tokens: Any) -> tuple[float | None, int, int]:
+def checked_split(fraction: float | None, seed: int, tokens: int | str | None) -> tuple[float | None, int, int]:
     """The arguments of a `split`. `tokens` is 0 where a fraction is given."""
     seed = check_int("seed", seed)
     if (fraction is None) == (tokens is None):
         raise OptionError("split takes a fraction, as in split(0.01), or tokens, as in split(tokens=200_000).")
     if fraction is None:
         return None, seed, check_count("tokens", tokens, 1)
-    if (fraction := check_number("fraction", fraction, 0, 1)) in (0, 1):
+    fraction = check_number("fraction", fraction, 0, 1)
+    if fraction in (0, 1):
         raise OptionError(f"fraction={fraction:g} leaves one side empty. Give a share such as 0.01.")
     return fraction, seed, 0

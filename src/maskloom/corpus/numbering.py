@@ -1,8 +1,8 @@
 """Numbering documents: through all of a corpus's shards, and within a view of them."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -10,6 +10,9 @@ from maskloom.corpus.columns import Column, join_columns
 from maskloom.corpus.shard import Shard
 from maskloom.errors import OptionError, suggest
 from maskloom.storage.parallel import Answer, Item, in_parallel
+
+if TYPE_CHECKING:
+    from maskloom.corpus.placing import Placement
 
 DOCUMENTS_AT_ONCE = 1 << 16
 
@@ -31,9 +34,20 @@ class StoredDocuments:
     def __reduce__(self) -> tuple[Any, ...]:
         return StoredDocuments, (self.shards, self.digest)
 
-    def each(self, read: Callable[[Item], Answer], items: Sequence[Item]) -> list[Answer]:
-        """As `map`, with many at once where reading means waiting for a server."""
-        return in_parallel(read, items, 16 if self.is_remote else 1, lazily=True)
+    def each(self, read: Callable[[Item], Answer], items: Sequence[Item], threads: int = 1) -> list[Answer]:
+        """As `map` on so many threads, or on many where reading means waiting for a server."""
+        return in_parallel(read, items, 16 if self.is_remote else threads, lazily=self.is_remote)
+
+    @property
+    def placement(self) -> "Placement":
+        """Made on first use, since it imports Numba. Kernels hold its addresses, so the first thread's wins."""
+        if "_placement" not in self.__dict__:
+            from maskloom.corpus.placing import Placement
+            from maskloom.corpus.remote_placing import RemotePlacement
+
+            kind = RemotePlacement if self.is_remote else Placement
+            self.__dict__.setdefault("_placement", kind(self.shards, self.firsts, self.digest))
+        return self.__dict__["_placement"]
 
     def ranges(self) -> Iterator[tuple[int, int, int]]:
         """All documents in chunks, each as (shard number, first document, end) within that shard."""
@@ -75,6 +89,11 @@ class StoredDocuments:
         if name not in self._columns:
             self._columns[name] = join_columns(name, self.each(lambda shard: shard.column(name), self.shards))
         return self._columns[name]
+
+
+def slowest(corpora: Iterable[StoredDocuments]) -> StoredDocuments:
+    """The one whose `placement` can serve rows from all of them."""
+    return max(corpora, key=lambda stored: stored.is_remote)
 
 
 class Members(NamedTuple):

@@ -1,31 +1,31 @@
-"""Documents as kernels see them: stretches of text, in groups that have been checked and placed in memory."""
+"""Documents as kernels see them: slices of text, in groups that have been checked and placed in memory."""
 
-from typing import Any, NamedTuple, NoReturn
-from weakref import WeakKeyDictionary
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple, NoReturn
 
 import numpy as np
+from numba import int64
 
-from maskloom.corpus.checking import new_marks
-from maskloom.corpus.corpus import Corpus
-from maskloom.corpus.numbering import StoredDocuments
-from maskloom.corpus.shard import BLOCK_TOKENS, MAX_BLOCK_TOKENS, Block, damaged_sums, too_long_for_a_block
-from maskloom.kernels.jit import array_at, kernel
+from maskloom.corpus.checking import matches_sum, new_marks
+from maskloom.corpus.checksums import SUM_BYTES
+from maskloom.corpus.shard import BLOCK_TOKENS, MAX_BLOCK_TOKENS, Block, Shard, damaged_sums, too_long_for_a_block
+from maskloom.kernels.jit import Record, array_at, inline, kernel
 
 GROUP = np.dtype(
     [
-        ("tokens", "i8"),  # an address, as are `offsets` and `documents`; below 0 if it is remote
+        ("tokens", "i8"),  # an address, as are `offsets` and `documents`. See `Placement.in_memory`
         ("num_tokens", "i8"),
         ("width", "i8"),  # bytes per token
         ("offsets", "i8"),  # sentence s starts at token `offsets[s] - offsets[0]`
         ("num_offsets", "i8"),
         ("documents", "i8"),
-        ("sums", "i8"),  # for `check_once`; 0 where there is nothing to check
+        ("sums", "i8"),  # for `check_once`, as is `marks`; 0 where there is nothing to check
         ("marks", "i8"),
         ("words", "i8"),  # for `bit_at`: the address of its first token's bit; 0 where words are not stored
-        ("starts", "i8"),  # likewise, for cutting, which can't tell words from remote tokens
+        ("starts", "i8"),  # likewise, for cutting; 0 where that can tell words from the tokens
     ]
 )
-STRETCH = np.dtype(
+SLICE = np.dtype(
     [
         ("document", "i8"),  # its number in the corpus or view
         ("group", "i4"),
@@ -39,49 +39,81 @@ STRETCH = np.dtype(
 """A document, or a part of one."""
 
 
+class GroupCopy(NamedTuple):
+    shard: int
+    offsets: np.ndarray
+    bits: np.ndarray
+    """Which tokens start a word: as stored, or as `find_word_starts` finds."""
+
+
 class Placed(NamedTuple):
-    stretches: np.ndarray
+    slices: np.ndarray
     groups: np.ndarray
-    fetched: list[Any] | None = None
-    """Where the corpus is remote: for each group, the copies that it points into."""
+    copies: Sequence[GroupCopy] = ()
+    """If the groups were made for these slices alone: what each points into."""
 
 
-class DocumentTable:
-    """Groups of neighbouring stored documents. Each is checked when it is first needed, once in each process.
+class WindowReads(NamedTuple):
+    """For each of a plan's blocks, the stored `tokens` that it spans and its `groups`; and the `blocks` in a window."""
 
-    Its addresses stay valid for as long as it lives. Two threads may place the same group, which does no harm.
+    placement: "Placement"
+    tokens: np.ndarray
+    groups: np.ndarray
+    blocks: int
+
+
+class Placement:
+    """All that depends on where a corpus's tokens lie. Here they are in memory maps; `RemotePlacement` has the rest.
+
+    Each group of neighbouring documents is checked when it is first needed, once in each process. Its addresses stay
+    valid for as long as this object lives. Two threads may place the same group, which does no harm.
     """
 
-    def __init__(self, stored: StoredDocuments) -> None:
-        self._shards, self._firsts = stored.shards, stored.firsts
-        counts = np.diff(stored.firsts)
-        tokens = np.array([max(1, shard.num_tokens) for shard in stored.shards])
+    is_slow = False
+    """Whether reading waits for a server. Then it pays to read only what is needed, on many threads, and early."""
+
+    def __init__(self, shards: Sequence[Shard], firsts: np.ndarray, digest: str) -> None:
+        self._shards, self._firsts, self.digest = shards, firsts, digest
+        counts = np.diff(firsts)
+        tokens = np.array([max(1, shard.num_tokens) for shard in shards])
         self._sizes = np.maximum(1, BLOCK_TOKENS * counts // tokens)
         self._first_groups = np.concatenate([[0], np.cumsum(-(-counts // self._sizes))])
-        self.groups = np.zeros(self._first_groups[-1], GROUP)
-        self._placed = np.zeros(len(self.groups), bool)
+        self._groups = np.zeros(self._first_groups[-1], GROUP)
+        self._placed = np.zeros(len(self._groups), bool)
         self._marks: dict[int, tuple[np.ndarray, int]] = {}
 
-    def stretches(self, stored: np.ndarray, documents: np.ndarray) -> np.ndarray:
+    def place(self, stored: np.ndarray, documents: np.ndarray) -> Placed:
         """Whole documents, given by their stored numbers and by their numbers in a view."""
-        out = np.empty(len(stored), STRETCH)
+        slices, tables = np.empty(len(stored), SLICE), (self._firsts, self._sizes, self._first_groups, self._placed)
         done = 0
-        while (
-            done := _fill(
-                self._firsts, self._sizes, self._first_groups, self._placed, self.groups, stored, documents, done, out
-            )
-        ) < len(stored):
-            self._place(int(out["group"][done]))
-        return out
+        while (done := _fill(*tables, self._groups, stored, documents, done, slices)) < len(stored):
+            self._place(int(slices["group"][done]))
+        return Placed(slices, self._groups)
 
-    def groups_of(self, stored: np.ndarray) -> np.ndarray:
-        shards = np.searchsorted(self._firsts, stored, "right") - 1
-        return self._first_groups[shards] + (stored - self._firsts[shards]) // self._sizes[shards]
+    def window_groups(self, count: int) -> np.ndarray:
+        """The groups for a window whose blocks use `count` of them. The caller puts in any that come with `copies`."""
+        return self._groups
 
-    def _block(self, group: int) -> Block:
-        number = int(np.searchsorted(self._first_groups, group, "right")) - 1
-        first = (group - int(self._first_groups[number])) * (size := int(self._sizes[number]))
-        return Block(number, first, min(first + size, self._shards[number].num_documents))
+    def edge_tokens(self, placed: Placed) -> np.ndarray:
+        """int64 [N, 2]: each slice's first and last token, or -1 where it is empty."""
+        edges = np.full((len(placed.slices), 2), -1, np.int64)
+        checked = _read_edges(placed.groups, placed.slices, edges)
+        if checked < len(edges):
+            self.report_damage(int(placed.slices["group"][checked]))
+        return edges
+
+    def find_word_starts(self, placed: Placed, flags: np.ndarray, longer_than: int) -> None:
+        """Make sure that `starts_word` works in the sentences of more than `longer_than` tokens."""
+
+    def prepare(self, groups: np.ndarray, cuts: np.ndarray) -> None:
+        """Get these cuts' tokens ready, so that `in_memory` need not wait for them."""
+
+    def in_memory(self, extents: np.ndarray, spans: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray | None]:
+        """The same rows' spans, with addresses that kernels may read, and any copy of tokens that those point into."""
+        return extents, spans, None
+
+    def check_room(self, plans: Iterable[WindowReads]) -> None:
+        """Refuse plans, of this corpus and of others, whose windows can't all be held at once."""
 
     def report_damage(self, group: int) -> NoReturn:
         number, first, end = self._block(group)
@@ -89,37 +121,64 @@ class DocumentTable:
         shard.read("tokens", *shard.offsets(first, end)[1][[0, -1]].tolist())  # names the place, if tokens are damaged
         raise damaged_sums(shard.name)
 
-    def _place(self, group: int) -> None:
-        number, first, end = self._block(group)
-        shard = self._shards[number]
-        documents, offsets = shard.offsets(first, end)
-        tokens = shard.tokens[offsets[0] : offsets[-1]]
-        if max(len(tokens), len(offsets)) > MAX_BLOCK_TOKENS:
-            raise too_long_for_a_block(shard, first)
+    def _block(self, group: int) -> Block:
+        number = int(np.searchsorted(self._first_groups, group, "right")) - 1
+        size = int(self._sizes[number])
+        first = (group - int(self._first_groups[number])) * size
+        return Block(number, first, min(first + size, self._shards[number].num_documents))
+
+    def _place(self, index: int) -> None:
+        number, first, end = self._block(index)
+        shard, group = self._shards[number], self._groups[index]
+        documents, offsets = start_group(group, shard, first, end)
         if number not in self._marks:
             self._marks.setdefault(number, new_marks(shard.tokens.ctypes.data, shard.tokens.nbytes))
-        text = tokens.ctypes.data, len(tokens), tokens.itemsize, offsets.ctypes.data, len(offsets)
-        words = 8 * shard.word_bits(*offsets[[0, -1]]).ctypes.data + offsets[0] % 8 if shard.has_words else 0
-        self.groups[group] = (*text, documents.ctypes.data, shard.sums_address(), self._marks[number][1], words, words)
-        self._placed[group] = True
+        group["tokens"], group["width"] = shard.tokens[offsets[0] :].ctypes.data, shard.tokens.itemsize
+        group["documents"] = documents.ctypes.data
+        group["sums"], group["marks"] = shard.sums_address(), self._marks[number][1]
+        if shard.has_words:
+            group["words"] = group["starts"] = 8 * shard.word_bits(*offsets[[0, -1]]).ctypes.data + offsets[0] % 8
+        self._placed[index] = True
 
 
-_tables: "WeakKeyDictionary[StoredDocuments, DocumentTable]" = WeakKeyDictionary()
+def start_group(group: Record, shard: Shard, first: int, end: int) -> tuple[np.ndarray, np.ndarray]:
+    """Give a group the sentences of these documents, and return their `Shard.offsets`."""
+    documents, offsets = shard.offsets(first, end)
+    group["num_tokens"] = offsets[-1] - offsets[0]
+    group["offsets"], group["num_offsets"] = offsets.ctypes.data, len(offsets)
+    if max(group["num_tokens"], len(offsets)) > MAX_BLOCK_TOKENS:
+        raise too_long_for_a_block(shard, first)
+    return documents, offsets
 
 
-def table_of(corpus: Corpus) -> DocumentTable:
-    """One for a corpus and all its views. It lives as long as they do."""
-    return _tables.get(corpus.stored) or _tables.setdefault(corpus.stored, DocumentTable(corpus.stored))
+@inline
+def token_at(group: Record, place: int) -> int:
+    if group["width"] == 2:
+        return int64(array_at(group["tokens"], group["num_tokens"], np.uint16)[place])
+    return int64(array_at(group["tokens"], group["num_tokens"], np.uint32)[place])
 
 
-def spread_of(stretches: np.ndarray) -> tuple[int, int]:
-    """How many runs of stretches share a group, and how many stored tokens those runs span."""
-    if not len(stretches):
-        return 0, 0
-    groups = stretches["group"]
-    firsts = np.append(0, np.flatnonzero(groups[1:] != groups[:-1]) + 1)
-    spans = np.maximum.reduceat(stretches["end"], firsts) - np.minimum.reduceat(stretches["start"], firsts)
-    return len(firsts), int(spans.sum())
+@inline
+def is_sound(group: Record, first: int, last: int) -> bool:
+    """Whether the tokens from `first` to `last`, both included, match their sums."""
+    start, end, sound = group["tokens"] + first * group["width"], group["tokens"] + last * group["width"], True
+    for address in range(start & -SUM_BYTES, end + 1, SUM_BYTES):
+        sound &= matches_sum(group["sums"], address)
+    return sound
+
+
+@kernel
+def _read_edges(groups: np.ndarray, slices: np.ndarray, edges: np.ndarray) -> int:
+    """Stops at the first slice with a damaged edge. Returns how many came before it."""
+    for number in range(len(slices)):
+        part = slices[number]
+        group = groups[part["group"]]
+        for side in range(2 if part["start"] < part["end"] else 0):
+            place = int64(part["end"] - 1 if side else part["start"])
+            if group["sums"] and not is_sound(group, place, place):
+                return number
+            edges[number, side] = token_at(group, place)
+    return len(slices)
 
 
 @kernel
@@ -137,7 +196,7 @@ def _fill(
     """Stops at the first document whose group is not placed, and notes that group."""
     group = low = high = 0
     for index in range(done, len(stored)):
-        number, stretch = stored[index], out[index]
+        number, part = stored[index], out[index]
         if not low <= number < high:
             shard, after = 0, len(sizes)
             while after - shard > 1:
@@ -146,13 +205,13 @@ def _fill(
             place = (number - firsts[shard]) // sizes[shard]
             group, low = first_groups[shard] + place, firsts[shard] + place * sizes[shard]
             high = min(low + sizes[shard], firsts[shard + 1])
-        stretch["group"] = group
+        part["group"] = group
         if not placed[group]:
             return index
         starts = array_at(groups[group]["documents"], high - low + 1, np.int64)
         offsets = array_at(groups[group]["offsets"], groups[group]["num_offsets"], np.int64)
         first, end = starts[number - low] - starts[0], starts[number - low + 1] - starts[0]
-        stretch["document"], stretch["sentence"], stretch["sentences"] = documents[index], first, end - first
-        stretch["start"], stretch["end"] = offsets[first] - offsets[0], offsets[end] - offsets[0]
-        stretch["document_end"] = stretch["end"]
+        part["document"], part["sentence"], part["sentences"] = documents[index], first, end - first
+        part["start"], part["end"] = offsets[first] - offsets[0], offsets[end] - offsets[0]
+        part["document_end"] = part["end"]
     return len(stored)

@@ -6,12 +6,13 @@ from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
 
 from maskloom.corpus.corpus import Corpus
+from maskloom.corpus.remote_shard import RemoteShard
 from maskloom.errors import DataError, InputError, OptionError
 from maskloom.storage import cache
 from maskloom.storage.files import write_file
+from maskloom.storage.remote.remote_folder import RemoteFolder
 
 log = logging.getLogger("maskloom")
 
@@ -24,15 +25,17 @@ _told: set[str | None] = set()
 @contextmanager
 def saving_counts() -> Iterator[set[str]]:
     """Loaders made in this context save their counts beside the corpus. Yields the set of files written."""
-    token = _saved.set(names := set[str]())
+    names: set[str] = set()
+    token = _saved.set(names)
     try:
         yield names
     finally:
         _saved.reset(token)
 
 
-def is_saving() -> bool:
-    return _saved.get() is not None
+def keeps_all_counts(corpus: Corpus) -> bool:
+    """Whether even a small view's counts are worth keeping: they are to be saved, or its offsets must be downloaded."""
+    return _saved.get() is not None or corpus.stored.is_remote
 
 
 def counted_once(corpus: Corpus, key: object, count: Callable[[], bytes]) -> bytes:
@@ -40,7 +43,8 @@ def counted_once(corpus: Corpus, key: object, count: Callable[[], bytes]) -> byt
     name = Path(COUNTS, cache.entry_name(key))
 
     def saved_or_new() -> bytes:
-        if (content := cache.unsealed(name, _read(corpus, name))) is not None:
+        content = cache.unsealed(name, _read(corpus, name))
+        if content is not None:
             return content
         if corpus.stored.is_remote and _saved.get() is None and corpus.url not in _told:
             _told.add(corpus.url)
@@ -52,7 +56,8 @@ def counted_once(corpus: Corpus, key: object, count: Callable[[], bytes]) -> byt
         return count()
 
     content = cache.cached("rows", key, saved_or_new)
-    if (saved := _saved.get()) is not None and (place := f"{corpus.location}/{name}") not in saved:
+    saved, place = _saved.get(), f"{corpus.location}/{name}"
+    if saved is not None and place not in saved:
         _write(corpus, name, content + cache.seal(name, content))
         saved.add(place)
     return content
@@ -73,8 +78,8 @@ def _write(corpus: Corpus, name: Path, data: bytes) -> None:
     if corpus.path is None:
         _folder(corpus).check_writable()
         with TemporaryDirectory() as scratch:
-            (file := Path(scratch, name.name)).write_bytes(data)
-            _folder(corpus).upload(name.as_posix(), file)
+            Path(scratch, name.name).write_bytes(data)
+            _folder(corpus).upload(name.as_posix(), Path(scratch, name.name))
         return
     try:
         (corpus.path / COUNTS).mkdir(exist_ok=True)
@@ -83,5 +88,6 @@ def _write(corpus: Corpus, name: Path, data: bytes) -> None:
         raise DataError(f"{corpus.path / name}: can't be written ({error.strerror}). Check its permissions.") from error
 
 
-def _folder(corpus: Any) -> Any:
+def _folder(corpus: Corpus) -> RemoteFolder:
+    assert isinstance(corpus.shards[0], RemoteShard)
     return corpus.shards[0].folder

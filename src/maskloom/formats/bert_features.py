@@ -65,9 +65,8 @@ def widths(shape: RowShape) -> dict[str, int]:
 
 def from_examples(examples: Examples) -> dict[str, np.ndarray]:
     if examples.shape.pair_task:
-        refuse(
-            examples.pair_labels == IGNORE, "it is a pair with no label, and this format would give it one. Use jsonl."
-        )
+        problem = "it is a pair with no label, and this format would give it one. Use jsonl."
+        refuse(examples.pair_labels == IGNORE, problem)
     return Bert().arrays(examples, len(examples))
 
 
@@ -129,7 +128,9 @@ def convert_row(values: np.ndarray, out: Out, row: int) -> int:
     label = values[-1]
     out.bounds[row, 0], out.bounds[row, 1], out.second_starts[row, 0] = 0, length, second_start
     out.pair_labels[row, 0] = label if out.pairs and length and label >= 0 else IGNORE
-    return _NEGATIVE if signs < 0 else _PAIR if label > 1 else _FINE
+    if signs < 0:
+        return _NEGATIVE
+    return _PAIR if label > 1 else _FINE
 
 
 @kernel

@@ -11,6 +11,7 @@ from pathlib import Path
 from maskloom.corpus.stored import is_corpus
 from maskloom.errors import DataError, Error
 from maskloom.formats.exported import read_export
+from maskloom.formats.finding import first_path
 from maskloom.inputs.readers import mds
 from maskloom.inputs.readers.flat_ids import DATATROVE, NUMPY_MAGIC, is_llm_c
 from maskloom.inputs.ready_ids import likely_dtype
@@ -26,26 +27,26 @@ _JSON_IDS = re.compile(rb'"input_ids"\s*:\s*\[')
 
 def with_build_advice(error: Error, given: object, tokenizer: object) -> Error:
     """The error to raise: `error` itself, or one that gives a build command if the files need building."""
-    if (command := build_command(given, tokenizer)) is None:
+    name = first_path(given)
+    command = None if name is None else _build_command(expand_home(name), tokenizer)
+    if command is None:
         return error
     if "--format" in command:  # guessed from the file's name alone, so the first error may be right
         return type(error)(f"{error} If it is another tool's bare ids, make a corpus of them: {shlex.join(command)}")
     return DataError(f"{command[2]}: is read by a build. Make a corpus of it, and open that: {shlex.join(command)}")
 
 
-def build_command(given: object, tokenizer: object) -> list[str] | None:
+def _build_command(name: str, tokenizer: object) -> list[str] | None:
     """The `maskloom build` command for a path or glob whose first files are ids or MDS. Otherwise None."""
-    given = given[0] if isinstance(given, list | tuple) and given else given
-    if not isinstance(given, str | os.PathLike) or "\0" in (name := expand_home(os.fspath(given))):
-        return None
     with suppress(Exception):  # for a damaged file, each decompressor raises its own errors
         folder = os.path.dirname(name) or "." if os.path.basename(name) == mds.INDEX else name
         if os.path.isdir(folder) and (is_corpus(folder) or (read_export(Path(folder)) or _MDS)["format"] != "mds"):
             return None
         entries = (entry.path for entry in walk(folder, is_corpus, DataError))
         paths = entries if os.path.isdir(folder) else glob_paths(name) or [name]
-        for path in map(Path, islice(paths, _FILES_TRIED)):
-            if path.is_file() and (options := _options_for(path)) is not None:
+        for path in filter(Path.is_file, map(Path, islice(paths, _FILES_TRIED))):
+            options = _options_for(path)
+            if options is not None:
                 named = os.fspath(tokenizer) if isinstance(tokenizer, str | os.PathLike) else _made_by(path)
                 return ["maskloom", "build", name, "-o", "new.corpus", "--tokenizer", named, *options]
     return None
@@ -80,6 +81,6 @@ def _mds_options(path: Path) -> list[str]:
         columns, _ = mds.read_columns(stream.read, 1 << 28)
     encodings = dict(zip(columns.column_names, columns.column_encodings, strict=True))
     if field := next((name for name in _ID_FIELDS if name in encodings), None):
-        return ["--tokens-field", field, *["--dtype", "int64"] * (encodings[field] == "bytes")]
+        return ["--tokens-field", field, *(["--dtype", "int64"] if encodings[field] == "bytes" else [])]
     texts = [name for name, encoding in encodings.items() if encoding == "str"]
     return [] if "text" in texts or not texts else ["--text-field", texts[0]]

@@ -5,7 +5,6 @@ import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -47,7 +46,7 @@ def _decoded(path: Path, text: bool) -> Iterator[Peeked]:
         yield as_utf8(stream, None) if text else stream
 
 
-def _decoded_bytes(path: Path, text: bool) -> Iterator[Any]:
+def _decoded_bytes(path: Path, text: bool) -> Iterator[bytes]:
     done = 0
     try:
         with _decoded(path, text) as stream:
@@ -62,9 +61,9 @@ def _decoded_bytes(path: Path, text: bool) -> Iterator[Any]:
 
 def decoded_head(path: Path, text: bool = False) -> bytes:
     """The first 64 KiB of the content."""
-    return bytes(next(_decoded_bytes(path, text), b""))
+    return next(_decoded_bytes(path, text), b"")
 
 
 def decoded(path: Path, text: bool = False) -> np.ndarray:
     """uint8: the content, mapped from the cache. Text becomes UTF-8."""
-    return derived(path, "content", lambda: _decoded_bytes(path, text), large=True, depends="text" * text)
+    return derived(path, "content", lambda: _decoded_bytes(path, text), large=True, depends="text" if text else "")

@@ -46,7 +46,8 @@ def content_digest(contents: Sequence[np.ndarray], salt: str = "") -> str:
 
 def stamp(path: Path) -> str:
     """A string that changes when the file does. Timestamps can be too coarse, so its first and last bytes count too."""
-    ends = _ends(map_file(path))
+    data = map_file(path)
+    ends = xxhash.xxh3_128_digest(data[:WINDOW].tobytes() + data[-WINDOW:].tobytes() + str(len(data)).encode())
     status = path.stat()
     return xxhash.xxh3_64_hexdigest(repr((_VERSION, status.st_mtime_ns, status.st_ctime_ns, ends)).encode())
 
@@ -61,12 +62,13 @@ def derived(path: Path, kind: str, make: MakeBytes, *, large: bool = False, depe
     if folder is not None:
         entry = folder / f"{kind}-{xxhash.xxh3_64_hexdigest((stamp(path) + depends).encode())}"
         try:
-            if (data := _load(entry)) is None:
-                with locked(folder / _LOCK):  # of eight ranks, one works and seven wait
-                    if (data := _load(entry)) is None:
-                        log.info("%s: reading it once, to cache its %s", path, kind)
-                        data = _store(entry, kind, make)
-            return data
+            with suppress(DataError):
+                return _load(entry)
+            with locked(folder / _LOCK):  # of eight ranks, one works and seven wait
+                with suppress(DataError):
+                    return _load(entry)
+                log.info("%s: reading it once, to cache its %s", path, kind)
+                return _store(entry, kind, make)
         except OSError as error:
             reason = f"{folder} can't be written ({error.strerror})"
     if large:
@@ -76,7 +78,8 @@ def derived(path: Path, kind: str, make: MakeBytes, *, large: bool = False, depe
 
 def forget(path: Path) -> None:
     """Drop all that was derived from a file. Processes that have it mapped are not disturbed."""
-    if (folder := _folder(path)) is not None and folder.is_dir():
+    folder = _folder(path)
+    if folder is not None and folder.is_dir():
         with suppress(OSError), locked(folder / _LOCK):
             for entry in folder.glob("*-*"):
                 entry.unlink()
@@ -93,21 +96,17 @@ def _folder(path: Path) -> Path | None:
     return cache.entry_path("records", os.path.realpath(path))
 
 
-def _ends(data: np.ndarray) -> bytes:
-    return xxhash.xxh3_128_digest(data[:WINDOW].tobytes() + data[-WINDOW:].tobytes() + str(len(data)).encode())
-
-
 def _seal(entry: Path, content: np.ndarray) -> bytes:
     """An entry's checksum. It uses `content_digest`, since entries can be too large to read whole at every start."""
     return cache.seal(entry, content_digest([content]).encode())
 
 
-def _load(entry: Path) -> np.ndarray | None:
-    with suppress(DataError):
-        data = map_file(entry)
-        if data[-cache.SEAL_BYTES :].tobytes() == _seal(entry, content := data[: -cache.SEAL_BYTES]):
-            return content
-    return None
+def _load(entry: Path) -> np.ndarray:
+    data = map_file(entry)
+    content = data[: -cache.SEAL_BYTES]
+    if data[-cache.SEAL_BYTES :].tobytes() != _seal(entry, content):
+        raise DataError(f"{entry}: is damaged.")
+    return content
 
 
 def _store(entry: Path, kind: str, make: MakeBytes) -> np.ndarray:

@@ -8,6 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from maskloom.corpus.manifest import remote_manifest
 from maskloom.corpus.stored import is_corpus
 from maskloom.errors import DataError, DataWarning, InputError, OptionError
 from maskloom.formats.compression import decoded_head
@@ -15,6 +16,7 @@ from maskloom.formats.exported import EXPORT_MANIFEST, EXPORT_WORK, read_export
 from maskloom.inputs.readers.flat_ids import is_llm_c
 from maskloom.inputs.sniff import DATA_SUFFIXES, suffix_of
 from maskloom.storage.files import map_file, natural_key
+from maskloom.storage.remote.remote_folder import RemoteFolder
 from maskloom.storage.remote.urls import public_name
 from maskloom.storage.walking import LITTER, expand_home, glob_paths, list_folder, walk
 
@@ -28,7 +30,7 @@ _NOT_DATA = (_TEXT, _EMPTY, _UNKNOWN)
 
 def find_data(path: Any, format: str | None) -> dict[Path, str]:
     """Each corpus folder, Megatron index or record file, in order, with its format."""
-    named = [path] if isinstance(path, str | os.PathLike) else list(path) if isinstance(path, Iterable) else []
+    named = list(path) if isinstance(path, Iterable) and not isinstance(path, str) else [path]
     if not named or not all(isinstance(name, str | os.PathLike) and "\0" not in str(name) for name in named):
         raise OptionError(f"path={path!r:.100} must be a path, a glob, or a list of them.")
     if not isinstance(path, list | tuple):  # a set, or the files of Path.glob, come in no order
@@ -42,7 +44,8 @@ def find_data(path: Any, format: str | None) -> dict[Path, str]:
                 f"{name}: holds no {format or 'corpus or record'} files. Tokenize text first, with `maskloom build`."
             )
         for file, kind in own.items():
-            if (real := os.path.realpath(file)) not in seen:
+            real = os.path.realpath(file)
+            if real not in seen:
                 found[file] = kind
             elif kind != "megatron":  # a shell's glob names both of a pair's files
                 warnings.warn(f"{file}: named more than once, and read once.", DataWarning, stacklevel=3)
@@ -164,13 +167,21 @@ def _sniff(path: Path) -> str:
     if b"\0" not in text:
         return _TEXT
     # Let the reader say what is wrong with it.
-    return "megatron" if path.suffix == ".bin" else "tfrecord" if "record" in path.name.lower() else _UNKNOWN
+    if path.suffix == ".bin":
+        return "megatron"
+    return "tfrecord" if "record" in path.name.lower() else _UNKNOWN
+
+
+def first_path(data: Any) -> str | None:
+    """The path or URL that `data` is, or that its list starts with."""
+    first = data[0] if isinstance(data, list | tuple) and data else data
+    return os.fspath(first) if isinstance(first, str | os.PathLike) and "\0" not in os.fspath(first) else None
 
 
 def kind_of_tokens(data: Any) -> str | None:
     """The format of the first corpus or record file that `data` names. None for text, and for anything but paths."""
-    first = data[0] if isinstance(data, list | tuple) and data else data
-    if not isinstance(first, str | os.PathLike) or "\0" in (name := os.fspath(first)):
+    name = first_path(data)
+    if name is None:
         return None
     if "://" in name:
         return "corpus" if _is_remote_corpus(name) else None
@@ -183,9 +194,6 @@ def kind_of_tokens(data: Any) -> str | None:
 
 
 def _is_remote_corpus(url: str) -> bool:
-    from maskloom.corpus.manifest import remote_manifest
-    from maskloom.storage.remote.remote_folder import RemoteFolder
-
     name = public_name(url)
     if any(mark in name for mark in ("*", "::", " ")) or suffix_of(name) in (*DATA_SUFFIXES, ".txt"):
         return False

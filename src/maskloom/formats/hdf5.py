@@ -5,7 +5,8 @@ import zlib
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
-from typing import Any
+from types import ModuleType
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -13,9 +14,12 @@ from maskloom.batch import IGNORE, Examples
 from maskloom.errors import DataError, import_extra
 from maskloom.formats import bert_features
 from maskloom.formats.derived import check_room, derived
+from maskloom.formats.exported import ExportedFile
 from maskloom.formats.gather import RowTables
-from maskloom.formats.records import REMEDY, FileRecords, Writer, refuse
-from maskloom.formats.sums import ExportedFile
+from maskloom.formats.records import REMEDY, Records, Writer, refuse
+
+if TYPE_CHECKING:
+    from h5py import Dataset, File
 
 _HEADER = 16
 """Bytes at the start of a decoded file: seq_len and max_predictions, as int64."""
@@ -40,7 +44,7 @@ def _row_type(seq_len: int, targets: int) -> np.dtype:
 _NAMES = _row_type(1, 1).names or ()
 
 
-class HDF5Records(FileRecords):
+class HDF5Records(Records):
     format = "hdf5"
 
     def _open(self) -> list[int]:
@@ -59,7 +63,7 @@ class HDF5Records(FileRecords):
         columns.masked_lm_weights[:] = columns.masked_lm_positions != 0
         return bert_features.to_examples(values, self.shape)
 
-    def _features(self, file: int, place: int) -> dict[str, Any]:
+    def _features(self, file: int, place: int) -> dict[str, np.ndarray]:
         row = self._rows.gather(np.array([file]), np.array([place]))[0]
         return {name: row[name].copy() for name in _NAMES}
 
@@ -83,7 +87,8 @@ def _decode(path: Path, exported: ExportedFile | None) -> Iterator[np.ndarray]:
                 rows = np.empty(min(step, count - first), row_type)
                 for name, dataset in datasets.items():
                     rows[name] = values = dataset[first : first + step].reshape(rows[name].shape)
-                    if (wrong := rows[name] != values).any():
+                    wrong = rows[name] != values
+                    if wrong.any():
                         where = f"{path}, record {first + np.argwhere(wrong)[0, 0] + 1}"
                         raise DataError(f"{where}: its {name} holds {values[wrong][0]}, which is too large. {REMEDY}")
                 yield rows.view(np.uint8)
@@ -91,7 +96,7 @@ def _decode(path: Path, exported: ExportedFile | None) -> Iterator[np.ndarray]:
         raise DataError(f"{path}, from record {first + 1}: can't be read as HDF5 ({error}). {REMEDY}") from error
 
 
-def _datasets(path: Path, file: Any, h5py: Any) -> tuple[dict[str, Any], np.dtype]:
+def _datasets(path: Path, file: "File", h5py: ModuleType) -> tuple[dict[str, "Dataset"], np.dtype]:
     # Links, and the virtual or external storage refused below, could make us read any other file.
     found = [name for name in file if isinstance(file.get(name, getlink=True), h5py.HardLink)]
     if missing := [name for name in _NAMES if name not in found or not isinstance(file[name], h5py.Dataset)]:
@@ -113,7 +118,7 @@ def _datasets(path: Path, file: Any, h5py: Any) -> tuple[dict[str, Any], np.dtyp
     return datasets, row_type
 
 
-def _is_stored(dataset: Any, file_size: int) -> bool:
+def _is_stored(dataset: "Dataset", file_size: int) -> bool:
     """Whether the file holds all the dataset's bytes. HDF5 reads unwritten parts as zeros, however large they are."""
     if dataset.chunks is None:
         return bool(dataset.nbytes <= dataset.id.get_storage_size() <= file_size)
@@ -122,7 +127,7 @@ def _is_stored(dataset: Any, file_size: int) -> bool:
     return bool(dataset.id.get_num_chunks() == chunks and chunk_bytes <= file_size * _MAX_DEFLATE_RATIO)
 
 
-class HDF5Writer(Writer):
+class HDF5Writer(Writer[list[bytes]]):
     format = "hdf5"
     file_name = "training-{:05}.hdf5"  # NVIDIA's scripts look for this word
 
@@ -144,7 +149,7 @@ class HDF5Writer(Writer):
             chunks.append(zlib.compress(chunk.data, 1))
         return chunks
 
-    def write(self, path: Path, rows: int, batches: Iterator[Any]) -> None:
+    def write(self, path: Path, rows: int, batches: Iterator[list[bytes]]) -> None:
         with import_extra("h5py", "h5py").File(path, "w", locking=False) as file:
             datasets = []
             for name in _NAMES:

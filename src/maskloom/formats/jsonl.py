@@ -16,7 +16,7 @@ from maskloom.errors import DataError, InputError, OptionError
 from maskloom.formats import bert_features
 from maskloom.formats.compression import decoded, decoded_head
 from maskloom.formats.derived import derived
-from maskloom.formats.records import REMEDY, FileRecords, RowFault, Writer, refuse
+from maskloom.formats.records import REMEDY, Records, RowFault, Writer, refuse
 from maskloom.inputs.sniff import COMPRESSED_SUFFIXES
 from maskloom.layouts.layout import token_types
 from maskloom.storage.files import map_file
@@ -49,7 +49,7 @@ def metrics_of(path: Path) -> Path:
     return path.with_name(f"{Path(name).stem}_metrics.json")
 
 
-class JsonlRecords(FileRecords):
+class JsonlRecords(Records):
     format = "jsonl"
     unit = "line"
 
@@ -89,10 +89,8 @@ class JsonlRecords(FileRecords):
             except (*_JSON_ERRORS, ValueError, InputError) as error:
                 raise RowFault(index, str(error)) from None
             out.input_mask[index, :length], out.segment_ids[index, :length] = 1, row.segment_ids
-            out.masked_lm_positions[index, :targets], out.masked_lm_weights[index, :targets] = (
-                row.masked_lm_positions,
-                1,
-            )
+            out.masked_lm_positions[index, :targets] = row.masked_lm_positions
+            out.masked_lm_weights[index, :targets] = 1
             out.next_sentence_labels[index] = IGNORE if row.is_random_next is None else row.is_random_next
         examples = bert_features.to_examples(values, self.shape)
         refuse(examples.tokens != originals, "its labels and masked tokens don't add up to tokens_original")
@@ -107,9 +105,7 @@ class JsonlRecords(FileRecords):
             raise RowFault(0, str(error)) from None
 
     def _check_lines(self, files: np.ndarray, places: np.ndarray) -> None:
-        lines = np.array(
-            [self._lines[file][place] for file, place in zip(files.tolist(), places.tolist(), strict=True)]
-        )
+        lines = np.array([self._lines[file][place] for file, place in zip(files, places, strict=True)])
         self._check_bytes(files, lines[:, _START], lines[:, _END])
 
     def _line(self, file: int, place: int) -> memoryview:
@@ -134,7 +130,7 @@ def _check_lengths(row: _EpochRow) -> None:
 
 def _scan(path: Path, data: np.ndarray) -> Iterator[np.ndarray]:
     """Each row's start, end and line; and last, the most tokens, the most targets, and whether any row is a pair."""
-    start = len(codecs.BOM_UTF8) * (data[:3].tobytes() == codecs.BOM_UTF8)
+    start = 3 if data[:3].tobytes() == codecs.BOM_UTF8 else 0
     lines, longest, targets, pairs = enumerate(_LINE.finditer(data.data, start), 1), 0, 0, False
     while some := list(islice(lines, 1 << 12)):
         found = [(*match.span(), number) for number, match in some if match[0].strip()]
@@ -152,7 +148,8 @@ def _scan(path: Path, data: np.ndarray) -> Iterator[np.ndarray]:
 
 def _stated_length(path: Path, count: int) -> int:
     """`max_seq_len`, or 0 where there is no metrics file."""
-    if not (beside := metrics_of(path)).is_file():
+    beside = metrics_of(path)
+    if not beside.is_file():
         return 0
     try:
         metrics = msgspec.json.decode(decoded_head(beside, text=True), type=_Metrics)
@@ -166,7 +163,7 @@ def _stated_length(path: Path, count: int) -> int:
     return metrics.max_seq_len
 
 
-class JsonlWriter(Writer):
+class JsonlWriter(Writer[bytes]):
     format = "jsonl"
     file_name = "epoch_{}.json"
 
@@ -192,7 +189,7 @@ class JsonlWriter(Writer):
             rows.append(_EpochRow(*lists, None if label == IGNORE else bool(label)))  # type: ignore[call-arg, arg-type]
         return msgspec.json.Encoder().encode_lines(rows)
 
-    def write(self, path: Path, rows: int, batches: Iterator[Any]) -> None:
+    def write(self, path: Path, rows: int, batches: Iterator[bytes]) -> None:
         with open(path, "wb") as file:
             file.writelines(batches)
         metrics_of(path).write_bytes(msgspec.json.encode(_Metrics(rows, self.shape.seq_len)))

@@ -10,16 +10,15 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from maskloom.batch import Examples, RowShape
+from maskloom.batch import Examples
 from maskloom.corpus.corpus import Corpus
-from maskloom.corpus.shard import bad_token, token_dtype
+from maskloom.corpus.shard import token_dtype
 from maskloom.errors import OptionError
 from maskloom.formats.megatron import sequences_of
-from maskloom.formats.records import BATCH_TOKENS, Writer
+from maskloom.formats.records import Writer
 from maskloom.inputs.readers.mds import INDEX, read_columns
 from maskloom.layouts import HuggingFace, Segments
 from maskloom.storage.files import map_file
-from maskloom.tokenizer import Tokenizer
 
 SHARD_BYTES = 1 << 26
 FILE_NAME = "shard.{:05d}.mds"
@@ -28,18 +27,15 @@ ColumnTypes = dict[str, tuple[str, int | None]]
 """Name → encoding, and the size of a value where that is fixed. In the order of their names, as in a sample."""
 
 
-class MDSWriter(Writer):
+class MDSWriter(Writer[np.ndarray]):
     """A sample is a row of the `hf` layout or, where rows are packed, of `segments`, in int32."""
 
     format, file_name = "mds", FILE_NAME
+    holds_packs = True
 
-    def __init__(self, shape: RowShape, tokenizer: Tokenizer | None, masked: bool) -> None:
-        self.shape, self.tokenizer, self.masked = shape, tokenizer, masked
-        self.batch_rows, self._layout = (
-            max(1, BATCH_TOKENS // shape.seq_len),
-            Segments() if shape.packed else HuggingFace(),
-        )
-        arrays = self._arrays(Examples.filler(shape, 1))
+    def check(self) -> None:
+        self._layout = Segments() if self.shape.packed else HuggingFace()
+        arrays = self._arrays(Examples.filler(self.shape, 1))
         self._columns: ColumnTypes = {
             name: (f"ndarray:int32:{array.shape[1]}" if array.ndim > 1 else "int32", 4 * array.size)
             for name, array in arrays.items()
@@ -65,11 +61,7 @@ def write_mds_documents(
     corpus: Corpus, folder: Path, append_eos: bool, progress: Callable[[int], None]
 ) -> tuple[list[str], dict[str, int]]:
     """A sample has a document's `input_ids`, unframed, and their `len`. Returns the shards' names, and counts."""
-    vocab_size = corpus.tokenizer.vocab_size
-    dtype, eos = (
-        np.dtype(token_dtype(vocab_size)),
-        corpus.tokenizer.require("eos", "append_eos") if append_eos else None,
-    )
+    dtype = np.dtype(token_dtype(corpus.tokenizer.vocab_size))
     columns: ColumnTypes = {"input_ids": (f"ndarray:{dtype.name}", None), "len": ("int", 8)}
     names: list[str] = []
     samples: list[bytes] = []
@@ -80,10 +72,7 @@ def write_mds_documents(
         _write_shard(folder / names[-1], columns, np.array([len(sample) for sample in samples], np.int64), samples)
         samples.clear()
 
-    for block in corpus.blocks():
-        tokens, lengths, _ = sequences_of(corpus.read_block(block), False, eos)
-        if (highest := int(tokens.max(initial=0))) >= vocab_size:
-            raise bad_token(corpus.shards[block.shard].name, highest, vocab_size)
+    for tokens, lengths, _ in sequences_of(corpus, False, append_eos):
         for start, end in pairwise(np.cumsum([0, *lengths]).tolist()):
             ids = tokens[start:end].astype(dtype).tobytes()
             if samples and size + len(ids) > SHARD_BYTES:
@@ -122,8 +111,7 @@ def write_index(folder: Path, names: list[str]) -> None:
             found, sizes = read_columns(file.read, 1 << 32)
         data = map_file(folder / name)
         raw = {"basename": name, "bytes": len(data), "hashes": {"xxh64": xxhash.xxh64_hexdigest(data.data)}}
-        columns = dict(
-            zip(found.column_names, zip(found.column_encodings, found.column_sizes, strict=True), strict=True)
-        )
+        kinds = zip(found.column_encodings, found.column_sizes, strict=True)
+        columns = dict(zip(found.column_names, kinds, strict=True))
         shards.append({**_settings(columns), "raw_data": raw, "samples": len(sizes), "zip_data": None})
     (folder / INDEX).write_text(json.dumps({"shards": shards, "version": 2}, sort_keys=True), "utf-8")

@@ -6,17 +6,17 @@ from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryFile
-from typing import Any
 
 import numpy as np
 
+from maskloom.corpus.checksums import address_of_sums
 from maskloom.corpus.corpus import Corpus
-from maskloom.corpus.shard import BlockText, Origin, Shard, bad_token, hash_documents, token_dtype
+from maskloom.corpus.shard import Origin, Shard, bad_token, check_ids, hash_documents, token_dtype
 from maskloom.errors import DataError
 from maskloom.formats.derived import content_digest, derived, stamp
+from maskloom.formats.exported import AGAIN, ExportedFile
 from maskloom.formats.gather import first_damaged
 from maskloom.formats.records import REMEDY
-from maskloom.formats.sums import AGAIN, ExportedFile, address_of
 from maskloom.storage.files import checksum, map_file
 from maskloom.tokenizer import Tokenizer
 
@@ -24,6 +24,7 @@ MAGIC = b"MMIDIDX\0\0"
 HEADER = struct.Struct("<9sQBQQ")
 """The magic, the version, the ids' type, the number of sequences, and that of documents plus one."""
 DTYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
+_UINT16, _INT32 = 8, 4
 _STEP = 1 << 18
 
 
@@ -48,7 +49,8 @@ class MegatronShard(Shard):
         dtype, count = _read_header(self._index, index)
         table = derived(self._index, "offsets", partial(_convert, self._index, index)).view(np.int64)
         sentences, documents = table[: count + 1], table[count + 1 : -2]
-        if len(data) != (size := int(sentences[-1]) * dtype.itemsize):
+        size = int(sentences[-1]) * dtype.itemsize
+        if len(data) != size:
             raise DataError(f"{self._bin}: has {len(data):,} bytes where {self._index.name} says {size:,}. {REMEDY}")
         if self._exported_index:
             self._exported_index.check_whole(table[-2:].tobytes().hex())
@@ -61,9 +63,8 @@ class MegatronShard(Shard):
         if dtype.str in ("<u2", "<i4"):  # a negative id becomes one outside any vocabulary
             tokens = data.view(f"<u{dtype.itemsize}")
         else:
-            tokens = derived(self._bin, "ids", partial(_widen, data.view(dtype)), large=True, depends=dtype.str).view(
-                "u4"
-            )
+            widen = partial(_widen, data.view(dtype))
+            tokens = derived(self._bin, "ids", widen, large=True, depends=dtype.str).view("u4")
         for name, array in (("tokens", tokens), ("sentences", sentences), ("documents", documents)):
             self._arrays.setdefault(name, array)
 
@@ -86,7 +87,7 @@ class MegatronShard(Shard):
         return values
 
     def sums_address(self) -> int:
-        return address_of(self.array("token_sums"), self.tokens) if self._exported_bin else 0
+        return address_of_sums(self.array("token_sums"), self.tokens) if self._exported_bin else 0
 
     def origin(self, document: int) -> Origin:
         return Origin(self.name, document + 1, None)
@@ -100,7 +101,8 @@ class MegatronShard(Shard):
             yield hash_documents(tokens.astype(dtype, copy=False), starts - starts[0])
 
     def check_ids(self) -> None:
-        if (highest := int(self.tokens.max(initial=0))) >= self._vocab_size:
+        highest = int(self.tokens.max(initial=0))
+        if highest >= self._vocab_size:
             sentence = np.searchsorted(self.sentences, self.tokens.argmax(), "right") - 1
             document = np.searchsorted(self.documents, sentence, "right")
             raise bad_token(f"{self.name}, document {document}", highest, self._vocab_size)
@@ -112,7 +114,8 @@ def _read_header(path: Path, index: np.ndarray) -> tuple[np.dtype, int]:
     _, version, code, count, documents = HEADER.unpack_from(index.data)
     if version != 1 or code not in DTYPES:
         raise DataError(f"{path}: has version {version} and type code {code}, not version 1 with integers. {REMEDY}")
-    if len(index) != (size := HEADER.size + 12 * count + 8 * documents):
+    size = HEADER.size + 12 * count + 8 * documents
+    if len(index) != size:
         raise DataError(
             f"{path}: has {len(index):,} bytes, where its {count:,} sequences and {max(documents - 1, 0):,} documents "
             f"take {size:,}. {REMEDY}"
@@ -120,7 +123,7 @@ def _read_header(path: Path, index: np.ndarray) -> tuple[np.dtype, int]:
     return np.dtype(DTYPES[code]), count
 
 
-def _convert(path: Path, index: np.ndarray) -> Iterator[Any]:
+def _convert(path: Path, index: np.ndarray) -> Iterator[np.ndarray | bytes]:
     """int64: where sequences start in tokens, where documents start in sequences, and two words of checksum."""
     dtype, count = _read_header(path, index)
     parts = np.split(index[HEADER.size :], [4 * count, 12 * count])
@@ -130,15 +133,15 @@ def _convert(path: Path, index: np.ndarray) -> Iterator[Any]:
     for first in range(0, count, _STEP):
         sizes = lengths[first : first + _STEP]
         ends = total + np.cumsum(sizes, dtype=np.int64)
-        if (wrong := (sizes < 0) | (pointers[first : first + _STEP] != (ends - sizes) * dtype.itemsize)).any():
+        wrong = (sizes < 0) | (pointers[first : first + _STEP] != (ends - sizes) * dtype.itemsize)
+        if wrong.any():
             where = f"{path}, sequence {first + wrong.argmax() + 1}"
             raise DataError(f"{where}: does not start where the one before it ends. {REMEDY}")
         yield ends
         total = int(ends[-1])
     if len(documents) < 2 and not documents.any():  # the writer never ended a document, so each sequence is one
-        yield from (
-            np.arange(first, min(first + _STEP, count + 1), dtype=np.int64) for first in range(0, count + 1, _STEP)
-        )
+        for first in range(0, count + 1, _STEP):
+            yield np.arange(first, min(first + _STEP, count + 1), dtype=np.int64)
         documents = documents[:0]
     for first in range(0, len(documents), _STEP):
         starts = documents[first : first + _STEP + 1]
@@ -153,16 +156,11 @@ def _widen(ids: np.ndarray) -> Iterator[np.ndarray]:
         yield np.clip(ids[first : first + _STEP].astype(np.int64), -1, 2**32 - 1).astype(np.uint32)
 
 
-_UINT16, _INT32 = 8, 4
-
-
 def write_megatron(
     corpus: Corpus, folder: Path, sentences: bool, append_eos: bool, progress: Callable[[int], None]
 ) -> tuple[str, dict[str, int]]:
     """A sequence for each sentence, or for each document. Returns the index's name, and counts."""
-    vocab_size = corpus.tokenizer.vocab_size
-    eos = corpus.tokenizer.require("eos", "append_eos") if append_eos else None
-    code = _UINT16 if vocab_size <= 1 << 16 else _INT32
+    code = _UINT16 if corpus.tokenizer.vocab_size <= 1 << 16 else _INT32
     dtype, name = np.dtype(DTYPES[code]), f"corpus_text_{'sentence' if sentences else 'document'}"
     counts = dict.fromkeys(("documents", "sequences", "tokens"), 0)
     with (
@@ -173,10 +171,7 @@ def write_megatron(
     ):
         index.seek(HEADER.size)
         firsts.write(bytes(8))
-        for block in corpus.blocks():
-            tokens, lengths, ends = sequences_of(corpus.read_block(block), sentences, eos)
-            if (highest := int(tokens.max(initial=0))) >= vocab_size:
-                raise bad_token(corpus.shards[block.shard].name, highest, vocab_size)
+        for tokens, lengths, ends in sequences_of(corpus, sentences, append_eos):
             data.write(tokens.astype(dtype).data)
             index.write(lengths.astype("<i4").data)
             pointers.write(((counts["tokens"] + np.cumsum(lengths) - lengths) * dtype.itemsize).astype("<i8").data)
@@ -192,19 +187,23 @@ def write_megatron(
     return f"{name}.idx", counts
 
 
-def sequences_of(text: BlockText, sentences: bool, eos: int | None) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The tokens of a block's documents, the lengths of their sequences, and the sequence at which each one ends."""
-    sizes, all_lengths = text.ends - text.firsts, np.diff(text.offsets)
-    ends = np.cumsum(sizes)
-    kept = np.zeros(len(all_lengths), bool)
-    kept[np.arange(sizes.sum()) + np.repeat(text.firsts - (ends - sizes), sizes)] = True
-    tokens, lengths = text.tokens[np.repeat(kept, all_lengths)], all_lengths[kept]
-    totals = text.offsets[text.ends] - text.offsets[text.firsts]
-    if not sentences:
-        lengths, ends = totals.copy(), np.arange(1, len(totals) + 1)
-    if eos is not None:  # as in Megatron, it joins the last sequence of each document that has tokens and lacks it
-        stops, lacking = np.cumsum(totals), totals > 0
-        lacking[lacking] = tokens[stops[lacking] - 1] != eos
-        tokens = np.insert(tokens, stops[lacking], eos)
-        lengths[ends[lacking] - 1] += 1
-    return tokens, lengths, ends
+def sequences_of(corpus: Corpus, sentences: bool, append_eos: bool) -> Iterator[tuple[np.ndarray, ...]]:
+    """For each block: its tokens, the lengths of its sequences, and the sequence at which each document ends."""
+    eos = corpus.tokenizer.require("eos", "append_eos") if append_eos else None
+    for block in corpus.blocks():
+        text = corpus.read_block(block)
+        sizes, all_lengths = text.ends - text.firsts, np.diff(text.offsets)
+        ends = np.cumsum(sizes)
+        kept = np.zeros(len(all_lengths), bool)
+        kept[np.arange(sizes.sum()) + np.repeat(text.firsts - (ends - sizes), sizes)] = True
+        tokens, lengths = text.tokens[np.repeat(kept, all_lengths)], all_lengths[kept]
+        totals = text.offsets[text.ends] - text.offsets[text.firsts]
+        if not sentences:
+            lengths, ends = totals.copy(), np.arange(1, len(totals) + 1)
+        if eos is not None:  # as in Megatron, it joins the last sequence of each document that has tokens and lacks it
+            stops, lacking = np.cumsum(totals), totals > 0
+            lacking[lacking] = tokens[stops[lacking] - 1] != eos
+            tokens = np.insert(tokens, stops[lacking], eos)
+            lengths[ends[lacking] - 1] += 1
+        check_ids(corpus.shards[block.shard].name, tokens, corpus.tokenizer.vocab_size)
+        yield tokens, lengths, ends

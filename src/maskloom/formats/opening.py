@@ -1,7 +1,7 @@
 """`ml.open`. A format's module is imported only when its files are met."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from importlib import import_module
@@ -13,12 +13,12 @@ import numpy as np
 from maskloom.batch import RowShape
 from maskloom.corpus.corpus import Corpus
 from maskloom.corpus.manifest import check_file
-from maskloom.corpus.stored import is_corpus, open_corpus
+from maskloom.corpus.stored import is_corpus, open_corpus, open_remote
 from maskloom.errors import DataError, OptionError, check_choice, check_flag, check_int
-from maskloom.formats.exported import TOKENIZER, read_export
+from maskloom.formats.exported import TOKENIZER, ExportedFile, ExportManifest, read_export
 from maskloom.formats.records import RecordOptions, Records
-from maskloom.formats.sums import ExportedFile
 from maskloom.storage.files import checksum
+from maskloom.storage.remote.remote_folder import RemoteFolder
 from maskloom.tokenizer.foreign_framing import foreign_framing
 from maskloom.tokenizer.tokenizer import Tokenizer, same_vocabulary
 
@@ -31,12 +31,13 @@ _READERS = {
 FORMATS = ("corpus", "megatron", *_READERS)
 _FRAMES_CHECKED = 64
 
-Exports = dict[Path, dict[str, Any]]
+Paths = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
+Exports = dict[Path, ExportManifest]
 """For each file that an export wrote, that export's manifest."""
 
 
 def open(
-    path: Any,
+    path: Paths,
     tokenizer: Any = None,
     format: str | None = None,
     *,
@@ -69,9 +70,6 @@ def open(
         check_crc=check_crc,
     )
     if urls := urls_in(path):
-        from maskloom.corpus.stored import open_remote
-        from maskloom.storage.remote.remote_folder import RemoteFolder
-
         folders = [RemoteFolder(url, storage_options, cache_limit) for url in urls]
         if format not in (None, "corpus"):
             raise OptionError(f"{folders[0].name}: {format} files must be on a mounted file system. Copy them there.")
@@ -87,7 +85,7 @@ def open(
         raise with_build_advice(error, path, tokenizer) from error.__cause__
 
 
-def urls_in(path: Any) -> list[str]:
+def urls_in(path: Paths) -> list[str]:
     named = list(dict.fromkeys(map(str, path))) if isinstance(path, list | tuple) else [path]
     urls = [name for name in named if isinstance(name, str) and "://" in name]
     if urls and len(urls) < len(named):
@@ -95,7 +93,7 @@ def urls_in(path: Any) -> list[str]:
     return urls
 
 
-def _open_files(path: Any, format: str | None, options: RecordOptions) -> Corpus | Records:
+def _open_files(path: Paths, format: str | None, options: RecordOptions) -> Corpus | Records:
     if isinstance(path, str | os.PathLike) and format in (None, "corpus") and os.fspath(path) and is_corpus(path):
         found = {Path(path): "corpus"}
     else:
@@ -114,7 +112,12 @@ def _open_files(path: Any, format: str | None, options: RecordOptions) -> Corpus
             raise OptionError(f"{file}: was exported as {manifest['format']}, not {format}. Leave format out.")
     checked = _checked_files(exports) if options.check_crc else {}
     options = replace(options, tokenizer=_choose_tokenizer(options.tokenizer, exports), checked=checked)
-    data = _open_records(found, options, exports) if kinds.keys() <= _READERS.keys() else _open_corpora(found, options)
+    data: Corpus | Records
+    if kinds.keys() <= _READERS.keys():
+        data = _open_records(found, options, exports)
+    else:
+        _refuse_record_options(options, next(iter(found)))
+        data = _joined([_open_corpus(file, kind, options) for file, kind in found.items()])
     for file, manifest in exports.items():  # last, because a reader's own error names the record
         ExportedFile(file, **manifest["files"][file.name]).check_size(file.stat().st_size)
     return data
@@ -132,7 +135,8 @@ def _checked_files(exports: Exports) -> dict[Path, ExportedFile]:
 
 def find_exports(files: list[Path]) -> Exports:
     manifests = {folder: read_export(folder) for folder in {file.parent for file in files}}
-    return {file: found for file in files if (found := manifests[file.parent]) and file.name in found["files"]}
+    found = {file: manifests[file.parent] for file in files}
+    return {file: manifest for file, manifest in found.items() if manifest and file.name in manifest["files"]}
 
 
 def _choose_tokenizer(given: Tokenizer | None, exports: Exports) -> Tokenizer | None:
@@ -179,11 +183,6 @@ def _check_framing(path: Path, data: Corpus | Records, tokenizer: Tokenizer) -> 
     ends = np.cumsum([len(text) for text in texts])
     if texts and (problem := foreign_framing(np.concatenate(texts), ends, tokenizer)):
         raise OptionError(f"{path}: {problem}")
-
-
-def _open_corpora(found: dict[Path, str], options: RecordOptions) -> Corpus:
-    _refuse_record_options(options, next(iter(found)))
-    return _joined([_open_corpus(path, kind, options) for path, kind in found.items()])
 
 
 def _refuse_record_options(options: RecordOptions, corpus: object) -> None:

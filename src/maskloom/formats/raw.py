@@ -6,7 +6,6 @@ A row is its article's id in two halves, its number in the article, and then its
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -14,7 +13,7 @@ from maskloom.batch import IGNORE, Examples
 from maskloom.corpus.shard import Origin
 from maskloom.errors import DataError, OptionError
 from maskloom.formats.gather import RowTables
-from maskloom.formats.records import REMEDY, FileRecords, RowFault, Writer, record_error, refuse
+from maskloom.formats.records import REMEDY, Records, RowFault, Writer, record_error, refuse
 from maskloom.storage.files import map_file
 
 _CHECK_WIDTHS = "Check seq_len and masked; if they are right, the file is damaged."
@@ -25,7 +24,7 @@ def _row_type(seq_len: int, masked: bool) -> np.dtype:
     return np.dtype([("meta", "<u2", (3,)), *((name, "<u2", (seq_len,)) for name in names)])
 
 
-class RawRecords(FileRecords):
+class RawRecords(Records):
     format = "raw"
 
     def _open(self) -> list[int]:
@@ -89,7 +88,7 @@ class RawRecords(FileRecords):
         examples.origins[:] = _meta(rows)
         return examples
 
-    def _features(self, file: int, place: int) -> dict[str, Any]:
+    def _features(self, file: int, place: int) -> dict[str, np.ndarray]:
         rows = self._gather(np.array([file]), np.array([place]))
         return {name: rows[name][0].copy() for name in rows.dtype.names or ()} | {"meta": _meta(rows)[0]}
 
@@ -114,7 +113,7 @@ def _without_zeros(data: np.ndarray) -> int:
     return 0
 
 
-class RawWriter(Writer):
+class RawWriter(Writer[tuple[np.ndarray, bool, bool]]):
     format = "raw"
     file_name = "{}.npy"
     wants_user_ids = True
@@ -134,7 +133,8 @@ class RawWriter(Writer):
             ("document id", ids, 32),
             ("number within its document", numbers, 16),
         ):
-            if len(wrong := np.flatnonzero(values >> bits)):
+            wrong = np.flatnonzero(values >> bits)
+            if len(wrong):
                 problem = f"its {name}, {values[wrong[0]]:,}, does not fit the {bits} bits that raw shards have for it."
                 raise RowFault(int(wrong[0]), f"{problem} Use another format.")
         columns = [examples.inputs, tokens, examples.labels != IGNORE] if self.masked else [tokens]
@@ -144,7 +144,7 @@ class RawWriter(Writer):
         lasts = tokens[np.arange(len(rows)), examples.lengths - 1]
         return rows, bool((examples.lengths < self.shape.seq_len).any()), bool((lasts == self.shape.pad_id).any())
 
-    def write(self, path: Path, rows: int, batches: Iterator[Any]) -> None:
+    def write(self, path: Path, rows: int, batches: Iterator[tuple[np.ndarray, bool, bool]]) -> None:
         with open(path, "wb") as file:
             for batch, padded, ends_like_padding in batches:
                 self._padded |= padded
@@ -154,9 +154,9 @@ class RawWriter(Writer):
                         f"raw shards hold no lengths, and the pad id ({self.shape.pad_id}) also ends some rows as a "
                         'real token. Make rows without padding, by ml.Chunks(tail="drop"), or use another format.'
                     )
-                file.write(batch)
+                file.write(batch.data)
             self._file_bytes = self._file_bytes or file.tell()
             file.truncate(self._file_bytes)
 
-    def notes(self) -> dict[str, Any]:
+    def notes(self) -> dict[str, bool]:
         return {"masked": self.masked, "padded": self._padded}

@@ -6,38 +6,22 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Generic, TypeVar
 
 import numpy as np
 
 from maskloom.batch import Examples, RowShape
+from maskloom.corpus.checksums import address_of_sums
 from maskloom.corpus.shard import Origin
 from maskloom.errors import DataError, OptionError
 from maskloom.formats.derived import content_digest
-from maskloom.formats.sums import AGAIN, ExportedFile, address_of
+from maskloom.formats.exported import AGAIN, ExportedFile
 from maskloom.tokenizer import Tokenizer
 
 REMEDY = "Copy or make the file again."
+BATCH_TOKENS = 1 << 17
 
-
-class Records(ABC):
-    """Ready rows in files, read in any order. Picklable, and safe to read from several threads. Made by `ml.open`."""
-
-    shape: RowShape
-    digest: str
-    """Identifies the content. It does not depend on the files' paths."""
-    tokenizer: Tokenizer | None
-
-    @abstractmethod
-    def __len__(self) -> int: ...
-
-    @abstractmethod
-    def read(self, indices: np.ndarray) -> Examples:
-        """These records (int64, at least one), with their stored targets. Damage is a DataError, never a wrong row."""
-
-    @abstractmethod
-    def origin(self, index: int) -> Origin:
-        """A record's file, and its number there."""
+Encoded = TypeVar("Encoded")
 
 
 class RowFault(Exception):
@@ -82,9 +66,10 @@ class RecordOptions:
         return replace(known, seq_len=seq_len, max_predictions=max_predictions)
 
 
-class FileRecords(Records):
-    """The records of some files of one format, numbered through them in order."""
+class Records(ABC):
+    """Ready rows in files, read in any order. Picklable, and safe to read from several threads. Made by `ml.open`."""
 
+    shape: RowShape
     format: ClassVar[str]
     unit: ClassVar[str] = "record"
     """What `origin().line` counts."""
@@ -109,7 +94,7 @@ class FileRecords(Records):
         for file, path in enumerate(self.paths):
             if path in self._options.checked:
                 self._sums.append(self._options.checked[path].sums(self._data[file]))
-                self._sum_addresses[file] = address_of(self._sums[-1], self._data[file])
+                self._sum_addresses[file] = address_of_sums(self._sums[-1], self._data[file])
 
     def _check_bytes(self, files: np.ndarray, starts: np.ndarray, ends: np.ndarray) -> None:
         """Raise a RowFault for the first of these spans of bytes that differs from what was exported."""
@@ -119,9 +104,8 @@ class FileRecords(Records):
             addresses = self._addresses[files]
             row = first_damaged(self._sum_addresses[files], addresses + starts, addresses + ends)
             if row >= 0:
-                raise RowFault(
-                    row, f"the file does not match its export's checksums near byte {starts[row]:,}. {AGAIN}"
-                )
+                problem = f"the file does not match its export's checksums near byte {starts[row]:,}."
+                raise RowFault(row, f"{problem} {AGAIN}")
 
     @abstractmethod
     def _open(self) -> list[int]:
@@ -149,25 +133,25 @@ class FileRecords(Records):
 
     def __repr__(self) -> str:
         shape = self.shape
-        kind = "packed " * shape.packed + ("pairs" if shape.pair_task else "rows")
-        return (
-            f"Records({self._name}, {self.format}, {len(self):,} {kind}, "
-            f"seq_len={shape.seq_len}, max_predictions={shape.max_predictions})"
-        )
+        kind = ("packed " if shape.packed else "") + ("pairs" if shape.pair_task else "rows")
+        widths = f"seq_len={shape.seq_len}, max_predictions={shape.max_predictions}"
+        return f"Records({self._name}, {self.format}, {len(self):,} {kind}, {widths})"
 
     def __getstate__(self) -> tuple[list[Path], RecordOptions, str]:
         return self.paths, self._options, self.digest
 
     def __setstate__(self, state: tuple[list[Path], RecordOptions, str]) -> None:
-        FileRecords.__init__(self, *state[:2])
+        Records.__init__(self, *state[:2])
         if self.digest != state[2]:
             raise DataError(f"{self._name}: has changed since it was opened. Open it again.")
 
     @cached_property
-    def digest(self) -> str:  # type: ignore[override]
+    def digest(self) -> str:
+        """Identifies the content. It does not depend on the files' paths."""
         return content_digest(self._data, f"{self.format} {self.shape.seq_len} {len(self)}")
 
     def read(self, indices: np.ndarray) -> Examples:
+        """These records (int64, at least one), with their stored targets. Damage is a DataError, never a wrong row."""
         indices = np.asarray(indices, np.int64)
         if indices.view(np.uint64).max() >= len(self):
             raise IndexError(f"records are numbered from 0 to {len(self) - 1:,}")
@@ -181,6 +165,7 @@ class FileRecords(Records):
         return examples
 
     def origin(self, index: int) -> Origin:
+        """A record's file, and its number there."""
         file, place = self._locate(index)
         return Origin(str(self.paths[file]), self._line_number(file, place), None)
 
@@ -212,27 +197,27 @@ class FileRecords(Records):
 
 
 def _widths(shape: RowShape) -> str:
-    kind = f"packs of {shape.max_per_row}" if shape.packed else "pairs" if shape.pair_task else "rows"
+    kind = "pairs" if shape.pair_task else "rows"
+    if shape.packed:
+        kind = f"packs of {shape.max_per_row}"
     return f"{kind} with {shape.seq_len} tokens and {shape.max_predictions} prediction slots"
 
 
-BATCH_TOKENS = 1 << 17
-
-
-class Writer(ABC):
+class Writer(ABC, Generic[Encoded]):
     """Rows are encoded a batch at a time on any thread, and written in order on one."""
 
     format: ClassVar[str]
     file_name: ClassVar[str]
     """A format string that takes the file's number."""
     wants_user_ids: ClassVar[bool] = False
+    holds_packs: ClassVar[bool] = False
     file_rows: int | None = None
     """The default limit of rows in a file, if the format has a conventional one."""
 
     def __init__(self, shape: RowShape, tokenizer: Tokenizer | None, masked: bool) -> None:
         self.shape, self.tokenizer, self.masked = shape, tokenizer, masked
         self.batch_rows = max(1, BATCH_TOKENS // shape.seq_len)
-        if shape.packed:
+        if shape.packed and not self.holds_packs:
             raise OptionError(f"the {self.format} format can't keep packed sequences apart. Use pack=False.")
         self.check()
 
@@ -247,16 +232,16 @@ class Writer(ABC):
             raise OptionError(f"the {self.format} format lists targets, and these rows have none. Give an objective.")
 
     @abstractmethod
-    def encode(self, examples: Examples) -> Any:
+    def encode(self, examples: Examples) -> Encoded:
         """A row that does not fit the format is a RowFault."""
 
     @abstractmethod
-    def write(self, path: Path, rows: int, batches: Iterator[Any]) -> None:
+    def write(self, path: Path, rows: int, batches: Iterator[Encoded]) -> None:
         """One file, and any that go beside it. Every batch but the last has `batch_rows` rows."""
 
-    def finish(self, folder: Path, names: list[str]) -> None:  # noqa: B027
+    def finish(self, folder: Path, names: list[str]) -> None:
         """Write what describes all the files."""
 
-    def notes(self) -> dict[str, Any]:
+    def notes(self) -> dict[str, bool]:
         """What reading the files back needs to know, besides the rows' shape."""
         return {}

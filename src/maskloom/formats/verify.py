@@ -1,7 +1,6 @@
 """Checking all of a dataset, whatever its format."""
 
 from collections import Counter
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -9,26 +8,34 @@ import numpy as np
 
 from maskloom.batch import IGNORE
 from maskloom.corpus.corpus import Corpus
-from maskloom.corpus.stored import verify_corpus
+from maskloom.corpus.remote_shard import RemoteShard
+from maskloom.corpus.stored import Progress, verify_corpus
 from maskloom.corpus.stored_shard import StoredShard
 from maskloom.errors import DataError
 from maskloom.formats import opening
 from maskloom.formats.derived import forget
 from maskloom.formats.finding import find_data
 from maskloom.formats.megatron import MegatronShard
-from maskloom.formats.records import REMEDY, FileRecords, Records
+from maskloom.formats.records import REMEDY, Records
 from maskloom.storage.files import file_checksum
 
-Progress = Callable[[int, int], None]
 _TOKENS_AT_ONCE = 1 << 18
 
 
 def verify(
-    path: Any, tokenizer: Any = None, format: str | None = None, progress: Progress | None = None, **options: Any
+    path: opening.Paths,
+    tokenizer: Any = None,
+    format: str | None = None,
+    progress: Progress | None = None,
+    **options: Any,
 ) -> dict[str, Any]:
     """Read everything afresh; the first fault is a DataError. Returns counts, and what went `unchecked`."""
     if opening.urls_in(path):
-        return _verify_remote(opening.open(path, tokenizer, format, **options), progress)
+        counts, corpus = Counter[str](), opening.open(path, tokenizer, format, **options)
+        assert isinstance(corpus, Corpus)
+        for folder in dict.fromkeys(shard.folder for shard in corpus.shards if isinstance(shard, RemoteShard)):
+            counts.update(verify_corpus(folder, progress))
+        return {"format": "corpus", **counts, "unchecked": []}
     found = find_data(path, format)
     files = [file for file, kind in found.items() if kind != "corpus"]
     files += [file.with_suffix(".bin") for file, kind in found.items() if kind == "megatron"]
@@ -40,7 +47,6 @@ def verify(
     if isinstance(data, Corpus):
         counts.update(_verify_documents(data, [file for file, kind in found.items() if kind == "corpus"], progress))
     else:
-        assert isinstance(data, FileRecords)
         counts.update(_verify_records(data, progress))
     _verify_checksums(exports, files)
     unchecked = []
@@ -55,16 +61,9 @@ def verify(
     return {"format": " and ".join(sorted(set(found.values()))), **counts, "unchecked": unchecked}
 
 
-def _verify_remote(corpus: Any, progress: Progress | None) -> dict[str, Any]:
-    counts = Counter[str]()
-    for folder in dict.fromkeys(shard.folder for shard in corpus.shards):
-        counts.update(verify_corpus(folder, progress))
-    return {"format": "corpus", **counts, "unchecked": []}
-
-
 def check_whole_files(data: Corpus | Records) -> None:
     """Verify files whose checksums may not be tested as they are read: those of older corpora, and of exports."""
-    files = list(data.paths) if isinstance(data, FileRecords) else []
+    files = list(data.paths) if isinstance(data, Records) else []
     for shard in data.shards if isinstance(data, Corpus) else ():
         if isinstance(shard, MegatronShard):
             files += Path(shard.name), Path(shard.name).with_suffix(".idx")
@@ -86,12 +85,13 @@ def _verify_documents(corpus: Corpus, folders: list[Path], progress: Progress | 
     return counts
 
 
-def _verify_records(records: FileRecords, progress: Progress | None) -> Counter[str]:
+def _verify_records(records: Records, progress: Progress | None) -> Counter[str]:
     counts, step = Counter(records=len(records)), max(1, _TOKENS_AT_ONCE // records.shape.seq_len)
     for first in range(0, len(records), step):
         examples = records.read(np.arange(first, min(first + step, len(records))))
         highest = np.maximum(examples.inputs, examples.labels).max(axis=1)
-        if records.tokenizer is not None and (wrong := highest >= records.tokenizer.vocab_size).any():
+        if records.tokenizer is not None and highest.max() >= records.tokenizer.vocab_size:
+            wrong = highest >= records.tokenizer.vocab_size
             raise records.error(
                 first + int(wrong.argmax()),
                 f"the id {highest[wrong][0]} is outside the vocabulary of {records.tokenizer.vocab_size:,}. "

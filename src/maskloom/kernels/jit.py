@@ -26,7 +26,8 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 Record = Any
 """One element of a structured array. Inside a kernel it is a reference, so its fields can be assigned."""
 
-Intrinsic = tuple[Signature, Callable[[BaseContext, ir.IRBuilder, Signature, Sequence[ir.Value]], ir.Value]]
+Values = Sequence[ir.Value]
+Intrinsic = tuple[Signature, Callable[[BaseContext, ir.IRBuilder, Signature, Values], ir.Value]]
 """What Numba asks of an `intrinsic`: its types, and a function that writes its instructions."""
 
 CACHE_LINE = 64
@@ -116,7 +117,7 @@ def address_of(array: np.ndarray) -> int:
 def _array_at(dtype: types.DTypeSpec, readonly: bool) -> Intrinsic:
     kind = types.Array(dtype.dtype, 1, "C", readonly=readonly)
 
-    def generate(context: BaseContext, builder: ir.IRBuilder, _: Signature, arguments: Sequence[ir.Value]) -> ir.Value:
+    def generate(context: BaseContext, builder: ir.IRBuilder, _: Signature, arguments: Values) -> ir.Value:
         array, item = context.make_array(kind)(context, builder), context.get_data_type(kind.dtype)
         size = context.get_constant(types.intp, context.get_abi_sizeof(item))
         data = builder.inttoptr(arguments[0], array.data.type)
@@ -140,7 +141,7 @@ def writable_array_at(_: Context, address: types.Integer, length: types.Integer,
 def _instruction(write: Callable[..., None]) -> Callable[..., None]:
     """An operation on int64s, with no result, that `write` spells in LLVM. Kernels call it without the builder."""
 
-    def generate(context: BaseContext, builder: ir.IRBuilder, _: Signature, arguments: Sequence[ir.Value]) -> ir.Value:
+    def generate(context: BaseContext, builder: ir.IRBuilder, _: Signature, arguments: Values) -> ir.Value:
         write(builder, *arguments)
         return context.get_dummy_value()
 

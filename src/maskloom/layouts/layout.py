@@ -6,6 +6,7 @@ from typing import ClassVar
 import numpy as np
 from numba import int64, uint64
 from numba.cpython.unsafe.numbers import trailing_zeros
+from numpy.typing import DTypeLike
 
 from maskloom.batch import IGNORE, Batch, Examples, RowShape
 from maskloom.kernels.buffers import aligned_empty
@@ -90,7 +91,7 @@ def numbered_columns(examples: Examples) -> tuple[np.ndarray, np.ndarray]:
     return segments, positions
 
 
-def token_types(examples: Examples, dtype: type[np.integer]) -> np.ndarray:
+def token_types(examples: Examples, dtype: DTypeLike) -> np.ndarray:
     """[B, L]: the template's type on each pair's B and on what closes it; 0 elsewhere."""
     types: np.ndarray = aligned_empty(examples.inputs.shape, dtype)
     _mark_seconds(examples.bounds, examples.second_starts, examples.shape.second_type, types)

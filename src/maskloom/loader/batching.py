@@ -16,6 +16,7 @@ import numpy as np
 from maskloom.batch import Batch
 from maskloom.frameworks.delivery import Delivery
 from maskloom.recipe import Recipe
+from maskloom.rows.windows import BlockWindow
 from maskloom.storage.files import usable_cores
 from maskloom.storage.parallel import in_parallel, start_thread
 from maskloom.stream.readers import Selection
@@ -24,15 +25,17 @@ from maskloom.stream.schedule import StepRange
 from maskloom.stream.source import Stream
 
 Result = TypeVar("Result")
+_Queues = tuple[SimpleQueue[Callable[[], Result] | None], SimpleQueue[Result | BaseException]]
+"""One thread's jobs, which end in None, and what came of each."""
 
 JOB_TOKENS = 1 << 18
 """Small batches are made several to a job, to hide the costs of Python and of handing over between threads."""
 SELECTION_ROWS = 1 << 13
 SELECTION_POSITIONS = 1 << 18
 """Rows are selected many jobs at a time, but on many ranks not so far ahead that later windows get cut."""
-_STEPS_BEFORE_CHORES = 4
+_STEPS_BEFORE_PREPARING = 4
 """Background work starts only after this many steps, so that a quick look at the data starts none."""
-_DOWNLOADING_THREADS = 16
+_THREADS_FOR_SLOW_DATA = 16
 _WINDOW_WAIT_SECONDS = 10
 """How long a selection waits for its window's download. A request for each row would starve that download."""
 CLOSE_SECONDS = 0.5
@@ -77,7 +80,7 @@ class BatchMaker:
         while first < len(steps):
             count = min(per_selection, selector.most_steps(first, schedule.stride * steps.step))
             positions = schedule.positions(steps[first : first + count])
-            select = cache(partial(selector.select, positions, looks_ahead=first >= _STEPS_BEFORE_CHORES))
+            select = cache(partial(selector.select, positions, looks_ahead=first >= _STEPS_BEFORE_PREPARING))
             first += count
             for start in range(0, len(positions), job_rows):
                 yield partial(job, select, start)
@@ -96,20 +99,20 @@ class BatchMaker:
 
 
 class _Selector:
-    """Selects one loop's rows, and has the chores that lie ahead done on other threads until the loop is `stopping`."""
+    """Selects one loop's rows, and has the windows that lie ahead prepared on other threads until it is `stopping`."""
 
     def __init__(self, stream: Stream, stopping: threading.Event, may_use_threads: bool) -> None:
         self._stream, self._stopping = stream, stopping
-        self._remote = stream.table if stream.table and stream.table.is_remote else None
-        self._threads = _DOWNLOADING_THREADS if self._remote else int(may_use_threads)
-        self._preparing: weakref.WeakKeyDictionary[Any, threading.Thread] = weakref.WeakKeyDictionary()
+        self._slow = stream.table if stream.table and stream.table.is_slow else None
+        self._threads = _THREADS_FOR_SLOW_DATA if self._slow else int(may_use_threads)
+        self._preparing: weakref.WeakKeyDictionary[BlockWindow, threading.Thread] = weakref.WeakKeyDictionary()
 
     def most_steps(self, taken: int, stride: int) -> int:
         """The most steps to select at once, after `taken` steps.
 
-        Only remote data has a limit: its first rows each wait for a download, and its cache holds only two windows.
+        Only slow data has a limit: its first rows each wait for a download, and its cache holds only two windows.
         """
-        return max(1, min(taken, self._remote.window_rows // 4 // stride)) if self._remote else sys.maxsize
+        return max(1, min(taken, self._slow.window_rows // 4 // stride)) if self._slow else sys.maxsize
 
     def select(self, positions: np.ndarray, looks_ahead: bool) -> Selection:
         selection, table = self._stream.select(positions), self._stream.table
@@ -122,17 +125,17 @@ class _Selector:
             self._begin(following)
         return selection
 
-    def _begin(self, windows: list[Any]) -> None:
+    def _begin(self, windows: list[BlockWindow]) -> None:
         if windows := [window for window in windows if window not in self._preparing]:
-            chores = [chore for window in windows for chore in window.chores()]
-            work = partial(in_parallel, self._do, chores, self._threads, lazily=True)
+            preparers = [prepare for window in windows for prepare in window.preparers()]
+            work = partial(in_parallel, self._do, preparers, self._threads, lazily=True)
             if thread := start_thread(work):  # if none is free, the next selection tries again
                 self._preparing.update(dict.fromkeys(windows, thread))
 
-    def _do(self, chore: Callable[[], None]) -> None:
+    def _do(self, prepare: Callable[[], None]) -> None:
         if not self._stopping.is_set():
             with suppress(Exception):  # the batch that needs this work will do it again, and report the fault
-                chore()
+                prepare()
 
 
 class Prefetcher(Generic[Result]):
@@ -145,13 +148,11 @@ class Prefetcher(Generic[Result]):
         self, jobs: Iterator[Callable[[], Result]], threads: int, ahead: int, stopping: threading.Event | None = None
     ) -> None:
         self._jobs, self._ahead, self._pid = jobs, ahead, os.getpid()
-        self._queues: list[tuple[SimpleQueue[Any], SimpleQueue[Any]]] = [
-            (SimpleQueue(), SimpleQueue()) for _ in range(threads)
-        ]
+        self._queues: list[_Queues[Result]] = [(SimpleQueue(), SimpleQueue()) for _ in range(threads)]
         self._sent = self._received = 0
         self._stopping = stopping or threading.Event()
         workers = [
-            threading.Thread(target=_work, args=(*queues, self._stopping), name="maskloom-prefetch", daemon=True)
+            threading.Thread(target=_work, args=(queues, self._stopping), name="maskloom-prefetch", daemon=True)
             for queues in self._queues
         ]
         for worker in workers:
@@ -170,21 +171,22 @@ class Prefetcher(Generic[Result]):
         while self._sent <= self._received + self._ahead and (job := next(self._jobs, None)) is not None:
             self._queues[self._sent % len(self._queues)][0].put(job)
             self._sent += 1
-        result, error = self._queues[self._received % len(self._queues)][1].get()
+        result = self._queues[self._received % len(self._queues)][1].get()
         self._received += 1
-        if error is not None:
-            raise error
+        if isinstance(result, BaseException):
+            raise result
         return result
 
 
-def _work(jobs: SimpleQueue[Any], results: SimpleQueue[Any], stopping: threading.Event) -> None:
+def _work(queues: _Queues[Result], stopping: threading.Event) -> None:
+    jobs, results = queues
     _yield_to_waker()
     while (job := jobs.get()) is not None and not stopping.is_set():
         try:
-            results.put((job(), None))
+            results.put(job())
         except BaseException as error:
-            results.put((None, error))
-    results.put((None, RuntimeError("the loader was closed by another thread while this one waited for a batch")))
+            results.put(error)
+    results.put(RuntimeError("the loader was closed by another thread while this one waited for a batch"))
 
 
 def _yield_to_waker() -> None:
@@ -198,7 +200,7 @@ def _yield_to_waker() -> None:
                 os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
-def _stop(workers: list[threading.Thread], queues: list[Any], stopping: threading.Event, pid: int) -> None:
+def _stop(workers: list[threading.Thread], queues: list[_Queues[Result]], stopping: threading.Event, pid: int) -> None:
     if pid != os.getpid():
         return
     stopping.set()

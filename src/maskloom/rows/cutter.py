@@ -45,7 +45,9 @@ class Cutter:
         """The length, as cached counts and saved states record it."""
         self.seed = seed if isinstance(rows, Sentences | Pairs) and rows.short_prob else 0
         self.frame = _frame(rows, tokenizer)
-        self.min_tokens = 2 if isinstance(rows, Pairs) else rows.min_tokens if isinstance(rows, Sentences) else 1
+        self.min_tokens = rows.min_tokens if isinstance(rows, Sentences) else 1
+        if isinstance(rows, Pairs):
+            self.min_tokens = 2
         if text:
             self.frame = Frame(*(np.array(part, np.int32) for part in ((), (), (text.end,))))
             seq_len, self.min_tokens = text.limit + 1, max(self.min_tokens, text.min_tokens)
@@ -60,6 +62,9 @@ class Cutter:
             )
         self.limit = seq_len - (self.frame.size if isinstance(rows, Chunks) else specials)
         """The most text in a sequence. Chunks make room for an end token only where a document ends."""
+        drops_tails = isinstance(rows, Chunks) and rows.tail == "drop"
+        self._shortest = self.limit if drops_tails else self.min_tokens
+        self._ends_are_targets = self._ends_documents and not drops_tails  # or else every row is to be full
         self._openings, self._closings = self._added_at_edges()
         self.shape = RowShape(
             seq_len=seq_len,
@@ -87,54 +92,45 @@ class Cutter:
         """The rows, as saved counts name them. `ends` is left out where it changes no cut."""
         return self.rows if with_edges or self.rows.ends == "document" else replace(self.rows, ends=None)
 
-    def cut(self, groups: np.ndarray, stretches: np.ndarray, shard: int, edges: np.ndarray | None) -> BlockRows:
-        """`edges` has each stretch's first and last token, if documents may hold special tokens there."""
-        closes = stretches["end"] == stretches["document_end"]
-        is_ended = np.zeros(len(stretches), bool)
+    def cut(self, groups: np.ndarray, slices: np.ndarray, shard: int, edges: np.ndarray | None) -> BlockRows:
+        """`edges` has each slice's first and last token, if documents may hold special tokens there."""
+        closes = slices["end"] == slices["document_end"]
+        is_ended = np.zeros(len(slices), bool)
         if edges is not None:
             # Such tokens are taken off, so that all documents get theirs in one way.
-            is_ended, stretches = closes & np.isin(edges[:, 1], self._closings), stretches.copy()
-            stretches["end"] -= is_ended
-            stretches["start"] += np.isin(edges[:, 0], self._openings) & (stretches["start"] < stretches["end"])
-        ended = stretches["document"][is_ended]
+            is_ended, slices = closes & np.isin(edges[:, 1], self._closings), slices.copy()
+            slices["end"] -= is_ended
+            slices["start"] += np.isin(edges[:, 0], self._openings) & (slices["start"] < slices["end"])
+        ended = slices["document"][is_ended]
         if self.across:  # these rows are full, so there is nothing to pack
-            cuts, row_firsts = self._cut_across(stretches, closes, is_ended)
+            cuts, row_firsts = self._cut_across(slices, closes, is_ended)
         else:
-            cuts, row_firsts = self._into_rows(self._cut_within(groups, stretches, shard, closes), ended)
+            cuts, row_firsts = self._into_rows(self._cut_within(groups, slices, shard, closes), ended)
         stored_ends = np.count_nonzero(_is_last(cuts, ended) & (cuts["room"] > cuts["length"])) if len(ended) else 0
         return BlockRows(cuts, row_firsts, int(stored_ends))
 
-    @property
-    def _drops_tails(self) -> bool:
-        return isinstance(self.rows, Chunks) and self.rows.tail == "drop"
-
     def _cut_across(
-        self, stretches: np.ndarray, closes: np.ndarray, is_ended: np.ndarray
+        self, slices: np.ndarray, closes: np.ndarray, is_ended: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray]:
-        separated = (stretches["start"] < stretches["end"]) & (self.separator is not None)
-        ends_are_targets = self._ends_documents and not self._drops_tails  # or else every row is to be full
-        if ends_are_targets:
+        separated = (slices["start"] < slices["end"]) & (self.separator is not None)
+        if self._ends_are_targets:
             separated &= closes
         elif not self._ends_documents:
             last = np.flatnonzero(separated)[-1:]
             separated[last] = is_ended[last]
-        shortest = self.limit if self._drops_tails else self.min_tokens
-        return cut_across(stretches, self.limit, shortest, separated, ends_are_targets)
+        return cut_across(slices, self.limit, self._shortest, separated, self._ends_are_targets)
 
-    def _cut_within(self, groups: np.ndarray, stretches: np.ndarray, shard: int, closes: np.ndarray) -> np.ndarray:
+    def _cut_within(self, groups: np.ndarray, slices: np.ndarray, shard: int, closes: np.ndarray) -> np.ndarray:
         rows = self.rows
         if isinstance(rows, Sentences | Pairs):
             key, min_sentences = root_key(self.seed, f"short/{shard}"), 2 if isinstance(rows, Pairs) else 1
             rule = SentenceRule(self.limit, int(self.min_tokens), min_sentences, float(rows.short_prob), key)
-            return cut_sentences(groups, stretches, rule, self.tokenizer.token_flags)
-        shortest = self.limit if self._drops_tails else self.min_tokens
-        return cut_chunks(stretches, self.limit, shortest, closes & (self._ends_documents and not self._drops_tails))
+            return cut_sentences(groups, slices, rule, self.tokenizer.token_flags)
+        return cut_chunks(slices, self.limit, self._shortest, closes & self._ends_are_targets)
 
     def _into_rows(self, cuts: np.ndarray, ended: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Give each sequence a row, or pack them, and put a separator after the cuts that end a document."""
-        gets_end = (
-            _is_last(cuts, ended) if self._ends_documents and not self._drops_tails else np.zeros(len(cuts), bool)
-        )
+        gets_end = _is_last(cuts, ended) if self._ends_are_targets else np.zeros(len(cuts), bool)
         row_firsts = np.arange(len(cuts) + 1)
         if self.rows.pack:
             sizes = cuts["length"] + self.frame.size + gets_end

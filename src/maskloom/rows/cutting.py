@@ -1,12 +1,11 @@
-"""Cutting stretches of text into cuts: runs of one document's tokens that stay together in a row."""
+"""Cutting document slices into cuts: tokens of one document that stay together in a row."""
 
 from typing import NamedTuple
 
 import numpy as np
 from numba import int64
 
-from maskloom.corpus.checking import matches_sum
-from maskloom.corpus.checksums import SUM_BYTES
+from maskloom.corpus.placing import is_sound, token_at
 from maskloom.kernels.jit import Record, array_at, inline, kernel
 from maskloom.kernels.randomness import below, draw, uniform
 from maskloom.kernels.words import bit_at, continues
@@ -17,7 +16,7 @@ CUT = np.dtype(
         ("group", "i4"),
         ("start", "i4"),  # among the group's tokens
         ("length", "i4"),
-        ("ordinal", "i4"),  # how many cuts of the stretch come before it
+        ("ordinal", "i4"),  # how many cuts of the slice come before it
         ("sentence", "i4"),  # the group's sentence that it starts in; 0 for chunks
         ("room", "i4"),  # tokens from its start to the document's end
     ]
@@ -41,81 +40,70 @@ class SentenceRule(NamedTuple):
     key: int
 
 
-def count_tokens(stretches: np.ndarray) -> int:
-    return int((stretches["end"] - stretches["start"]).sum())
+def count_tokens(slices: np.ndarray) -> int:
+    return int((slices["end"] - slices["start"]).sum())
 
 
-def cut_chunks(stretches: np.ndarray, limit: int, min_tokens: int, needs_room: np.ndarray) -> np.ndarray:
-    """Each stretch in cuts of `limit` tokens. A last cut of under `min_tokens` is dropped.
+def cut_chunks(slices: np.ndarray, limit: int, min_tokens: int, needs_room: np.ndarray) -> np.ndarray:
+    """Each slice in cuts of `limit` tokens. A last cut of under `min_tokens` is dropped.
 
-    Where a stretch `needs_room`, its last cut leaves a place for the token that ends it.
+    Where a slice `needs_room`, its last cut leaves a place for the token that ends it.
     """
-    cuts = np.empty(count_tokens(stretches) // limit + len(stretches), CUT)
-    return cuts[: _cut_chunks(stretches, limit, min_tokens, needs_room, cuts)]
+    cuts = np.empty(count_tokens(slices) // limit + len(slices), CUT)
+    return cuts[: _cut_chunks(slices, limit, min_tokens, needs_room, cuts)]
 
 
 def cut_across(
-    stretches: np.ndarray, limit: int, min_tokens: int, separated: np.ndarray, ends_are_targets: bool
+    slices: np.ndarray, limit: int, min_tokens: int, separated: np.ndarray, ends_are_targets: bool
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Cut the stretches as one text into rows of `limit` tokens, with a separator after those that are `separated`.
+    """Cut the slices as one text into rows of `limit` tokens, with a separator after those that are `separated`.
 
     A row's first token is never predicted. So with `ends_are_targets`, a row ends a place early rather than leave its
-    separator to the next, and it also ends where a stretch stops with no separator.
+    separator to the next, and it also ends where a slice stops with no separator.
     Returns the cuts, and the index of each row's first cut followed by the number of cuts.
     """
-    most_rows = (count_tokens(stretches) + 2 * len(stretches)) // limit + np.count_nonzero(~separated) + 1
-    cuts, row_firsts = np.empty(most_rows + 2 * len(stretches), CUT), np.zeros(most_rows + 1, np.int32)
-    rows = _cut_across(stretches, limit, min_tokens, separated, ends_are_targets, cuts, row_firsts)
+    most_rows = (count_tokens(slices) + 2 * len(slices)) // limit + np.count_nonzero(~separated) + 1
+    cuts, row_firsts = np.empty(most_rows + 2 * len(slices), CUT), np.zeros(most_rows + 1, np.int32)
+    rows = _cut_across(slices, limit, min_tokens, separated, ends_are_targets, cuts, row_firsts)
     return cuts[: row_firsts[rows]], row_firsts[: rows + 1]
 
 
-def edge_tokens(groups: np.ndarray, stretches: np.ndarray) -> np.ndarray:
-    """int64 [N, 2]: each stretch's first and last token, or -1 where it is empty."""
-    edges = np.full((len(stretches), 2), -1, np.int64)
-    if (checked := _read_edges(groups, stretches, edges)) < len(stretches):
-        raise DamagedTokens(int(stretches["group"][checked]))
-    return edges
-
-
-def cut_sentences(groups: np.ndarray, stretches: np.ndarray, rule: SentenceRule, flags: np.ndarray) -> np.ndarray:
-    """Each stretch in cuts of whole sentences."""
+def cut_sentences(groups: np.ndarray, slices: np.ndarray, rule: SentenceRule, flags: np.ndarray) -> np.ndarray:
+    """Each slice in cuts of whole sentences."""
     # Any two successive cuts of one sentence hold more than the limit together.
-    sentences = np.minimum(stretches["sentences"], stretches["end"] - stretches["start"])
-    cuts = np.empty(int(sentences.sum()) + 2 * count_tokens(stretches) // rule.limit + 1, CUT)
-    if (count := _cut_sentences(groups, stretches, rule, flags, cuts)) < 0:
-        raise DamagedTokens(int(stretches["group"][-1 - count]))
+    sentences = np.minimum(slices["sentences"], slices["end"] - slices["start"])
+    cuts = np.empty(int(sentences.sum()) + 2 * count_tokens(slices) // rule.limit + 1, CUT)
+    count = _cut_sentences(groups, slices, rule, flags, cuts)
+    if count < 0:
+        raise DamagedTokens(int(slices["group"][-1 - count]))
     return cuts[:count]
 
 
 @inline
-def _record(cut: Record, stretch: Record, start: int, end: int, ordinal: int, sentence: int) -> None:
-    cut["document"], cut["group"], cut["start"], cut["length"] = (
-        stretch["document"],
-        stretch["group"],
-        start,
-        end - start,
-    )
-    cut["ordinal"], cut["sentence"], cut["room"] = ordinal, sentence, stretch["document_end"] - start
+def _record(cut: Record, part: Record, start: int, end: int, ordinal: int, sentence: int) -> None:
+    cut["document"], cut["group"] = part["document"], part["group"]
+    cut["start"], cut["length"] = start, end - start
+    cut["ordinal"], cut["sentence"], cut["room"] = ordinal, sentence, part["document_end"] - start
 
 
 @kernel
-def _cut_chunks(stretches: np.ndarray, limit: int, min_tokens: int, needs_room: np.ndarray, cuts: np.ndarray) -> int:
+def _cut_chunks(slices: np.ndarray, limit: int, min_tokens: int, needs_room: np.ndarray, cuts: np.ndarray) -> int:
     count = 0
-    for number in range(len(stretches)):
-        stretch = stretches[number]
-        start, end, ordinal = int64(stretch["start"]), int64(stretch["end"]), 0
+    for number in range(len(slices)):
+        part = slices[number]
+        start, end, ordinal = int64(part["start"]), int64(part["end"]), 0
         while end - start >= min_tokens:
             stop = min(start + limit, end)
             if end - start == limit and needs_room[number]:
                 stop -= 1
-            _record(cuts[count], stretch, start, stop, ordinal, 0)
+            _record(cuts[count], part, start, stop, ordinal, 0)
             start, ordinal, count = stop, ordinal + 1, count + 1
     return count
 
 
 @kernel
 def _cut_across(
-    stretches: np.ndarray,
+    slices: np.ndarray,
     limit: int,
     min_tokens: int,
     separated: np.ndarray,
@@ -124,9 +112,9 @@ def _cut_across(
     row_firsts: np.ndarray,
 ) -> int:
     count, rows, filled = 0, 0, 0
-    for number in range(len(stretches)):
-        stretch = stretches[number]
-        start, end, ordinal = int64(stretch["start"]), int64(stretch["end"]), 0
+    for number in range(len(slices)):
+        part = slices[number]
+        start, end, ordinal = int64(part["start"]), int64(part["end"]), 0
         owes_separator = separated[number]
         while start < end or owes_separator:
             length, ends_row = min(limit - filled, end - start), False
@@ -135,11 +123,11 @@ def _cut_across(
                 if ends_row and owes_separator:
                     length -= 1
             if start == end:
-                _record(cuts[count], stretch, 0, 1, 0, 0)
+                _record(cuts[count], part, 0, 1, 0, 0)
                 cuts[count]["document"], cuts[count]["room"], owes_separator = SEPARATOR, 0, False
                 filled, count = filled + 1, count + 1
             elif length:
-                _record(cuts[count], stretch, start, start + length, ordinal, 0)
+                _record(cuts[count], part, start, start + length, ordinal, 0)
                 start, ordinal, filled, count = start + length, ordinal + 1, filled + length, count + 1
             if filled == limit or ends_row:
                 rows, filled = rows + 1, 0
@@ -151,17 +139,10 @@ def _cut_across(
 
 
 @inline
-def _token(group: Record, place: int) -> int:
-    if group["width"] == 2:
-        return int64(array_at(group["tokens"], group["num_tokens"], np.uint16)[place])
-    return int64(array_at(group["tokens"], group["num_tokens"], np.uint32)[place])
-
-
-@inline
 def starts_word(group: Record, place: int, flags: np.ndarray) -> bool:
     if group["starts"]:
         return bit_at(group["starts"] + place) != 0
-    before, token = _token(group, place - 1), _token(group, place)
+    before, token = token_at(group, place - 1), token_at(group, place)
     # Ids outside the vocabulary are reported when their row is made.
     return max(before, token) >= len(flags) or not continues(flags, before, token)
 
@@ -175,32 +156,9 @@ def _last_word_start(group: Record, flags: np.ndarray, start: int, end: int) -> 
 
 
 @inline
-def _is_sound(group: Record, first: int, last: int) -> bool:
-    """Whether the tokens from `first` to `last`, both included, match their sums."""
-    start, end, sound = group["tokens"] + first * group["width"], group["tokens"] + last * group["width"], True
-    for address in range(start & -SUM_BYTES, end + 1, SUM_BYTES):
-        sound &= matches_sum(group["sums"], address)
-    return sound
-
-
-@kernel
-def _read_edges(groups: np.ndarray, stretches: np.ndarray, edges: np.ndarray) -> int:
-    """Stops at the first stretch with a damaged edge. Returns how many came before it."""
-    for number in range(len(stretches)):
-        stretch = stretches[number]
-        group = groups[stretch["group"]]
-        for side in range(2 if stretch["start"] < stretch["end"] else 0):
-            place = int64(stretch["end"] - 1 if side else stretch["start"])
-            if group["sums"] and not _is_sound(group, place, place):
-                return number
-            edges[number, side] = _token(group, place)
-    return len(stretches)
-
-
-@inline
-def _sentence_at(offsets: np.ndarray, stretch: Record, start: int) -> int:
-    """The sentence that holds token `start`. A binary search, as a stretch may start deep inside a long document."""
-    sentence, after = int64(stretch["sentence"]), int64(stretch["sentence"]) + stretch["sentences"]
+def _sentence_at(offsets: np.ndarray, part: Record, start: int) -> int:
+    """The sentence that holds token `start`. A binary search, as a slice may start deep inside a long document."""
+    sentence, after = int64(part["sentence"]), int64(part["sentence"]) + part["sentences"]
     while after - sentence > 1 and offsets[sentence] < start:
         middle = (sentence + after) // 2
         sentence, after = (middle, after) if offsets[middle] <= start else (sentence, middle)
@@ -209,17 +167,17 @@ def _sentence_at(offsets: np.ndarray, stretch: Record, start: int) -> int:
 
 @kernel
 def _cut_sentences(
-    groups: np.ndarray, stretches: np.ndarray, rule: SentenceRule, flags: np.ndarray, cuts: np.ndarray
+    groups: np.ndarray, slices: np.ndarray, rule: SentenceRule, flags: np.ndarray, cuts: np.ndarray
 ) -> int:
-    """Returns how many cuts there are, or -1 - the number of a stretch with damaged tokens."""
+    """Returns how many cuts there are, or -1 - the number of a slice with damaged tokens."""
     count = 0
-    for number in range(len(stretches)):
-        stretch = stretches[number]
-        group = groups[stretch["group"]]
+    for number in range(len(slices)):
+        part = slices[number]
+        group = groups[part["group"]]
         offsets = array_at(group["offsets"], group["num_offsets"], np.int64)
         base, ordinal = offsets[0], 0
-        start, last = base + stretch["start"], base + stretch["end"]
-        sentence = _sentence_at(offsets, stretch, start)
+        start, last = base + part["start"], base + part["end"]
+        sentence = _sentence_at(offsets, part, start)
         while start < last:
             while offsets[sentence + 1] <= start:
                 sentence += 1
@@ -229,7 +187,7 @@ def _cut_sentences(
             following = sentence + 1
             if min(offsets[following], last) - start > rule.limit:
                 end = base + _last_word_start(group, flags, start - base, start - base + rule.limit)
-                if group["sums"] and not _is_sound(group, end - base - 1, start - base + rule.limit):
+                if group["sums"] and not is_sound(group, end - base - 1, start - base + rule.limit):
                     return -1 - number
             else:
                 while offsets[following] < last:
@@ -241,7 +199,7 @@ def _cut_sentences(
                     following += 1
                 end = min(offsets[following], last)
             if end - start >= rule.min_tokens:
-                _record(cuts[count], stretch, start - base, end - base, ordinal, sentence)
+                _record(cuts[count], part, start - base, end - base, ordinal, sentence)
                 count, ordinal = count + 1, ordinal + 1
             start, sentence = end, following - 1
     return count

@@ -60,7 +60,7 @@ def start_framing(
     out = FramedRows(
         inputs=aligned_empty((count, shape.seq_len), dtype),
         labels=aligned_empty((count, shape.seq_len), dtype),
-        token_mask=aligned_empty((count, shape.seq_len * wide), dtype),
+        token_mask=aligned_empty((count, shape.seq_len if wide else 0), dtype),
         bounds=np.empty((count, sequences + 1), np.int32),
         second_starts=np.empty((count, sequences), np.int32),
         pair_labels=np.empty((count, sequences), np.int32),

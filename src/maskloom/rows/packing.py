@@ -15,7 +15,7 @@ class _OpenRows(NamedTuple):
     tops: np.ndarray
     beneath: np.ndarray
     occupied: np.ndarray
-    """How many rows each run of 64 stacks holds, so that a search can leap over empty runs."""
+    """How many rows each 64 stacks hold together, so that a search can leap over empty ones."""
     sequences: np.ndarray
 
 

@@ -40,7 +40,7 @@ def _split(group: Record, cut: Record, flags: np.ndarray, bits: int) -> tuple[in
 
 @inline
 def _find_sentences(group: Record, donor: Record, length: int) -> int:
-    """How far into `donor` a run of whole sentences of exactly `length` tokens starts."""
+    """How far into `donor` whole sentences of exactly `length` tokens start."""
     offsets = array_at(group["offsets"], group["num_offsets"], np.int64)
     start = offsets[0] + donor["start"]
     latest = start + min(donor["length"] + REACH, donor["room"] - length)
@@ -55,7 +55,7 @@ def _find_sentences(group: Record, donor: Record, length: int) -> int:
 
 @inline
 def _find_words(group: Record, donor: Record, length: int, ends: bool, flags: np.ndarray, bits: int) -> int:
-    """How far into `donor` a run of `length` tokens starts, at a word. If `ends`, it ends a sentence."""
+    """How far into `donor` `length` tokens start, at a word. If `ends`, they end a sentence."""
     offsets = array_at(group["offsets"], group["num_offsets"], np.int64)
     start, sentence = offsets[0] + donor["start"], donor["sentence"]
     while offsets[sentence] < start + min(donor["room"], donor["length"] + length):
@@ -86,12 +86,10 @@ def _displace(window: Window, second: Record, starts: bool, ends: bool, flags: n
         if donor["room"] > most_room:
             roomiest, most_room = number, donor["room"]
         if donor["room"] > length:
-            bits = draw(bits, 0)
-            skip = (
-                _find_sentences(group, donor, length)
-                if starts
-                else _find_words(group, donor, length, ends, flags, bits)
-            )
+            if starts:
+                skip = _find_sentences(group, donor, length)
+            else:
+                skip = _find_words(group, donor, length, ends, flags, draw(bits, 0))
             if skip != NONE:
                 write_span(second, group, donor, skip, length)
                 return

@@ -24,7 +24,7 @@ SPAN = np.dtype(
     ]
 )
 OPENS, CONTINUES, SECOND = 0, 1, 2
-"""A span's role: it starts a sequence, runs on in one, or is a pair's B."""
+"""A span's role: it starts a sequence, goes on in one, or is a pair's B."""
 
 AHEAD = 4
 """How many rows early their data is prefetched."""

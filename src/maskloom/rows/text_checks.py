@@ -5,12 +5,9 @@ import warnings
 import numpy as np
 
 from maskloom.corpus.corpus import Corpus
-from maskloom.corpus.shard import Shard
+from maskloom.corpus.sampling import sample_documents
 from maskloom.errors import DataWarning
 
-SAMPLED_DOCUMENTS = 128
-_NEIGHBOURS = 4
-"""Documents sampled at one place, which share their pages and checksums."""
 _COMMON = 0.1
 _READ_WHOLE = 1 << 26
 """Up to so many tokens, looking at every document's edges costs little."""
@@ -43,23 +40,5 @@ def check_separators(corpus: Corpus) -> None:
 
 def _marked_in_sample(corpus: Corpus) -> np.ndarray:
     """bool: for each document of a sample, whether its first or last token is special."""
-    edges = np.array([(ids[0], ids[-1]) for ids in sample_documents(corpus, SAMPLED_DOCUMENTS)], np.int64)
+    edges = np.array([(ids[0], ids[-1]) for ids in sample_documents(corpus)], np.int64)
     return np.asarray(np.isin(edges.reshape(-1, 2), list(corpus.tokenizer.special_ids)).any(axis=1))
-
-
-def sample_documents(corpus: Corpus, wanted: int) -> list[np.ndarray]:
-    """Documents from all over the corpus. Checksums are skipped, since none of them is served.
-
-    A side of a split is sampled as if it were the whole corpus.
-    """
-    count = len(corpus.stored if corpus.selected is None else corpus.selected)
-    places = np.linspace(0, count, wanted // _NEIGHBOURS, endpoint=False)
-    sample = np.unique((places.astype(np.int64)[:, None] + np.arange(_NEIGHBOURS)) % max(1, count))[:count]
-    by_shard = corpus.stored.by_shard(sample if corpus.selected is None else corpus.selected[sample])
-    documents = [(shard, document) for shard, _, numbers in by_shard for document in numbers.tolist()]
-    return [ids for ids in corpus.stored.each(_glance, documents) if len(ids)]
-
-
-def _glance(place: tuple[Shard, int]) -> np.ndarray:
-    shard, document = place
-    return shard.glance(*shard.offsets(document, document + 1)[1][[0, -1]].tolist())

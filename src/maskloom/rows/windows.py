@@ -9,19 +9,17 @@ from typing import Any
 import numpy as np
 
 from maskloom.corpus.corpus import Corpus
-from maskloom.corpus.placing import GROUP, Placed, spread_of, table_of
-from maskloom.corpus.saved_counts import counted_once, is_saving
+from maskloom.corpus.placing import GroupCopy, Placed, Placement, WindowReads
+from maskloom.corpus.saved_counts import counted_once, keeps_all_counts
 from maskloom.corpus.shard import BLOCK_TOKENS, Block, block_scale
 from maskloom.errors import DataError, OptionError
 from maskloom.rows.cutter import BlockRows, Cutter
-from maskloom.rows.cutting import CUT, SEPARATOR, DamagedTokens, count_tokens, edge_tokens
+from maskloom.rows.cutting import CUT, SEPARATOR, DamagedTokens, count_tokens
 from maskloom.rows.row_kinds import Chunks
 from maskloom.rows.spans import Window
 from maskloom.rows.text_checks import has_special_edges
 from maskloom.rows.token_account import TokenAccount
 from maskloom.storage.files import usable_cores
-from maskloom.storage.parallel import in_parallel
-from maskloom.storage.remote.range_cache import RANGE_BYTES
 
 STREAM_VERSION = 1
 """Names the rules of cutting, packing, ordering and masking. Saved states and cached counts carry it."""
@@ -49,31 +47,14 @@ _FIELDS = (
 BLOCK_COUNTS = np.dtype([(name, "<i8") for name in _FIELDS])
 
 
-_BLOCKS_TO_A_TASK = 64
+_BLOCKS_TO_A_THREAD = 64
 _DONORS = 64
 _FEW_DOCUMENTS = 4096
 _PARTS_OF_A_WINDOW = ("rows", "cuts", "groups")
 
 
-def place(corpus: Corpus, stored: np.ndarray, documents: np.ndarray) -> Placed:
-    """Whole documents, given by their stored numbers and by their numbers in a view."""
-    if corpus.stored.is_remote:
-        from maskloom.corpus.remote_placing import fetch_stretches
-
-        return fetch_stretches(corpus, stored, documents)
-    return Placed(table_of(corpus).stretches(stored, documents), table_of(corpus).groups)
-
-
-def stretches_of(corpus: Corpus, documents: np.ndarray) -> Placed:
-    return place(corpus, corpus.members.at(documents), documents)
-
-
-def _edges(placed: Placed) -> np.ndarray:
-    if placed.fetched is None:
-        return edge_tokens(placed.groups, placed.stretches)
-    from maskloom.corpus.remote_placing import fetch_edges
-
-    return fetch_edges(placed.fetched, placed.stretches)
+def slices_of(corpus: Corpus, documents: np.ndarray) -> Placed:
+    return corpus.stored.placement.place(corpus.members.at(documents), documents)
 
 
 class RowPlan(ABC):
@@ -92,20 +73,22 @@ class RowPlan(ABC):
         self._counts = counts[counts["rows"] > 0]
 
     @property
+    def placement(self) -> Placement:
+        return self.corpus.stored.placement
+
+    @property
     def rows_per_block(self) -> np.ndarray:
         return self._counts["rows"]
 
     @abstractmethod
-    def stretches(self, block: Block) -> Placed: ...
+    def slices(self, block: Block) -> Placed: ...
 
     def count(self, blocks: Sequence[Block]) -> np.ndarray:
-        def count_some(first: int) -> np.ndarray:
-            return np.array(list(map(self._count, blocks[first : first + _BLOCKS_TO_A_TASK])), BLOCK_COUNTS)
-
-        if self.corpus.stored.is_remote:
-            return np.array(self.corpus.stored.each(self._count, blocks), BLOCK_COUNTS)
-        firsts = range(0, max(1, len(blocks)), _BLOCKS_TO_A_TASK)
-        return np.concatenate(in_parallel(count_some, firsts, min(8, usable_cores())))
+        """BLOCK_COUNTS for each block."""
+        counts = np.zeros(len(blocks), BLOCK_COUNTS)
+        threads = min(8, usable_cores(), -(-len(blocks) // _BLOCKS_TO_A_THREAD))
+        self.corpus.stored.each(lambda number: self._count(blocks[number], counts[number]), range(len(blocks)), threads)
+        return counts
 
     def cached(self, tokens: int, key: tuple[Any, ...], count: Callable[[], np.ndarray]) -> np.ndarray:
         """`count()`, from the cache if possible. Counts of fewer than MIN_CACHED_TOKENS `tokens` are not cached."""
@@ -117,39 +100,32 @@ class RowPlan(ABC):
         return np.frombuffer(counted_once(corpus, key, lambda: count().tobytes()), BLOCK_COUNTS)
 
     def cut(self, placed: Placed, shard: int, to_use: bool = False) -> BlockRows:
-        """Cut placed text into rows. `to_use` means that the rows will be made, and not just counted.
-
-        Remote text first needs its word starts: in over-long sentences, or in all if pairs are `to_use`.
-        """
+        """Cut placed text into rows. `to_use` means that the rows will be made, and not just counted."""
         cutter = self.cutter
-        if placed.fetched is not None and not isinstance(cutter.rows, Chunks):
-            from maskloom.corpus.remote_placing import mark_word_starts
-
+        if not isinstance(cutter.rows, Chunks):  # an over-long sentence is cut between words, and so may any pair be
             longer_than = 0 if to_use and cutter.shape.pair_task else cutter.limit
-            mark_word_starts(placed.fetched, cutter.tokenizer.token_flags, longer_than)
+            self.placement.find_word_starts(placed, cutter.tokenizer.token_flags, longer_than)
+        edges = self.placement.edge_tokens(placed) if self._reads_edges else None
         try:
-            return cutter.cut(placed.groups, placed.stretches, shard, _edges(placed) if self._reads_edges else None)
+            return cutter.cut(placed.groups, placed.slices, shard, edges)
         except DamagedTokens as damage:
-            table_of(self.corpus).report_damage(damage.group)
+            self.placement.report_damage(damage.group)
 
-    def _count(self, block: Block) -> tuple[int, ...]:
-        placed = self.stretches(block)
-        stretches, (cuts, row_firsts, stored_ends) = placed.stretches, self.cut(placed, block.shard)
-        rows = len(row_firsts) - 1
+    def _count(self, block: Block, out: np.void) -> None:
+        placed = self.slices(block)
+        slices, (cuts, row_firsts, stored_ends) = placed.slices, self.cut(placed, block.shard)
         text = cuts if self.cutter.separator is None else cuts[cuts["document"] != SEPARATOR]
-        return (
-            *block,
-            rows,
-            rows if self.cutter.across else len(text),
-            len(stretches),
-            len(text) - int(np.count_nonzero(text["ordinal"])),
-            int(np.count_nonzero(stretches["sentences"] > 1)),
-            count_tokens(stretches),
-            text["length"].sum() + stored_ends,
-            len(cuts) - len(text) - stored_ends,
-            len(cuts),
-            *spread_of(stretches),
-        )
+        out["shard"], out["first"], out["end"] = block
+        out["rows"], out["cuts"] = len(row_firsts) - 1, len(cuts)
+        out["sequences"] = out["rows"] if self.cutter.across else len(text)
+        out["documents"], out["documents_used"] = len(slices), len(text) - np.count_nonzero(text["ordinal"])
+        out["documents_with_sentences"] = np.count_nonzero(slices["sentences"] > 1)
+        out["tokens"], out["tokens_used"] = count_tokens(slices), text["length"].sum() + stored_ends
+        out["separators"] = len(cuts) - len(text) - stored_ends
+        if len(slices):  # how often the group changes, and how many stored tokens the slices span in each
+            firsts = np.append(0, np.flatnonzero(slices["group"][1:] != slices["group"][:-1]) + 1)
+            spans = np.maximum.reduceat(slices["end"], firsts) - np.minimum.reduceat(slices["start"], firsts)
+            out["groups"], out["spread"] = len(firsts), spans.sum()
 
     def window(self, numbers: list[int]) -> "BlockWindow":
         return BlockWindow(self, self._counts[numbers])
@@ -157,19 +133,16 @@ class RowPlan(ABC):
     def donors(self, document: int) -> tuple[Placed, np.ndarray]:
         """Cuts of other documents. A window of a single document draws its random Bs from them."""
         documents = np.unique(np.linspace(0, len(self.corpus) - 1, _DONORS).astype(np.int64))
-        placed = stretches_of(self.corpus, documents[documents != document])
-        stretches = placed.stretches
-        stretches["end"] = np.minimum(stretches["end"], stretches["start"] + np.int64(4 * self.cutter.limit))
-        if not len(cuts := self.cut(placed, ANY_SHARD, to_use=True).cuts):
+        placed = slices_of(self.corpus, documents[documents != document])
+        slices = placed.slices
+        slices["end"] = np.minimum(slices["end"], slices["start"] + np.int64(4 * self.cutter.limit))
+        cuts = self.cut(placed, ANY_SHARD, to_use=True).cuts
+        if not len(cuts):
             raise _one_document()
         return placed, cuts
 
-    def bytes_to_hold(self, blocks: int) -> int:
-        """About how much of a remote corpus two windows of so many blocks read."""
-        shards: Any = self.corpus.shards
-        per_token = sum(shard.bytes_for_rows for shard in shards) / self.corpus.stored.num_tokens
-        sizes = self._counts["spread"] * per_token + self._counts["groups"] * RANGE_BYTES
-        return int(min(sizes.sum(), 2 * blocks * sizes.mean()))
+    def reads(self, window_blocks: int) -> WindowReads:
+        return WindowReads(self.placement, self._counts["spread"], self._counts["groups"], window_blocks)
 
 
 class BlockWindow:
@@ -180,51 +153,46 @@ class BlockWindow:
             raise OptionError(f"a window of {len(counts):,} blocks has too many sequences. Lower shuffle_window.")
         self._plan, self._blocks = plan, [Block(*block) for block in counts[list(Block._fields)].tolist()]
         self._rows, self._cuts, self._groups = (np.append(0, np.cumsum(counts[name])) for name in _PARTS_OF_A_WINDOW)
-        self.is_remote, self._is_paired = plan.corpus.stored.is_remote, plan.cutter.shape.pair_task is not None
-        groups = np.zeros(self._groups[-1], GROUP) if self.is_remote else table_of(plan.corpus).groups
+        self.is_slow, self._is_paired = plan.placement.is_slow, plan.cutter.shape.pair_task is not None
+        groups = plan.placement.window_groups(self._groups[-1])
         self.arrays = Window(groups, np.empty(self._cuts[-1], CUT), np.zeros(self._rows[-1] + 1, np.int32))
         self._uncut = np.ones(len(counts), bool)
-        self._memory: list[Any] = []
+        self._memory: list[GroupCopy | np.ndarray] = []
 
     def begin(self) -> None:
-        """Cut the blocks before the first row is drawn. Remote blocks are cut on demand, unless pairs need them all."""
-        if self.is_remote and not self._is_paired:
+        """Cut the blocks before the first row is drawn. Slow blocks are cut on demand, unless pairs need them all."""
+        if self.is_slow and not self._is_paired:
             return
         self._plan.corpus.stored.each(self._cut, np.flatnonzero(self._uncut).tolist())
         groups, cuts, row_firsts = self.arrays
         if self._plan.cutter.shape.pair_task == "nsp" and (cuts["document"] == cuts["document"][0]).all():
             placed, donors = self._plan.donors(cuts["document"][0])
-            if placed.fetched is not None:
-                donors["group"] += len(groups)
-                groups = np.concatenate([groups, placed.groups])
-            self._memory.append(placed.fetched)
-            self.arrays = Window(groups, np.concatenate([cuts, donors]), row_firsts)
+            donors["group"] += len(groups)
+            self._memory += placed.copies
+            self.arrays = Window(np.concatenate([groups, placed.groups]), np.concatenate([cuts, donors]), row_firsts)
 
     @property
     def is_whole(self) -> bool:
         return not self._uncut.any()
 
-    def errands(self, rows: np.ndarray) -> list[Callable[[], None]]:
+    def cutters(self, rows: np.ndarray) -> list[Callable[[], None]]:
         """Functions that cut the still uncut blocks of these rows."""
         indices = np.unique(np.searchsorted(self._rows, rows, "right") - 1)
         return [partial(self._cut, index) for index in indices[self._uncut[indices]].tolist()]
 
-    def chores(self) -> list[Callable[[], None]]:
-        """Functions that cut every block, and download it if it is remote, so that no row has to wait."""
+    def preparers(self) -> list[Callable[[], None]]:
+        """Functions that cut every block and get its tokens ready, so that no row has to wait."""
         return [partial(self._prepare, index) for index in range(len(self._blocks))]
 
     def _prepare(self, index: int) -> None:
         self._cut(index)
-        if self.is_remote:
-            from maskloom.corpus.remote_placing import fetch_cuts
-
-            fetch_cuts(self.arrays.groups, self.arrays.cuts[self._cuts[index] : self._cuts[index + 1]])
+        self._plan.placement.prepare(self.arrays.groups, self.arrays.cuts[self._cuts[index] : self._cuts[index + 1]])
 
     def _cut(self, index: int) -> None:
         if not self._uncut[index]:
             return
         block, corpus = self._blocks[index], self._plan.corpus
-        placed = self._plan.stretches(block)
+        placed = self._plan.slices(block)
         cuts, row_firsts, _ = self._plan.cut(placed, block.shard, to_use=True)
         (row, row_end), (cut, cut_end), (group, group_end) = (
             firsts[index : index + 2].tolist() for firsts in (self._rows, self._cuts, self._groups)
@@ -232,12 +200,12 @@ class BlockWindow:
         if (len(row_firsts), len(cuts)) != (row_end - row + 1, cut_end - cut):
             name = corpus.location if block.shard == ANY_SHARD else corpus.shards[block.shard].name
             raise DataError(f"{name} has changed since its rows were counted. Run `maskloom verify` on the data.")
-        if placed.fetched is not None:
-            first = placed.stretches["group"][0]
+        if placed.copies:
+            first = placed.slices["group"][0]
             self.arrays.groups[group:group_end] = placed.groups[first : first + group_end - group]
             cuts["group"] += group - first
             if self._is_paired or corpus.has_words:
-                self._memory.append(placed.fetched if self._is_paired else [each.bits for each in placed.fetched])
+                self._memory += placed.copies if self._is_paired else [copy.bits for copy in placed.copies]
         self.arrays.cuts[cut:cut_end].view(np.int32)[:] = cuts.view(np.int32)
         self.arrays.row_firsts[row : row_end + 1] = cut + row_firsts
         self._uncut[index] = False
@@ -253,9 +221,9 @@ class EpochPlan(RowPlan):
     def __init__(self, corpus: Corpus, cutter: Cutter) -> None:
         super().__init__(corpus, cutter)
         self._first_documents: dict[tuple[int, int], int] | None = None
-        # A small view is counted sooner than a cache entry is written, unless its offsets must be downloaded.
+        # A small view is counted sooner than a cache entry is written.
         is_small = corpus.selected is not None and len(corpus) <= _FEW_DOCUMENTS and corpus.num_tokens < BLOCK_TOKENS
-        is_quick = is_small and not (corpus.stored.is_remote or is_saving())
+        is_quick = is_small and not keeps_all_counts(corpus)
         counts = self.cached(0 if is_quick else corpus.stored.num_tokens, (), lambda: self.count(self._blocks()))
         _check_rows_exist(counts, cutter)
         self.adopt(counts)
@@ -267,22 +235,21 @@ class EpochPlan(RowPlan):
         corpus, scale = self.corpus, block_scale(self.cutter.shape.seq_len)
         if corpus.selected is None:
             return list(corpus.blocks(scale))
-        if (count := round(corpus.num_tokens / (BLOCK_TOKENS * scale))) < 2:
+        count = round(corpus.num_tokens / (BLOCK_TOKENS * scale))
+        if count < 2:
             return [Block(ANY_SHARD, 0, len(corpus))]
         ends = np.cumsum(corpus.stored.lengths[corpus.selected])
-        edges = sorted(
-            {0, len(corpus), *np.searchsorted(ends, corpus.num_tokens // count * np.arange(1, count)).tolist()}
-        )
-        return [Block(ANY_SHARD, first, end) for first, end in pairwise(edges)]
+        edges = np.searchsorted(ends, corpus.num_tokens // count * np.arange(1, count)).tolist()
+        return [Block(ANY_SHARD, first, end) for first, end in pairwise(sorted({0, *edges, len(corpus)}))]
 
-    def stretches(self, block: Block) -> Placed:
+    def slices(self, block: Block) -> Placed:
         corpus = self.corpus
         if block.shard == ANY_SHARD:
-            return stretches_of(corpus, np.arange(block.first, block.end))
+            return slices_of(corpus, np.arange(block.first, block.end))
         stored = corpus.stored.firsts[block.shard] + corpus.kept(*block)
         if self._first_documents is None:  # a side of a split is numbered once it is counted
-            return place(corpus, stored, stored)
-        return place(corpus, stored, self._first_documents[block[:2]] + np.arange(len(stored)))
+            return self.placement.place(stored, stored)
+        return self.placement.place(stored, self._first_documents[block[:2]] + np.arange(len(stored)))
 
     def window(self, numbers: list[int]) -> BlockWindow:
         if self.cutter.shape.pair_task == "nsp" and self._counts["documents_used"][numbers].sum() < 2:

@@ -1,18 +1,17 @@
 """Maps positions to rows, for one corpus or one part of a Mix.
 
-An epoch permutes the blocks, deals them into windows of equal size, and permutes each window's rows. `WindowTable` does
-this for thousands of parts in one kernel call, and finds the rows' spans in a second call.
+An epoch permutes the blocks, divides them into windows of equal size, and permutes each window's rows. `WindowTable`
+does this for thousands of parts in one kernel call, and finds the rows' spans in a second call.
 """
 
 from collections.abc import Sequence
 from functools import partial
-from operator import attrgetter
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from maskloom.corpus.numbering import slowest
 from maskloom.corpus.placing import GROUP
-from maskloom.errors import OptionError
 from maskloom.kernels.jit import Record, array_at, inline, kernel
 from maskloom.kernels.randomness import draw, draws, permute, permuted, root_key
 from maskloom.rows.cutter import Cutter
@@ -20,11 +19,9 @@ from maskloom.rows.cutting import CUT
 from maskloom.rows.pairs import pair_spans
 from maskloom.rows.spans import SPAN, RowSpans, Window, single_spans
 from maskloom.rows.windows import BlockWindow, RowPlan
-from maskloom.storage.parallel import in_parallel
-from maskloom.storage.remote.range_cache import limit_for
+from maskloom.storage.parallel import call_all
 
 _ALWAYS = np.iinfo(np.int64).max
-_BLOCKS_AT_ONCE = 64
 
 
 class Turn(NamedTuple):
@@ -94,139 +91,115 @@ _SLOT = np.dtype(
 )
 
 
-class WindowTable:
-    """The latest window of each supply, cut when it is first drawn from. Safe on any thread."""
+class Held(NamedTuple):
+    """What a slot points into."""
 
-    def __init__(self, supplies: Sequence[Supply | None], cutter: Cutter) -> None:
-        self._supplies, self._cutter = supplies, cutter
-        self.is_remote = any(supply.plan.corpus.stored.is_remote for supply in supplies if supply)
-        if self.is_remote:
-            _check_room([supply for supply in supplies if supply and supply.plan.corpus.stored.is_remote])
-        self.window_rows = sum(order.window_rows for _, order in filter(None, supplies))
+    window: BlockWindow
+    arrays: Window
+    blocks: np.ndarray
+
+
+class WindowTable:
+    """The latest window of each part's rows, cut when it is first drawn from. Safe on any thread."""
+
+    def __init__(self, parts: Sequence[Supply], cutter: Cutter) -> None:
+        self._parts, self._cutter = parts, cutter
+        placement = slowest(plan.corpus.stored for plan, _ in parts).placement
+        placement.check_room(plan.reads(order.window_blocks) for plan, order in parts)
+        self.is_slow, self.window_rows = placement.is_slow, sum(order.window_rows for _, order in parts)
         self.forget()
 
     def forget(self) -> None:
-        # The slots, and what they point into. Replaced as a whole, and never changed.
-        self._latest: tuple[np.ndarray, list[Any]] = np.zeros(len(self._supplies), _SLOT), [None] * len(self._supplies)
-        self._reached = np.zeros(len(self._supplies), np.int64)
+        held: list[Held | None] = [None] * len(self._parts)
+        self._latest = np.zeros(len(self._parts), _SLOT), held  # replaced as a whole, and never changed
+        self._reached = np.zeros(len(self._parts), np.int64)
         self._coming: dict[int, tuple[Turn, BlockWindow]] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return WindowTable, (self._supplies, self._cutter)  # without addresses
+        return WindowTable, (self._parts, self._cutter)  # without addresses
 
-    def find(self, supplies: np.ndarray, own: np.ndarray, count: int) -> tuple[np.ndarray, RowSpans, Any]:
-        """Find `count` rows: those at each supply's `own` positions, which ascend, and then filler.
+    def find(self, parts: np.ndarray, own: np.ndarray, count: int) -> tuple[np.ndarray, RowSpans, list[Held | None]]:
+        """Find `count` rows: those at each part's `own` positions, which ascend, and then filler.
 
-        Returns their random keys, their spans, and the memory that remote spans point into. A key depends only on the
+        Returns their random keys, their spans, and the windows whose copies those point into. A key depends only on the
         seed, the epoch and the row.
         """
-        slots, slot_of, held = self._slots_for(supplies, own)
-        self._reached[supplies] = own
+        slots, slot_of, held = self._slots_for(parts, own)
+        self._reached[parts] = own
         rows, keys, extents = np.empty(len(own), np.int64), np.zeros(count, np.int64), np.zeros((count, 2), np.int64)
         cutter, task = self._cutter, self._cutter.shape.pair_task
         find_rows = partial(_find_rows, slots, slot_of, own, 2 if task else 1, rows, keys, extents)
-        if self.is_remote and (uncut := [slot for slot in np.unique(slot_of).tolist() if not held[slot][0].is_whole]):
+        used = {slot: held[slot] for slot in np.unique(slot_of).tolist()} if self.is_slow else {}
+        if uncut := {slot: each.window for slot, each in used.items() if each and not each.window.is_whole}:
             find_rows()  # which tells the blocks that are needed
-            errands = [errand for slot in uncut for errand in held[slot][0].errands(rows[slot_of == slot])]
-            in_parallel(lambda errand: errand(), errands, _BLOCKS_AT_ONCE, lazily=True)
+            cutters = [cut for slot, window in uncut.items() for cut in window.cutters(rows[slot_of == slot])]
+            call_all(cutters, lazily=True)
         out = RowSpans(extents, np.empty(find_rows(), SPAN))
-        swap = task == "sop" if task else None
+        swap, across = (task == "sop", None) if task else (None, cutter.across)
         separator = 0 if cutter.separator is None else cutter.separator.ctypes.data
-        _find_spans(
-            slots,
-            slot_of,
-            rows,
-            keys,
-            swap,
-            cutter.tokenizer.token_flags,
-            None if task else cutter.across,
-            separator,
-            out,
-        )
-        return keys, out, held if self.is_remote else None
+        _find_spans(slots, slot_of, rows, keys, swap, cutter.tokenizer.token_flags, across, separator, out)
+        return keys, out, list(used.values())
 
     def windows_to_prepare(self) -> tuple[list[BlockWindow], list[BlockWindow]]:
-        """The remote windows that are in use; and from halfway through any window, the next one."""
+        """The slow windows that are in use; and from halfway through any window, the next one."""
         slots, held = self._latest
-        in_use = [each[0] for each in held if each and each[0].is_remote] if self.is_remote else []
+        in_use = [each.window for each in held if each and each.window.is_slow] if self.is_slow else []
         halfway, following = slots["first"] + (slots["end"] - slots["first"]) // 2, []
-        for supply in np.flatnonzero((slots["end"] > 0) & (self._reached >= halfway)).tolist():
-            end, (plan, order) = int(slots["end"][supply]), self._supply(supply)
-            if end % order.num_rows or not plan.corpus.stored.is_remote:  # there may be no next epoch to download
-                self._coming[supply] = coming = self._window_at(supply, end)
+        for part in np.flatnonzero((slots["end"] > 0) & (self._reached >= halfway)).tolist():
+            end, (plan, order) = int(slots["end"][part]), self._parts[part]
+            if end % order.num_rows or not plan.placement.is_slow:  # there may be no next epoch to wait for
+                self._coming[part] = coming = self._window_at(part, end)
                 following.append(coming[1])
         return in_use, following
 
-    def _supply(self, number: int) -> Supply:
-        supply = self._supplies[number]
-        assert supply is not None, "a part without weight is never drawn"
-        return supply
-
-    def _window_at(self, supply: int, position: int) -> tuple[Turn, BlockWindow]:
-        coming, (plan, order) = self._coming.pop(supply, None), self._supply(supply)
+    def _window_at(self, part: int, position: int) -> tuple[Turn, BlockWindow]:
+        coming, (plan, order) = self._coming.pop(part, None), self._parts[part]
         if coming and position in coming[0].positions:
             return coming
         turn = order.turn_at(position)
         return turn, plan.window(turn.blocks.tolist())
 
-    def _slots_for(self, supplies: np.ndarray, own: np.ndarray) -> tuple[np.ndarray, np.ndarray, list[Any]]:
-        """Slots, each row's slot, and each slot's window and the memory that it points into."""
+    def _slots_for(self, parts: np.ndarray, own: np.ndarray) -> tuple[np.ndarray, np.ndarray, list[Held | None]]:
+        """Slots, each row's slot, and what each slot points into."""
         slots, held = self._latest
-        missed = np.flatnonzero((own < slots["first"][supplies]) | (own >= slots["end"][supplies]))
+        missed = np.flatnonzero((own < slots["first"][parts]) | (own >= slots["end"][parts]))
         if not len(missed):
-            return slots, supplies, held
-        slots, held, slot_of = slots.copy(), list(held), supplies.copy()
-        hit = np.bincount(np.delete(supplies, missed), minlength=len(slots)) > 0
-        missed = missed[np.argsort(supplies[missed], kind="stable")]
-        waiting = np.split(missed, np.flatnonzero(np.diff(supplies[missed])) + 1)
-        for supply in (int(supplies[rows[0]]) for rows in waiting):
-            if not hit[supply]:  # its old window is freed before the next is cut
-                slots[supply], held[supply] = 0, None
+            return slots, parts, held
+        slots, held, slot_of = slots.copy(), list(held), parts.copy()
+        hit = np.bincount(np.delete(parts, missed), minlength=len(slots)) > 0
+        missed = missed[np.argsort(parts[missed], kind="stable")]
+        waiting = np.split(missed, np.flatnonzero(np.diff(parts[missed])) + 1)
+        for part in (int(parts[rows[0]]) for rows in waiting):
+            if not hit[part]:  # its old window is freed before the next is cut
+                slots[part], held[part] = 0, None
         self._latest = slots, held
-        new: list[tuple[int, tuple[int, ...], Any]] = []
+        newest_slots, newest_held, all_slots, all_held = slots.copy(), list(held), [slots], list(held)
         for rows in waiting:
+            part = int(parts[rows[0]])
             while len(rows):
-                slot, memory = self._cut(supply := int(supplies[rows[0]]), int(own[rows[0]]))
-                inside = np.searchsorted(own[rows], slot[1])
-                slot_of[rows[:inside]], rows = len(slots) + len(new), rows[inside:]
-                new.append((supply, slot, memory))
-        newest_slots, newest_held = slots.copy(), list(held)
-        for supply, slot, memory in new:
-            newest_slots[supply], newest_held[supply] = slot, memory
+                newest_held[part] = self._cut(part, int(own[rows[0]]), newest_slots[part])
+                inside = np.searchsorted(own[rows], newest_slots[part]["end"])
+                slot_of[rows[:inside]], rows = len(all_held), rows[inside:]
+                all_slots.append(newest_slots[[part]])
+                all_held.append(newest_held[part])
         self._latest = newest_slots, newest_held
-        return (
-            np.concatenate([slots, np.array([slot for _, slot, _ in new], _SLOT)]),
-            slot_of,
-            held + [memory for *_, memory in new],
-        )
+        return np.concatenate(all_slots), slot_of, all_held
 
-    def _cut(self, supply: int, position: int) -> tuple[tuple[int, ...], Any]:
-        order, (turn, block_window) = self._supply(supply).order, self._window_at(supply, position)
-        block_window.begin()
-        window, sizes = block_window.arrays, order.rows[turn.blocks]
+    def _cut(self, part: int, position: int, slot: Record) -> Held:
+        """Cut the window that holds a position, and describe it in `slot`."""
+        order, (turn, window) = self._parts[part].order, self._window_at(part, position)
+        window.begin()
+        arrays, sizes = window.arrays, order.rows[turn.blocks]
         blocks = np.concatenate([np.cumsum(sizes) - sizes, np.cumsum(order.rows)[turn.blocks] - sizes])
-        return (
-            *(turn.positions.start, turn.positions.stop, turn.start, int(sizes.sum()), turn.number),
-            *(order.num_rows, order.shuffle, order.row_key, order.mask_key),
-            *(window.groups.ctypes.data, len(window.groups), window.cuts.ctypes.data, len(window.cuts)),
-            *(window.row_firsts.ctypes.data, blocks.ctypes.data, len(sizes)),
-        ), (block_window, window, blocks)
-
-
-def _check_room(supplies: Sequence[Supply]) -> None:
-    """Refuse a cache too small for the windows. Shuffled rows reread each range, so it would download endlessly."""
-    needed: dict[str, int] = {}
-    for plan, order in supplies:
-        stored: Any = plan.corpus.stored
-        most = sum(shard.bytes_for_rows for shard in stored.shards)
-        needed[stored.digest] = min(most, needed.get(stored.digest, 0) + plan.bytes_to_hold(order.window_blocks))
-    shard: Any = min((plan.corpus.shards[0] for plan, _ in supplies), key=attrgetter("folder.limit"))
-    if (least := limit_for(sum(needed.values()))) > shard.folder.limit:
-        raise OptionError(
-            f"{shard.folder.name}: this recipe needs a cache_limit of {-(-least // 10**6):,} MB, and it is "
-            f'{shard.folder.limit / 1e6:,.0f} MB. Give cache_limit="{-(-least // 10**6)}MB" to ml.open, or lower '
-            "shuffle_window: the cache holds two windows, of that many million tokens each."
-        )
+        slot["first"], slot["end"] = turn.positions.start, turn.positions.stop
+        slot["start"], slot["size"], slot["number"] = turn.start, sizes.sum(), turn.number
+        slot["num_rows"], slot["shuffle"] = order.num_rows, order.shuffle
+        slot["row_key"], slot["mask_key"] = order.row_key, order.mask_key
+        slot["groups"], slot["num_groups"] = arrays.groups.ctypes.data, len(arrays.groups)
+        slot["cuts"], slot["num_cuts"] = arrays.cuts.ctypes.data, len(arrays.cuts)
+        slot["row_firsts"] = arrays.row_firsts.ctypes.data
+        slot["blocks"], slot["num_blocks"] = blocks.ctypes.data, len(sizes)
+        return Held(window, arrays, blocks)
 
 
 @inline

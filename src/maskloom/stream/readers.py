@@ -10,7 +10,8 @@ import numpy as np
 
 from maskloom.batch import IGNORE, Examples, RowShape
 from maskloom.corpus.corpus import Corpus
-from maskloom.corpus.shard import bad_token, block_scale, damaged_sums
+from maskloom.corpus.numbering import slowest
+from maskloom.corpus.shard import bad_token, block_scale, check_ids, damaged_sums
 from maskloom.errors import OptionError, StateError
 from maskloom.formats.records import Records
 from maskloom.kernels.words import OrdinaryIds
@@ -29,7 +30,7 @@ _PARTS_CHECKED_FOR_SEPARATORS = 16
 
 @dataclass(frozen=True, kw_only=True)
 class Source:
-    """A run of one document's tokens in a row: `data[document][start:end]`. For Records, a whole record."""
+    """Some of one document's tokens in a row: `data[document][start:end]`. For Records, a whole record."""
 
     document: int
     start: int
@@ -60,9 +61,8 @@ class Selection(NamedTuple):
     """What the spans point into, held for as long as these rows may be read."""
 
     def take(self, rows: slice | np.ndarray) -> "Selection":
-        return Selection(
-            self.positions[rows], self.keys[rows], self.parts[rows], self.rows[rows], self.spans, self.memory
-        )
+        positions, keys, parts = self.positions[rows], self.keys[rows], self.parts[rows]
+        return Selection(positions, keys, parts, self.rows[rows], self.spans, self.memory)
 
 
 class Reader(ABC):
@@ -95,7 +95,7 @@ class Reader(ABC):
         """Replace document numbers in `examples.origins` by the user's ids."""
 
     @abstractmethod
-    def identity(self, part: int) -> dict[str, Any]:
+    def identity(self, part: int) -> dict[str, str]:
         """The entries of a saved state that identify a part's data."""
 
     def check_identity(self, part: int, saved: Mapping[str, Any]) -> None:
@@ -137,38 +137,33 @@ class DocumentReader(Reader):
         self.shape, self.length = replace(self.cutter.shape, seq_len=recipe.seq_len), self.cutter.length
         self._ids = OrdinaryIds.of(self.tokenizer.token_flags)
         self._has_words = any(corpus.has_words for corpus in self.corpora)
-        self._is_remote = any(corpus.stored.is_remote for corpus in self.corpora)
+        self._slowest = slowest(corpus.stored for corpus in self.corpora)
         self.window_blocks = max(1, recipe.shuffle_window // block_scale(recipe.seq_len))
         if self.cutter.across and self.cutter.separator is None:
-            for corpus in list({corpus.stored.digest: corpus for corpus in self.corpora}.values())[
-                :_PARTS_CHECKED_FOR_SEPARATORS
-            ]:
+            distinct = {corpus.stored.digest: corpus for corpus in self.corpora}
+            for corpus in list(distinct.values())[:_PARTS_CHECKED_FOR_SEPARATORS]:
                 check_separators(corpus)
 
     def selection(
-        self, table: WindowTable, positions: np.ndarray, parts: np.ndarray, supplies: np.ndarray, own: np.ndarray
+        self, table: WindowTable, positions: np.ndarray, parts: np.ndarray, portions: np.ndarray, own: np.ndarray
     ) -> Selection:
-        """The rows at `positions`. `parts`, `supplies` and `own` have no entries for filler."""
-        keys, found, memory = table.find(supplies, own, len(positions))
-        return Selection(positions, keys, _filled(parts, len(positions), 0), *found, memory=(self, memory))
+        """The rows at `positions`. `parts`, `portions` and `own` have no entries for filler."""
+        keys, found, memory = table.find(portions, own, len(positions))
+        return Selection(positions, keys, _filled(parts, len(positions)), *found, memory=(self, memory))
 
     def fetched(self, selection: Selection) -> Selection:
-        if not self._is_remote:
-            return selection
-        from maskloom.corpus.remote_placing import gathered
-
-        rows, copies = gathered(RowSpans(selection.rows, selection.spans))
-        return selection._replace(rows=rows.extents, spans=rows.spans, memory=(selection.memory, copies))
+        rows, spans, copy = self._slowest.placement.in_memory(selection.rows, selection.spans)
+        return Selection(selection.positions, selection.keys, selection.parts, rows, spans, (selection.memory, copy))
 
     def read(self, selection: Selection) -> Examples:
         selection = self.fetched(selection)
         examples, framing = self.start_reading(selection, wide=False)
-        if (row := frame_rows(framing)) < len(examples):
+        row = frame_rows(framing)
+        if row < len(examples):
             # This reads the row's documents in Python, which names a damaged file.
             source = self.sources(selection.take(slice(row, row + 1)))[0][0]
             where = f"the row at position {selection.positions[row]}, which starts in {source}"
-            if (highest := int(examples.inputs[row].view(np.uint32).max())) >= len(framing.ids.flags):
-                raise bad_token(where, highest, len(framing.ids.flags))
+            check_ids(where, examples.inputs[row].view(np.uint32), len(framing.ids.flags))
             raise damaged_sums(where)
         return examples
 
@@ -189,16 +184,14 @@ class DocumentReader(Reader):
         corpus, document = self.corpora[part], int(span["document"])
         start, origin = len(corpus[document]) - int(span["room"]), corpus.origin(document)
         end, name = start + int(span["length"]), self.names[part] or None
-        return Source(
-            document=document, start=start, end=end, file=origin.file, line=origin.line, id=origin.id, part=name
-        )
+        return Source(document=document, start=start, end=end, part=name, **vars(origin))
 
     def use_user_ids(self, examples: Examples, selection: Selection) -> None:
         for part, rows in _grouped(selection.parts):
             real = rows[examples.origins[rows, 0] >= 0]
             examples.origins[real, 0] = self.corpora[part].integer_ids(examples.origins[real, 0])
 
-    def identity(self, part: int) -> dict[str, Any]:
+    def identity(self, part: int) -> dict[str, str]:
         return {"data": self.corpora[part].digest, "tokenizer": self.tokenizer.digest}
 
 
@@ -234,7 +227,7 @@ class RecordReader(Reader):
         numbers, keys = np.full(len(positions), FILLER, np.int64), np.zeros(len(positions), np.int64)
         for part, rows in _grouped(parts):
             numbers[rows], keys[rows] = self._orders[part].of_one_block(own[rows])
-        return Selection(positions, keys, _filled(parts, len(positions), 0), numbers, np.empty(0, SPAN), None)
+        return Selection(positions, keys, _filled(parts, len(positions)), numbers, np.empty(0, SPAN), None)
 
     def read(self, selection: Selection) -> Examples:
         numbers, count = selection.rows, np.count_nonzero(selection.rows != FILLER)
@@ -251,22 +244,22 @@ class RecordReader(Reader):
         return examples
 
     def sources(self, selection: Selection) -> list[list[Source]]:
-        rows = zip(
-            selection.parts.tolist(), selection.rows.tolist(), self.read(selection).lengths.tolist(), strict=True
-        )
+        lengths = self.read(selection).lengths.tolist()
+        rows = zip(selection.parts.tolist(), selection.rows.tolist(), lengths, strict=True)
         return [[] if index == FILLER else [self._source(part, index, length)] for part, index, length in rows]
 
     def _source(self, part: int, index: int, length: int) -> Source:
         origin, name = self.records[part].origin(index), self.names[part] or None
-        return Source(document=index, start=0, end=length, file=origin.file, line=origin.line, id=origin.id, part=name)
+        return Source(document=index, start=0, end=length, part=name, **vars(origin))
 
-    def identity(self, part: int) -> dict[str, Any]:
+    def identity(self, part: int) -> dict[str, str]:
         return {"data": self.records[part].digest}
 
     def _check_ids(self, examples: Examples, selection: Selection) -> None:
         """Refuse ids outside the vocabulary, since masking kernels use ids as unchecked indices."""
         highest = examples.inputs.view(np.uint32).max(axis=1)
-        if self.tokenizer is not None and highest[row := highest.argmax()] >= self.tokenizer.vocab_size:
+        row = highest.argmax()
+        if self.tokenizer is not None and highest[row] >= self.tokenizer.vocab_size:
             origin = self.records[selection.parts[row]].origin(int(selection.rows[row]))
             raise bad_token(f"{origin.file}, record {origin.line}", int(highest[row]), self.tokenizer.vocab_size)
 
@@ -275,5 +268,5 @@ def _grouped(parts: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
     return ((part, np.flatnonzero(parts == part)) for part in np.flatnonzero(np.bincount(parts)).tolist())
 
 
-def _filled(values: np.ndarray, count: int, filler: int) -> np.ndarray:
-    return values if len(values) == count else np.append(values, np.full(count - len(values), filler))
+def _filled(values: np.ndarray, count: int) -> np.ndarray:
+    return values if len(values) == count else np.append(values, np.zeros(count - len(values), np.int64))

@@ -1,14 +1,14 @@
 """CRC-32C as TFRecord masks it, by the processor's instruction where there is one."""
 
-from typing import Any
-
 import numpy as np
 from llvmlite import ir
 from numba import int64, types, uint64
 from numba.core import cgutils
+from numba.core.base import BaseContext
+from numba.core.typing import Context, Signature
 from numba.extending import intrinsic
 
-from maskloom.kernels.jit import inline, kernel
+from maskloom.kernels.jit import Intrinsic, Values, inline, kernel
 
 
 def _tables() -> np.ndarray:
@@ -32,15 +32,14 @@ def _add_word_by_table(crc: int, word: int) -> int:
 
 
 @intrinsic
-def _add_word(context: Any, crc: Any, word: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+def _add_word(context: Context, crc: types.Integer, word: types.Integer) -> Intrinsic:
+    def generate(context: BaseContext, builder: ir.IRBuilder, signature: Signature, arguments: Values) -> ir.Value:
         features = context.codegen().magic_tuple()[2].split(",")
         if "+sse4.2" not in features or "+crc32" not in features:
             return context.compile_internal(builder, _add_word_by_table, signature, arguments)
         kind = ir.FunctionType(ir.IntType(64), [ir.IntType(64)] * 2)
-        return builder.call(
-            cgutils.get_or_insert_function(builder.module, kind, "llvm.x86.sse42.crc32.64.64"), arguments
-        )
+        instruction = cgutils.get_or_insert_function(builder.module, kind, "llvm.x86.sse42.crc32.64.64")
+        return builder.call(instruction, arguments)
 
     return types.uint64(types.uint64, types.uint64), generate
 

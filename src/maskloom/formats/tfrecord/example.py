@@ -5,7 +5,6 @@ or integers (3), whose values (1) come one to a field, or packed together in one
 """
 
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 
@@ -13,8 +12,10 @@ VARINT, FIXED64, SIZED, FIXED32 = 0, 1, 2, 5
 """Protocol Buffers' wire types."""
 BYTES, FLOATS, INTEGERS = 1, 2, 3
 
+Features = dict[str, np.ndarray | list[bytes]]
 
-def parse_example(data: bytes) -> dict[str, Any]:
+
+def parse_example(data: bytes) -> Features:
     """Name → an int64 array, a float32 array or a list of bytes. Anything but an Example is a ValueError."""
     features = {}
     for entry in (entry for part in _messages(data, 1) for entry in _messages(part, 1)):
@@ -23,24 +24,24 @@ def parse_example(data: bytes) -> dict[str, Any]:
     return features
 
 
-def _values(feature: bytes) -> Any:
+def _values(feature: bytes) -> np.ndarray | list[bytes]:
     kind = INTEGERS
-    runs: list[bytes] = []
+    parts: list[bytes] = []
     for number, wire, body in _fields(feature):
         if wire == SIZED and number in (BYTES, FLOATS, INTEGERS):
             if number != kind:
-                kind, runs = number, []
+                kind, parts = number, []
             wires = (SIZED, {BYTES: SIZED, FLOATS: FIXED32, INTEGERS: VARINT}[kind])
-            runs += [run for number, wire, run in _fields(body) if number == 1 and wire in wires]
+            parts += [part for number, wire, part in _fields(body) if number == 1 and wire in wires]
     if kind == BYTES:
-        return runs
+        return parts
     if kind == FLOATS:
-        return np.frombuffer(b"".join(runs), "<f4").copy()
+        return np.frombuffer(b"".join(parts), "<f4").copy()
     values = []
-    for run in runs:
+    for part in parts:
         at = 0
-        while at < len(run):
-            value, at = _varint(run, at)
+        while at < len(part):
+            value, at = _varint(part, at)
             values.append(value)
     return np.array(values, np.uint64).view(np.int64)
 

@@ -1,15 +1,15 @@
 """Lists of numbers as Protocol Buffers stores them → int32."""
 
-from typing import Any
-
 import numpy as np
 from llvmlite import ir
 from numba import int64, types, uint32, uint64
 from numba.core import cgutils
+from numba.core.base import BaseContext
+from numba.core.typing import Context, Signature
 from numba.extending import intrinsic
 
 from maskloom.formats.tfrecord.crc import little_endian
-from maskloom.kernels.jit import inline
+from maskloom.kernels.jit import Intrinsic, Values, inline
 
 BAD = -1
 _LIMIT = 2**31
@@ -27,18 +27,18 @@ def _keep(values: np.ndarray, lasts: np.ndarray, start: int, end: int, count: in
 
 
 @intrinsic
-def _keep_eight(context: Any, values: Any, lasts: Any, start: Any, count: Any) -> Any:
+def _keep_eight(_: Context, values: types.Array, lasts: types.Array, start: types.Type, count: types.Type) -> Intrinsic:
     """`_keep` of eight values, by one shuffle where the processor has AVX2."""
 
     def portable(values: np.ndarray, lasts: np.ndarray, start: int, count: int) -> int:
         return _keep(values, lasts, start, start + 8, count)
 
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+    def generate(context: BaseContext, builder: ir.IRBuilder, signature: Signature, arguments: Values) -> ir.Value:
         if "+avx2" not in context.codegen().magic_tuple()[2].split(","):
             return context.compile_internal(builder, portable, signature, arguments)
         words, octets = (ir.VectorType(ir.IntType(bits), 8) for bits in (32, 8))
 
-        def address(array: int, index: Any, kind: Any) -> Any:
+        def address(array: int, index: ir.Value, kind: ir.Type) -> ir.Value:
             data = context.make_array(signature.args[array])(context, builder, arguments[array]).data
             return builder.bitcast(builder.gep(data, [index]), kind.as_pointer())
 
@@ -70,34 +70,34 @@ def read_varint(data: np.ndarray, at: int, end: int) -> tuple[int, int]:
 
 
 @inline
-def _single_bytes(run: np.ndarray, out: np.ndarray) -> bool:
+def _single_bytes(stored: np.ndarray, out: np.ndarray) -> bool:
     """Fast path for masks and segment ids: copy the bytes, and return whether each was a whole number."""
     seen = np.uint8(0)
-    for at in range(len(run)):
-        out[at] = run[at]
-        seen = np.uint8(seen | run[at])
+    for at in range(len(stored)):
+        out[at] = stored[at]
+        seen = np.uint8(seen | stored[at])
     return bool(seen < 128)
 
 
 @inline
-def _short_integers(run: np.ndarray, out: np.ndarray, scratch: np.ndarray) -> int:
+def _short_integers(stored: np.ndarray, out: np.ndarray, scratch: np.ndarray) -> int:
     """Token ids, of up to three bytes, with no branch on their lengths: those can't be predicted.
 
-    `run` starts with the two bytes before the numbers. The second of them ends a number: a size, or a tag.
+    `stored` starts with the two bytes before the numbers. The second of them ends a number: a size, or a tag.
     """
-    size, longer = len(run) - 2, np.uint8(0)
+    size, longer = len(stored) - 2, np.uint8(0)
     for at in range(size):  # the number that would end at each byte; this loop is vectorised
-        first, second, last = run[at], run[at + 1], run[at + 2]
+        first, second, last = stored[at], stored[at + 1], stored[at + 2]
         value = uint32(last)
         value = uint32(value << uint32(7) | uint32(second & 127)) if second >= 128 else value
         value = uint32(value << uint32(7) | uint32(first & 127)) if first & second >= 128 else value
         scratch[at] = value
         longer = np.uint8(longer | first & second & last)
-    count, lasts = 0, run[2:]
+    count, lasts = 0, stored[2:]
     for block in range(size >> 3):
         count = _keep_eight(scratch, lasts, block << 3, count)
     count = _keep(scratch, lasts, size & ~7, size, count)
-    if longer >= 128 or run[size + 1] >= 128 or count > len(out):
+    if longer >= 128 or stored[size + 1] >= 128 or count > len(out):
         return BAD
     for index in range(count):
         out[index] = scratch[index]
@@ -123,14 +123,14 @@ def read_integers(data: np.ndarray, at: int, end: int, out: np.ndarray, scratch:
 
 
 @inline
-def read_floats(run: np.ndarray, out: np.ndarray) -> int:
+def read_floats(stored: np.ndarray, out: np.ndarray) -> int:
     """As `read_integers`. Floats are weights or sequence numbers here, so they must be whole."""
-    count = len(run) >> 2
-    if len(run) & 3 or count > len(out):
+    count = len(stored) >> 2
+    if len(stored) & 3 or count > len(out):
         return BAD
     whole = True
     for index in range(count):
-        value = np.uint32(little_endian(run, 4 * index, 4)).view(np.float32)
+        value = np.uint32(little_endian(stored, 4 * index, 4)).view(np.float32)
         number = np.int32(value if abs(value) < np.float32(_LIMIT) else np.float32(0))
         out[index] = number
         whole &= np.float32(number) == value

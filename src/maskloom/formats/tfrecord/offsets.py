@@ -26,7 +26,7 @@ def index_of(path: Path) -> Path | None:
     names = [f"{path.name}.index"]
     if path.suffix[1:].replace("_", "").isalpha():  # train.index can't belong to both train.0 and train.1
         names.append(f"{path.stem}.index")
-    return next((index for name in names if (index := path.with_name(name)) != path and index.is_file()), None)
+    return next((index for index in map(path.with_name, names) if index != path and index.is_file()), None)
 
 
 def find_offsets(path: Path, data: np.ndarray) -> np.ndarray:

@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -10,18 +9,18 @@ from maskloom.batch import Examples, RowShape
 from maskloom.formats import bert_features
 from maskloom.formats.compression import decoded, decoded_head
 from maskloom.formats.gather import RowTables
-from maskloom.formats.records import FileRecords, RowFault, record_error
+from maskloom.formats.records import Records, RowFault, record_error
 from maskloom.formats.tfrecord import graphcore
 from maskloom.formats.tfrecord.crc import ends_in_crc
-from maskloom.formats.tfrecord.example import parse_example
+from maskloom.formats.tfrecord.example import Features, parse_example
 from maskloom.formats.tfrecord.offsets import FOOTER, HEADER, find_offsets, index_of, starts_with_record
-from maskloom.formats.tfrecord.parsing import FILE, BatchReader, Schema, Unreadable
+from maskloom.formats.tfrecord.parsing import UNREADABLE, Schema, Work, read_records
 from maskloom.storage.files import map_file
 
 _OTHER_KIND = "Only BERT's pretraining records can be read, plain or as Graphcore packs them."
 
 
-class TFRecords(FileRecords):
+class TFRecords(Records):
     format = "tfrecord"
 
     def _open(self) -> list[int]:
@@ -30,47 +29,47 @@ class TFRecords(FileRecords):
         counts = [len(offsets) - 1 for offsets in self._offsets]
         self.shape = self._one_shape({path: self._shape(file) for file, path in enumerate(self.paths) if counts[file]})
         self._widths = (graphcore if self.shape.packed else bert_features).widths(self.shape)
-        files = zip(self._data, self._offsets, counts, strict=True)
-        table = np.array([(data.ctypes.data, len(data), at.ctypes.data, count) for data, at, count in files], FILE)
+        self._schema, self._sizes = Schema.of(self._widths), np.array([len(data) for data in self._data])
         self._offset_tables = RowTables(self._offsets, np.dtype(np.int64))
         self._load_sums()
         # Sums do the CRCs' job, and also catch a sound record that lies in another's place.
-        needs_crcs = self._options.check_crc and len(self._sums) < len(self.paths)
-        self._reader = BatchReader(table, Schema.of(self._widths), needs_crcs)
+        self._needs_crcs = self._options.check_crc and len(self._sums) < len(self.paths)
         return counts
 
     def _shape(self, file: int) -> RowShape:
         try:
             features = self._features(file, 0)
             packed = "packed_input_ids" in features
-            _check_names(features, (graphcore if packed else bert_features).widths(RowShape(seq_len=0)))
-            seq_len, targets = (len(features["packed_" * packed + name]) for name in ("input_ids", "masked_lm_ids"))
+            kind, prefix = (graphcore, "packed_") if packed else (bert_features, "")
+            _check_names(features, kind.widths(RowShape(seq_len=0)))
+            seq_len, targets = (len(features[prefix + name]) for name in ("input_ids", "masked_lm_ids"))
             shape = self._options.shape(seq_len, targets, pairs=True)
             if packed:
                 sequences = len(features["packed_next_sentence_labels"])
                 shape = replace(shape, packed=True, max_per_row=sequences)
             if not seq_len or not shape.max_per_row:
                 raise RowFault(0, "it has room for no tokens")
-            _check_values(features, (graphcore if packed else bert_features).widths(shape))
+            _check_values(features, kind.widths(shape))
         except RowFault as fault:
             raise record_error(f"{self.paths[file]}, record 1", fault.problem) from None
         return shape
 
     def _examples(self, files: np.ndarray, places: np.ndarray) -> Examples:
-        examples = self._parse(files, places)
-        if self._sums:
-            self._check_bytes(files, *(self._offset_tables.gather(files, at) for at in (places, places + 1)))
+        starts, ends = (self._offset_tables.gather(files, at) for at in (places, places + 1))
+        inside, width = (starts >= 0) & (starts <= ends) & (ends <= self._sizes[files]), self._schema.starts[-1]
+        extents = np.stack([self._addresses[files] + starts, np.where(inside, ends - starts, 0)], axis=1)
+        work = Work(extents, np.empty(width, np.int32), self._needs_crcs)
+        out = None if self.shape.packed else bert_features.Out.of(self.shape, len(files))
+        values = np.empty((len(files) if out is None else 1, width), np.int32)
+        row, fault = read_records(work, self._schema, values, out)
+        if fault == UNREADABLE:
+            raise RowFault(row, self._explain(int(files[row]), int(places[row])))
+        if out is None:
+            examples = graphcore.to_examples(graphcore.Packs(*bert_features.split(values, self._widths)), self.shape)
+        else:
+            examples = out.examples(self.shape, row, fault)
+        self._check_bytes(files, starts, ends)
         return examples
-
-    def _parse(self, files: np.ndarray, places: np.ndarray) -> Examples:
-        try:
-            if not self.shape.packed:
-                return self._reader.examples(files, places, self.shape)
-            columns = bert_features.split(self._reader.values(files, places), self._widths)
-            return graphcore.to_examples(graphcore.Packs(*columns), self.shape)
-        except Unreadable as error:
-            row = error.args[0]
-            raise RowFault(row, self._explain(int(files[row]), int(places[row]))) from None
 
     def _explain(self, file: int, place: int) -> str:
         try:
@@ -81,7 +80,7 @@ class TFRecords(FileRecords):
             return fault.problem
         return "it gives a feature twice, with values of different kinds or numbers"
 
-    def _features(self, file: int, place: int) -> dict[str, Any]:
+    def _features(self, file: int, place: int) -> Features:
         data, (start, end) = self._data[file], self._offsets[file][place : place + 2].tolist()
         header = data[start : start + HEADER].tobytes()
         whole = starts_with_record(header)
@@ -108,13 +107,13 @@ def _content(path: Path) -> np.ndarray:
     return decoded(path)
 
 
-def _check_names(features: dict[str, Any], widths: dict[str, int]) -> None:
+def _check_names(features: Features, widths: dict[str, int]) -> None:
     if missing := [name for name in widths if name not in features]:
         found = ", ".join(repr(name[:60]) for name in sorted(features)[:40]) or "none"
         raise RowFault(0, f"it lacks {', '.join(missing)}; its features are {found}. {_OTHER_KIND}")
 
 
-def _check_values(features: dict[str, Any], widths: dict[str, int]) -> None:
+def _check_values(features: Features, widths: dict[str, int]) -> None:
     for name, width in widths.items():
         values = features[name]
         if isinstance(values, list):

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from numba import int64
@@ -21,7 +20,7 @@ _MOST_AROUND_A_FEATURE = 64
 """The most bytes that a feature takes besides its values: its name, and five tags with their sizes."""
 
 
-class TFRecordWriter(Writer):
+class TFRecordWriter(Writer[tuple[np.ndarray, np.ndarray]]):
     format = "tfrecord"
     file_name = "part-{:05}.tfrecord"
 
@@ -35,12 +34,12 @@ class TFRecordWriter(Writer):
         start = _encode(values.view(np.uint32), Schema.of(widths), data, sizes)
         return data[start:], sizes
 
-    def write(self, path: Path, rows: int, batches: Iterator[Any]) -> None:
+    def write(self, path: Path, rows: int, batches: Iterator[tuple[np.ndarray, np.ndarray]]) -> None:
         with open(path, "wb") as file, open(path.with_suffix(".index"), "wb") as index:
             for data, sizes in batches:
                 lines = np.stack([file.tell() + np.cumsum(sizes) - sizes, sizes], axis=1)
                 index.write(b"%d %d\n" * len(sizes) % tuple(lines.ravel().tolist()))
-                file.write(data)
+                file.write(data.data)
 
 
 # A size comes before what it measures, so everything is written backwards: each helper returns the new start.
