@@ -41,7 +41,7 @@ import sys, numba, numpy as np
 from maskloom.formats.tfrecord import crc, numbers
 
 data, out = sys.stdin.buffer.read(), np.empty(50, np.int32)
-read = numba.njit(lambda run, out, scratch: numbers._short_integers(run, out, scratch))
+read = numba.njit(lambda data, out, scratch: numbers._short_integers(data, out, scratch))
 count = read(np.frombuffer(data[:-4], np.uint8), out, np.empty(200, np.int32))
 print(crc.ends_in_crc(data), crc.ends_in_crc(data[1:]), out[:count].tolist())
 """

@@ -6,8 +6,7 @@ from typing import NamedTuple, NoReturn
 import numpy as np
 from numba import int64
 
-from maskloom.corpus.checking import matches_sum, new_marks
-from maskloom.corpus.checksums import SUM_BYTES
+from maskloom.corpus.checking import match_sums, new_marks
 from maskloom.corpus.shard import BLOCK_TOKENS, MAX_BLOCK_TOKENS, Block, Shard, damaged_sums, too_long_for_a_block
 from maskloom.kernels.jit import Record, array_at, inline, kernel
 
@@ -160,11 +159,9 @@ def token_at(group: Record, place: int) -> int:
 
 @inline
 def is_sound(group: Record, first: int, last: int) -> bool:
-    """Whether the tokens from `first` to `last`, both included, match their sums."""
-    start, end, sound = group["tokens"] + first * group["width"], group["tokens"] + last * group["width"], True
-    for address in range(start & -SUM_BYTES, end + 1, SUM_BYTES):
-        sound &= matches_sum(group["sums"], address)
-    return sound
+    """Whether the tokens from `first` to `last`, both included, match any sums that they have."""
+    start, width = group["tokens"], group["width"]
+    return match_sums(group["sums"], start + first * width, start + last * width + 1)
 
 
 @kernel
@@ -175,7 +172,7 @@ def _read_edges(groups: np.ndarray, slices: np.ndarray, edges: np.ndarray) -> in
         group = groups[part["group"]]
         for side in range(2 if part["start"] < part["end"] else 0):
             place = int64(part["end"] - 1 if side else part["start"])
-            if group["sums"] and not is_sound(group, place, place):
+            if not is_sound(group, place, place):
                 return number
             edges[number, side] = token_at(group, place)
     return len(slices)

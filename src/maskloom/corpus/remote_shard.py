@@ -1,6 +1,6 @@
 """A shard at a URL."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from functools import cached_property, partial
 from typing import Any
 
@@ -80,10 +80,6 @@ class RemoteShard(StoredShard):
 
         in_parallel(read_some, np.unique(documents // step * step).tolist(), 16, lazily=True)
         return ids
-
-    def check_files(self, names: Iterable[str]) -> None:
-        for name in names:
-            self._size_if_sound(name)
 
     def verify(self, vocab_size: int) -> list[int]:
         return in_parallel(self._size_if_sound, list(self.entry["files"]), 8)

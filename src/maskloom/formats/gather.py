@@ -1,11 +1,9 @@
-"""Kernels over any number of memory-mapped files: copying fixed-size rows, and checking spans against their sums."""
+"""Copying rows of a fixed size from any number of memory-mapped files."""
 
 from collections.abc import Sequence
 
 import numpy as np
 
-from maskloom.corpus.checking import matches_sum
-from maskloom.corpus.checksums import SUM_BYTES
 from maskloom.kernels.jit import array_at, kernel
 
 
@@ -27,14 +25,3 @@ def _gather(addresses: np.ndarray, out: np.ndarray) -> None:
         source, target = array_at(addresses[row], out.shape[1], np.uint8), out[row]
         for byte in range(len(source)):
             target[byte] = source[byte]
-
-
-@kernel
-def first_damaged(sums: np.ndarray, starts: np.ndarray, ends: np.ndarray) -> int:
-    """The first of these spans of memory that does not match its sums, or -1. Those whose `sums` is 0 have none."""
-    for span in range(len(sums)):
-        if sums[span]:
-            for address in range(starts[span] & -SUM_BYTES, ends[span], SUM_BYTES):
-                if not matches_sum(sums[span], address):
-                    return span
-    return -1

@@ -9,13 +9,13 @@ from tempfile import TemporaryFile
 
 import numpy as np
 
+from maskloom.corpus.checking import first_damaged
 from maskloom.corpus.checksums import address_of_sums
 from maskloom.corpus.corpus import Corpus
 from maskloom.corpus.shard import Origin, Shard, bad_token, check_ids, hash_documents, token_dtype
 from maskloom.errors import DataError
 from maskloom.formats.derived import content_digest, derived, stamp
 from maskloom.formats.exported import AGAIN, ExportedFile
-from maskloom.formats.gather import first_damaged
 from maskloom.formats.records import REMEDY
 from maskloom.storage.files import checksum, map_file
 from maskloom.tokenizer import Tokenizer

@@ -99,7 +99,7 @@ class Records(ABC):
     def _check_bytes(self, files: np.ndarray, starts: np.ndarray, ends: np.ndarray) -> None:
         """Raise a RowFault for the first of these spans of bytes that differs from what was exported."""
         if self._sums:
-            from maskloom.formats.gather import first_damaged  # opening a corpus must not import Numba
+            from maskloom.corpus.checking import first_damaged  # opening a corpus must not import Numba
 
             addresses = self._addresses[files]
             row = first_damaged(self._sum_addresses[files], addresses + starts, addresses + ends)

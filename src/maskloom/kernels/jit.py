@@ -84,7 +84,7 @@ def inline(function: Function) -> Function:
 
 
 class _CompileNotice(event.Listener):
-    """Explains the pause of a first run."""
+    """Explains the pause of the first use."""
 
     said = False
 

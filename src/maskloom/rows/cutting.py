@@ -187,7 +187,7 @@ def _cut_sentences(
             following = sentence + 1
             if min(offsets[following], last) - start > rule.limit:
                 end = base + _last_word_start(group, flags, start - base, start - base + rule.limit)
-                if group["sums"] and not is_sound(group, end - base - 1, start - base + rule.limit):
+                if not is_sound(group, end - base - 1, start - base + rule.limit):
                     return -1 - number
             else:
                 while offsets[following] < last:

@@ -43,7 +43,7 @@ class Tape:
         """A SECTION for each section, and one more for the end of the corpus."""
         if self.corpus.stored.num_tokens < windows.MIN_CACHED_TOKENS:
             return _find_sections(self.corpus)
-        key = STREAM_VERSION, "runs", self.corpus.digest
+        key = STREAM_VERSION, "runs", self.corpus.digest  # saved counts are found by this word
         return np.frombuffer(counted_once(self.corpus, key, lambda: _find_sections(self.corpus).tobytes()), SECTION)
 
     @property
