@@ -57,11 +57,8 @@ class Tape:
             sections = np.arange(len(self._sections) - 1)
             if self.key:  # the seed's text decides the rows, so it never changes
                 sections = permute(root_key(self.key[1], f"{self.key[0]}/tape/{epoch}"), sections, len(sections))
-            latest = self._latest = (
-                epoch,
-                sections,
-                np.concatenate([[0], np.cumsum(np.diff(self._sections["token"])[sections])]),
-            )
+            lengths = np.diff(self._sections["token"])[sections]
+            latest = self._latest = epoch, sections, np.concatenate([[0], np.cumsum(lengths)])
         return latest[1:]
 
     def slices(self, epoch: int, start: int, end: int) -> Placed:
