@@ -4,6 +4,8 @@ import difflib
 import math
 import numbers
 import re
+import sys
+import warnings
 from collections.abc import Iterable
 from fractions import Fraction
 from importlib import import_module
@@ -36,6 +38,14 @@ class MissingExtraError(Error, ImportError):
 
 class DataWarning(UserWarning):
     """The work goes on, but the result is probably not what was meant."""
+
+
+def warn(message: str) -> None:
+    """Give a DataWarning, at the line of the user's code that led to it."""
+    frame, level = sys._getframe(), 1
+    while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] == "maskloom":
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, DataWarning, stacklevel=level)
 
 
 def import_extra(module: str, extra: str) -> Any:

@@ -1,6 +1,5 @@
 """Where every document went: read = kept + skipped."""
 
-import warnings
 from collections import Counter
 from collections.abc import Iterable
 from itertools import chain
@@ -9,7 +8,7 @@ from typing import Any
 
 import msgspec
 
-from maskloom.errors import DataWarning
+from maskloom.errors import warn
 from maskloom.inputs.one_input import DEFAULT_TEXT
 
 EMPTY, DUPLICATE = "no tokens", "duplicate"
@@ -124,4 +123,4 @@ def total_account(manifest: dict[str, Any]) -> BuildAccount:
 
 def warn_about(account: BuildAccount, skipped_list: str) -> None:
     for message in account.warnings(skipped_list):
-        warnings.warn(message, DataWarning, stacklevel=5)
+        warn(message)

@@ -2,7 +2,6 @@
 
 import logging
 import os
-import warnings
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -24,7 +23,7 @@ from maskloom.building.tokenizer_fit import misfit, survey
 from maskloom.building.upgrade_build import RULES, EarlierRules, is_earlier, stored_settings, with_todays_tokenizer
 from maskloom.corpus.manifest import WORK
 from maskloom.corpus.stored import is_corpus, open_corpus, verify_corpus
-from maskloom.errors import DataError, DataWarning, InputError, OptionError
+from maskloom.errors import DataError, InputError, OptionError, warn
 from maskloom.inputs.choosing import Rules
 from maskloom.inputs.find_inputs import Sources, inputs_of
 from maskloom.inputs.reading import Reading
@@ -242,7 +241,7 @@ class Builder:
         warn_about(join.account, str(self.folder / skipped_list))
         for field in (field for field, kind in kinds_in({"shards": shards}).items() if kind is None):
             message = f"no record has a value for {field!r}, so that column is empty. Check its spelling in --keep."
-            warnings.warn(message, DataWarning, stacklevel=4)
+            warn(message)
         return True
 
 

@@ -3,13 +3,12 @@
 import difflib
 import numbers
 import re
-import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from maskloom.errors import DataWarning, OptionError, suggest
+from maskloom.errors import OptionError, suggest, warn
 
 Value = str | float | bool | None
 _CONDITIONS = ("min", "max", "not")
@@ -98,7 +97,7 @@ class Column(NamedTuple):
         if unknown := sorted(map(str, asked.difference(self.strings))):
             _refuse_misspelt(name, unknown, set(self.strings) - asked)
             hint = suggest(unknown[0], self.strings) if 0 < len(self.strings) < 10_000 else ""
-            warnings.warn(f"where: no document's {name} is {unknown[0]!r}. {hint:.300}", DataWarning, stacklevel=4)
+            warn(f"where: no document's {name} is {unknown[0]!r}. {hint:.300}")
         return table[self.codes()]
 
     def _check_kind(self, name: str, value: Value) -> None:

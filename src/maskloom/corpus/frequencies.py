@@ -1,6 +1,5 @@
 """In how many documents each word occurs."""
 
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -9,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from maskloom.corpus.shard import BlockText, check_ids
-from maskloom.errors import DataWarning, check_int
+from maskloom.errors import check_int, warn
 from maskloom.kernels.jit import kernel
 from maskloom.kernels.words import Spellings, find_slot, hash_spellings, table_size, word_hash, words_of
 from maskloom.storage.files import usable_cores
@@ -125,7 +124,7 @@ def document_frequencies(
 
         words, _ = _total(_each_block(recount, len(blocks), threads), max_words)
         message = f"the corpus has more than {max_words:,} distinct words, so rare ones are left out. Raise max_words."
-        warnings.warn(message, DataWarning, stacklevel=3)
+        warn(message)
 
     tokens = [read().tokens for read in blocks]
     frequencies = {}

@@ -1,6 +1,5 @@
 """Passages whose last token or word is to be predicted."""
 
-import warnings
 from collections.abc import Iterable, Iterator
 from itertools import islice
 from typing import Any, NamedTuple
@@ -9,7 +8,7 @@ import numpy as np
 
 from maskloom.batch import IGNORE, Batch
 from maskloom.corpus import Corpus
-from maskloom.errors import DataWarning, InputError, OptionError, check_choice, check_flag, check_int
+from maskloom.errors import InputError, OptionError, check_choice, check_flag, check_int, warn
 from maskloom.evaluation.batches import Batches, View, padded
 from maskloom.evaluation.passages import Document, documents, encode, in_batches, opened, reading_of
 from maskloom.frameworks.convert import Array
@@ -129,11 +128,9 @@ class LastTokenLoader(Batches):
             found = f"none of its {len(self.skipped):,} passages can be scored" if self.skipped else "it is empty"
             raise InputError(f"nothing to evaluate in this data: {found}. {need}.")
         if self.skipped:
-            warnings.warn(
+            warn(
                 f"left out {len(self.skipped):,} of {len(self.skipped) + len(self._rows):,} passages, "
-                f"the first at index {self.skipped[0]}. {need}.",
-                DataWarning,
-                stacklevel=3,
+                f"the first at index {self.skipped[0]}. {need}."
             )
 
     def _batch(self, number: int, fill: bool = True) -> Batch:

@@ -2,7 +2,6 @@
 
 import logging
 import os
-import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import fields
 from itertools import chain, islice
@@ -13,7 +12,7 @@ import numpy as np
 from maskloom import formats
 from maskloom.corpus import Corpus
 from maskloom.corpus.stored import is_corpus
-from maskloom.errors import DataWarning, InputError, OptionError, check_choice
+from maskloom.errors import InputError, OptionError, check_choice, warn
 from maskloom.inputs.documents import parse
 from maskloom.inputs.find_inputs import find_inputs
 from maskloom.inputs.one_input import Input
@@ -72,14 +71,12 @@ def documents(data: Any, tokenizer: Tokenizer, reading: Reading) -> Iterator[Doc
         for excerpt in each.excerpts(reading, EXCERPT_BYTES):
             found = parse(excerpt, reading)
             for doubt in excerpt.doubts:
-                warnings.warn(doubt, DataWarning, stacklevel=2)
+                warn(doubt)
             if found.skips:
                 skip = found.skips[0]
-                warnings.warn(
+                warn(
                     f"{skip.file or 'the input'}: left out {len(found.skips):,} bad records, "
-                    f"the first at {skip.line}: {skip.message}",
-                    DataWarning,
-                    stacklevel=2,
+                    f"the first at {skip.line}: {skip.message}"
                 )
             yield from found.texts
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from maskloom.corpus.manifest import remote_manifest
 from maskloom.corpus.stored import is_corpus
-from maskloom.errors import DataError, DataWarning, InputError, OptionError
+from maskloom.errors import DataError, DataWarning, InputError, OptionError, warn
 from maskloom.formats.compression import decoded_head
 from maskloom.formats.exported import EXPORT_MANIFEST, EXPORT_WORK, read_export
 from maskloom.inputs.readers.flat_ids import is_llm_c
@@ -48,7 +48,7 @@ def find_data(path: Any, format: str | None) -> dict[Path, str]:
             if real not in seen:
                 found[file] = kind
             elif kind != "megatron":  # a shell's glob names both of a pair's files
-                warnings.warn(f"{file}: named more than once, and read once.", DataWarning, stacklevel=3)
+                warn(f"{file}: named more than once, and read once.")
             seen.add(real)
     return found
 
@@ -114,7 +114,7 @@ def _among(paths: Iterable[Path], format: str | None) -> Iterator[tuple[Path, st
             from maskloom.formats.tfrecord.offsets import find_offsets
 
             find_offsets(path, map_file(path))  # refuses it if its index lists records
-            warnings.warn(f"{path}: is empty.", DataWarning, stacklevel=2)
+            warn(f"{path}: is empty.")
         elif kind in _NOT_DATA or format in (None, kind):
             yield _named_file(path, format, kind)
 

@@ -1,13 +1,12 @@
 """Batches for `model(**batch)` with Hugging Face models."""
 
-import warnings
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, ClassVar
 
 import numpy as np
 
 from maskloom.batch import EXTRAS, Batch, Examples, RowShape
-from maskloom.errors import DataWarning, OptionError, check_choice
+from maskloom.errors import OptionError, check_choice, warn
 from maskloom.layouts.dense_masks import dense_masks
 from maskloom.layouts.layout import Layout, first_places, loss_arrays, numbered_columns, token_types, wide_columns
 from maskloom.layouts.packed import Varlen
@@ -73,7 +72,7 @@ class HuggingFace(Layout):
         if self._has_dense_masks(shape) and framework not in ("numpy", "torch"):
             raise OptionError(f'dense masks are made for torch or NumPy, not {framework}. Use layout="segments".')
         if "ElectraForPreTraining" in (getattr(self.config, "architectures", None) or ()):
-            warnings.warn(ELECTRA_REMEDY, DataWarning, stacklevel=4)
+            warn(ELECTRA_REMEDY)
 
     def doubt(self, shape: RowShape) -> str | None:
         verdict = configs.packing_verdict(self.config, shape.seq_len) if sets_attention(shape) else None

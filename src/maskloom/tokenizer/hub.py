@@ -1,13 +1,12 @@
 """A tokenizer's files on the Hugging Face hub."""
 
-import warnings
 from contextlib import suppress
 from pathlib import Path
 
 import huggingface_hub
 from huggingface_hub import constants
 
-from maskloom.errors import DataWarning, InputError
+from maskloom.errors import InputError, warn
 from maskloom.storage import cache
 from maskloom.storage.remote.retries import interruption_behind, with_retries
 
@@ -51,11 +50,9 @@ class HubRepository:
             # The hub's cache remembers a missing file only where the server is the hub itself, not a mirror.
             cache.store("absent", (self.name, self._commit(), file), b"")
         elif self._found_any and constants.HF_HUB_OFFLINE:
-            warnings.warn(
+            warn(
                 f"tokenizer {self.name!r}: offline, and {file} is not in the hub cache. If the hub has that file, it "
-                "may name other special tokens. Load the tokenizer once online.",
-                DataWarning,
-                stacklevel=2,
+                "may name other special tokens. Load the tokenizer once online."
             )
         else:
             reason = str(error.__cause__ or error).strip().partition("\n")[0]

@@ -2,7 +2,6 @@
 
 import json
 import re
-import warnings
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -10,7 +9,7 @@ import numpy as np
 import tokenizers
 from tokenizers import decoders, models, normalizers, pre_tokenizers, processors, trainers
 
-from maskloom.errors import DataWarning, InputError, check_choice, check_int
+from maskloom.errors import InputError, check_choice, check_int, warn
 from maskloom.tokenizer import vocab_file
 from maskloom.tokenizer.tokenizer import Tokenizer
 
@@ -34,10 +33,8 @@ def train_tokenizer(texts: Iterable[str], kind: str, vocab_size: int) -> Tokeniz
     tokenizer = (_train_bpe if kind == "bpe" else _train_wordpiece)(_stretches(texts), vocab_size)
     tokenizer.name = f"trained {kind}"
     if tokenizer.vocab_size < vocab_size:
-        warnings.warn(
-            f"the text holds only {tokenizer.vocab_size:,} of the {vocab_size:,} tokens asked for. Train on more text.",
-            DataWarning,
-            stacklevel=2,
+        warn(
+            f"the text holds only {tokenizer.vocab_size:,} of the {vocab_size:,} tokens asked for. Train on more text."
         )
     return tokenizer
 

@@ -2,11 +2,10 @@
 
 import re
 import unicodedata
-import warnings
 from pathlib import Path
 from typing import Any
 
-from maskloom.errors import DataWarning, InputError
+from maskloom.errors import InputError, warn
 from maskloom.tokenizer.definition import AddedToken, Definition, added_token
 from maskloom.tokenizer.vocabulary import MARKER
 
@@ -94,7 +93,7 @@ def _like_bert(name: str, vocab: dict[str, int], unk: str, beside: Beside) -> De
         if "do_lower_case" not in settings and _was_made_with_marks(vocab, marked):
             strip_accents = False
         else:
-            _warn(
+            warn(
                 f"tokenizer {name!r}: accents and other marks are stripped from text, so {len(marked):,} of its "
                 f'tokens, such as {marked[0]!r}, never occur. To keep marks, set "strip_accents": false in a '
                 "tokenizer_config.json beside the vocab.txt; true there ends this warning."
@@ -102,7 +101,7 @@ def _like_bert(name: str, vocab: dict[str, int], unk: str, beside: Beside) -> De
     if "tokenize_chinese_chars" not in settings:
         words = [piece for piece in vocab if _CHINESE_WORD.search(piece)]
         if len(words) > len(vocab) // 100:
-            _warn(
+            warn(
                 f"tokenizer {name!r}: BERT makes a word of each Chinese character, so {len(words):,} of its tokens, "
                 f"such as {words[0]!r}, never occur. If your text has spaces between its words, set "
                 '"tokenize_chinese_chars": false in a tokenizer_config.json beside the vocab.txt.'
@@ -187,10 +186,6 @@ def _like_esm(name: str, vocab: dict[str, int], unk: str, beside: Beside) -> Def
         "decoder": None,
         "model": {"type": "WordLevel", "vocab": vocab, "unk_token": unk},
     }
-
-
-def _warn(message: str) -> None:
-    warnings.warn(message, DataWarning, stacklevel=2)
 
 
 def definition(

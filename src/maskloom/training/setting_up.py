@@ -2,7 +2,6 @@
 
 import logging
 import os
-import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -12,7 +11,7 @@ import accelerate
 import msgspec
 import torch
 
-from maskloom.errors import DataWarning, OptionError, StateError
+from maskloom.errors import OptionError, StateError, warn
 from maskloom.recipe import Options
 from maskloom.rows import Pairs
 from maskloom.stream.mix import Data
@@ -176,7 +175,7 @@ def _set_up(
                 f"a step had {saved.plan.step_rows:,} rows and now has {step_rows:,}. The rows and the learning rate "
                 "go on as they were. To keep the step too, change batch_size or grad_accum_steps."
             )
-            warnings.warn(message, DataWarning, stacklevel=4)
+            warn(message)
         if folder.checkpoints():
             state = msgspec.structs.replace(saved, identity=identity, plan=plan, sizes=sizes)
             if upgrade_run.model_differences(saved.model, source) is not None:

@@ -2,14 +2,13 @@
 
 import math
 import os
-import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from maskloom.batch import Examples, RowShape
-from maskloom.errors import DataWarning, OptionError, check_choice, check_flag, check_int, check_number
+from maskloom.errors import OptionError, check_choice, check_flag, check_int, check_number, warn
 from maskloom.kernels.jit import inline, kernel
 from maskloom.kernels.words import OrdinaryIds, count_ordinary, find_words, stored_words
 from maskloom.objectives.masking.targets import (
@@ -114,12 +113,10 @@ def warn_if_unframed(tokenizer: Tokenizer) -> None:
     roles = [tokenizer.pieces([id])[0] for id in (tokenizer.cls_id, tokenizer.sep_id) if id is not None]
     for ends in (roles, ["[CLS]", "[SEP]"], ["<s>", "</s>"], ["<cls>", "<eos>"]):
         if len(ends) == 2 and set(ends) <= set(specials):
-            warnings.warn(
+            warn(
                 f"masked rows get no {ends[0]} and {ends[1]}: the tokenizer has these tokens, but no template that "
                 f"adds them. Pass tokenizer=ml.Tokenizer(source, cls={ends[0]!r}, sep={ends[1]!r}) to ml.build or "
-                "ml.open. To go without them, use rows=ml.Chunks(frame=False).",
-                DataWarning,
-                stacklevel=4,
+                "ml.open. To go without them, use rows=ml.Chunks(frame=False)."
             )
             return
 

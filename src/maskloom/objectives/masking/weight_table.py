@@ -3,7 +3,6 @@
 import json
 import math
 import os
-import warnings
 from collections.abc import Mapping
 from numbers import Real
 from pathlib import Path
@@ -12,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from maskloom.batch import Examples
-from maskloom.errors import DataWarning, InputError
+from maskloom.errors import InputError, warn
 from maskloom.kernels.jit import kernel
 from maskloom.kernels.words import Spellings, find_slot, hash_spellings, table_size, word_hash, words_of
 from maskloom.objectives.objective import word_starts
@@ -99,7 +98,7 @@ def _in_own_case(weights: dict[str, float], tokenizer: Tokenizer) -> dict[str, f
 
 
 def _warn(message: str) -> None:
-    warnings.warn(message, DataWarning, stacklevel=2)
+    warn(message)
 
 
 @kernel
