@@ -13,7 +13,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import maskloom as ml
-from maskloom.rows import tape, windows
+from maskloom.rows import epoch_text, windows
 from tests import toy
 from tests.support import move_cache
 from tests.toy import fingerprints
@@ -32,10 +32,10 @@ ROWS = [
 
 @pytest.fixture(autouse=True, scope="module")
 def small_blocks():
-    """So that toy corpora have many blocks and windows, and documents that are divided among runs."""
+    """So that toy corpora have many blocks and windows, and documents that are divided among sections."""
     with pytest.MonkeyPatch.context() as patch:
         for name, value in {"BLOCK_TOKENS": 400, "LONG_DOCUMENT": 300, "_REACH": 5}.items():
-            patch.setattr(tape, name, value)
+            patch.setattr(epoch_text, name, value)
         yield
 
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from maskloom.errors import OptionError
 from maskloom.rows.cutter import Cutter
-from maskloom.rows.tape import Tape, TapePlan
+from maskloom.rows.epoch_text import Tape, TapePlan
 from maskloom.rows.token_account import TokenAccount, add_up, times
 from maskloom.rows.windows import EpochPlan, RowPlan
 from maskloom.stream.interleave import Apportionment

@@ -9,7 +9,7 @@ from maskloom.batch import RowShape
 from maskloom.corpus.corpus import Corpus
 from maskloom.errors import OptionError, check_int, suggest
 from maskloom.recipe import Recipe, Stage, batch_sizes
-from maskloom.rows.tape import Tape
+from maskloom.rows.epoch_text import Tape
 from maskloom.rows.token_account import TokenAccount, add_up, of_parts
 from maskloom.storage.files import checksum
 from maskloom.stream.budget import Cursor, PartBudgeter, budgets_for
