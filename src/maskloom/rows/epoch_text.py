@@ -33,7 +33,7 @@ SECTION = np.dtype([("document", "<i8"), ("skip", "<i8"), ("token", "<i8")])
 """Where a section starts: in which document, how far into it, and after how many of the corpus's tokens."""
 
 
-class Tape:
+class EpochText:
     def __init__(self, corpus: Corpus, name: str, seed: int, shuffle: bool) -> None:
         self.corpus, self.key = corpus, (name, seed) if shuffle else None
         self._latest: tuple[int, np.ndarray, np.ndarray] | None = None
@@ -119,12 +119,12 @@ def _find_sections(corpus: Corpus) -> np.ndarray:
     return sections[np.lexsort((sections[:, 1], sections[:, 0]))].view(SECTION).reshape(-1)
 
 
-class TapePlan(RowPlan):
+class TextPlan(RowPlan):
     """A length of one epoch's text. A block is a range of places in it."""
 
     end: int
 
-    def __init__(self, text: Tape, cutter: Cutter, epoch: int, start: int) -> None:
+    def __init__(self, text: EpochText, cutter: Cutter, epoch: int, start: int) -> None:
         super().__init__(text.corpus, cutter)
         self._text, self.epoch, self._start = text, epoch, start
         self._known: dict[Block, np.void] = {}
@@ -137,7 +137,7 @@ class TapePlan(RowPlan):
         self._known.update(zip(new, super().count(new), strict=True))
         return np.array([self._known[block] for block in blocks], BLOCK_COUNTS)
 
-    def taking(self, amount: int, measure: str) -> "TapePlan":
+    def taking(self, amount: int, measure: str) -> "TextPlan":
         """A plan of `amount` "rows", or "tokens_used" to within a row. It stops early if the epoch ends first."""
         key = self._text.key, self.epoch, self._start, amount, measure
         tokens = amount * (self.cutter.limit if measure == "rows" else 1)

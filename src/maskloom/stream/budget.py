@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from maskloom.errors import OptionError
 from maskloom.rows.cutter import Cutter
-from maskloom.rows.epoch_text import Tape, TapePlan
+from maskloom.rows.epoch_text import EpochText, TextPlan
 from maskloom.rows.token_account import TokenAccount, add_up, times
 from maskloom.rows.windows import EpochPlan, RowPlan
 from maskloom.stream.interleave import Apportionment
@@ -37,10 +37,10 @@ class Budget(NamedTuple):
 class PartBudgeter:
     """One part in one stage. It remembers what it has counted, so asking for another amount costs little."""
 
-    def __init__(self, tape: Tape, cutter: Cutter, cursor: Cursor) -> None:
-        self._tape, self._cutter, self._cursor = tape, cutter, cursor
+    def __init__(self, text: EpochText, cutter: Cutter, cursor: Cursor) -> None:
+        self._text, self._cutter, self._cursor = text, cutter, cursor
         self._whole: EpochPlan | None = None
-        self._partial: dict[Cursor, TapePlan] = {}
+        self._partial: dict[Cursor, TextPlan] = {}
 
     def take(self, amount: int, measure: str) -> Budget:
         """The part's next `amount` "rows", or `amount` "tokens_used" to within a row."""
@@ -48,8 +48,8 @@ class PartBudgeter:
         cursor, per_token = self._cursor, 1 / self._cutter.limit if measure == "rows" else 1
         while amount > 0:
             # Whole epochs are counted once, however many there are, and only if the stage may hold one.
-            if not cursor.place and amount >= self._tape.corpus.num_tokens * per_token:
-                self._whole = self._whole or EpochPlan(self._tape.corpus, self._cutter)
+            if not cursor.place and amount >= self._text.corpus.num_tokens * per_token:
+                self._whole = self._whole or EpochPlan(self._text.corpus, self._cutter)
                 epochs, amount = divmod(amount, _measured(self._whole.account, measure))
                 if epochs:
                     plans.append((self._whole, epochs))
@@ -57,10 +57,10 @@ class PartBudgeter:
                 if not amount:
                     break
             if cursor not in self._partial:
-                self._partial[cursor] = TapePlan(self._tape, self._cutter, *cursor)
+                self._partial[cursor] = TextPlan(self._text, self._cutter, *cursor)
             plan = self._partial[cursor].taking(amount, measure)
             plans.append((plan, 1))
-            if plan.end < self._tape.length:
+            if plan.end < self._text.length:
                 return Budget(plans, Cursor(cursor.epoch, plan.end))
             if not (cursor.place or plan.account.rows):
                 raise OptionError(

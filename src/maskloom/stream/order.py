@@ -71,7 +71,7 @@ class Order:
         return rows, draws(draws(self.mask_key, epochs), rows)
 
 
-class Supply(NamedTuple):
+class PartRows(NamedTuple):
     """Rows without end: a plan's rows, epoch after epoch."""
 
     plan: RowPlan
@@ -102,7 +102,7 @@ class Held(NamedTuple):
 class WindowTable:
     """The latest window of each part's rows, cut when it is first drawn from. Safe on any thread."""
 
-    def __init__(self, parts: Sequence[Supply], cutter: Cutter) -> None:
+    def __init__(self, parts: Sequence[PartRows], cutter: Cutter) -> None:
         self._parts, self._cutter = parts, cutter
         placement = slowest(plan.corpus.stored for plan, _ in parts).placement
         placement.check_room(plan.reads(order.window_blocks) for plan, order in parts)

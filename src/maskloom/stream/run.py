@@ -9,7 +9,7 @@ from maskloom.batch import RowShape
 from maskloom.corpus.corpus import Corpus
 from maskloom.errors import OptionError, check_int, suggest
 from maskloom.recipe import Recipe, Stage, batch_sizes
-from maskloom.rows.epoch_text import Tape
+from maskloom.rows.epoch_text import EpochText
 from maskloom.rows.token_account import TokenAccount, add_up, of_parts
 from maskloom.storage.files import checksum
 from maskloom.stream.budget import Cursor, PartBudgeter, budgets_for
@@ -120,7 +120,7 @@ def plan_run(data: Data, recipe: Recipe) -> Run:
     if not isinstance(data, Corpus | Mix) or not corpora_of(data):
         raise OptionError(f"stages cut text into rows, so they take a corpus or a Mix of corpora, not {data!r:.100}.")
     corpora = corpora_of(data)
-    texts = [Tape(corpus, name, recipe.seed, recipe.shuffle) for name, corpus in corpora.items()]
+    texts = [EpochText(corpus, name, recipe.seed, recipe.shuffle) for name, corpus in corpora.items()]
     cursors, start, stages = [Cursor()] * len(texts), 0, []
     for number, stage in enumerate(recipe.stages):
         try:

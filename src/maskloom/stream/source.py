@@ -16,7 +16,7 @@ from maskloom.storage.files import checksum
 from maskloom.stream.budget import Budget
 from maskloom.stream.interleave import Apportionment, Interleaver
 from maskloom.stream.mix import Data, Mix, parts_of
-from maskloom.stream.order import Order, Supply, WindowTable
+from maskloom.stream.order import Order, PartRows, WindowTable
 from maskloom.stream.readers import DocumentReader, RecordReader, Selection
 from maskloom.stream.schedule import FILLER
 
@@ -61,7 +61,9 @@ class Stream:
     def __post_init__(self) -> None:
         self.table: WindowTable | None = None
         if isinstance(self.reader, DocumentReader):
-            rows = [Supply(portion.plan, self._order(portion, self.reader.window_blocks)) for portion in self.portions]
+            rows = [
+                PartRows(portion.plan, self._order(portion, self.reader.window_blocks)) for portion in self.portions
+            ]
             self.table = WindowTable(rows, self.reader.cutter)
         parts = [portion.part for portion in self.portions]
         self._first_portions = np.searchsorted(parts, np.arange(len(self.reader.names)))
