@@ -1,6 +1,6 @@
 """Reads inputs as a build does, up to the tokenizer."""
 
-from maskloom.inputs.documents import Documents, parse
+from maskloom.inputs.documents import Documents
 from maskloom.inputs.find_inputs import find_inputs
 from maskloom.inputs.reading import Reading
 
@@ -8,16 +8,16 @@ from maskloom.inputs.reading import Reading
 def read(inputs, size=1 << 20, **options):
     reading, whole = Reading(**options), Documents()
     for each in find_inputs(inputs, reading):
-        for excerpt in each.excerpts(reading, size):
-            found = parse(excerpt, reading)
+        for chunk in each.chunks(reading, size):
+            found = chunk.documents(reading)
             for name in ("texts", "lines", "ids", "skips"):
                 getattr(whole, name).extend(getattr(found, name))
     return whole
 
 
-def excerpts(inputs, **options):
+def chunks(inputs, **options):
     reading = Reading(**options)
-    return [excerpt for each in find_inputs(inputs, reading) for excerpt in each.excerpts(reading, 1 << 20)]
+    return [chunk for each in find_inputs(inputs, reading) for chunk in each.chunks(reading, 1 << 20)]
 
 
 def saved(folder, name, content):

@@ -10,7 +10,7 @@ import pytest
 import maskloom as ml
 from tests import toy
 from tests.inputs.formats import COMPRESSORS, jsonl, parquet
-from tests.inputs.reading import excerpts, read, saved
+from tests.inputs.reading import chunks, read, saved
 
 FILES = {
     "data/10.jsonl": jsonl([{"text": "10"}]),
@@ -67,8 +67,8 @@ def test_an_archive_reads_like_the_same_files_in_a_folder(tmp_path, name):
     data = saved(tmp_path, name, ARCHIVERS[name](FILES)).read_bytes()
     assert read(name) == read("folder") == read(io.BytesIO(data))
     assert read(name).texts == TEXTS
-    assert [each.file for each in excerpts(name)] == [each.file.replace("folder", name) for each in excerpts("folder")]
-    assert len(data) - 5 <= sum(each.progress for each in excerpts(name)) <= len(data)
+    assert [each.file for each in chunks(name)] == [each.file.replace("folder", name) for each in chunks("folder")]
+    assert len(data) - 5 <= sum(each.progress for each in chunks(name)) <= len(data)
 
 
 @pytest.mark.parametrize("name", ["a.tar.gz", "a.zip"])

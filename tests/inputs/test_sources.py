@@ -246,7 +246,7 @@ def test_without_a_blank_line_the_title_is_the_first_line():
 
 
 @given(st.lists(st.sampled_from(["a", "bb", " ", "\n", "\n\n", "\r\n", "é"]), max_size=40), st.integers(1, 12))
-def test_cutting_into_excerpts_changes_no_document_or_line(parts, size):
+def test_cutting_into_chunks_changes_no_document_or_line(parts, size):
     data = ("x\n" + "".join(parts)).encode()
     for unit in ("line", "paragraph"):
         assert read(io.BytesIO(data), size, document_per=unit) == read(io.BytesIO(data), document_per=unit)

@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 
 from maskloom.errors import warn
-from maskloom.inputs.one_input import DEFAULT_TEXT
+from maskloom.inputs.readers.plain_text import DEFAULT_TEXT
 
 EMPTY, DUPLICATE = "no tokens", "duplicate"
 _NAMES_SHOWN = 5
@@ -57,27 +57,20 @@ class BuildAccount(msgspec.Struct):
 
     def balance(self) -> str:
         reasons = ", ".join(f"{count:,} {reason}" for reason, count in self.skipped.items())
-        return (
-            f"{counted(self.read, 'document')} read = {self.kept:,} kept + {sum(self.skipped.values()):,} skipped"
-            + f" ({reasons})" * bool(reasons)
-        )
+        total = f"{counted(self.read, 'document')} read = {self.kept:,} kept + {sum(self.skipped.values()):,} skipped"
+        return f"{total} ({reasons})" if reasons else total
 
     def lines(self) -> list[str]:
-        files = [f"{counted(count, 'file')} read {how}" for how, count in self.files.items()]
-        taken = "taken off: " + " and ".join(f"{count:,} {kind}" for kind, count in self.taken_off.items())
-        return [
-            *files,
-            *(f"left out ({reason}): {_some_of(names)}" for reason, names in self.left_out.items()),
-            *[self._spelled()] * bool(self.spelled_specials),
-            *[taken] * bool(self.taken_off),
-            self.balance(),
-        ]
-
-    def _spelled(self) -> str:
-        commonest = Counter(self.spelled_specials).most_common(3)
-        named = ", ".join(f"{token} {counted(count, 'time')}" for token, count in commonest)
-        more = ", and others" * (len(self.spelled_specials) > len(commonest))
-        return f"text that spells a special token stayed text: {named}{more}"
+        lines = [f"{counted(count, 'file')} read {how}" for how, count in self.files.items()]
+        lines += [f"left out ({reason}): {_some_of(names)}" for reason, names in self.left_out.items()]
+        if self.spelled_specials:
+            commonest = Counter(self.spelled_specials).most_common(3)
+            named = ", ".join(f"{token} {counted(count, 'time')}" for token, count in commonest)
+            more = ", and others" if len(self.spelled_specials) > len(commonest) else ""
+            lines.append(f"text that spells a special token stayed text: {named}{more}")
+        if self.taken_off:
+            lines.append("taken off: " + " and ".join(f"{count:,} {kind}" for kind, count in self.taken_off.items()))
+        return [*lines, self.balance()]
 
     def warnings(self, skipped_list: str) -> Iterable[str]:
         yield from self.doubts[:_DOUBTS_SHOWN]
@@ -110,7 +103,7 @@ def _some_of(names: list[str]) -> str:
 
 
 def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
+    return f"{count:,} {noun}" if count == 1 else f"{count:,} {noun}s"
 
 
 def total_account(manifest: dict[str, Any]) -> BuildAccount:

@@ -1,6 +1,6 @@
 """The work that any process can do: a batch of text in, a fragment of the corpus on disk out.
 
-A fragment is named by its input and appears whole or not at all, so a task may run twice, late, or beside its twin.
+A fragment is named by its input and appears whole or not at all, so a task may be done twice, late, or beside its twin.
 """
 
 import logging
@@ -22,13 +22,13 @@ from maskloom.building.corpus_folder import writing
 from maskloom.building.end_markers import count_end_markers
 from maskloom.building.input_plan import InputGroup, TextBatch
 from maskloom.building.kept_fields import FirstSeen, kind_of_value
-from maskloom.building.shard_writer import DocumentRun, make_origins
+from maskloom.building.shard_writer import DocumentArrays, make_origins
 from maskloom.building.tokenizer_fit import Fit, fit_of
 from maskloom.building.unframing import known_ids_of, unframed
 from maskloom.corpus.shard import hash_documents, token_dtype
 from maskloom.corpus.stored_shard import FILE, LINE
 from maskloom.errors import DataError, OptionError
-from maskloom.inputs.documents import Documents, parse
+from maskloom.inputs.documents import Documents
 from maskloom.inputs.reading import Reading, Skip, place
 from maskloom.storage.files import atomic_path, checksum
 from maskloom.tokenizer import Tokenizer
@@ -85,7 +85,8 @@ class BuildFolder:
     def tokenize(self, batch: TextBatch) -> None:
         if not self.has(batch.name):
             summary, fragment = self._fragment(batch)
-            summary.body_checksum = checksum(body := msgspec.msgpack.encode(fragment))
+            body = msgspec.msgpack.encode(fragment)
+            summary.body_checksum = checksum(body)
             start = msgspec.msgpack.encode(summary)
             self._write(f"{batch.name}.fragment", _HEAD.pack(checksum(start).encode(), len(start)), start, body)
 
@@ -124,26 +125,24 @@ class BuildFolder:
                     other.unlink()
         raise DataError(f"{self._path(name)}: was damaged, perhaps by a power cut. Rerun the build to make it again.")
 
-    def read(self, name: str) -> DocumentRun:
+    def read(self, name: str) -> DocumentArrays:
         body = _body_of(self._path(name)) if self.has(name) else None
         fragment = msgspec.msgpack.decode(body or self._refuse(name), type=Fragment)
         dtypes = token_dtype(self.description["vocab_size"]), "<i8", "<i8", "<u8", "<i8"
         tokens, sentences, documents, hashes, origins = map(np.frombuffer, fragment.arrays, dtypes)
-        kept = (
-            np.array(fragment.kept, object).reshape(len(hashes), len(self.reading.keep)) if self.reading.keep else None
-        )
+        kept = np.array(fragment.kept, object).reshape(-1, len(self.reading.keep)) if self.reading.keep else None
         starts = np.unpackbits(np.frombuffer(fragment.word_bits, np.uint8), count=len(tokens)) if self.words else None
-        arrays = tokens, sentences, documents, hashes, origins.reshape(-1, 4)
-        return DocumentRun(*arrays, fragment.labels, kept, starts)
+        origins = origins.reshape(-1, 4)
+        return DocumentArrays(tokens, sentences, documents, hashes, origins, fragment.labels, kept, starts)
 
     def _fragment(self, batch: TextBatch) -> tuple[Summary, Fragment]:
         tokenizer = self._tokenizer()
-        parsed = [parse(excerpt, self.reading) for excerpt in batch.excerpts]
+        parsed = [chunk.documents(self.reading) for chunk in batch.chunks]
         texts = [text for found in parsed for text in found.texts]
         (tokens, sentences, documents), records, taken_off = self._encode(parsed, texts, tokenizer)
         ids = [identity for found in parsed for identity in found.ids]
         origins, labels = make_origins(
-            [(excerpt.file, len(found.lines)) for excerpt, found in zip(batch.excerpts, parsed, strict=True)],
+            [(chunk.file, len(found.lines)) for chunk, found in zip(batch.chunks, parsed, strict=True)],
             [line for found in parsed for line in found.lines],
             ids if self.reading.id_field or any(ids) else [],
         )
@@ -158,12 +157,12 @@ class BuildFolder:
             tokens=len(tokens),
             unknown_tokens=tokenizer.count_unknown(tokens),
             long_titles=sum(found.long_titles for found in parsed),
-            files=dict(Counter(note for excerpt in batch.excerpts for note in excerpt.notes)),
-            doubts=[doubt for excerpt in batch.excerpts for doubt in excerpt.doubts],
+            files=dict(Counter(note for chunk in batch.chunks for note in chunk.notes)),
+            doubts=[doubt for chunk in batch.chunks for doubt in chunk.doubts],
             spelled_specials=dict(spelled),
             end_markers=dict(count_end_markers(texts, tokenizer, spelled, self.special_tokens == "keep")),
             taken_off=taken_off,
-            left_out=by_reason(file for excerpt in batch.excerpts for file in excerpt.left_out),
+            left_out=by_reason(file for chunk in batch.chunks for file in chunk.left_out),
         )
         arrays = tokens, sentences, documents, hash_documents(tokens, sentences[documents]), origins.ravel()
         values = [values for found in parsed for values in found.kept]
@@ -173,7 +172,7 @@ class BuildFolder:
             for document, kind in enumerate(map(kind_of_value, column)):
                 if kind and kind not in seen:
                     file, line = origins[document, [FILE, LINE]].tolist()
-                    seen[kind] = place(batch.excerpts[file].file if file >= 0 else None, line)
+                    seen[kind] = place(batch.chunks[file].file if file >= 0 else None, line)
         fragment = Fragment([array.view(np.uint8).data for array in arrays], labels, values)
         if self.words:
             starts = tokenizer.word_starts(texts, self.words, special_tokens=self.special_tokens)

@@ -1,12 +1,12 @@
 """Dividing the inputs into batches, in a way that depends on nothing but the inputs."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
 from itertools import chain
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from maskloom.errors import InputError
-from maskloom.inputs.input_chunks import Excerpt
+from maskloom.inputs.input_chunks import InputChunk
 from maskloom.inputs.one_input import Input
 from maskloom.inputs.reading import Reading
 from maskloom.storage import cache
@@ -17,6 +17,7 @@ BATCH_BYTES = 1 << 21
 _LARGE_INPUT = 1 << 34
 """Beyond this, batches are four times as large, since each leaves a file."""
 _FILE_COST = 1 << 10
+T = TypeVar("T")
 
 
 class TextBatch(NamedTuple):
@@ -24,23 +25,21 @@ class TextBatch(NamedTuple):
 
     name: str
     """A hash of the content, a dash, and a hash of where it came from."""
-    excerpts: list[Excerpt]
+    chunks: list[InputChunk]
 
     @property
     def size(self) -> int:
-        return sum(len(excerpt.data) for excerpt in self.excerpts)
+        return sum(len(chunk.data) for chunk in self.chunks)
 
     @property
     def progress(self) -> int:
-        return sum(excerpt.progress for excerpt in self.excerpts)
+        return sum(chunk.progress for chunk in self.chunks)
 
 
-def _batch(excerpts: list[Excerpt]) -> TextBatch:
-    content = [(excerpt.layout, checksum(excerpt.data), [skip.line for skip in excerpt.skips]) for excerpt in excerpts]
-    places = [
-        (excerpt.file, excerpt.first_line, excerpt.notes, *excerpt.doubts, *excerpt.left_out) for excerpt in excerpts
-    ]
-    return TextBatch(f"{checksum(ascii(content).encode())}-{checksum(ascii(places).encode())[:16]}", excerpts)
+def _batch(chunks: list[InputChunk]) -> TextBatch:
+    content = [(chunk.layout, checksum(chunk.data), [skip.line for skip in chunk.skips]) for chunk in chunks]
+    places = [(chunk.file, chunk.first_line, chunk.notes, *chunk.doubts, *chunk.left_out) for chunk in chunks]
+    return TextBatch(f"{checksum(ascii(content).encode())}-{checksum(ascii(places).encode())[:16]}", chunks)
 
 
 def _selection(each: Input) -> tuple[str, ...]:
@@ -66,21 +65,18 @@ class InputGroup:
 
     def preview(self, size: int) -> list[TextBatch]:
         """The first batches, of about `size` bytes in all. `batches` will give them again."""
-        batches, held = self.batches(), []
-        for batch in batches:
-            held.append(batch)
-            if (size := size - batch.size) <= 0:
-                break
+        batches = self.batches()
+        held = take(batches, size, lambda batch: batch.size)
         self._begun = None if self.stamp else chain(held, batches)
         return held
 
     def _cut(self) -> Iterator[TextBatch]:
-        held: list[Excerpt] = []
+        held: list[InputChunk] = []
         size = 0
         for each in self.inputs:
-            for excerpt in each.excerpts(self.reading, self.batch_bytes):
-                held.append(excerpt)
-                size += len(excerpt.data) + _FILE_COST + 200 * len(excerpt.skips)
+            for chunk in each.chunks(self.reading, self.batch_bytes):
+                held.append(chunk)
+                size += len(chunk.data) + _FILE_COST + 200 * len(chunk.skips)
                 if size >= self.batch_bytes // 2 and (len(self.inputs) == 1 or size >= self.batch_bytes):
                     yield _batch(held)
                     held, size = [], 0
@@ -103,7 +99,8 @@ class InputPlan:
     @cached_property
     def digest(self) -> str:
         """Identifies the content. Costs a reading of the inputs, unless these very files were read before."""
-        if self.stamp and (known := cache.load("inputs", self.stamp)):
+        known = self.stamp and cache.load("inputs", self.stamp)
+        if known:
             return known.decode()
         return self.remember(batch.name for group in self.groups for batch in group.batches())
 
@@ -120,6 +117,17 @@ class InputPlan:
             is_local = each.stamp and "://" not in str(each.location)
             if is_local and local_file(str(each.location)).stamp != each.stamp:
                 raise InputError(f"{each.name}: changed while it was being read. Rerun the build once it is whole.")
+
+
+def take(items: Iterator[T], size: int, size_of: Callable[[T], int]) -> list[T]:
+    """The next items, up to the one that fills `size`."""
+    taken = []
+    for item in items:
+        taken.append(item)
+        size -= size_of(item)
+        if size <= 0:
+            break
+    return taken
 
 
 def _grouped(inputs: list[Input], batch_bytes: int) -> Iterator[list[Input]]:

@@ -16,13 +16,13 @@ from maskloom.building.account import DUPLICATE, BuildAccount
 from maskloom.building.corpus_folder import writing
 from maskloom.building.fragments import BuildFolder
 from maskloom.building.kept_fields import Kinds, settle_kinds
-from maskloom.building.shard_writer import DocumentRun, Entry, ShardWriter
+from maskloom.building.shard_writer import DocumentArrays, Entry, ShardWriter
 from maskloom.corpus.manifest import SHARDS
 from maskloom.corpus.shard import Shard, token_dtype
 from maskloom.inputs.reading import BadRecord, skip_or_fail
 from maskloom.storage.files import checksum, remove, write_file
 
-RunAll = Callable[[list[Callable[[], None]]], None]
+DoAll = Callable[[list[Callable[[], None]]], None]
 
 
 class Share(NamedTuple):
@@ -33,11 +33,11 @@ class Share(NamedTuple):
     first: int
     end: int
 
-    def read(self, work: BuildFolder) -> DocumentRun:
-        run = work.read(self.name)
-        keep = np.ones(len(run.hashes), bool)
-        keep[self.dropped] = False
-        return run.select(keep).cut(self.first, self.end)
+    def read(self, work: BuildFolder) -> DocumentArrays:
+        arrays = work.read(self.name)
+        keep = np.zeros(len(arrays.hashes), bool)
+        keep[np.delete(np.arange(len(keep)), self.dropped)[self.first : self.end]] = True
+        return arrays.select(keep)
 
 
 class Join:
@@ -51,24 +51,24 @@ class Join:
         self.skipped = bytearray()
         """A line of JSON for each bad record."""
 
-    def write(self, folder: Path, shard_tokens: int, kinds: Kinds, run_all: RunAll) -> list[Entry]:
+    def write(self, folder: Path, shard_tokens: int, kinds: Kinds, do_all: DoAll) -> list[Entry]:
         """Write the shards, and return their manifest entries. `kinds` is what is known so far of the kept fields."""
-        summaries = self.summaries
-        kinds = kinds and settle_kinds(kinds, (summary.first_seen for summary in summaries))
-        for skip in (skip for summary in summaries for skip in summary.skips):
-            # The fragment may be from an earlier run that was told to skip.
+        kinds = kinds and settle_kinds(kinds, (summary.first_seen for summary in self.summaries))
+        for skip in (skip for summary in self.summaries for skip in summary.skips):
+            # The fragment may be from an earlier attempt that was told to skip.
             skip_or_fail(BadRecord(skip.reason, skip.message), skip.file, skip.line, self.work.reading)
             self.skipped += msgspec.json.encode(skip._asdict()) + b"\n"
         for left_by_a_kill in filter(Path.is_dir, self.work.folder.glob("*.tmp")):
             remove(left_by_a_kill)
         recipe = self.names, [Path(shard.name).name for shard in self.earlier], self.dedupe, shard_tokens
         key, notes, tasks = checksum(msgspec.json.encode(recipe)), [], []
-        sizes = [(summary.account.kept, summary.account.tokens) for summary in summaries]
+        sizes = [(summary.account.kept, summary.account.tokens) for summary in self.summaries]
         for number, shares in enumerate(self._shards(sizes, shard_tokens), len(self.earlier)):
-            notes.append(note := self.work.folder / f"{key}-{number}.shard")
+            note = self.work.folder / f"{key}-{number}.shard"
+            notes.append(note)
             if not _is_written(note, folder):
                 tasks.append(partial(_write_shard, self.work, shares, folder, number, kinds, note))
-        run_all(list(tasks))
+        do_all(list(tasks))
         return [msgspec.json.decode(note.read_bytes()) for note in notes]
 
     def _shards(self, sizes: list[tuple[int, int]], shard_tokens: int) -> Iterator[list[Share]]:
@@ -83,7 +83,7 @@ class Join:
                 yield [*shares, whole._replace(first=first, end=end)]
                 shares, room, first, tokens = [], shard_tokens, end, int(starts[-1] - starts[end])
             if first < whole.end:
-                shares.append(whole._replace(first=first) if first else whole)
+                shares.append(whole._replace(first=first))
                 room -= tokens
         if shares:
             yield shares
@@ -108,9 +108,9 @@ class Join:
             hashes.append(shard.read("hashes", 0, shard.num_documents))
             lengths.append(shard.lengths(0, shard.num_documents).astype(np.uint32))
         for name in self.names:
-            run = self.work.read(name)
-            hashes.append(run.hashes.copy())
-            lengths.append(np.diff(run.starts).astype(np.uint32))
+            arrays = self.work.read(name)
+            hashes.append(arrays.hashes.copy())
+            lengths.append(np.diff(arrays.starts).astype(np.uint32))
         keys = np.concatenate(lengths), np.concatenate(hashes)
         del hashes, lengths
         order = np.lexsort(keys)  # stable, so the first of equals is the earliest

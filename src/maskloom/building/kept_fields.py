@@ -31,16 +31,11 @@ def kind_of_value(value: Kept) -> str | None:
     if not isinstance(value, bytes):
         return _KINDS.get(type(value))
     cell = value.strip().lower()
-    kind = (
-        "number"
-        if _NUMBER.fullmatch(cell)
-        else "boolean"
-        if cell in _BOOLEANS
-        else "blank"
-        if cell in _BLANKS
-        else "string"
-    )
-    return f"{kind} cell"
+    if _NUMBER.fullmatch(cell):
+        return "number cell"
+    if cell in _BOOLEANS:
+        return "boolean cell"
+    return "blank cell" if cell in _BLANKS else "string cell"
 
 
 def settle_kinds(earlier: Kinds, fragments: Iterable[Sequence[FirstSeen]]) -> Kinds:
@@ -99,12 +94,13 @@ class ColumnWriter:
         if value is None:
             return math.nan
         if self._kind == "string":
-            return self._strings.setdefault(
-                value.decode() if isinstance(value, bytes) else str(value), len(self._strings)
-            )
+            text = value.decode() if isinstance(value, bytes) else str(value)
+            return self._strings.setdefault(text, len(self._strings))
         if isinstance(value, bytes):
             cell = value.strip().lower()
-            return math.nan if cell in _BLANKS else _BOOLEANS[cell] if self._kind == "boolean" else float(cell)
+            if cell in _BLANKS:
+                return math.nan
+            return _BOOLEANS[cell] if self._kind == "boolean" else float(cell)
         return float(value)
 
     def write(self, folder: Path, number: int) -> tuple[str, str]:

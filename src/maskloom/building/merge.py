@@ -4,7 +4,7 @@ import os
 import shutil
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any, cast
+from typing import cast
 
 from maskloom.building.builder import check_fit
 from maskloom.building.corpus_folder import commit, existing_manifest, holding, output_folder, writing
@@ -42,7 +42,8 @@ def merge(corpora: Iterable[Given], output: str | os.PathLike[str], *, overwrite
     owners = {name: (path, corpus.manifest) for path, corpus in opened[::-1] for name in corpus.manifest["files"]}
 
     with holding(folder), writing(folder):
-        if not overwrite and (existing := existing_manifest(folder, False)):
+        existing = None if overwrite else existing_manifest(folder, False)
+        if existing:
             if [entry["name"] for entry in existing["shards"]] != names:
                 raise DataError(f"{output}: already holds another corpus. Use --overwrite, or choose another folder.")
             return open_corpus(folder)
@@ -53,7 +54,7 @@ def merge(corpora: Iterable[Given], output: str | os.PathLike[str], *, overwrite
     return open_corpus(folder)
 
 
-def _open(given: Any) -> tuple[Path, Corpus]:
+def _open(given: Given) -> tuple[Path, Corpus]:
     if isinstance(given, Corpus):
         if given.path is None or given.manifest.get("digest") != given.digest:
             raise OptionError(f"{given!r} is not a whole corpus folder, so it can't be merged. Give what was built.")

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
+from numpy.typing import ArrayLike
 
 from maskloom.__about__ import __version__
 from maskloom.building.kept_fields import ColumnWriter, Kinds
@@ -27,7 +28,7 @@ from maskloom.tokenizer import Tokenizer
 from maskloom.tokenizer.engines.engine import offsets_of
 
 
-class DocumentRun(NamedTuple):
+class DocumentArrays(NamedTuple):
     """Arrays as in a shard, except that the FILE and LABEL columns of `origins` index `labels`."""
 
     tokens: np.ndarray
@@ -47,33 +48,28 @@ class DocumentRun(NamedTuple):
         """int64 [D + 1]: where each document starts in `tokens`."""
         return self.sentences[self.documents]
 
-    def cut(self, first: int, end: int) -> "DocumentRun":
-        documents = self.documents[first : end + 1]
-        sentences = self.sentences[documents[0] : documents[-1] + 1]
-        tokens = slice(sentences[0], sentences[-1])
-        return self._part(tokens, sentences - sentences[0], documents - documents[0], slice(first, end))
-
-    def select(self, keep: np.ndarray) -> "DocumentRun":
+    def select(self, keep: np.ndarray) -> "DocumentArrays":
         """The documents where the bool array `keep` is true."""
         if keep.all():
             return self
         counts, lengths = np.diff(self.documents), np.diff(self.sentences)
         kept_sentences = np.repeat(keep, counts)
-        sentences, documents = offsets_of(lengths[kept_sentences]), offsets_of(counts[keep])
-        return self._part(np.repeat(kept_sentences, lengths), sentences, documents, keep)
-
-    def _part(self, tokens: Any, sentences: np.ndarray, documents: np.ndarray, rows: Any) -> "DocumentRun":
-        """`tokens` and `rows` index the arrays that have a value for each token and for each document."""
-        kept = None if self.kept is None else self.kept[rows]
-        word_starts = None if self.word_starts is None else self.word_starts[tokens]
-        arrays = self.tokens[tokens], sentences, documents, self.hashes[rows], self.origins[rows]
-        return DocumentRun(*arrays, self.labels, kept, word_starts)
+        kept_tokens = np.repeat(kept_sentences, lengths)
+        return self._replace(
+            tokens=self.tokens[kept_tokens],
+            sentences=offsets_of(lengths[kept_sentences]),
+            documents=offsets_of(counts[keep]),
+            hashes=self.hashes[keep],
+            origins=self.origins[keep],
+            kept=None if self.kept is None else self.kept[keep],
+            word_starts=None if self.word_starts is None else self.word_starts[kept_tokens],
+        )
 
 
 def make_origins(
     files: Sequence[tuple[str | None, int]], lines: Sequence[int], ids: Sequence[str | int | None]
 ) -> tuple[np.ndarray, list[bytes]]:
-    """A run's `origins` and `labels`, from pairs of (file, number of documents). `ids` may be empty."""
+    """`origins` and `labels`, from pairs of (file, number of documents). `ids` may be empty."""
     origins = np.full((len(lines), 4), -1, np.int64)
     labels = [msgspec.json.encode(name) for name, _ in files]
     numbers = [-1 if name is None else number for number, (name, _) in enumerate(files)]
@@ -101,7 +97,7 @@ Entry = dict[str, Any]
 
 
 class ShardWriter(ExitStack):
-    """Streams runs into one shard. Its bytes do not depend on how the documents were divided into runs."""
+    """Streams documents into one shard. Its bytes do not depend on how many are added at a time."""
 
     def __init__(
         self, folder: Path, scratch: Path, dtype: str, kinds: Kinds | None = None, words: bool = False
@@ -123,44 +119,45 @@ class ShardWriter(ExitStack):
             self._files[name] = self.enter_context(open(self._temporary / f"{name}.npy", "wb"))  # noqa: SIM115
             self._files[name].write(bytes(HEADER_BYTES + (8 if name in ("sentences", "documents") else 0)))
 
-    def add(self, run: DocumentRun) -> None:
-        origins, labels = self._place_labels(run)
+    def add(self, added: DocumentArrays) -> None:
+        origins, labels = self._place_labels(added)
         arrays = {
-            "tokens": run.tokens.astype(self._dtype, copy=False),
-            "sentences": run.sentences[1:] + self.counts["tokens"],
-            "documents": run.documents[1:] + self.counts["sentences"],
-            "hashes": run.hashes,
+            "tokens": added.tokens.astype(self._dtype, copy=False),
+            "sentences": added.sentences[1:] + self.counts["tokens"],
+            "documents": added.documents[1:] + self.counts["sentences"],
+            "hashes": added.hashes,
             "origins": origins,
             "labels": np.frombuffer(labels, np.uint8),
         }
-        if run.word_starts is not None:
-            bits = np.concatenate([self._odd_bits, run.word_starts])
+        if added.word_starts is not None:
+            bits = np.concatenate([self._odd_bits, added.word_starts])
             whole, self._odd_bits = np.split(bits, [len(bits) // 8 * 8])
             arrays["words"] = np.packbits(whole, bitorder="little")
-        for column, values in zip(self._columns, () if run.kept is None else run.kept.T, strict=True):
+        for column, values in zip(self._columns, () if added.kept is None else added.kept.T, strict=True):
             column.add(values)
         for name, array in arrays.items():
             self._files[name].write(np.ascontiguousarray(array).data)
         for count, name in zip(self.counts, ("documents", "sentences", "tokens", "labels"), strict=True):
             self.counts[count] += len(arrays[name])
 
-    def _place_labels(self, run: DocumentRun) -> tuple[np.ndarray, bytes]:
-        """The run's origins with offsets into the shard's labels, and the label bytes to append.
+    def _place_labels(self, added: DocumentArrays) -> tuple[np.ndarray, bytes]:
+        """The origins with offsets into the shard's labels, and the label bytes to append.
 
         Labels are in order of first use. A file's name is written once for consecutive documents from it.
         """
-        origins, labels = run.origins.copy(), bytearray()
+        origins, labels = added.origins.copy(), bytearray()
         firsts = np.flatnonzero(np.diff(origins[:, FILE], prepend=-2)).tolist()
         for first, end in zip(firsts, [*firsts[1:], len(origins)], strict=False):
             same_file = origins[first:end]
             if same_file[0, FILE] >= 0:
-                name = run.labels[same_file[0, FILE]]
+                name = added.labels[same_file[0, FILE]]
                 if name != self._last_file[0]:
                     self._last_file = name, self.counts["label_bytes"] + len(labels)
                     labels += name + b"\n"
                 same_file[:, FILE] = self._last_file[1]
             spelled = same_file[:, LABEL] >= 0
-            if ids := [run.labels[index] + b"\n" for index in same_file[spelled, LABEL].tolist()]:
+            ids = [added.labels[index] + b"\n" for index in same_file[spelled, LABEL].tolist()]
+            if ids:
                 same_file[spelled, LABEL] = np.cumsum([self.counts["label_bytes"] + len(labels), *map(len, ids[:-1])])
                 labels += b"".join(ids)
         return origins, bytes(labels)
@@ -221,7 +218,7 @@ def library_versions() -> dict[str, str]:
 def make_manifest(
     tokenizer: Tokenizer, shards: Sequence[Entry], files: dict[str, str], builds: Sequence[dict[str, Any]]
 ) -> dict[str, Any]:
-    features = ["words"] * any(shard.get("words") for shard in shards)
+    features = ["words"] if any(shard.get("words") for shard in shards) else []
     names = "tokens", "sentences", "documents", *features
     content = [shard["files"][f"{name}.npy"] for shard in shards for name in names]
     return {
@@ -247,7 +244,7 @@ def write_manifest(folder: Path, tokenizer: Tokenizer, shards: Sequence[Entry]) 
     write_file(folder / MANIFEST, seal(make_manifest(tokenizer, shards, checksums, [])))
 
 
-def write_corpus(path: str | os.PathLike[str], tokenizer: Any, shards: Iterable[Sequence[Any]]) -> Corpus:
+def write_corpus(path: str | os.PathLike[str], tokenizer: Any, shards: Iterable[Sequence[ArrayLike]]) -> Corpus:
     """Store arrays as they are, in a new folder. Each shard is `(tokens, sentences, documents)`, as in `Shard`."""
     folder, tokenizer = Path(path), Tokenizer(tokenizer)
     folder.mkdir(parents=True, exist_ok=True)
@@ -258,7 +255,7 @@ def write_corpus(path: str | os.PathLike[str], tokenizer: Any, shards: Iterable[
         sentences, documents = (np.asarray(array, np.int64) for array in offsets)
         hashes = hash_documents(tokens, sentences[documents])
         with ShardWriter(folder, folder, dtype) as writer:
-            writer.add(DocumentRun(tokens, sentences, documents, hashes, *make_origins([], [-1] * len(hashes), [])))
+            writer.add(DocumentArrays(tokens, sentences, documents, hashes, *make_origins([], [-1] * len(hashes), [])))
             entries.append(writer.finish(number, sync=False))
         if np.isin(tokens, list(tokenizer.special_ids)).any():  # which a build's settings would otherwise tell
             entries[-1]["special_tokens"] = True

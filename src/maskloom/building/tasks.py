@@ -1,4 +1,4 @@
-"""Turning a plan into tasks, and running them: in a loop, on local processes, or on a cluster."""
+"""Turning a plan into tasks, and doing them: in a loop, on local processes, or on a cluster."""
 
 import heapq
 import logging
@@ -17,7 +17,7 @@ from itertools import chain, islice
 from typing import Any, NamedTuple
 
 from maskloom.building.fragments import BuildFolder
-from maskloom.building.input_plan import InputGroup, InputPlan
+from maskloom.building.input_plan import InputGroup, InputPlan, take
 from maskloom.building.tokenizer_fit import surveyed
 from maskloom.errors import Error
 from maskloom.progress import Progress
@@ -36,7 +36,7 @@ _WORKER_ENVIRONMENT = {
 
 
 class Task(NamedTuple):
-    run: Callable[[], None]
+    call: Callable[[], None]
     size: int
     progress: int
 
@@ -53,7 +53,7 @@ class TaskRunner(ExitStack):
             workers = workers or _cluster_size(executor)
             executor = executor.get_executor(pure=False)
         self.plan, self.work, self._workers, self._executor = plan, work, workers or usable_cores(), executor
-        self._progress: Progress = _unshown
+        self._progress: Progress | None = None
         self._submit: Callable[..., Future[None]] | None = None
         """Submits a task to the local workers. None until they have started."""
         self._cut_here: dict[InputGroup, list[str]] = {}
@@ -65,7 +65,8 @@ class TaskRunner(ExitStack):
     def tokenize(self, part: tuple[int, int], progress: Progress) -> None:
         self._progress, workers = progress, self._workers
         tasks = self._tasks(workers if self._executor is not None or workers > 1 else 0, *part)
-        first = _take(tasks, few := _FEW_BATCHES * self.plan.batch_bytes)
+        few = _FEW_BATCHES * self.plan.batch_bytes
+        first = take(tasks, few, lambda task: task.size)
         if self._executor is None:
             if sum(task.size for task in first) >= few:
                 first += islice(tasks, max(0, workers - len(first)))
@@ -76,24 +77,22 @@ class TaskRunner(ExitStack):
                 self._workers = 1
         tasks = chain(iter(first), tasks)
         del first
-        self._run(tasks)
-        self._progress = _unshown
+        self._do(tasks)
+        self._progress = None
         if self._reused:
             log.info("resumed: %s fragments were already done", f"{self._reused:,}")
 
     def run_all(self, functions: list[Callable[[], None]]) -> None:
-        self._run(Task(function, 0, 0) for function in functions)
+        self._do(Task(function, 0, 0) for function in functions)
 
     def discard(self, names: list[str]) -> None:
         """Have the workers delete these fragments, which would be half of all that this process does."""
         if len(names) > _DISCARDED_AT_ONCE:
-            firsts = range(0, len(names), _DISCARDED_AT_ONCE)
+            parts = (names[first : first + _DISCARDED_AT_ONCE] for first in range(0, len(names), _DISCARDED_AT_ONCE))
             with suppress(Exception):  # the corpus is whole, and this process deletes whatever is left
-                self.run_all(
-                    [partial(self.work.discard, names[first : first + _DISCARDED_AT_ONCE]) for first in firsts]
-                )
+                self.run_all([partial(self.work.discard, part) for part in parts])
 
-    def _run(self, tasks: Iterator[Task]) -> None:
+    def _do(self, tasks: Iterator[Task]) -> None:
         workers = self._workers
         if self._executor is not None:
             try:
@@ -103,7 +102,7 @@ class TaskRunner(ExitStack):
                     future.cancel()
         elif workers == 1:
             for task in tasks:
-                task.run()
+                task.call()
                 self._advance(task.progress)
         else:
             self._spread_locally(tasks, workers)
@@ -124,10 +123,11 @@ class TaskRunner(ExitStack):
         total = sum(group.size for group in self.plan.groups)
         whole = max(self.plan.batch_bytes, total / parts / workers / 8) if workers else -1
         for number, (group, owner) in enumerate(zip(self.plan.groups, owners, strict=True)):
-            if group.stamp and (done := self.work.finished_fragments(group)) is not None:
-                self._reused += len(done) * (owner in (part, None))
+            done = self.work.finished_fragments(group) if group.stamp else None
+            if owner not in (part, None):
                 self._advance(group.size)
-            elif owner not in (part, None):
+            elif done is not None:
+                self._reused += len(done)
                 self._advance(group.size)
             elif group.stamp and owner == part and group.size <= whole:
                 yield Task(partial(self.work.tokenize_group, group), group.size, group.size)
@@ -151,7 +151,8 @@ class TaskRunner(ExitStack):
 
     def _advance(self, size: int) -> None:
         self._bytes_done += size
-        self._progress(self._bytes_done, self.plan.size)
+        if self._progress:
+            self._progress(self._bytes_done, self.plan.size)
 
     def _spread(self, tasks: Iterable[Task], submit: Callable[..., Future[None]], workers: int) -> None:
         running = self._running = {}
@@ -166,7 +167,7 @@ class TaskRunner(ExitStack):
 
         for task in tasks:
             self._attempts[task] += 1
-            running[submit(task.run)] = task
+            running[submit(task.call)] = task
             wait_until(2 * workers)
         wait_until(0)
 
@@ -188,21 +189,17 @@ class TaskRunner(ExitStack):
                     ) from error
 
 
-def _unshown(done: int, total: int | None) -> None:
-    pass
-
-
 @contextmanager
 def _local_pool(workers: int) -> Iterator[Callable[..., Future[None]]]:
     """Gives `submit`. Unlike those of `multiprocessing`, loky's workers never import the user's main module."""
     import loky.backend.resource_tracker
 
     # loky 3.7's tracker frees the semaphores of a killed build, and would warn of it. It takes our -W options.
-    sys.warnoptions.append(quiet := "ignore:resource_tracker")
+    sys.warnoptions.append("ignore:resource_tracker")
     try:
         loky.backend.resource_tracker.ensure_running()
     finally:
-        sys.warnoptions.remove(quiet)
+        sys.warnoptions.pop()
     multiprocessing.resource_tracker.ensure_running()  # left to `submit`, this would unblock SIGINT there
     pool = loky.ProcessPoolExecutor(
         workers, initializer=_start_worker, initargs=(os.getpid(),), env=_WORKER_ENVIRONMENT
@@ -240,15 +237,6 @@ def _check(future: Future[None]) -> None:
         if type(error).__name__ in lost:
             raise Error(f"the executor lost a task ({error!r}). Rerun the build: finished work is kept.") from error
         raise
-
-
-def _take(tasks: Iterator[Task], size: int) -> list[Task]:
-    taken = []
-    for task in tasks:
-        taken.append(task)
-        if (size := size - task.size) <= 0:
-            break
-    return taken
 
 
 def _owners(groups: list[InputGroup], parts: int) -> list[int | None]:

@@ -32,14 +32,15 @@ def fit_of(
     batch: TextBatch, parsed: list[Documents], tokens: np.ndarray, tokenizer: Tokenizer, special_tokens: str
 ) -> Fit:
     """`tokens` are the whole batch's. Ids with another tokenizer's framing are refused here and now."""
-    for excerpt, found in zip(batch.excerpts, parsed, strict=True):
+    for chunk, found in zip(batch.chunks, parsed, strict=True):
         if found.tokens is not None and found.ends is not None:
             ids, ends = found.tokens, found.ends
             if ids.dtype.itemsize > 2 and ids.max(initial=0) == MASKED_OUT:
                 ids, ends = ids[ids != MASKED_OUT], ends - np.searchsorted(np.flatnonzero(ids == MASKED_OUT), ends)
-            if problem := foreign_framing(ids, ends, tokenizer, flat=excerpt.layout == "ids"):
-                raise InputError(f"{excerpt.file or 'the input'}: {problem}")
-    texts, file = [text for found in parsed for text in found.texts], batch.excerpts[0].file
+            problem = foreign_framing(ids, ends, tokenizer, flat=chunk.layout == "ids")
+            if problem:
+                raise InputError(f"{chunk.file or 'the input'}: {problem}")
+    texts, file = [text for found in parsed for text in found.texts], batch.chunks[0].file
     if not texts:
         return Fit(len(tokens), tokenizer.count_unknown(tokens), file=file)
     size = sum(map(len, texts))

@@ -8,7 +8,6 @@ import msgspec
 
 from maskloom.building.corpus_folder import writing
 from maskloom.building.input_plan import InputGroup, InputPlan
-from maskloom.inputs.documents import parse
 from maskloom.storage.files import checksum, write_file
 from maskloom.tokenizer import Tokenizer
 from maskloom.tokenizer.training import train_tokenizer
@@ -20,7 +19,7 @@ _LEAST_READ = 1 << 16
 
 
 def trained_tokenizer(plan: InputPlan, kind: str, vocab_size: int, work: Path) -> Tokenizer:
-    """Train a tokenizer, or load the one that an earlier run or another part saved in `work`. Needs the lock."""
+    """Train a tokenizer, or load the one that an earlier attempt or another part saved in `work`. Needs the lock."""
     sample = None if plan.stamp else _sample(plan)
     identity = plan.stamp if sample is None else (plan.reading, [checksum(text.encode()) for text in sample])
     path = work / f"trained-{checksum(ascii((identity, kind, vocab_size)).encode())}.json"
@@ -50,7 +49,9 @@ def _sample(plan: InputPlan) -> list[str]:
             group = InputGroup([each], plan.reading, min(max(share, _LEAST_READ), plan.batch_bytes))
         batches = group.preview(share)
         room -= min(share, sum(batch.size for batch in batches))
-        for text in (text for batch in batches for part in batch.excerpts for text in parse(part, plan.reading).texts):
+        for text in (
+            text for batch in batches for chunk in batch.chunks for text in chunk.documents(plan.reading).texts
+        ):
             sample.append(text[:left])
             left -= len(text)
             if left <= 0:

@@ -30,20 +30,20 @@ def known_ids_of(tokenizer: Tokenizer) -> KnownIds:
 
 
 def unframed(tokens: np.ndarray, ends: np.ndarray, known: KnownIds, cuts_records: bool) -> Unframed:
-    """Remove the runs of separators and padding at either end of each record, and those that hold `MASKED_OUT`.
+    """Remove the groups of separators and padding at either end of each record, and those that hold `MASKED_OUT`.
 
-    With `cuts_records`, a run inside a record is removed too if it has a separator. A record is cut into documents
-    where a run is removed.
+    With `cuts_records`, a group inside a record is removed too if it has a separator. A record is cut into documents
+    where a group is removed.
     """
     places, starts = places_of(tokens, known.separators + known.padding), np.append(0, ends[:-1])[: len(ends)]
     owners = np.searchsorted(ends, places, "right")
     opens = (np.diff(places, prepend=-2) > 1) | (np.diff(owners, prepend=-1) > 0)
-    is_separator, runs = np.isin(tokens[places], known.separators), np.cumsum(opens) - 1
+    is_separator, groups = np.isin(tokens[places], known.separators), np.cumsum(opens) - 1
     reasons = (places == starts[owners]) | (places + 1 == ends[owners]) | (is_separator & cuts_records)
-    goes = (np.bincount(runs, reasons | (tokens[places].astype(np.int64) == MASKED_OUT)) > 0)[runs]
+    goes = (np.bincount(groups, reasons | (tokens[places].astype(np.int64) == MASKED_OUT)) > 0)[groups]
     places, owners, opens = places[goes], owners[goes], opens[goes]
 
-    # Text lies between these edges: where records start, and where runs do.
+    # Text lies between these edges: where records start, and where groups do.
     edges, records = np.append(starts, places[opens]), np.append(np.arange(len(ends)), owners[opens])
     order = np.lexsort((edges, records))
     edges, records = edges[order], records[order]

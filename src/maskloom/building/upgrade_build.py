@@ -79,13 +79,14 @@ class EarlierRules(Rules):
 def _guessed_format(stream: Peeked, name: str, reading: Reading) -> str:
     with suppress(InputError):
         try:
-            if (kind := sniff.text_format(stream, name, reading)) in ("jsonl", "json", "wikiextractor"):
+            kind = sniff.text_format(stream, name, reading)
+            if kind in ("jsonl", "json", "wikiextractor"):
                 return kind
         except BadRecord as bad:
             if bad.reason != CONTAINER:  # it was skipped then, too
                 raise
-    if (suffix := sniff.suffix_of(name)) in (".csv", ".tsv"):
-        return suffix[1:]
+    if sniff.suffix_of(name) in (".csv", ".tsv"):
+        return sniff.suffix_of(name)[1:]
     has_field = bool(reading.id_field or reading.text_field != "text")
     wants_records = has_field and not reading.says_text
     head = stream.head.decode(errors="replace").lstrip()

@@ -13,7 +13,6 @@ from maskloom import formats
 from maskloom.corpus import Corpus
 from maskloom.corpus.stored import is_corpus
 from maskloom.errors import InputError, OptionError, check_choice, warn
-from maskloom.inputs.documents import parse
 from maskloom.inputs.find_inputs import find_inputs
 from maskloom.inputs.one_input import Input
 from maskloom.inputs.reading import Reading
@@ -22,7 +21,7 @@ from maskloom.tokenizer.tokenizer import Tokenizer, same_vocabulary
 
 log = logging.getLogger("maskloom")
 
-EXCERPT_BYTES = 1 << 20
+CHUNK_BYTES = 1 << 20
 
 Document = str | np.ndarray
 
@@ -68,9 +67,9 @@ def documents(data: Any, tokenizer: Tokenizer, reading: Reading) -> Iterator[Doc
                 yield from (_ids(record, number, tokenizer) for number, record in enumerate(records, 1))
                 continue
             each = Input(None, records=records)
-        for excerpt in each.excerpts(reading, EXCERPT_BYTES):
-            found = parse(excerpt, reading)
-            for doubt in excerpt.doubts:
+        for chunk in each.chunks(reading, CHUNK_BYTES):
+            found = chunk.documents(reading)
+            for doubt in chunk.doubts:
                 warn(doubt)
             if found.skips:
                 skip = found.skips[0]
@@ -124,13 +123,13 @@ def encode(batch: Sequence[Document], tokenizer: Tokenizer) -> list[np.ndarray]:
 
 
 def in_batches(items: Iterable[Document]) -> Iterator[list[Document]]:
-    """Group documents into lists of about `EXCERPT_BYTES`, to be tokenized together."""
+    """Group documents into lists of about `CHUNK_BYTES`, to be tokenized together."""
     batch: list[Document] = []
     size = 0
     for item in items:
         batch.append(item)
         size += len(item) + 1
-        if size >= EXCERPT_BYTES:
+        if size >= CHUNK_BYTES:
             yield batch
             batch, size = [], 0
     if batch:

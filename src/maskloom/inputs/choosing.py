@@ -28,6 +28,7 @@ Splits = Literal["train", "refuse", "all"]
 HIDDEN, SIDE_FILE, SECRET, TABLE = "hidden or system file", "side file", "key or secret", "stray table"
 _COPY_MARK = re.compile(r"( \(\d+\)| copy( \d+)?| - Copy)(?=\.|$)|(?<=/)Copy of ")
 _ODD_START = re.compile(rb"\s*(<|-----BEGIN|Bag Attr)|.*\S(\t|[,;][^\s\d])")
+"""Like markup, a key or a table."""
 _HAS_TEXT = re.compile(r'(?im)(^|[",;\t|]) *text *([",;\t|]|$)|\A\s*\[\s*"|\A"[^"\n]*"$')
 _COMPARED_BYTES = 1 << 20
 
@@ -46,21 +47,13 @@ class Listing:
     """None for a file that can be read only once."""
     read: ReadFile
 
-    def start(self, name: str, size: int) -> bytes | None:
-        """A file's first bytes, decompressed and as UTF-8."""
+    def start(self, name: str, size: int, *, raw: bool = False) -> bytes | None:
+        """A file's first bytes: decompressed and as UTF-8, or `raw`, which is many times as fast."""
         with suppress(Exception):  # its reader will say what is wrong with the file
             if opener := self.opener(name):
                 with opener() as file:
-                    return as_utf8(decompressed(Peeked(file)), None).read(size)
+                    return (file if raw else as_utf8(decompressed(Peeked(file)), None)).read(size)
         return None
-
-    def starts_oddly(self, name: str) -> bool:
-        """Whether a file starts like markup, a key or a table. Many times as fast as `head`."""
-        with suppress(Exception):
-            if opener := self.opener(name):
-                with opener() as file:
-                    return bool(_ODD_START.match(file.read(64)))
-        return False
 
     def head(self, name: str) -> str | None:
         start = self.start(name, 1 << 13)
@@ -132,7 +125,8 @@ class Rules:
     def reading_of(self, stream: Peeked, name: str, reading: Reading, unseen: bool) -> Reading:
         """How to read one file. An `unseen` one, such as a pipe, could not be looked at when it was chosen."""
         may_be_markup = unseen and _minds_markup(reading) and not not_data.holds_records(name)
-        if may_be_markup and (kind := markup_kind(name, stream.head.decode("utf-8-sig", "replace"))):
+        kind = may_be_markup and markup_kind(name, stream.head.decode("utf-8-sig", "replace"))
+        if kind:
             raise not_prose(name, kind)
         return reading
 
@@ -178,7 +172,8 @@ def data_members(
             if path == glob:
                 matched, under = [f"{archive}/{path}"], []
                 break
-            if not (litter := litter_in(path)):
+            litter = litter_in(path)
+            if not litter:
                 under += [f"{archive}/{path}"] if is_under else []
                 matched += [f"{archive}/{path}"] if glob and fits(path) else []
             elif is_under:
@@ -233,7 +228,8 @@ def _by_content(listing: Listing, names: Collection[str], reading: Reading) -> d
         if len(set(sample.values())) == 1:
             kinds |= dict.fromkeys(alike, sample[alike[0]])
             if not sample[alike[0]] and "://" not in alike[0]:
-                kinds |= {name: kind_of(name) for name in alike if name not in sample and listing.starts_oddly(name)}
+                starts = ((name, listing.start(name, 64, raw=True)) for name in alike if name not in sample)
+                kinds |= {name: kind_of(name) for name, start in starts if start and _ODD_START.match(start)}
         else:
             kinds |= {name: sample[name] if name in sample else kind_of(name) for name in alike}
     return {name: kind for name, kind in kinds.items() if kind}
@@ -246,7 +242,8 @@ def _stray_tables(
     tables = {name for name in sizes if kinds.get(name) == TABLE}
     records = [name for name in sizes if suffix_of(name) in (".csv", ".tsv", ".json", ".jsonl")]
     if 2 * len(records) < len(sizes):
-        tables |= {name for name in records if (head := listing.head(name)) and not _HAS_TEXT.search(head)}
+        heads = ((name, listing.head(name)) for name in records)
+        tables |= {name for name, head in heads if head and not _HAS_TEXT.search(head)}
     if is_source:  # whose fixtures and settings may mention a text
         tables |= {name for name in records if (listing.head(name) or "").startswith("{\n")}
         tables |= {name for name in sizes if suffix_of(name) in (".pkl", ".npy", ".npz")}
@@ -290,7 +287,8 @@ def _copies(listing: Listing, names: set[str]) -> set[str]:
     places = unpacked.union(*map(parents, unpacked)) if archives else set()
     for name in archives:
         stem = name[: name.lower().rindex(suffix_of(name))]
-        if (stem in places or suffix_of(name) == ".zip") and places and (members := member_sizes(name)):
+        members = member_sizes(name) if places and (stem in places or suffix_of(name) == ".zip") else None
+        if members:
             members = {path: size for path, size in members.items() if not litter_in(path)}
             for folder in (stem, os.path.dirname(name)):
                 if all(listing.sizes.get(os.path.join(folder, path)) == size for path, size in members.items()):

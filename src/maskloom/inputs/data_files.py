@@ -62,19 +62,20 @@ def _unlisted(names: set[str], in_folders: set[str], read: ReadFile) -> set[str]
     unlisted = set()
     for folder in sorted({posixpath.dirname(name) for name in names if name.endswith((".arrow", "state.json"))}):
         index_name = posixpath.join(folder, "state.json")
-        if (files := _dataset_files(index_name, read)) is None:
+        files = _dataset_files(index_name, read)
+        if files is None:
             continue
-        if index_name in in_folders and (missing := files - names):
+        missing = files - names
+        if missing and index_name in in_folders:
             raise InputError(f"{min(missing)}: is listed in {index_name} but is not there. Copy the dataset again.")
         if files & names or index_name in in_folders:  # otherwise a glob asked for other files on purpose
             listed[folder] = files
     for name in sorted(name for name in names if posixpath.basename(name) == "dataset_dict.json"):
-        if splits := saved_splits(name, read):
-            folders = [posixpath.join(posixpath.dirname(name), split) for split in splits]
-            if lost := [folder for folder in folders if folder not in listed]:
-                if name not in in_folders:
-                    continue
-                raise InputError(f"{lost[0]}: is listed in {name} but is no saved dataset. Copy the dataset again.")
+        folders = [posixpath.join(posixpath.dirname(name), split) for split in saved_splits(name, read)]
+        lost = [folder for folder in folders if folder not in listed]
+        if lost and name in in_folders:
+            raise InputError(f"{lost[0]}: is listed in {name} but is no saved dataset. Copy the dataset again.")
+        if folders and not lost:
             listed[posixpath.dirname(name)] = {file for folder in folders for file in listed[folder]}
     for name in names:
         folder, file = posixpath.split(name)

@@ -9,16 +9,19 @@ from typing import Any
 
 import numpy as np
 
-from maskloom.inputs.reading import CONTAINER, BadRecord, Reading, too_deep
-from maskloom.inputs.ready_ids import ids_of_field
+from maskloom.inputs.reading import CONTAINER, BadRecord, Reading, Value, document_too_long, too_deep
+from maskloom.inputs.ready_ids import MASK_FIELD, ids_of_field
 
 Id = str | int | None
 Kept = str | float | bool | bytes | None
 """A kept field's value. Bytes are a table's cell, which may spell a number or a boolean."""
+Record = Mapping[str, Value]
+Row = tuple[str | bytes, Id, list[Kept]]
+"""What is stored of a record: its content, its id and its kept fields. Bytes are UTF-8, or ids in uint32."""
 _CONTAINERS = frozenset((dict, list))
 
 
-def matching(names: Iterable[Any], wanted: str) -> list[str]:
+def matching(names: Iterable[str], wanted: str) -> list[str]:
     """The names equal to `wanted` or, if there are none, those that differ only in case and surrounding space."""
     spelled = [name for name in names if isinstance(name, str)]
     folded = wanted.strip().casefold()
@@ -27,29 +30,39 @@ def matching(names: Iterable[Any], wanted: str) -> list[str]:
     ]
 
 
-def missing_field(field: str, names: Iterable[Any], option: str, holder: str = "this record") -> BadRecord:
+def wanted_fields(reading: Reading) -> list[str]:
+    mask = MASK_FIELD if reading.tokens_field else None
+    return [field for field in (reading.text_field, reading.id_field, *reading.keep, mask) if field]
+
+
+def missing_field(field: str, names: Iterable[str], option: str, holder: str = "this record") -> BadRecord:
     shown = [str(name)[:40] for name in names]
-    listed = f"{shown[:20]}{' and more' * (len(shown) > 20)}"
-    ids = " For ids, give --tokens-field input_ids." * (option == "--text-field" and "input_ids" in shown)
+    listed = f"{shown[:20]} and more" if len(shown) > 20 else shown
+    ids = " For ids, give --tokens-field input_ids." if option == "--text-field" and "input_ids" in shown else ""
     return BadRecord("missing field", f"no field {field!r}; {holder} has {listed}. Choose one with {option}.{ids}")
 
 
-def look_up(record: Mapping[Any, Any], field: str, option: str) -> Any:
-    """The value of `field`. For "a.b", a key spelled "a.b" wins over the field "b" inside "a"."""
+def _found(record: Value, field: str) -> list[Value]:
+    """The value of `field`, or nothing. For "a.b", a key spelled "a.b" wins over the field "b" inside "a"."""
+    if type(record) is not dict and not isinstance(record, Mapping):
+        return []
+    keys = [field] if field in record else matching(record, field)
+    if len(keys) == 1:
+        return [record[keys[0]]]
+    outer, dot, inner = field.partition(".")
+    keys = matching(record, outer) if dot else []
+    return _found(record[keys[0]], inner) if len(keys) == 1 else []
+
+
+def look_up(record: Record, field: str, option: str) -> Value:
     if field in record:
         return record[field]
-    if len(found := matching(record, field)) == 1:
-        return record[found[0]]
-    outer, dot, inner = field.partition(".")
-    if dot and len(found := matching(record, outer)) == 1 and isinstance(record[found[0]], Mapping):
-        try:
-            return look_up(record[found[0]], inner, option)
-        except BadRecord:
-            pass
+    for value in _found(record, field):
+        return value
     raise missing_field(field, _paths(record), option)
 
 
-def _paths(record: Mapping[Any, Any], levels: int = 3) -> list[Any]:
+def _paths(record: Record, levels: int = 3) -> list[str]:
     """A record's field names for an error message, outer ones first. A list shows the fields of its first record."""
     paths = list(record)
     for key, value in islice(record.items(), 100 if levels else 0):
@@ -59,7 +72,7 @@ def _paths(record: Mapping[Any, Any], levels: int = 3) -> list[Any]:
     return paths
 
 
-def records_in(value: Any, field: str) -> Iterable[Any]:
+def records_in(value: Value, field: str) -> Iterable[Value]:
     """`value`, or one copy of it for each item of the lists on the way to `field`, with the item in its list's place.
 
     So an id is looked up in the same item as its text. A `*` in `field` is each item of a list or of an object.
@@ -70,14 +83,17 @@ def records_in(value: Any, field: str) -> Iterable[Any]:
     if outer == "*" and isinstance(value, Mapping | list):
         items = value.values() if isinstance(value, Mapping) else value
         return ({"*": record} for item in items for record in records_in(item, inner))
-    if not (dot and isinstance(value, Mapping) and len(keys := matching(value, outer)) == 1) or matching(value, field):
+    if not (dot and isinstance(value, Mapping)) or matching(value, field):
+        return (value,)
+    keys = matching(value, outer)
+    if len(keys) != 1:
         return (value,)
     held = value[keys[0]]
     items = held if isinstance(held, list) and inner.partition(".")[0] != "*" else [held]
     return ({**value, keys[0]: record} for item in items for record in records_in(item, inner))
 
 
-def _is_plain(value: Any, field: str) -> bool:
+def _is_plain(value: Value, field: str) -> bool:
     """Whether `field` is there as it is spelled, with no list on the way: the usual case, which needs no copies."""
     while type(value) is dict or isinstance(value, Mapping):
         if field in value:
@@ -87,12 +103,13 @@ def _is_plain(value: Any, field: str) -> bool:
     return False
 
 
-def refuse_container(value: Any, bad: BadRecord, reading: Reading) -> BadRecord:
+def refuse_container(value: Value, bad: BadRecord, reading: Reading) -> BadRecord:
     """The error for a file whose only JSON value has no text: `bad`, or one that says the records are inside it."""
     if bad.reason not in ("missing field", "not text") or not isinstance(value, Mapping):
         return bad
     leaf = reading.text_field.rpartition(".")[2]
-    if (field := next(_ways_to_records(value, leaf), reading.text_field)) != reading.text_field:
+    field = next(_ways_to_records(value, leaf), reading.text_field)
+    if field != reading.text_field:
         return BadRecord(CONTAINER, f"this object holds many records. Read them with --text-field {field!r}.")
     half = len(str(value)) / 2
     for key, held in value.items():
@@ -106,11 +123,12 @@ def refuse_container(value: Any, bad: BadRecord, reading: Reading) -> BadRecord:
     return bad
 
 
-def _ways_to_records(value: Mapping[str, Any], leaf: str, in_list: bool = False) -> Iterator[str]:
+def _ways_to_records(value: Record, leaf: str, in_list: bool = False) -> Iterator[str]:
     if sum(isinstance(item, Mapping) and bool(matching(item, leaf)) for item in value.values()) > 1:
         yield f"*.{leaf}"
     for key, held in value.items():
-        items = held if isinstance(held, list) else list(held.values()) if isinstance(held, Mapping) else []
+        inside = list(held.values()) if isinstance(held, Mapping) else held
+        items = inside if isinstance(inside, list) else []
         if matching([key], leaf) and isinstance(held, str) and in_list:
             yield key
         elif matching([key], leaf) and len(items) > 1 and all(isinstance(item, str | None) for item in items):
@@ -120,7 +138,7 @@ def _ways_to_records(value: Mapping[str, Any], leaf: str, in_list: bool = False)
                 yield from (f"{key}.{way}" for way in _ways_to_records(item, leaf, in_list or item is not held))
 
 
-def text_and_id(record: Any, reading: Reading) -> tuple[str, Id]:
+def text_and_id(record: Value, reading: Reading) -> tuple[str, Id]:
     """A record is a mapping, or the text itself."""
     if isinstance(record, str):
         if reading.id_field is not None:
@@ -137,30 +155,36 @@ def text_and_id(record: Any, reading: Reading) -> tuple[str, Id]:
     return text, None if reading.id_field is None else plain_id(look_up(record, reading.id_field, "--id-field"))
 
 
-def content_and_id(record: Any, reading: Reading) -> tuple[bytes, Id]:
-    """A record's text in UTF-8, or with `tokens_field` its ids in uint32."""
+def row_of(record: Value, reading: Reading) -> Row:
+    """Its content is the record's text in UTF-8, or with `tokens_field` its ids in uint32."""
     if reading.tokens_field is None:
         text, identity = text_and_id(record, reading)
-        return text.encode(), identity
+        return text.encode(), identity, kept_values(record, reading)
     if not isinstance(record, Mapping):
         raise BadRecord("not ids", f"this is {_describe(record)}, not a record with {reading.tokens_field!r}.")
-    ids = ids_of_field(look_up(record, reading.tokens_field, "--tokens-field"), record, reading)
-    return ids, None if reading.id_field is None else plain_id(look_up(record, reading.id_field, "--id-field"))
+    ids = ids_of_field(look_up(record, reading.tokens_field, "--tokens-field"), record.get(MASK_FIELD), reading)
+    identity = None if reading.id_field is None else plain_id(look_up(record, reading.id_field, "--id-field"))
+    return ids, identity, kept_values(record, reading)
 
 
-def not_text(value: Any, reading: Reading) -> BadRecord:
+def check_text(text: str, reading: Reading) -> None:
+    """Encoding also finds a lone surrogate."""
+    if len(text.encode()) > reading.max_document_bytes:
+        raise document_too_long(reading)
+
+
+def not_text(value: Value, reading: Reading) -> BadRecord:
+    hint = " For ids, use --tokens-field." if isinstance(value, list | np.ndarray) else ""
     return BadRecord(
         "null text" if value is None else "not text",
-        f"the field {reading.text_field!r} is {_describe(value)}, not text. Choose another with --text-field."
-        + " For ids, use --tokens-field." * isinstance(value, list | np.ndarray),
+        f"the field {reading.text_field!r} is {_describe(value)}, not text. Choose another with --text-field.{hint}",
     )
 
 
-def plain_id(value: Any) -> Id:
-    if isinstance(value, float):
-        # A column of integers with a gap in it comes back from pandas as floats.
-        value = None if value != value else int(value) if value.is_integer() else value
-    if value is None:
+def plain_id(value: Value) -> Id:
+    if isinstance(value, float) and value.is_integer():
+        value = int(value)  # a column of integers with a gap in it comes back from pandas as floats
+    if value is None or (isinstance(value, float) and value != value):
         return None
     if type(value) is int or (isinstance(value, numbers.Integral) and not isinstance(value, bool)):
         return int(value) if -(1 << 63) <= int(value) < 1 << 63 else str(value)
@@ -170,22 +194,13 @@ def plain_id(value: Any) -> Id:
     return spelled if spelled.isascii() else spelled.encode(errors="backslashreplace").decode()
 
 
-def kept_values(record: Any, reading: Reading) -> list[Kept]:
-    return [plain_value(field, _optional(record, field)) for field in reading.keep]
+def kept_values(record: Value, reading: Reading) -> list[Kept]:
+    if not reading.keep:
+        return []
+    return [plain_value(field, *_found(record, field)) for field in reading.keep]
 
 
-def _optional(record: Any, field: str) -> Any:
-    if type(record) is dict and field in record:
-        return record[field]
-    if not isinstance(record, Mapping):
-        return None
-    outer, dot, inner = field.partition(".")
-    if len(found := matching(record, field)) == 1:
-        return record[found[0]]
-    return _optional(record[found[0]], inner) if dot and len(found := matching(record, outer)) == 1 else None
-
-
-def plain_value(field: str, value: Any) -> Kept:
+def plain_value(field: str, value: Value = None) -> Kept:
     if isinstance(value, np.generic):
         value = value.item()
     if isinstance(value, str):
@@ -204,16 +219,16 @@ def plain_value(field: str, value: Any) -> Kept:
     )
 
 
-def _describe(value: Any) -> str:
+def _describe(value: Value) -> str:
     if isinstance(value, Mapping):
         return f"a record with the fields {[str(key)[:40] for key in value][:20]}"
     return "null" if value is None else f"of type {type(value).__name__}"
 
 
-def check_depth(record: Any, reading: Reading) -> None:
+def check_depth(record: Value, reading: Reading) -> None:
     if type(record) is not dict or _CONTAINERS.isdisjoint(map(type, record.values())):
         return
-    level = [record]
+    level: list[Any] = [record]
     for _ in range(reading.max_json_depth):
         held = [outer.values() if type(outer) is dict else outer for outer in level]
         level = [inner for values in held for inner in values if type(inner) in _CONTAINERS]

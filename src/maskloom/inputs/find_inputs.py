@@ -5,7 +5,7 @@ import os
 import posixpath
 import sys
 import warnings
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from collections.abc import Set as AbstractSet
 from dataclasses import replace
 from functools import cache, partial
@@ -16,7 +16,7 @@ from maskloom.errors import DataWarning, InputError, OptionError
 from maskloom.inputs.choosing import HIDDEN, Chosen, Listing, Rules, Splits
 from maskloom.inputs.one_input import Input, can_look_ahead, open_file, read_if_there
 from maskloom.inputs.readers import mds
-from maskloom.inputs.reading import Reading
+from maskloom.inputs.reading import Reading, Value
 from maskloom.inputs.sniff import DATA_SUFFIXES, suffix_of
 from maskloom.storage.archives import Opener
 from maskloom.storage.files import natural_key
@@ -41,7 +41,8 @@ def sources_of(given: Any) -> Sources:
     if isinstance(given, io.RawIOBase | io.BufferedIOBase):
         return Input("<stream>", stream=given)  # type: ignore[arg-type]
     _refuse_mistakes(given)
-    if (rows := _table_rows(given)) is not None:
+    rows = _table_rows(given)
+    if rows is not None:
         return Input(None, records=rows)
     if isinstance(given, list | tuple):
         return list(given) if _are_paths(given) else Input(None, records=given)
@@ -70,7 +71,7 @@ def _refuse_mistakes(given: Any) -> None:
     raise OptionError(f"the input is {problem}.")
 
 
-def _table_rows(table: Any) -> Iterator[Any] | None:
+def _table_rows(table: Any) -> Iterator[Value] | None:
     """The rows of a datasets, pyarrow or pandas table, else None. Their own iteration is slow, or goes by column."""
     library = type(table).__module__.partition(".")[0]
     if library == "datasets" and hasattr(table, "iter") and hasattr(table, "with_format"):
@@ -84,14 +85,14 @@ def _table_rows(table: Any) -> Iterator[Any] | None:
     return chain.from_iterable(map(_rows, batches))
 
 
-def _rows(batch: Any) -> Iterator[Any]:
+def _rows(batch: Any) -> Iterator[Value]:
     columns = batch.to_pydict() if hasattr(batch, "to_pydict") else dict(batch)
     return (dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True))
 
 
-def _are_paths(items: list[Any] | tuple[Any, ...]) -> bool:
+def _are_paths(items: Sequence[Value | os.PathLike[str]]) -> bool:
     """Strings are paths if all look like paths, and texts if few do and none is a file. Between, it is an error."""
-    if any(isinstance(item, os.PathLike) for item in items[:1] + items[-1:]):  # type: ignore[operator]
+    if any(isinstance(item, os.PathLike) for item in (*items[:1], *items[-1:])):
         return True
     if not items or not isinstance(items[0], str):
         return False
@@ -151,7 +152,7 @@ def inputs_of(sources: Sources, reading: Reading, rules: Rules, exclude: FolderT
     named = {each.name: each for each in found if each.name and each.name not in selection.sizes}
     rules.check(_listing("", named, [], list(named)), reading, selection)
     if repeated:
-        more = f" and {len(repeated) - 1:,} more" * (len(repeated) > 1)
+        more = f" and {len(repeated) - 1:,} more" if len(repeated) > 1 else ""
         warnings.warn(f"{repeated[0]}{more}: named more than once, and read once.", DataWarning, stacklevel=4)
     return [replace(found[0], left_out=selection.not_among({each.name for each in found})), *found[1:]]
 
@@ -161,7 +162,8 @@ def _inputs_at(path: str, reading: Reading, rules: Rules, exclude: FolderTest, s
         return [Input("<stdin>", stream=sys.stdin.buffer, rules=rules)]
     if posixpath.basename(path) == mds.INDEX and mds.listed_shards([path], partial(_read_index, None)):
         path = posixpath.dirname(path) or "."
-    if (matches := find_files(path, exclude)) is None:
+    matches = find_files(path, exclude)
+    if matches is None:
         hint = "Check the path." if _spelled_like_path(path) or " " not in path else "To give a text, put it in a list."
         raise InputError(f"{public_name(path)[:200]}: no such file or folder. {hint}")
     # `**` matches a folder and also the files in it.

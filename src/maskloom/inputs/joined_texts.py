@@ -6,7 +6,7 @@ from functools import cached_property
 import numpy as np
 
 SEPARATOR = b"\xff"
-"""UTF-8 never holds this byte, so no match can run from the end of one text into the next."""
+"""UTF-8 never holds this byte, so no match can reach from the end of one text into the next."""
 
 _MARGIN = SEPARATOR * 16
 

@@ -3,16 +3,16 @@
 import codecs
 import os
 import shlex
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from datetime import date
+from decimal import Decimal
 from typing import Any, NamedTuple
 
 from maskloom.declared import no_option, option
 from maskloom.errors import InputError, OptionError, check_choice, check_flag, check_int
+from maskloom.inputs.readers import FORMATS
 
-FORMATS = (
-    *("jsonl", "json", "parquet", "arrow", "csv", "tsv", "tsv-unquoted"),
-    *("text", "wikiextractor", "fasta", "mds", "ids"),
-)
 COMPRESSED_SUFFIXES = (".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz")
 ID_DTYPES = ("uint16", "uint32", "int16", "int32", "int64", "uint64")
 DOCUMENT_PER = ("file", "line", "paragraph", "auto")
@@ -25,6 +25,9 @@ CONTAINER = "container"
 """The `reason` of a fault that may affect any number of records, such as a damaged file. It is never skipped."""
 _CONVERT = "Repair this line, or convert this file into UTF-8."
 ONE_FORMAT = "A --format holds for all inputs, so add files of another kind afterwards, with --append."
+
+Value = str | bytes | int | float | Decimal | date | Sequence["Value"] | Mapping[str, "Value"] | None
+"""A record, or what one of its fields holds."""
 
 
 class KnownIds(NamedTuple):
@@ -82,7 +85,7 @@ class Reading:
                 object.__setattr__(self, name, str(value))
             elif not (isinstance(value, str) and value) and (name, value) != ("id_field", None):
                 raise OptionError(f"{name}={value!r} must be the name of a field, such as 'text' or 'meta.body'.")
-        given: Any = [self.keep] if isinstance(self.keep, str) else self.keep or ()
+        given = [self.keep] if isinstance(self.keep, str) else self.keep or ()
         if not isinstance(given, list | tuple | set) or not all(isinstance(name, str) and name for name in given):
             raise OptionError(f"keep={self.keep!r} must be a list of fields, such as ['lang', 'meta.quality'].")
         if reserved := {"tokens", "file"}.intersection(given):
@@ -145,14 +148,16 @@ class Skip(NamedTuple):
 
 def place(file: str | None, line: int, numbered: bool = False) -> str:
     """`numbered` inputs have records instead of lines."""
-    return f"record {line}" if file is None else f"{file}, record {line}" if numbered else f"{file}:{line}"
+    if file is None:
+        return f"record {line}"
+    return f"{file}, record {line}" if numbered else f"{file}:{line}"
 
 
 def skip_or_fail(bad: BadRecord, file: str | None, line: int, reading: Reading, numbered: bool = False) -> Skip:
+    where = place(file, line, numbered)
     if bad.reason == CONTAINER:
-        raise InputError(f"{place(file, line, numbered)}: {bad.message}") from None
+        raise InputError(f"{where}: {bad.message}") from None
     if reading.on_error == "fail":
-        where = place(file, line, numbered)
         how = f" {_conversion(file)}" if file and bad.message.endswith(_CONVERT) else ""
         raise InputError(f"{where}: {bad.message}{how} To leave out such records, use --on-error skip.") from None
     return Skip(file, line, bad.reason, bad.message)
@@ -163,7 +168,7 @@ def two_ways(kind: str, remedy: str) -> BadRecord:
 
 
 def undecodable(reading: Reading) -> BadRecord:
-    # The length of a skipped record's message bears on where excerpts end, and so on the digests of stored builds.
+    # The length of a skipped record's message bears on where chunks end, and so on the digests of stored builds.
     remedy = _CONVERT
     if reading.encoding not in (None, "utf-8"):  # which would garble the converted file
         remedy = "Repair this line, or check the name in --encoding."
@@ -206,7 +211,9 @@ def too_deep(reading: Reading) -> BadRecord:
     )
 
 
-def lone_surrogate() -> BadRecord:
+def unicode_fault(error: UnicodeError, reading: Reading) -> BadRecord:
+    if isinstance(error, UnicodeDecodeError):
+        return undecodable(reading)
     return BadRecord(
         "lone surrogate", "the text holds a lone surrogate, which is half of a character. Repair the text."
     )

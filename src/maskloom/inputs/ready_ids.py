@@ -1,12 +1,10 @@
 """Ids that another tool made: taking them from a field or from bytes, and telling when their width is wrong."""
 
 from array import array
-from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 
-from maskloom.inputs.reading import CONTAINER, BadRecord, KnownIds, Reading
+from maskloom.inputs.reading import CONTAINER, BadRecord, KnownIds, Reading, Value
 
 MASKED_OUT = 2**32 - 1
 """Stands for a token that its record's `attention_mask` calls padding."""
@@ -20,19 +18,19 @@ def known_ids(reading: Reading) -> KnownIds:
     return reading.known_ids
 
 
-def ids_of_field(value: Any, record: Mapping[str, Any], reading: Reading) -> bytes:
-    """A field's ids as uint32 bytes. Those that the record's `attention_mask` hides become `MASKED_OUT`."""
+def ids_of_field(value: Value, given_mask: Value, reading: Reading) -> bytes:
+    """A field's ids as uint32 bytes. Those that the record's mask hides become `MASKED_OUT`."""
     ids = ids_of_bytes(value, reading) if isinstance(value, bytes) else _integers(value)
     if ids is None:
-        hint = " For text, use --text-field." * isinstance(value, str)
+        hint = " For text, use --text-field." if isinstance(value, str) else ""
         problem = "null" if value is None else "not a flat list of whole numbers"
         raise BadRecord("not ids", f"the field {reading.text_field!r} is {problem}.{hint}")
     if len(ids) and not 0 <= ids.min() <= ids.max() < MASKED_OUT:
         raise outside_vocabulary(int(ids.min() if ids.min() < 0 else ids.max()), reading)
     ids = ids.astype("<u4")
-    if (given := record.get(MASK_FIELD)) is not None:
-        mask = np.frombuffer(given, np.uint8) if isinstance(given, bytes) else _integers(given)
-        if mask is not None and isinstance(given, bytes) and len(ids) and not len(mask) % len(ids):
+    if given_mask is not None:
+        mask = np.frombuffer(given_mask, np.uint8) if isinstance(given_mask, bytes) else _integers(given_mask)
+        if mask is not None and isinstance(given_mask, bytes) and len(ids) and not len(mask) % len(ids):
             mask = mask.reshape(len(ids), -1).max(axis=1)
         if mask is None or len(mask) != len(ids):
             raise BadRecord("not ids", f"its {MASK_FIELD} does not have a number for each of its {len(ids):,} ids.")
@@ -40,7 +38,7 @@ def ids_of_field(value: Any, record: Mapping[str, Any], reading: Reading) -> byt
     return ids.tobytes()
 
 
-def _integers(value: Any) -> np.ndarray | None:
+def _integers(value: Value) -> np.ndarray | None:
     try:
         found = np.asarray(array("q", value) if isinstance(value, list | tuple) else value)
     except (TypeError, ValueError, OverflowError):
@@ -56,7 +54,8 @@ def ids_of_bytes(data: bytes, reading: Reading) -> np.ndarray:
     if len(data) % dtype.itemsize:
         raise BadRecord(CONTAINER, f"these bytes are not a whole number of {dtype} ids. Check --dtype, and the copy.")
     ids, vocab_size = np.frombuffer(data, dtype), known_ids(reading).vocab_size
-    if np.dtype(likely := likely_dtype(data, vocab_size)).itemsize > dtype.itemsize:
+    likely = likely_dtype(data, vocab_size)
+    if np.dtype(likely).itemsize > dtype.itemsize:
         raise BadRecord(CONTAINER, f"read as {dtype}, every second id is about 0. Give --dtype {likely}.")
     sample = ids[:4096]
     if np.dtype(likely).itemsize < dtype.itemsize and 2 * np.count_nonzero(sample >= vocab_size) > len(sample) > 8:

@@ -136,7 +136,7 @@ def _ends_sentence(
 
 
 def _word(texts: JoinedTexts, kinds: np.ndarray, places: np.ndarray, dtype: str) -> tuple[np.ndarray, np.ndarray]:
-    """The run of letters at the low end of the 8 bytes at each place: its first 7 bytes as a number, and its size."""
+    """The letters at the low end of the 8 bytes at each place: their first 7 bytes as a number, and their count."""
     window = windows(kinds.data, dtype)[places].astype("<u8").view(np.uint8)
     others = (window > CASELESS).view("<u8") | np.uint64(1 << 56)
     mask = (others - np.uint64(1)) & ~others
@@ -169,10 +169,10 @@ def _skip(kinds: np.ndarray, places: np.ndarray, skipped: tuple[int, ...]) -> np
             return places
         places[moving] += 1
         moving = moving[_among(kinds[places[moving]], skipped)]
-    # Stepping through long runs would take quadratic time.
+    # Stepping through long groups would take quadratic time.
     inside = _among(kinds, skipped)
-    run_ends = np.flatnonzero(inside[:-1] > inside[1:]) + 1
-    places[moving] = run_ends[np.searchsorted(run_ends, places[moving])]
+    group_ends = np.flatnonzero(inside[:-1] > inside[1:]) + 1
+    places[moving] = group_ends[np.searchsorted(group_ends, places[moving])]
     return places
 
 

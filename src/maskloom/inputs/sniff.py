@@ -1,19 +1,21 @@
 """Telling a file's format from its first bytes and its name."""
 
-import json
+import pkgutil
 import re
 from collections.abc import Collection
 
-from maskloom.inputs.readers.fasta import is_fasta
-from maskloom.inputs.readers.tables.table_headers import is_table
-from maskloom.inputs.reading import COMPRESSED_SUFFIXES, CONTAINER, BadRecord, Reading, two_ways
+from maskloom.inputs.readers import FORMATS
+from maskloom.inputs.readers.input_format import FileStart, InputFormat
+from maskloom.inputs.reading import COMPRESSED_SUFFIXES, CONTAINER, BadRecord, Reading
 from maskloom.storage.archives import ARCHIVE_SUFFIXES
 from maskloom.storage.streams import Peeked
 
-RECORD_SUFFIXES = (".jsonl", ".ndjson", ".json", ".parquet", ".arrow", ".feather", ".csv", ".tsv")
-DATA_SUFFIXES = (*RECORD_SUFFIXES, *ARCHIVE_SUFFIXES, ".mds", ".ds")
+READERS: dict[str, InputFormat] = {
+    name: pkgutil.resolve_name(f"maskloom.inputs.readers.{where}") for name, where in FORMATS.items()
+}
+DATA_SUFFIXES = (*(suffix for reader in READERS.values() for suffix in reader.suffixes), *ARCHIVE_SUFFIXES)
+_BY_SUFFIX = {suffix: name for name, reader in READERS.items() if not reader.is_named for suffix in reader.suffixes}
 
-_BINARY = {b"PAR1": "parquet", b"ARROW1\0\0": "arrow", b"\xff\xff\xff\xff": "arrow"}
 _UNPACK, _EXPORT = "Unpack it first.", "Export its text as JSON Lines, CSV or Parquet."
 _NOT_DATA = [
     (re.compile(start), message)
@@ -40,11 +42,8 @@ _NOT_DATA = [
 _DOCUMENT_PARTS = ("word/document.xml", "ppt/presentation.xml", "META-INF/container.xml")
 _PACKAGE_PART = re.compile(r"META-INF/MANIFEST\.MF|[^/]+/data\.pkl|[^/]+\.dist-info/WHEEL")
 _CONTAINER_SUFFIXES = (".xls", ".orc", ".tfrecord", ".tfrecords", ".pkl", ".pickle", ".br", ".lzma", ".snappy")
-_IF_IDS = " If it is bare ids, give --format ids and their --dtype."
+_DOCUMENT_SUFFIXES = (".docx", ".pptx", ".odt", ".odp", ".epub")
 _WEB_PAGE = re.compile(r"<(!doctype html|html[\s>])", re.IGNORECASE)
-_WIKIEXTRACTOR = re.compile(r'<doc id="[^\n]*>[ \t\r]*\n')
-_OBJECT = re.compile(r'\{\s*"(?:[^"\\\n]|\\.)*"\s*:')
-_ARRAY = re.compile(r'\[\s*(?=\{\s*"|")')
 
 
 def suffix_of(name: str) -> str:
@@ -53,15 +52,6 @@ def suffix_of(name: str) -> str:
     while name.endswith(COMPRESSED_SUFFIXES):
         name = name.rpartition(".")[0]
     return name[name.rindex(".") :] if "." in name.rpartition("/")[2] else ""
-
-
-def binary_format(head: bytes) -> str | None:
-    for magic, kind in _BINARY.items():
-        if head.startswith(magic) and b"\0" in head:
-            return kind
-    if head.startswith(b"%PDF-"):
-        raise BadRecord("not a text file", "this is a PDF. Export its text.")
-    return None
 
 
 def refuse_stand_ins(head: bytes, name: str) -> None:
@@ -75,13 +65,7 @@ def refuse_stand_ins(head: bytes, name: str) -> None:
 
 def refuse_other_zips(members: Collection[str], name: str) -> None:
     """Many programs save their files as ZIP archives, whose members are no documents."""
-    if any(part in members for part in _DOCUMENT_PARTS) or suffix_of(name) in (
-        ".docx",
-        ".pptx",
-        ".odt",
-        ".odp",
-        ".epub",
-    ):
+    if any(part in members for part in _DOCUMENT_PARTS) or suffix_of(name) in _DOCUMENT_SUFFIXES:
         raise BadRecord("not a text file", "this is an Office file or an EPUB. Export its text.")
     if "META-INF/manifest.xml" in members or "[Content_Types].xml" in members:
         raise BadRecord(CONTAINER, f"this is a spreadsheet or another Office file. {_EXPORT}")
@@ -93,80 +77,44 @@ def refuse_other_zips(members: Collection[str], name: str) -> None:
         )
 
 
+def named_format(name: str, reading: Reading) -> str | None:
+    """The file's format, if it is one that may start with any bytes."""
+    if reading.format:
+        return reading.format if READERS[reading.format].is_named else None
+    return next((kind for kind, reader in READERS.items() if reader.is_named and reader.is_named(name, reading)), None)
+
+
+def binary_format(head: bytes) -> str | None:
+    for kind, reader in READERS.items():
+        if head.startswith(reader.magic) and b"\0" in head:
+            return kind
+    if head.startswith(b"%PDF-"):
+        raise BadRecord("not a text file", "this is a PDF. Export its text.")
+    return None
+
+
 def text_format(stream: Peeked, name: str, reading: Reading) -> str:
     """Content that is unmistakable decides; then the name; then the options. What still reads two ways is refused."""
     head, suffix = stream.head.decode(errors="replace").lstrip(), suffix_of(name)
-    named_json = suffix in (".json", ".jsonl", ".ndjson")
-    if _WIKIEXTRACTOR.match(head):
-        return "wikiextractor"
-    if (named_json and head.startswith("[")) or _starts_array(head, stream.whole):
-        return "json"
-    if named_json or (_OBJECT.match(head) and (not reading.says_text or suffix in RECORD_SUFFIXES)):
-        return _json_format(head, suffix, reading)
+    start = FileStart(head=head, is_whole=stream.whole, suffix=suffix, named=_BY_SUFFIX.get(suffix), reading=reading)
+    for kind, reader in READERS.items():
+        if reader.is_sure and reader.is_sure(start):
+            return kind
     if "\0" in head and head.count("\0") + head.count("\ufffd") > 1 + len(head) / 100:
+        hint = " If it is bare ids, give --format ids and their --dtype." if suffix in (".bin", ".npy") else ""
         raise BadRecord(
             CONTAINER if suffix in (*DATA_SUFFIXES, *_CONTAINER_SUFFIXES) else "not a text file",
             "this file is binary, and in no format that maskloom reads. If it is text, "
-            "convert it to UTF-8, as with iconv, or name its --format." + _IF_IDS * (suffix in (".bin", ".npy")),
+            f"convert it to UTF-8, as with iconv, or name its --format.{hint}",
         )
-    if suffix in (".csv", ".tsv"):
-        return suffix[1:]
-    if suffix in RECORD_SUFFIXES:
-        return "parquet" if suffix == ".parquet" else "arrow"
+    if start.named:
+        return start.named
     if head.startswith("<mediawiki "):
         raise BadRecord(CONTAINER, "this is a MediaWiki dump, whose markup is not prose. Run WikiExtractor on it.")
-    if is_fasta(head, suffix):
-        return "fasta"
-    return _guess(head, suffix, reading)
+    return next((kind for kind, reader in READERS.items() if reader.is_likely and reader.is_likely(start)), "text")
 
 
-def _json_format(head: str, suffix: str, reading: Reading) -> str:
-    lines = _first_lines(head)
-    if head.startswith("{") and len(lines) > 1 and not any(_is_object(line) for line in lines):
-        return "json" if not lines[1].startswith("{") else "jsonl"
-    # One line that holds all the records is read a record at a time.
-    key, dot, _ = reading.text_field.partition(".")
-    under_key = dot and re.search(rf'"{re.escape(key)}"\s*:\s*\[', head)
-    return "json" if under_key and len(lines) == 1 and suffix not in (".jsonl", ".ndjson") else "jsonl"
-
-
-def _guess(head: str, suffix: str, reading: Reading) -> str:
-    """For a file whose name says nothing. `--document-per` implies text, and a field implies records."""
-    lines = _first_lines(head)
-    objects = sum(map(_is_object, lines))
-    if not reading.says_text and objects * 2 > len(lines):
-        return "jsonl"  # with something else on its first line
-    if reading.says_text and (objects * 2 > len(lines) or (not objects and _OBJECT.match(head))):
-        key = re.escape(reading.text_field.partition(".")[0])
-        if re.search(rf'"{key}(\.[^"]*)?"\s*:', head, re.IGNORECASE):
-            return _json_format(head, suffix, reading)
-        if objects and reading.document_per != "file":
-            raise two_ways(f"JSON Lines with no field {reading.text_field!r}", "give its --text-field")
-        return "text"
-    return "csv" if is_table(head, suffix, reading) else "text"
-
-
-def _first_lines(head: str) -> list[str]:
-    return [line for line in head.split("\n", 20)[:20] if line.strip()]
-
-
-def _is_object(line: str) -> bool:
-    try:
-        return line.startswith("{") and isinstance(json.loads(line), dict)
-    except (ValueError, RecursionError):
-        return False
-
-
-def _starts_array(head: str, whole: bool) -> bool:
-    start = _ARRAY.match(head)
-    if not start:
-        return False
-    if _OBJECT.match(head, start.end()):
-        return True
-    try:
-        json.loads(head)
-    except json.JSONDecodeError as error:
-        return not whole and (error.msg.startswith("Unterminated") or error.pos > len(head) - 8)
-    except (ValueError, RecursionError):
-        return False
-    return True
+def no_tokens_field() -> BadRecord:
+    titles = (reader.title.split()[0] for reader in READERS.values() if reader.has_tokens_field)
+    *others, last = dict.fromkeys(titles)
+    return BadRecord(CONTAINER, f"--tokens-field needs {', '.join(others)} or {last}. Name this file's real --format.")

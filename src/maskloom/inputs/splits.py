@@ -101,7 +101,7 @@ def _by_name(sizes: Mapping[str, int], start: int) -> dict[str, str]:
 
 def _labels(entries: Mapping[str, Mapping[str, int]]) -> dict[str, str]:
     """The splits among a folder's files and subfolders. "Train" and "test" are ordinary words, so one is no proof."""
-    labels = {entry: split for entry in entries if (split := _keyword(entry))}
+    labels = {entry: _keyword(entry) for entry in filter(_keyword, entries)}
     if not labels:
         return {}
     by_stem = defaultdict(set)
@@ -123,7 +123,7 @@ def _labels(entries: Mapping[str, Mapping[str, int]]) -> dict[str, str]:
     is_plain = any(split == TRAIN and not _stem(entry) for entry, split in found.items())
     if is_plain and len(set(found.values())) > 1:  # the other files may hold all splits once more
         found = {entry: entry.partition(".")[0] for entry in records if not entry.endswith("/")} | found
-    shards = {entry: shard[1] for entry in records if (shard := _SHARD.match(entry))}
+    shards = {shard.string: shard[1] for shard in map(_SHARD.match, records) if shard}
     return found | shards if TRAIN in shards.values() else found
 
 
@@ -131,8 +131,8 @@ def _words(entry: str) -> list[str]:
     return _SEPARATORS.split(_JOINED.sub("", entry.lower().rstrip("/")))
 
 
-def _keyword(entry: str) -> str | None:
-    return next((_KEYWORDS[word] for word in reversed(_words(entry)) if word in _KEYWORDS), None)
+def _keyword(entry: str) -> str:
+    return next((_KEYWORDS[word] for word in reversed(_words(entry)) if word in _KEYWORDS), "")
 
 
 def _stem(entry: str) -> str:

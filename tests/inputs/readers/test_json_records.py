@@ -10,8 +10,6 @@ from hypothesis import strategies as st
 
 import maskloom as ml
 from maskloom.inputs.readers import json_lines
-from maskloom.inputs.readers.json_arrays import json_excerpts
-from maskloom.inputs.reading import Reading
 from tests.inputs.formats import jsonl
 from tests.inputs.reading import read, saved
 
@@ -123,5 +121,4 @@ def test_a_lines_unused_fields_never_become_objects(unused):
 def test_a_number_may_lie_across_the_edge_of_what_has_been_read(inside):
     start, number = '{"a": "', '", "n": '
     text = start + "x" * (2**20 - len(start + number) - inside) + number + '-12.5e+17, "data": [{"text": "One."}]}'
-    (excerpt,) = json_excerpts(io.BytesIO(text.encode()), "file", Reading(text_field="data.text"), 1000, True)
-    assert b"One." in excerpt.data
+    assert read(io.BytesIO(text.encode()), format="json", text_field="data.text").texts == ["One."]

@@ -1,78 +1,76 @@
 """Parquet and Arrow."""
 
-from collections.abc import Iterable, Iterator
-from typing import IO, Any
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
+from typing import IO, TYPE_CHECKING
 
 from maskloom.errors import InputError, import_extra
-from maskloom.inputs.fields import matching, missing_field, not_text, plain_id, plain_value
-from maskloom.inputs.input_chunks import Excerpt, Packer, record_excerpts
-from maskloom.inputs.reading import BadRecord, Reading
+from maskloom.inputs.fields import Row, matching, missing_field, not_text, plain_id, plain_value
+from maskloom.inputs.input_chunks import Gatherer, InputChunk, record_chunks
+from maskloom.inputs.readers.input_format import InputFormat, OpenFile
+from maskloom.inputs.reading import BadRecord, Reading, Value
 from maskloom.inputs.ready_ids import MASK_FIELD
-from maskloom.storage.streams import Peeked, random_access
+from maskloom.storage.streams import random_access
+
+if TYPE_CHECKING:
+    import pyarrow as pa
 
 _ROWS_AT_ONCE = 256
 
 
-def column_excerpts(
-    stream: Peeked, seekable: IO[bytes] | None, file: str, kind: str, reading: Reading, size: int
-) -> Iterator[Excerpt]:
-    """Excerpts of a Parquet or Arrow file. `seekable`, if given, is a seekable file with the bytes of `stream`."""
-    arrow = import_extra("pyarrow", "pyarrow")
-    with random_access(stream, seekable) as seekable:  # both formats keep their index at the end
+def _chunks(kind: str, file: OpenFile) -> Iterator[InputChunk]:
+    arrow, reading = import_extra("pyarrow", "pyarrow"), file.reading
+    with random_access(file.stream, file.seekable) as seekable:  # both formats keep their index at the end
         try:
-            if kind == "parquet":
-                table = import_extra("pyarrow.parquet", "pyarrow").ParquetFile(
-                    seekable, buffer_size=1 << 20, pre_buffer=False, page_checksum_verification=True
-                )
-                paths = _paths(table.schema_arrow, file, reading) + _kept_paths(table.schema_arrow, reading)
-                paths += [_mask_path(table.schema_arrow, reading)]
-                wanted = sorted({path[0] for path in paths if path})
-                batches = table.iter_batches(_ROWS_AT_ONCE, columns=wanted, use_threads=False)
-            elif stream.head.startswith(b"ARROW1"):
-                reader = arrow.ipc.open_file(seekable)
-                batches = map(reader.get_batch, range(reader.num_record_batches))
-            else:
-                batches = arrow.ipc.open_stream(seekable)
+            rows = _rows(_batches(kind, file, seekable), file)
             if reading.tokens_field:
-                yield from record_excerpts(_records_of_ids(batches, file, reading), file, reading, size)
+                names = (reading.text_field, reading.id_field or "", MASK_FIELD, *reading.keep)
+                records = (dict(zip(names, row, strict=True)) for row in rows)
+                yield from record_chunks(records, file.name, reading, file.chunk_bytes)
             else:
-                yield from _batch_excerpts(batches, file, reading, size)
+                gatherer = Gatherer(file.name, reading, numbered=True)
+                yield from gatherer.chunks(enumerate(rows, 1), _text_row, file.chunk_bytes)
         except arrow.ArrowException as error:
-            raise InputError(f"{file}: is damaged, or not {kind} ({error}). Copy or write it again.") from error
+            raise InputError(f"{file.name}: is damaged, or not {kind} ({error}). Copy or write it again.") from error
 
 
-def _paths(schema: Any, file: str, reading: Reading) -> list[list[str]]:
-    """The path of nested names to the text column, then the path to the id column if there is one."""
-    paths = []
-    for field, option in (
-        (reading.text_field, "--tokens-field" if reading.tokens_field else "--text-field"),
-        (reading.id_field, "--id-field"),
-    ):
-        if field is None:
-            continue
-        if not (path := _path(list(schema), field)):
-            nested = [f"{outer.name}.{inner.name}" for outer in schema for inner in _children(outer)]
-            raise InputError(f"{file}: {missing_field(field, schema.names + nested, option, 'this table').message}")
-        paths.append(path)
+def _batches(kind: str, file: OpenFile, seekable: IO[bytes]) -> Iterable[pa.RecordBatch]:
+    if kind == "parquet":
+        table = import_extra("pyarrow.parquet", "pyarrow").ParquetFile(
+            seekable, buffer_size=1 << 20, pre_buffer=False, page_checksum_verification=True
+        )
+        wanted = sorted({path[0] for path in _paths(table.schema_arrow, file) if path})
+        return table.iter_batches(_ROWS_AT_ONCE, columns=wanted, use_threads=False)
+    ipc = import_extra("pyarrow", "pyarrow").ipc
+    if not file.stream.head.startswith(b"ARROW1"):
+        return ipc.open_stream(seekable)
+    reader = ipc.open_file(seekable)
+    return map(reader.get_batch, range(reader.num_record_batches))
+
+
+def _paths(schema: pa.Schema, file: OpenFile) -> list[list[str]]:
+    """The nested names that lead to the content, the id, the mask and each kept field. Empty where there is none."""
+    reading = file.reading
+    fields = (reading.text_field, reading.id_field, MASK_FIELD if reading.tokens_field else None, *reading.keep)
+    paths = [_path(list(schema), field) if field else [] for field in fields]
+    options = ("--tokens-field" if reading.tokens_field else "--text-field", "--id-field")
+    for field, path, option in zip(fields, paths, options, strict=False):
+        if field and not path:
+            names = schema.names + [f"{outer.name}.{inner.name}" for outer in schema for inner in _children(outer)]
+            raise InputError(f"{file.name}: {missing_field(field, names, option, 'this table').message}")
     return paths
 
 
-def _kept_paths(schema: Any, reading: Reading) -> list[list[str]]:
-    """The path to each kept field's column. It is empty for a field that this file lacks."""
-    return [_path(list(schema), field) for field in reading.keep]
-
-
-def _mask_path(schema: Any, reading: Reading) -> list[str]:
-    return _path(list(schema), MASK_FIELD) if reading.tokens_field else []
-
-
-def _children(column: Any) -> list[Any]:
+def _children(column: pa.Field) -> list[pa.Field]:
     return list(column.type) if str(column.type).startswith("struct<") else []
 
 
-def _path(columns: list[Any], field: str) -> list[str]:
+def _path(columns: list[pa.Field], field: str) -> list[str]:
     names = [column.name for column in columns]
-    if len(found := matching(names, field)) == 1:
+    found = matching(names, field)
+    if len(found) == 1:
         return found
     outer, dot, inner = field.partition(".")
     found = matching(names, outer)
@@ -80,59 +78,50 @@ def _path(columns: list[Any], field: str) -> list[str]:
     return found + rest if rest else []
 
 
-def _values(batch: Any, path: list[str]) -> Any:
+def _column(batch: pa.RecordBatch, path: list[str]) -> pa.Array:
     column = batch.column(path[0])
     for name in path[1:]:
         column = column.flatten()[column.type.get_field_index(name)]  # unlike `field`, keeps the outer nulls
     return column.dictionary_decode() if hasattr(column, "dictionary_decode") else column
 
 
-def _records_of_ids(batches: Iterable[Any], file: str, reading: Reading) -> Iterator[dict[str, Any]]:
-    names = [*filter(None, (reading.text_field, reading.id_field)), *reading.keep, MASK_FIELD]
+def _rows(batches: Iterable[pa.RecordBatch], file: OpenFile) -> Iterator[Sequence[Value]]:
+    """A value for each of `_paths`. Texts are left as bytes, so that one bad text spoils no other."""
+    holds_ids = bool(file.reading.tokens_field)
     for batch in batches:
-        batch.validate(full=True)
-        paths = [
-            *_paths(batch.schema, file, reading),
-            *_kept_paths(batch.schema, reading),
-            _mask_path(batch.schema, reading),
-        ]
-        columns = {name: _values(batch, path) for name, path in zip(names, paths, strict=True) if path}
+        batch.validate(full=holds_ids)
+        columns = [_column(batch, path) if path else None for path in _paths(batch.schema, file)]
         for first in range(0, len(batch), _ROWS_AT_ONCE):
-            parts = (_rows(column.slice(first, _ROWS_AT_ONCE)) for column in columns.values())
-            yield from (dict(zip(columns, row, strict=True)) for row in zip(*parts, strict=True))
+            content, *others = (None if column is None else column.slice(first, _ROWS_AT_ONCE) for column in columns)
+            assert content is not None
+            if not holds_ids and str(content.type) in ("string", "large_string", "string_view"):
+                content = content.cast("large_binary")
+            yield from zip(*(_values(part, len(content), holds_ids) for part in (content, *others)), strict=True)
 
 
-def _rows(column: Any) -> Any:
-    """Lists become NumPy arrays, which spares making an object of every id."""
-    return column.to_numpy(zero_copy_only=False) if "list<" in str(column.type) else column.to_pylist()
+def _values(part: pa.Array | None, count: int, holds_ids: bool) -> Sequence[Value]:
+    if part is None:
+        return [None] * count
+    # Lists become NumPy arrays, which spares making an object of every id.
+    return part.to_numpy(zero_copy_only=False) if holds_ids and "list<" in str(part.type) else part.to_pylist()
 
 
-def _batch_excerpts(batches: Iterable[Any], file: str, reading: Reading, size: int) -> Iterator[Excerpt]:
-    packer, number = Packer(file, reading, size, numbered=True), 0
-    for batch in batches:
-        batch.validate()
-        columns = [_values(batch, path) for path in _paths(batch.schema, file, reading)]
-        kept_columns = [_values(batch, path) if path else None for path in _kept_paths(batch.schema, reading)]
-        for first in range(0, len(batch), _ROWS_AT_ONCE):
-            texts, *ids = (column.slice(first, _ROWS_AT_ONCE) for column in columns)
-            if str(texts.type) in ("string", "large_string", "string_view"):
-                texts = texts.cast("large_binary")
-            identities = ids[0].to_pylist() if ids else [None] * len(texts)
-            others = [
-                [None] * len(texts) if column is None else column.slice(first, _ROWS_AT_ONCE).to_pylist()
-                for column in kept_columns
-            ]
-            for text, identity, *kept in zip(texts.to_pylist(), identities, *others, strict=True):
-                number += 1
-                try:
-                    if not isinstance(text, bytes):
-                        raise not_text(text, reading)
-                    text.decode()
-                    packer.add(number, text, plain_id(identity), list(map(plain_value, reading.keep, kept)))
-                except BadRecord as bad:
-                    packer.reject(number, bad)
-                except UnicodeDecodeError:
-                    packer.reject(number, BadRecord("bad encoding", "this text is not valid UTF-8. Repair it."))
-                if packer.full:
-                    yield packer.take()
-    yield packer.take()
+def _text_row(row: Sequence[Value], reading: Reading) -> Row:
+    text, identity, _, *kept = row
+    if not isinstance(text, bytes):
+        raise not_text(text, reading)
+    try:
+        text.decode()
+    except UnicodeDecodeError:
+        raise BadRecord("bad encoding", "this text is not valid UTF-8. Repair it.") from None
+    return text, plain_id(identity), list(map(plain_value, reading.keep, kept)) if kept else []
+
+
+_table = partial(InputFormat, is_text=False, has_tokens_field=True)
+PARQUET = _table(title="Parquet", chunks=partial(_chunks, "parquet"), magic=(b"PAR1",), suffixes=(".parquet",))
+ARROW = _table(
+    title="Arrow",
+    chunks=partial(_chunks, "arrow"),
+    magic=(b"ARROW1\0\0", b"\xff\xff\xff\xff"),
+    suffixes=(".arrow", ".feather"),
+)

@@ -1,12 +1,19 @@
 """FASTA: a line that starts with ">" names the sequence on the lines below it."""
 
+import io
 import re
 from collections.abc import Iterator
 from typing import IO
 
-from maskloom.inputs.fields import content_and_id, kept_values
-from maskloom.inputs.input_chunks import Excerpt, Packer
-from maskloom.inputs.reading import CONTAINER, BadRecord, Reading, document_too_long, undecodable
+from maskloom.inputs.fields import Row, row_of
+from maskloom.inputs.input_chunks import Gatherer, InputChunk
+from maskloom.inputs.readers.input_format import FileStart, InputFormat, OpenFile
+from maskloom.inputs.reading import (
+    CONTAINER,
+    BadRecord,
+    Reading,
+    document_too_long,
+)
 
 _SUFFIXES = (".fasta", ".fa", ".fna", ".faa", ".ffn", ".frn", ".fas", ".fsa", ".mfa", ".mpfa", ".pep", ".a2m", ".a3m")
 _START = re.compile(r"([;#].*\n\s*)*>")
@@ -16,13 +23,13 @@ _UNLIKE_A_WORD = re.compile(r"[A-Za-z]{20}|^[ACGTUNacgtun]{4,}$")
 _QUOTATION = re.compile(r">[\s>]|.*[?!:]$")
 
 
-def is_fasta(head: str, suffix: str) -> bool:
+def _is_likely(start: FileStart) -> bool:
     """Quoted mail and Markdown start with ">" too, but their other lines have spaces, punctuation or short words."""
-    if not _START.match(head):
+    if not _START.match(start.head):
         return False
-    lines = [line.strip() for line in head.split("\n")]
+    lines = [line.strip() for line in start.head.split("\n")]
     sequences = [line for line in lines if line and line[0] not in ">;#"]
-    if suffix in _SUFFIXES:  # Persian text ends in ".fa" as well
+    if start.suffix in _SUFFIXES:  # Persian text ends in ".fa" as well
         return sum(bool(_RESIDUES.fullmatch(line.replace(" ", ""))) for line in sequences) * 2 > len(sequences)
     if not sequences or not all(map(_RESIDUES.fullmatch, sequences)):
         return False
@@ -33,31 +40,27 @@ def is_fasta(head: str, suffix: str) -> bool:
     return not any(map(_QUOTATION.match, headers)) and (peptides or any(map(_UNLIKE_A_WORD.search, sequences)))
 
 
-def fasta_excerpts(stream: IO[bytes], file: str, reading: Reading, size: int) -> Iterator[Excerpt]:
-    packer = Packer(file, reading, size)
-    for line, header, sequence in _sequences(stream, reading.max_document_bytes):
-        try:
-            if len(sequence) > reading.max_document_bytes:
-                raise document_too_long(reading)
-            record = {"id": header.decode(errors="backslashreplace"), "text": sequence.decode()}
-            text, _ = content_and_id(record, reading)
-            packer.add(line, text, record["id"], kept_values(record, reading))
-        except BadRecord as bad:
-            packer.reject(line, bad)
-        except UnicodeDecodeError:
-            packer.reject(line, undecodable(reading))
-        if packer.full:
-            yield packer.take()
-    yield packer.take()
+def _chunks(file: OpenFile) -> Iterator[InputChunk]:
+    sequences = _sequences(io.BufferedReader(file.stream), file.reading.max_document_bytes)
+    return Gatherer(file.name, file.reading).chunks(sequences, _row, file.chunk_bytes)
 
 
-def _sequences(stream: IO[bytes], limit: int) -> Iterator[tuple[int, bytes, bytearray]]:
+def _row(named: tuple[bytes, bytearray], reading: Reading) -> Row:
+    header, sequence = named
+    if len(sequence) > reading.max_document_bytes:
+        raise document_too_long(reading)
+    record = {"id": header.decode(errors="backslashreplace"), "text": sequence.decode()}
+    text, _, kept = row_of(record, reading)
+    return text, record["id"], kept
+
+
+def _sequences(stream: IO[bytes], limit: int) -> Iterator[tuple[int, tuple[bytes, bytearray]]]:
     """Each header's line and text, and its sequence, of which no more is held than shows it to be past `limit`."""
     first, header, sequence, number = 0, b"", bytearray(), 1
     while line := stream.readline(limit + (1 << 20)):
         if line.startswith(b">"):
             if first:
-                yield first, header, sequence
+                yield first, (header, sequence)
             first, header, sequence = number, line[1:].strip(), bytearray()
         elif first:
             if len(sequence) <= limit and not line.startswith(b";"):
@@ -66,4 +69,7 @@ def _sequences(stream: IO[bytes], limit: int) -> Iterator[tuple[int, bytes, byte
             raise BadRecord(CONTAINER, 'this is not FASTA, which starts with ">". Name its real --format.')
         number += line.endswith(b"\n")
     if first:
-        yield first, header, sequence
+        yield first, (header, sequence)
+
+
+FASTA = InputFormat(title="FASTA", chunks=_chunks, is_likely=_is_likely)

@@ -8,23 +8,59 @@ import io
 import json
 import re
 from collections.abc import Iterator
-from typing import IO, Any
 
 from maskloom.errors import InputError
-from maskloom.inputs.fields import check_depth, content_and_id, kept_values, matching, records_in, refuse_container
-from maskloom.inputs.input_chunks import Excerpt, Packer
-from maskloom.inputs.reading import BadRecord, Reading, line_too_long, lone_surrogate, too_deep, undecodable
+from maskloom.inputs.fields import Row, check_depth, matching, records_in, refuse_container, row_of
+from maskloom.inputs.input_chunks import Gatherer, InputChunk
+from maskloom.inputs.readers.input_format import FileStart, InputFormat, OpenFile
+from maskloom.inputs.readers.json_lines import OBJECT, first_lines, is_json, is_object, may_be_json
+from maskloom.inputs.reading import BadRecord, Reading, Value, line_too_long, too_deep, undecodable
 
+_ARRAY = re.compile(r'\[\s*(?=\{\s*"|")')
 _BETWEEN = re.compile(r"[ \t\r\n,]*")
 _decode = json.JSONDecoder(strict=False).raw_decode
+
+
+def _is_sure(start: FileStart) -> bool:
+    is_array = start.head.startswith("[") and (is_json(start) or _starts_array(start.head, start.is_whole))
+    return is_array or (is_json(start) and _is_not_by_line(start))
+
+
+def _is_likely(start: FileStart) -> bool:
+    return start.reading.says_text and may_be_json(start) and _is_not_by_line(start)
+
+
+def _is_not_by_line(start: FileStart) -> bool:
+    lines = first_lines(start.head)
+    if start.head.startswith("{") and len(lines) > 1 and not any(map(is_object, lines)):
+        return not lines[1].startswith("{")
+    # One line that holds all the records is read a record at a time.
+    key, dot, _ = start.reading.text_field.partition(".")
+    under_key = dot and re.search(rf'"{re.escape(key)}"\s*:\s*\[', start.head)
+    return bool(under_key) and len(lines) == 1 and start.named != "jsonl"
+
+
+def _starts_array(head: str, whole: bool) -> bool:
+    start = _ARRAY.match(head)
+    if not start:
+        return False
+    if OBJECT.match(head, start.end()):
+        return True
+    try:
+        json.loads(head)
+    except json.JSONDecodeError as error:
+        return not whole and (error.msg.startswith("Unterminated") or error.pos > len(head) - 8)
+    except (ValueError, RecursionError):
+        return False
+    return True
 
 
 class _Scanner:
     """A window on the text. Broken syntax is never skipped, because nothing marks where the next record starts."""
 
-    def __init__(self, stream: IO[bytes], file: str, reading: Reading) -> None:
-        self._text = io.TextIOWrapper(stream, "utf-8", "surrogateescape")
-        self._file, self._reading = file, reading
+    def __init__(self, file: OpenFile) -> None:
+        self._text = io.TextIOWrapper(io.BufferedReader(file.stream), "utf-8", "surrogateescape")
+        self._file, self._reading = file.name, file.reading
         self._window, self._at = "", 0
         self.line = 1
 
@@ -39,7 +75,7 @@ class _Scanner:
         self.line += self._window.count("\n", self._at, self._at + count)
         self._at += count
 
-    def value(self) -> Any:
+    def value(self) -> Value:
         while True:
             try:
                 value, end = _decode(self._window, self._at)
@@ -74,36 +110,40 @@ class _Scanner:
         return bool(more)
 
 
-def json_excerpts(stream: IO[bytes], file: str, reading: Reading, size: int, one_line: bool) -> Iterator[Excerpt]:
-    """Records get numbers instead of line numbers in a file of `one_line`, and where they are nested under a key."""
-    scanner, packer = _Scanner(stream, file, reading), Packer(file, reading, size, numbered=one_line)
+def _chunks(file: OpenFile) -> Iterator[InputChunk]:
+    """Records get numbers instead of line numbers in a file of one line, and where they are nested under a key."""
+    gatherer = Gatherer(file.name, file.reading, numbered=b"\n" not in file.stream.head.strip())
+    return gatherer.chunks(_records(file, gatherer), _row, file.chunk_bytes)
+
+
+def _records(file: OpenFile, gatherer: Gatherer) -> Iterator[tuple[int, tuple[Value, Value] | BadRecord]]:
+    """The first record of a file's only value comes with that value, which may hold many."""
     number = 0
-    for line, value, alone in _values(scanner, reading):
+    for line, value, alone in _values(_Scanner(file), file.reading):
         try:
-            check_depth(value, reading)
+            check_depth(value, file.reading)
         except BadRecord as bad:
             number += 1
-            packer.reject(number if packer.numbered else line, bad)
-            if packer.full:
-                yield packer.take()
+            yield number if gatherer.numbered else line, bad
             continue
-        for record in records_in(value, reading.text_field):
+        for record in records_in(value, file.reading.text_field):
             number += 1
-            packer.numbered |= record is not value and record != value
-            place = number if packer.numbered else line
-            try:
-                packer.add(place, *content_and_id(record, reading), kept_values(record, reading))
-            except BadRecord as bad:
-                packer.reject(place, refuse_container(value, bad, reading) if alone and number == 1 else bad)
-            except UnicodeEncodeError as error:
-                stray_byte = "\udc80" <= error.object[error.start] <= "\udcff"
-                packer.reject(place, undecodable(reading) if stray_byte else lone_surrogate())
-            if packer.full:
-                yield packer.take()
-    yield packer.take()
+            gatherer.numbered |= record is not value and record != value
+            yield number if gatherer.numbered else line, (record, value if alone and number == 1 else None)
 
 
-def _values(scanner: _Scanner, reading: Reading) -> Iterator[tuple[int, Any, bool]]:
+def _row(found: tuple[Value, Value], reading: Reading) -> Row:
+    record, only_value = found
+    try:
+        return row_of(record, reading)
+    except BadRecord as bad:
+        raise refuse_container(only_value, bad, reading) from None
+    except UnicodeEncodeError as error:
+        is_stray_byte = "\udc80" <= error.object[error.start] <= "\udcff"
+        raise (undecodable(reading) if is_stray_byte else error) from None
+
+
+def _values(scanner: _Scanner, reading: Reading) -> Iterator[tuple[int, Value, bool]]:
     """Each value with its line, and whether it is the file's only one."""
     if scanner.next_character() == "[":
         yield from ((line, value, False) for line, value in _items(scanner))
@@ -124,7 +164,7 @@ def _values(scanner: _Scanner, reading: Reading) -> Iterator[tuple[int, Any, boo
         raise scanner.refusal("more follows the last record. A file holds one array, or one object a line.")
 
 
-def _items(scanner: _Scanner) -> Iterator[tuple[int, Any]]:
+def _items(scanner: _Scanner) -> Iterator[tuple[int, Value]]:
     scanner.advance(1)
     while (start := scanner.next_character()) != "]":
         if not start:
@@ -133,14 +173,14 @@ def _items(scanner: _Scanner) -> Iterator[tuple[int, Any]]:
     scanner.advance(1)
 
 
-def _object_by_item(scanner: _Scanner, key: str, reading: Reading) -> Iterator[tuple[Any, bool]]:
+def _object_by_item(scanner: _Scanner, key: str, reading: Reading) -> Iterator[tuple[Value, bool]]:
     """Yield the object or, if it has an array under `key`, one object per item, so the array may be of any size."""
     scanner.advance(1)
-    others: dict[str, Any] = {}
+    others: dict[str, Value] = {}
     has_array = False
     while (start := scanner.next_character()) != "}":
         name = scanner.value() if start == '"' else None
-        if name is None or scanner.next_character() != ":":
+        if not isinstance(name, str) or scanner.next_character() != ":":
             raise scanner.refusal("this is not JSON (the object is broken or cut short). Repair it.")
         scanner.advance(1)
         if scanner.next_character() == "[" and matching([name], key) and reading.text_field not in others:
@@ -151,3 +191,8 @@ def _object_by_item(scanner: _Scanner, key: str, reading: Reading) -> Iterator[t
     scanner.advance(1)
     if not has_array:
         yield others, not scanner.next_character()
+
+
+JSON_ARRAYS = InputFormat(
+    title="JSON", chunks=_chunks, has_tokens_field=True, is_sure=_is_sure, suffixes=(".json",), is_likely=_is_likely
+)

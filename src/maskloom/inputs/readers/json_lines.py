@@ -1,19 +1,47 @@
-"""Decoding one line of JSON. Of a long line, only the fields that are asked for become objects."""
+"""JSON Lines. Of a long line, only the fields that are asked for become objects."""
 
 import codecs
 import json
-from typing import Any
+import re
+from collections.abc import Iterator
+from itertools import islice
 
 import msgspec
 import numpy as np
 
-from maskloom.inputs.fields import check_depth, matching
-from maskloom.inputs.reading import BadRecord, Reading, line_too_long, too_deep
-from maskloom.inputs.ready_ids import MASK_FIELD
+from maskloom.inputs.documents import Documents
+from maskloom.inputs.fields import (
+    Row,
+    check_depth,
+    check_text,
+    kept_values,
+    matching,
+    records_in,
+    refuse_container,
+    row_of,
+    text_and_id,
+    wanted_fields,
+)
+from maskloom.inputs.input_chunks import Gatherer, InputChunk
+from maskloom.inputs.readers import wikiextractor
+from maskloom.inputs.readers.input_format import FileStart, InputFormat
+from maskloom.inputs.readers.line_chunks import LineLayout, lines_of
+from maskloom.inputs.reading import (
+    CONTAINER,
+    BadRecord,
+    Reading,
+    Value,
+    line_too_long,
+    too_deep,
+    two_ways,
+    undecodable,
+)
 
 LONG_LINE = 1 << 18
 """Bytes. Shorter lines are decoded whole, though Python objects can take 30 times the memory of their JSON."""
 
+OBJECT = re.compile(r'\{\s*"(?:[^"\\\n]|\\.)*"\s*:')
+_ARRAY_OF_RECORDS = re.compile(rb'\[\s*\{\s*"')
 _STEP = 1 << 15
 _NAMES_KEPT = 21
 """How many names of unused fields are kept, so that an error can list them."""
@@ -24,11 +52,91 @@ _decode_items = msgspec.json.Decoder(list[msgspec.Raw]).decode
 _decode_raw = msgspec.json.Decoder(msgspec.Raw).decode
 
 
+def is_json(start: FileStart) -> bool:
+    may_be_records = start.named is not None or not start.reading.says_text
+    return start.named in ("json", "jsonl") or (may_be_records and bool(OBJECT.match(start.head)))
+
+
+def may_be_json(start: FileStart) -> bool:
+    """`--document-per` implies text, unless the objects have the text field."""
+    if not has_objects(start):
+        return False
+    reading, key = start.reading, re.escape(start.reading.text_field.partition(".")[0])
+    if not reading.says_text or re.search(rf'"{key}(\.[^"]*)?"\s*:', start.head, re.IGNORECASE):
+        return True
+    if reading.document_per != "file" and any(map(is_object, first_lines(start.head))):
+        raise two_ways(f"JSON Lines with no field {reading.text_field!r}", "give its --text-field")
+    return False
+
+
+def has_objects(start: FileStart) -> bool:
+    """Whether most lines are objects, though the first may be something else, or one object spans lines."""
+    if "{" not in start.head:  # spares most plain text the rest
+        return False
+    lines = first_lines(start.head)
+    objects = sum(map(is_object, lines))
+    return objects * 2 > len(lines) or (not objects and bool(OBJECT.match(start.head)))
+
+
+def first_lines(head: str) -> list[str]:
+    return [line for line in head.split("\n", 20)[:20] if line.strip()]
+
+
+def is_object(line: str) -> bool:
+    try:
+        return line.startswith("{") and isinstance(json.loads(line), dict)
+    except (ValueError, RecursionError):
+        return False
+
+
+_Found = tuple[Value, bool, bytes | None]
+"""A record; whether its text is sure to be valid and short enough; and its line, if that may hold all records."""
+
+
+def _parse(chunk: InputChunk, reading: Reading) -> Documents:
+    return Gatherer(chunk.file, reading).documents(_records(chunk, reading), _row)
+
+
+def _records(chunk: InputChunk, reading: Reading) -> Iterator[tuple[int, _Found | BadRecord]]:
+    is_one_value = chunk.whole_file and len(list(islice(lines_of(chunk), 2))) == 1
+    for line, data in lines_of(chunk):
+        try:
+            value, strict = decode_line(data, reading)
+        except (BadRecord, UnicodeDecodeError) as error:
+            bad = error if isinstance(error, BadRecord) else undecodable(reading)
+            holds_many = is_one_value and (bad.reason == "too long" or _ARRAY_OF_RECORDS.search(data))
+            yield line, BadRecord(CONTAINER, bad.message) if holds_many else bad
+            continue
+        if type(value) is dict and "revid" in value and value.keys() == wikiextractor.JSON_FIELDS:
+            value = wikiextractor.unescaped(value)
+        is_sound = strict and len(data) <= reading.max_document_bytes
+        only_line = data if is_one_value else None
+        is_plain = type(value) is dict and reading.text_field in value  # spares nearly every line a call
+        for record in (value,) if is_plain else records_in(value, reading.text_field):
+            yield line, (record, is_sound, only_line)
+            only_line = None
+
+
+def _row(found: _Found, reading: Reading) -> Row:
+    record, is_sound, only_line = found
+    try:
+        if reading.tokens_field:
+            return row_of(record, reading)
+        text, identity = text_and_id(record, reading)
+    except BadRecord as bad:
+        if only_line is None:
+            raise
+        raise refuse_container(decode_whole(only_line, reading)[0], bad, reading) from None
+    if not is_sound:
+        check_text(text, reading)
+    return text, identity, kept_values(record, reading) if reading.keep else []
+
+
 class _Name(str):
     """msgspec gives the keys of this type to a hook."""
 
 
-def decode_line(data: bytes, reading: Reading) -> tuple[Any, bool]:
+def decode_line(data: bytes, reading: Reading) -> tuple[Value, bool]:
     """The value, and whether it is strict JSON, whose text is valid Unicode."""
     if len(data) > reading.max_line_bytes and len(data.rstrip(b"\r\n")) > reading.max_line_bytes:
         raise line_too_long(reading)
@@ -43,18 +151,17 @@ def decode_line(data: bytes, reading: Reading) -> tuple[Any, bool]:
     if _is_deeper(data, reading.max_json_depth):
         raise too_deep(reading)
     try:
-        strict_data, value = data, _decode_raw(data)
+        strict_data, raw = data, _decode_raw(data)
     except msgspec.DecodeError:
+        strict_data = _made_strict(data)
         try:
-            value = _decode_raw(strict_data := _made_strict(data))
+            raw = _decode_raw(strict_data)
         except msgspec.DecodeError as error:
             raise _not_json(error) from None
-    fields = [field for field in (reading.text_field, reading.id_field, *reading.keep) if field]
-    fields += [MASK_FIELD] * bool(reading.tokens_field)
-    return _LongLine(data, strict_data, reading).select(value, fields), strict_data is data
+    return _LongLine(data, strict_data, reading).select(raw, wanted_fields(reading)), strict_data is data
 
 
-def decode_whole(data: bytes, reading: Reading) -> tuple[Any, bool]:
+def decode_whole(data: bytes, reading: Reading) -> tuple[Value, bool]:
     """Like `decode_line`, but decodes every field, and checks neither length nor depth against the options.
 
     Also accepts what Python writes and JSON forbids (NaN, a lone surrogate), and a byte-order mark left by joining
@@ -107,7 +214,7 @@ class _LongLine:
     def __init__(self, data: bytes, strict_data: bytes, reading: Reading) -> None:
         self.data, self.start, self.reading = data, _address(strict_data), reading
 
-    def select(self, raw: Any, fields: list[str]) -> Any:
+    def select(self, raw: msgspec.Raw, fields: list[str]) -> Value:
         """The value, with None for all that is not on the way to `fields`. An empty field is the value itself."""
         if not fields:
             return None
@@ -142,5 +249,15 @@ def _inside(name: str, fields: list[str]) -> list[str]:
     return rests
 
 
-def _address(buffer: Any) -> int:
+def _address(buffer: bytes | msgspec.Raw) -> int:
     return int(np.frombuffer(buffer, np.uint8).ctypes.data)
+
+
+JSON_LINES = InputFormat(
+    title="JSON Lines",
+    chunks=LineLayout("jsonl", _parse, has_line_limit=True).chunks,
+    has_tokens_field=True,
+    is_sure=is_json,
+    suffixes=(".jsonl", ".ndjson"),
+    is_likely=may_be_json,
+)

@@ -15,10 +15,10 @@ import numpy as np
 import xxhash
 
 from maskloom.errors import InputError
-from maskloom.inputs.fields import matching
-from maskloom.inputs.input_chunks import Excerpt, record_excerpts
+from maskloom.inputs.fields import Record, matching, wanted_fields
+from maskloom.inputs.input_chunks import InputChunk, record_chunks
+from maskloom.inputs.readers.input_format import InputFormat, OpenFile, StoredFile
 from maskloom.inputs.reading import CONTAINER, BadRecord, Reading, line_too_long
-from maskloom.inputs.ready_ids import MASK_FIELD
 from maskloom.storage.streams import Peeked
 
 INDEX = "index.json"
@@ -30,12 +30,6 @@ _SCALARS = {"int": "<i8"} | {
     if (kind, bits) != ("float", 8)
 }
 _AGAIN = "Copy it again."
-
-
-class StoredFile(msgspec.Struct, frozen=True):
-    basename: str
-    bytes: int
-    hashes: dict[str, str] = {}
 
 
 class ListedShard(msgspec.Struct):
@@ -56,7 +50,8 @@ class Columns(msgspec.Struct):
 
 def raw_name(name: str) -> str:
     """Without a compression's suffix."""
-    return found[1] if (found := SHARD_NAME.fullmatch(name)) else name
+    found = SHARD_NAME.fullmatch(name)
+    return found[1] if found else name
 
 
 def listed_shards(names: Collection[str], read: Callable[[str], bytes | None]) -> dict[str, ListedShard]:
@@ -64,7 +59,8 @@ def listed_shards(names: Collection[str], read: Callable[[str], bytes | None]) -
     listed = {}
     folders = {posixpath.dirname(name) for name in names if name.endswith(INDEX) or SHARD_NAME.fullmatch(name)}
     for folder in sorted(folders):
-        content = read(index := posixpath.join(folder, INDEX)) or b""
+        index = posixpath.join(folder, INDEX)
+        content = read(index) or b""
         if not content or (b'"raw_data"' not in content and not any(map(SHARD_NAME.fullmatch, names))):
             continue
         try:
@@ -98,20 +94,18 @@ def not_the_data(names: set[str], in_folders: set[str], read: Callable[[str], by
     return others - shards
 
 
-def mds_excerpts(
-    stream: Peeked, file: str, stored: StoredFile | None, reading: Reading, size: int
-) -> Iterator[Excerpt]:
-    """`stored` is what the index says of the raw file."""
-    if file.endswith((".br", ".snappy")):
+def _chunks(file: OpenFile) -> Iterator[InputChunk]:
+    if file.name.endswith((".br", ".snappy")):
         raise BadRecord(CONTAINER, "this compression can't be read. Write the shards with zstd, or decompress them.")
-    return record_excerpts(_samples(_CheckedReader(stream, stored), reading), file, reading, size)
+    samples = _samples(_CheckedReader(file.stream, file.listed), file.reading)
+    return record_chunks(samples, file.name, file.reading, file.chunk_bytes)
 
 
 class _CheckedReader:
     def __init__(self, stream: Peeked, stored: StoredFile | None) -> None:
         self._stream, self._stored, self.position = io.BufferedReader(stream, 1 << 18), stored, 0
-        known = {name: _HASHES[name]() for name in _HASHES if stored and name in stored.hashes}
-        self._hashes = dict(list(known.items())[:1])
+        known = [name for name in _HASHES if stored and name in stored.hashes]
+        self._hashes = {name: _HASHES[name]() for name in known[:1]}
 
     def read(self, size: int) -> bytes:
         data = self._stream.read(size)
@@ -155,11 +149,10 @@ def read_columns(read: Callable[[int], bytes], limit: int) -> tuple[Columns, lis
     return columns, sizes[1:].tolist()
 
 
-def _samples(shard: _CheckedReader, reading: Reading) -> Iterator[dict[str, Any]]:
+def _samples(shard: _CheckedReader, reading: Reading) -> Iterator[Record]:
     """Only the columns that are asked for are decoded. The others are None."""
     columns, sizes = read_columns(shard.read, 1 << 28)
-    fields = [reading.text_field, reading.id_field, *reading.keep, reading.tokens_field and MASK_FIELD]
-    asked = {name for field in filter(None, fields) for name in (field, field.partition(".")[0])}
+    asked = {name for field in wanted_fields(reading) for name in (field, field.partition(".")[0])}
     wanted = {name for field in asked for name in matching(columns.column_names, field)}
     head = struct.Struct(f"<{columns.column_sizes.count(None)}I")
     for number, size in enumerate(sizes, 1):
@@ -208,3 +201,13 @@ def _decoded(name: str, encoding: str, data: bytes) -> Any:
 
 def _damaged(problem: str) -> BadRecord:
     return BadRecord(CONTAINER, f"this MDS shard is damaged: {problem}. {_AGAIN}")
+
+
+MDS = InputFormat(
+    title="MDS",
+    chunks=_chunks,
+    is_text=False,
+    has_tokens_field=True,
+    is_named=lambda name, reading: bool(SHARD_NAME.fullmatch(name)),
+    suffixes=(".mds",),
+)

@@ -3,14 +3,16 @@
 import csv
 import io
 from collections.abc import Iterator
+from functools import partial
 from itertools import islice
-from typing import IO
 
 from maskloom.errors import InputError
-from maskloom.inputs.fields import Kept, matching, plain_id
-from maskloom.inputs.input_chunks import Excerpt, Packer
+from maskloom.inputs.fields import Kept, Row, matching, plain_id
+from maskloom.inputs.input_chunks import Gatherer, InputChunk
+from maskloom.inputs.readers.input_format import FileStart, InputFormat, OpenFile
+from maskloom.inputs.readers.json_lines import has_objects
 from maskloom.inputs.readers.tables.stray_quotes import StrayQuotes
-from maskloom.inputs.readers.tables.table_headers import Header, column_of, dialect_of, header_of
+from maskloom.inputs.readers.tables.table_headers import Header, column_of, dialect_of, header_of, is_table
 from maskloom.inputs.reading import (
     ONE_FORMAT,
     BadRecord,
@@ -21,78 +23,82 @@ from maskloom.inputs.reading import (
 )
 
 
-def _bounded_lines(stream: IO[bytes], file: str, reading: Reading, given: list[str]) -> Iterator[str]:
-    """Each line is also added to `given`."""
-    text, number = io.TextIOWrapper(stream, "utf-8", "surrogateescape", newline=None), 0
-    while line := text.readline(reading.max_line_bytes + 1):
-        number += 1
-        if len(line) > reading.max_line_bytes and not line.endswith("\n"):
-            raise InputError(f"{file}:{number}: {line_too_long(reading).message}")
-        given.append(line)
-        yield line
+def _is_likely(start: FileStart) -> bool:
+    return not has_objects(start) and is_table(start.head, start.suffix, start.reading)  # JSON has commas too
 
 
-def table_excerpts(
-    stream: IO[bytes], head: str, file: str, kind: str, reading: Reading, size: int
-) -> Iterator[Excerpt]:
+def _chunks(kind: str, file: OpenFile) -> Iterator[InputChunk]:
+    head, reading = file.stream.head.decode(errors="replace"), file.reading
     if not head.strip():
         return
     # This limit is global to the process, so never lower it.
     csv.field_size_limit(max(csv.field_size_limit(), reading.max_document_bytes + 1))
-    header = header_of(head, file, kind, reading)
-    where = f"{file}:{header.lines_above + 1}"
-    text_column = column_of(header.names, reading.text_field, "--text-field", where)
-    id_column = None if reading.id_field is None else column_of(header.names, reading.id_field, "--id-field", where)
-    kept_columns = [
-        column_of(header.names, field, "--keep", where) if matching(header.names, field) else None
-        for field in reading.keep
-    ]
-    width = max(place for place, name in enumerate(header.names, 1) if name.strip())
+    header = header_of(head, file.name, kind, reading)
+    column = partial(column_of, header.names, where=f"{file.name}:{header.lines_above + 1}")
+    text_column = column(reading.text_field, "--text-field")
+    id_column = None if reading.id_field is None else column(reading.id_field, "--id-field")
+    kept_columns = [column(field, "--keep") if matching(header.names, field) else None for field in reading.keep]
+    width = header.width
 
+    def to_row(cells: list[str], reading: Reading) -> Row:
+        if len(cells) < width or (len(cells) > len(header.names) and any(cells[len(header.names) :])):
+            raise BadRecord(
+                "bad row",
+                f"this row has {len(cells)} cells and the header {len(header.names)}. "
+                f"Put quotes around a cell that holds {header.delimiter!r} or a line break.",
+            )
+        identity = None if id_column is None else plain_id(cells[id_column] or None)
+        try:
+            kept: list[Kept] = [None if place is None else cells[place].encode() or None for place in kept_columns]
+            return cells[text_column].encode(), identity, kept
+        except UnicodeEncodeError:
+            raise undecodable(reading) from None
+
+    gatherer = Gatherer(file.name, reading)
+    yield from gatherer.chunks(_rows(file, head, header, kind, gatherer.notes), to_row, file.chunk_bytes)
+
+
+def _rows(file: OpenFile, head: str, header: Header, kind: str, notes: list[str]) -> Iterator[tuple[int, list[str]]]:
+    """Each row of data with its first line. At the end, `notes` is told what else there was."""
     row_lines: list[str] = []
-    lines = _bounded_lines(stream, file, reading, row_lines)
-    quotes = StrayQuotes(file, header)
+    lines, quotes = _bounded_lines(file, row_lines), StrayQuotes(file.name, header)
     titles = list(islice(lines, header.lines_above))
     header_line = head.split("\n", header.lines_above)[-1].partition("\n")[0] if header.is_data else next(lines)
     rows = csv.reader(lines, strict=True, **dialect_of(header.delimiter, header_line, kind))
-    packer = Packer(file, reading, size)
-    notes = {"with lines above the header, which were left out"} if "".join(titles).strip() else set()
-    if not header.is_data and not matching(header.names, reading.text_field):
-        notes.add("with a header, which was left out")
-    while True:
-        line = header.lines_above + rows.line_num + (1 if header.is_data else 2)
-        row_lines.clear()
-        try:
-            row = next(rows)
-            if reading.format is None:
+    left_out = {"with lines above the header, which were left out"} if "".join(titles).strip() else set()
+    if not header.is_data and not matching(header.names, file.reading.text_field):
+        left_out.add("with a header, which was left out")
+    line = first_line = header.lines_above + (1 if header.is_data else 2)
+    row_lines.clear()
+    try:
+        for row in rows:
+            if file.reading.format is None:
                 quotes.see(line, row_lines, row)
-            if not any(map(str.strip, row)):
-                continue
-            if [row[0].removeprefix("\ufeff"), *row[1:]] == header.names and width > 1 and not header.is_data:
-                notes.add("with the header repeated, which was left out")
-                continue
-            if len(row) < width or (len(row) > len(header.names) and any(row[len(header.names) :])):
-                raise BadRecord(
-                    "bad row",
-                    f"this row has {len(row)} cells and the header {len(header.names)}. "
-                    f"Put quotes around a cell that holds {header.delimiter!r} or a line break.",
-                )
-            identity = None if id_column is None else plain_id(row[id_column] or None)
-            kept: list[Kept] = [None if column is None else row[column].encode() or None for column in kept_columns]
-            packer.add(line, row[text_column].encode(), identity, kept)
-        except StopIteration:
-            break
-        except BadRecord as bad:
-            packer.reject(line, bad)
-        except UnicodeEncodeError:
-            packer.reject(line, undecodable(reading))
-        except csv.Error as error:
-            raise _broken(error, f"{file}:{line}", header, reading) from None
-        if packer.full:
-            yield packer.take()
-    excerpt = packer.take()
-    excerpt.notes += sorted(notes)
-    yield excerpt
+            if any(map(str.strip, row)):
+                if (
+                    [row[0].removeprefix("\ufeff"), *row[1:]] == header.names
+                    and header.width > 1
+                    and not header.is_data
+                ):
+                    left_out.add("with the header repeated, which was left out")
+                else:
+                    yield line, row
+            line = first_line + rows.line_num
+            row_lines.clear()
+    except csv.Error as error:
+        raise _broken(error, f"{file.name}:{line}", header, file.reading) from None
+    notes += sorted(left_out)
+
+
+def _bounded_lines(file: OpenFile, given: list[str]) -> Iterator[str]:
+    """Each line is also added to `given`."""
+    text = io.TextIOWrapper(io.BufferedReader(file.stream), "utf-8", "surrogateescape", newline=None)
+    limit = file.reading.max_line_bytes
+    for number, line in enumerate(iter(partial(text.readline, limit + 1), ""), 1):
+        if len(line) > limit and not line.endswith("\n"):
+            raise InputError(f"{file.name}:{number}: {line_too_long(file.reading).message}")
+        given.append(line)
+        yield line
 
 
 def _broken(error: csv.Error, where: str, header: Header, reading: Reading) -> InputError:
@@ -104,3 +110,8 @@ def _broken(error: csv.Error, where: str, header: Header, reading: Reading) -> I
         f"{where}: the quotes of this row do not pair up ({error}). "
         + (remedy if header.delimiter == "\t" else 'Inside a quoted cell, a quote is written "".')
     )
+
+
+CSV = InputFormat(title="a table", chunks=partial(_chunks, "csv"), suffixes=(".csv",), is_likely=_is_likely)
+TSV = InputFormat(title="a table", chunks=partial(_chunks, "tsv"), suffixes=(".tsv",))
+TSV_UNQUOTED = InputFormat(title="a table", chunks=partial(_chunks, "tsv-unquoted"))

@@ -6,9 +6,7 @@ from typing import NoReturn
 
 from maskloom.errors import InputError
 from maskloom.inputs.readers.tables.table_headers import BETWEEN_CELLS, Header
-from maskloom.inputs.reading import (
-    ONE_FORMAT,
-)
+from maskloom.inputs.reading import ONE_FORMAT
 
 _ROW_NUMBER = re.compile(r"[0-9]{1,20}")
 _THOUSANDS = re.compile(r"[0-9]+,[0-9]{3} ")

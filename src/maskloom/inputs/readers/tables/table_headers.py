@@ -8,10 +8,9 @@ from typing import Any, NamedTuple
 
 from maskloom.errors import InputError
 from maskloom.inputs.fields import matching, missing_field
-from maskloom.inputs.readers.tables.table_shapes import Shape, likeliest_shape
+from maskloom.inputs.readers.tables.table_shapes import DELIMITERS, Shape, likeliest_shape
 from maskloom.inputs.reading import Reading, two_ways
 
-_DELIMITERS = ",\t;|"
 BETWEEN_CELLS = {mark: re.compile(rf'[{mark}](?!"?\s)') for mark in ",;|"} | {"\t": re.compile("\t")}
 """In prose, a space follows a comma."""
 _ROWS_SEARCHED = 20
@@ -30,6 +29,11 @@ class Header(NamedTuple):
     """Whether there are rows below, and the first few are all as wide."""
     is_data: bool = False
     """Whether the table has no header, so that `names` are numbers and this line is its first row."""
+
+    @property
+    def width(self) -> int:
+        """Without the unnamed columns at the end."""
+        return max(place for place, name in enumerate(self.names, 1) if name.strip())
 
 
 def is_table(head: str, suffix: str, reading: Reading) -> bool:
@@ -66,7 +70,8 @@ def _lacks_the_field(head: str, suffix: str, reading: Reading) -> bool:
     if reading.document_per == "file" or not (wants_records or suffix in _NOT_CODE):
         return False
     for delimiter, between_cells in BETWEEN_CELLS.items():
-        if delimiter == "|" or not (found := between_cells.search(top)):
+        found = between_cells.search(top)
+        if delimiter == "|" or not found:
             continue
         shape = Shape(head[top.rfind("\n", 0, found.start()) + 1 :], delimiter)
         if not shape.regular or shape.like_prose or len(shape.rows) < 3:
@@ -87,7 +92,7 @@ def _lacks_the_field(head: str, suffix: str, reading: Reading) -> bool:
 def _find_header(head: str, kind: str, reading: Reading) -> Header | None:
     lines = io.StringIO(head, newline=None).readlines()
     found = []
-    for delimiter in _DELIMITERS if kind == "csv" else "\t" if kind == "tsv-unquoted" else "\t,;|":
+    for delimiter in DELIMITERS[kind]:
         widest_above = widest_unspaced = 0
         for above, line in enumerate(lines[:_ROWS_SEARCHED]):
             names = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
@@ -111,7 +116,7 @@ def _is_header(lines: list[str], above: int, delimiter: str, reading: Reading) -
     """For a line with the text field in it that is no wider than those above."""
     if any(line.lstrip('"')[:1].isdecimal() for line in lines[:above]):
         return False
-    if not any(mark in lines[above] for mark in _DELIMITERS):
+    if not any(mark in lines[above] for mark in DELIMITERS["csv"]):
         return bool(reading.field_given) and not any(delimiter in line for line in lines[:above])
     return Shape("".join(lines[above:]), delimiter).names_numbers
 
@@ -170,7 +175,7 @@ def _first_row(head: str) -> Header:
     rows = [
         (above, mark, next(csv.reader([line], delimiter=mark)))
         for above, line in enumerate(lines)
-        for mark in _DELIMITERS
+        for mark in DELIMITERS["csv"]
     ]
     above, delimiter, names = next((row for row in rows if len(row[2]) > 1), rows[0])
     return Header(delimiter, above + head[: -len(head.lstrip())].count("\n"), names, False)

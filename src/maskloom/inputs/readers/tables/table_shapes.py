@@ -6,6 +6,7 @@ import re
 from collections import Counter
 from itertools import islice
 
+DELIMITERS = {"csv": ",\t;|", "tsv": "\t,;|", "tsv-unquoted": "\t"}
 _ROWS_SEEN = 200
 _NAME = re.compile(r"(\w[\w .-]{0,40})?(?<!\.)")
 _NUMBER = re.compile(r"\s*[-+]?\d+([.,]\d+)?\s*")
@@ -67,7 +68,6 @@ class Shape:
 
 def likeliest_shape(head: str, kind: str) -> Shape:
     """By the delimiter that gives rows of one width, or else by the one that `kind` names."""
-    delimiters = {"csv": ",\t;|", "tsv": "\t,;|", "tsv-unquoted": "\t"}[kind]
-    shapes = [Shape(head.replace('"', "'") if kind == "tsv-unquoted" else head, mark) for mark in delimiters]
+    shapes = [Shape(head.replace('"', "'") if kind == "tsv-unquoted" else head, mark) for mark in DELIMITERS[kind]]
     tables = [shape for shape in shapes if shape.width > 1 and not shape.like_prose]
     return max(tables, key=lambda shape: (shape.regular, shape.delimiter == "\t", shape.width), default=shapes[0])
