@@ -1,13 +1,12 @@
 """Telling how many rows a batch has."""
 
 import dataclasses
-import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
-from maskloom.errors import DataWarning, OptionError, check_flag, check_int
+from maskloom.errors import OptionError, check_flag, check_int, warn
 from maskloom.frameworks.convert import Array, framework_of, to_numpy
 
 _STATIC_DIMENSIONS = [2, 2, 4, 1, 1, 1, 2, 2]
@@ -40,7 +39,7 @@ def infer_batch_size(batch: Any, expected: int | None = None, strict: bool = Tru
     if faults and strict:
         raise OptionError(f"{faults[0]}. Pass strict=False to go on with {size}.")
     if faults:
-        warnings.warn(f"{faults[0]}. Going on with {size}.", DataWarning, stacklevel=2)
+        warn(f"{faults[0]}. Going on with {size}.")
     return size
 
 

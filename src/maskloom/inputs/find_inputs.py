@@ -4,7 +4,6 @@ import io
 import os
 import posixpath
 import sys
-import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from collections.abc import Set as AbstractSet
 from dataclasses import replace
@@ -12,7 +11,7 @@ from functools import cache, partial
 from itertools import chain, islice
 from typing import Any
 
-from maskloom.errors import DataWarning, InputError, OptionError
+from maskloom.errors import InputError, OptionError, warn
 from maskloom.inputs.choosing import HIDDEN, Chosen, Listing, Rules, Splits
 from maskloom.inputs.one_input import Input, can_look_ahead, open_file, read_if_there
 from maskloom.inputs.readers import mds
@@ -153,7 +152,7 @@ def inputs_of(sources: Sources, reading: Reading, rules: Rules, exclude: FolderT
     rules.check(_listing("", named, [], list(named)), reading, selection)
     if repeated:
         more = f" and {len(repeated) - 1:,} more" if len(repeated) > 1 else ""
-        warnings.warn(f"{repeated[0]}{more}: named more than once, and read once.", DataWarning, stacklevel=4)
+        warn(f"{repeated[0]}{more}: named more than once, and read once.")
     return [replace(found[0], left_out=selection.not_among({each.name for each in found})), *found[1:]]
 
 

@@ -3,7 +3,6 @@
 import copy
 import json
 import os
-import warnings
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -15,7 +14,7 @@ import xxhash
 from huggingface_hub.repocard import metadata_load
 from transformers import PretrainedConfig, PreTrainedModel
 
-from maskloom.errors import DataError, DataWarning, InputError, OptionError
+from maskloom.errors import DataError, InputError, OptionError, warn
 from maskloom.models import loading
 from maskloom.models.kinds import PAIR_HEADS, max_tokens, uncompiled, unwrapped
 from maskloom.models.loading import HEADS, find_file, quietly
@@ -136,7 +135,7 @@ class ModelSource:
                 module.set_adapter(module.active_adapters())  # which is loaded frozen
             if missing:
                 message = f"{self.name}: has no weights for this head ({missing[0]}), so it starts at random."
-                warnings.warn(message, DataWarning, stacklevel=2)
+                warn(message)
         self.module, self._is_adapter = module, hasattr(module, "peft_config")
         if not self._is_adapter:  # an adapter's base is frozen, and may be too large for float32
             module.float().config.dtype = torch.float32
