@@ -1,13 +1,15 @@
-"""One small `ml.train` run. As a program, `FOLDER COUNT`, it kills so many such runs again and again."""
+"""One small `ml.train` run. As a program, `FOLDER COUNT`, it kills so many runs again and again."""
 
 import json
 import os
 import random
+import shutil
 import signal
 import sys
 import time
 from pathlib import Path
 
+import pytest
 import safetensors.torch
 import torch
 import transformers
@@ -15,6 +17,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 import maskloom as ml
 from tests import toy
+from tests.support import move_cache
 from tests.training.runs import SIZES
 
 STEPS = 12
@@ -56,11 +59,19 @@ class Interrupting:
         self.hook.remove()
 
 
+def overfit_on_text(folder):
+    """The held-out loss is lowest early on. The text is built into the cache."""
+    documents = toy.documents(14, sentences=3)
+    texts = [toy.tokenizer().decode([id for ids in document for id in ids]) for document in documents]
+    options = {"steps": 20, "held_out_tokens": 40, "learning_rate": 0.1, "grad_accum_steps": 1, "workers": 1}
+    return train(folder, data=texts, tokenizer=toy.tokenizer(), save_every=2, eval_every=3, **options)
+
+
 def forked_run(folder, seconds):
     """Whether the run ended by itself within so many seconds."""
     if not (child := os.fork()):
         try:
-            train(folder, save_every=1, eval_every=5)
+            overfit_on_text(folder)
             os._exit(0)
         finally:
             sys.excepthook(*sys.exc_info())
@@ -75,7 +86,10 @@ def forked_run(folder, seconds):
 
 
 def kill_runs(folder, count):
-    train(folder / "unbroken", save_every=1, eval_every=5)
+    cache = folder / "cache"
+    move_cache(pytest.MonkeyPatch(), "corpora", cache)
+    unbroken = overfit_on_text(folder / "unbroken")
+    assert unbroken.kept_step < unbroken.steps / 2 and any(cache.iterdir()), unbroken.kept_step
     start, rng, kills = time.monotonic(), random.Random(0), 0
     assert forked_run(folder / "timed", 100)
     seconds = time.monotonic() - start
@@ -83,6 +97,8 @@ def kill_runs(folder, count):
         longest = seconds / 2
         while not forked_run(folder / f"killed{number}", rng.uniform(0, longest)):
             kills, longest = kills + 1, longest * 1.05
+            if kills % 2:
+                shutil.rmtree(cache, ignore_errors=True)
     return kills
 
 

@@ -75,6 +75,19 @@ def test_the_folder_names_no_text_and_no_file_and_its_rows_can_still_be_shown(da
         empty_cache(), shown(notes(TEXTS[:9], "others"))
 
 
+def test_parts_that_are_named_by_their_paths_are_renamed_and_joined_corpora_can_be_shown(tmp_path):
+    paths = [str(shutil.copytree(toy.sample(seed=seed).path, tmp_path / f"private{seed}")) for seed in range(2)]
+    assert len(train(Path("mix"), data=ml.Mix({path: (ml.open(path), 1) for path in paths}), steps=1).part_losses) == 2
+    assert files_with("mix", "private") == []
+    train(Path("run"), data=paths, steps=1)
+    rows = shown()
+    for path in paths:
+        os.rename(path, f"{path}-moved")
+    with pytest.raises(ml.OptionError, match="as an argument"):
+        shown()
+    assert shown(*(f"{path}-moved" for path in paths)) == rows
+
+
 def test_a_run_goes_on_after_the_cache_is_lost_and_refuses_other_text():
     on_text("unbroken", notes())
     with Interrupting(5), pytest.raises(SystemExit):
@@ -126,6 +139,9 @@ def test_a_checkpoint_is_a_model_and_one_that_is_damaged_is_never_loaded():
         file.write_bytes(content[:-9] + bytes([content[-9] ^ 1]) + content[-8:])
         with pytest.raises(ml.DataError, match=f"step-00000004: .*{name} does not match.*Delete it"):
             train(Path("run"), **options)
+        if name == "model.safetensors":
+            with pytest.raises(ml.DataError, match=r"does not match.*another checkpoint"):
+                train(Path("other"), file.parent)
         file.write_bytes(content)
     shutil.rmtree("run/checkpoints/step-00000004")
     train(Path("run"), **options)
@@ -195,6 +211,28 @@ def test_the_best_model_is_kept_also_by_a_run_that_was_stopped_and_the_last_can_
     assert outcome(Path("run"))[0] != outcome(Path("stopped"))[0]
     overfit("run")
     assert outcome(Path("run")) == outcome(Path("stopped"))
+
+
+def test_without_checkpoints_the_kept_model_is_not_trained_again_for_a_missing_file():
+    best, expected = overfit("run"), outcome(Path("run"))
+    shutil.rmtree("run/checkpoints")
+    files = {Path("run", name): Path("run", name).read_bytes() for name in ("README.md", "report.html", "config.json")}
+    for file in files:
+        file.unlink()
+    assert overfit("run").kept_step == best.kept_step < 60 and not Path("run/checkpoints").exists()
+    assert outcome(Path("run")) == expected and {file: file.read_bytes() for file in files} == files
+    with pytest.raises(ml.StateError, match="only the other --keep-model"):
+        overfit("run", keep_model="last")
+
+
+def test_positions_that_were_trained_on_are_skipped_only_by_going_back():
+    options = {"steps": 4, "save_every": 1}
+    train(Path("run"), **options)
+    with pytest.raises(ml.StateError, match="Delete the checkpoints from after them"):
+        train(Path("run"), skip=["0:8"], **options)
+    shutil.rmtree("run/checkpoints")
+    for skip in (["0:8"], ["0:8"], ["0:4", "4:8"], []):
+        assert train(Path("run"), skip=skip, **options).steps == 3
 
 
 def test_named_sets_are_scored_without_what_the_run_trains_on():

@@ -389,6 +389,13 @@ def test_a_checkpoint_and_a_finished_run_are_models_to_train(tmp_path):
     assert before.equal(after)
 
 
+def test_a_model_with_an_adapter_keeps_its_generation_settings(tmp_path):
+    model = hf.AutoModelForCausalLM.from_pretrained(stored(tmp_path / "m", "llama", "AutoModelForCausalLM"))
+    model.generation_config.repetition_penalty = 1.5
+    train(peft.get_peft_model(model, peft.LoraConfig(task_type="CAUSAL_LM", r=2)))
+    assert hf.GenerationConfig.from_pretrained("run").repetition_penalty == 1.5
+
+
 @pytest.mark.parametrize("adapted", [False, True])
 def test_a_decoder_that_became_an_encoder_is_saved_as_one(tmp_path, adapted):
     model = hf.AutoModelForCausalLM.from_pretrained(stored(tmp_path / "m", "llama", "AutoModelForCausalLM"))

@@ -140,7 +140,7 @@ def test_a_signal_saves_and_the_rerun_ends_as_an_unbroken_run(unbroken, number, 
 
 
 @pytest.mark.parametrize("count", [2, pytest.param(40, marks=pytest.mark.interop)])
-def test_killed_at_random_moments_a_run_ends_with_the_same_weights(count, tmp_path):
+def test_killed_at_random_moments_and_losing_its_cache_a_run_keeps_the_same_earlier_model(count, tmp_path):
     program = [sys.executable, "-m", "tests.training.small_run", str(tmp_path), str(count)]
     result = subprocess.run(program, cwd=ROOT, capture_output=True, text=True, timeout=900)
     assert result.returncode == 0, result.stderr

@@ -26,7 +26,9 @@ def digest_of(data: Corpus | Records) -> str:
 
 
 def remember(data: Corpus | Records) -> None:
-    paths = [data.location] if isinstance(data, Corpus) else getattr(data, "paths", [None])
+    paths = getattr(data, "paths", [None])
+    if isinstance(data, Corpus):  # several that were opened as one have no location
+        paths = [data.location] if data.location else {each.name.rsplit("/shards/", 1)[0]: 0 for each in data.shards}
     if all(paths):
         places = [path if "://" in path else os.path.abspath(path) for path in map(str, paths)]
         cache.store(_PLACES, digest_of(data), msgspec.json.encode(places))
@@ -35,11 +37,10 @@ def remember(data: Corpus | Records) -> None:
 def open_known(digest: str, build: Mapping[str, Any] | None = None, **arguments: Any) -> Corpus | Records:
     """The data with this digest, at `path` if that is given. Text is built again with the options in `build`."""
     way_on = "Give the data that the run was trained on as an argument."
-    path = arguments.pop("path", None) or msgspec.json.decode(cache.load(_PLACES, digest) or b"null")
-    if path is None:
-        raise OptionError(
-            f"the recipe names its data by the digest {digest}, which this machine does not know. {way_on}"
-        )
+    known = msgspec.json.decode(cache.load(_PLACES, digest) or b"[]")
+    path = arguments.pop("path", None) or [place for place in known if "://" in place or os.path.exists(place)]
+    if not path:
+        raise OptionError(f"this machine does not know where the recipe's data is (its digest is {digest}). {way_on}")
     data = open_or_build(path, build, **arguments)
     if digest_of(data) != digest:
         raise OptionError(f"{path}: is not the recipe's data, whose digest is {digest}. {way_on}")

@@ -26,6 +26,7 @@ from maskloom.models.attention import use_packed_attention
 from maskloom.models.kinds import PAIR_LOGITS, max_tokens
 from maskloom.recipe import Options, Recipe
 from maskloom.rows.cutter import end_of_text
+from maskloom.storage.files import checksum
 from maskloom.stream.mix import Data, Mix, parts_of
 from maskloom.stream.row_maker import RowMaker
 from maskloom.tokenizer import Tokenizer
@@ -73,8 +74,7 @@ class TextBuilder:
         if isinstance(data, Corpus | Records | Mix):
             return data
         if isinstance(data, Mapping) and data.keys() & {"path", "mix", "digest"}:
-            opened: Data = open_data(data)
-            return opened
+            return open_data(data)
         if is_tokenized(data, self._options):
             return formats.open(data, None if kind_of_tokens(data) == "corpus" else tokenizer)
         return None
@@ -123,13 +123,15 @@ def first_part(data: Data) -> Corpus | Records:
     return next(iter(parts_of(data).values()))
 
 
-def without_file_names(data: Data, recipe: Options) -> tuple[Data, Options]:
-    """Parts that are named after their files get numbers instead, since the run's folder names every part."""
+def without_file_names(data: Data, recipe: Options, state: Mapping[str, Any] | None) -> tuple[Data, Options]:
+    """The run's folder names every part, so those named after files get numbers, unless `state` has the names."""
     corpora = data.corpora if isinstance(data, Mix) else {}
     named = [name for name, corpus in corpora.items() if corpus.selected is not None and corpus.origin(0).file == name]
-    if not (isinstance(data, Mix) and named):
+    paths = [name for name in parts_of(data) if os.path.isabs(name) and os.path.exists(name)]
+    numbers = {name: f"part {checksum(os.fsencode(name))[:8]}" for name in paths}  # the same when parts are added
+    numbers |= {name: f"file {number}" for number, name in enumerate(named, 1)}
+    if not (isinstance(data, Mix) and numbers) or repr(min(numbers)) in repr(state):
         return data, recipe
-    numbers = {name: f"file {number}" for number, name in enumerate(named, 1)}
 
     def renamed(values: Mapping[str, Any]) -> dict[str, Any]:
         return {numbers.get(name, name): value for name, value in values.items()}

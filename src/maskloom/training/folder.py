@@ -9,9 +9,9 @@ import re
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import msgspec
+from accelerate import Accelerator
 from accelerate.utils import broadcast_object_list
 from safetensors import SafetensorError
 
@@ -22,9 +22,6 @@ from maskloom.storage.locks import locked
 from maskloom.training import upgrade_run
 from maskloom.training.run_state import FORMAT, Finished, Losses, RunState
 
-if TYPE_CHECKING:
-    from accelerate import Accelerator
-
 KEPT_CHECKPOINTS = 3
 _OURS, _STATE, _CHECKSUMS = ".maskloom-run", "run.json", "checksums.json"
 
@@ -33,7 +30,7 @@ Write = Callable[[Path], None]
 
 
 class RunFolder:
-    def __init__(self, output: str | os.PathLike[str], accelerator: "Accelerator") -> None:
+    def __init__(self, output: str | os.PathLike[str], accelerator: Accelerator) -> None:
         self.path, self._is_main = output_path(output), accelerator.is_main_process
         self._work, self._metrics = self.path / _OURS, self.path / "metrics.jsonl"
         self._finished = self._work / "finished.json"
@@ -112,15 +109,12 @@ class RunFolder:
             return _of_this_format(upgrade_run.state_in(content) or msgspec.json.decode(content, type=RunState))
 
     @contextmanager
-    def checked_checkpoint(self, only: str | None = None) -> Iterator[Path]:
+    def checked_checkpoint(self, only: str = "*") -> Iterator[Path]:
         """The latest checkpoint, with its files checked, or `only` one. A failure to read it is reported as damage."""
         path = self.checkpoints()[-1]
         with _reading(path, "Delete it, and the run goes on from what came before it."):
             if not upgrade_run.is_earlier(path):
-                checksums = msgspec.json.decode((path / _CHECKSUMS).read_bytes(), type=dict[str, str])
-                for name in [only] if only else checksums:
-                    if file_checksum(path / name) != checksums[name]:
-                        raise ValueError(f"{name} does not match its checksum")
+                _check_files(path, only)
             yield path
 
     def save_checkpoint(self, state: RunState, write: Write) -> None:
@@ -159,8 +153,8 @@ class RunFolder:
             _of_this_format(finished.state)
             return finished
 
-    def missing(self, finished: Finished) -> list[str]:
-        return [name for name in finished.files if not (self.path / name).exists()]
+    def lacks(self, finished: Finished, suffix: str = "") -> bool:
+        return not all((self.path / name).exists() for name in finished.files if name.endswith(suffix))
 
     @contextmanager
     def checked_model(self, finished: Finished) -> Iterator[Path]:
@@ -225,6 +219,19 @@ class RunFolder:
     def write_files(self, write: Write) -> None:
         """Put what `write` makes into the folder, each file whole."""
         self._commit(write, lambda staged, names: move_files(staged, self.path, names))
+
+
+def check_if_checkpoint(model: str) -> None:
+    """Only its weights, since settings may have been edited on purpose."""
+    if Path(model, _STATE).exists() and Path(model, _CHECKSUMS).exists():
+        with _reading(Path(model), f"Give another checkpoint. If you changed it yourself, delete its {_CHECKSUMS}."):
+            _check_files(Path(model), "*model*.safetensors")
+
+
+def _check_files(checkpoint: Path, pattern: str) -> None:
+    for name, expected in msgspec.json.decode((checkpoint / _CHECKSUMS).read_bytes(), type=dict[str, str]).items():
+        if Path(name).match(pattern) and file_checksum(checkpoint / name) != expected:
+            raise ValueError(f"{name} does not match its checksum")
 
 
 def _of_this_format(state: RunState) -> RunState:

@@ -13,9 +13,9 @@ from dataclasses import dataclass
 from datetime import timedelta
 from itertools import islice
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import torch
+from accelerate import Accelerator
 from safetensors.torch import load_file, save_file
 
 from maskloom.batch import Batch
@@ -34,9 +34,6 @@ from maskloom.training.report import RunReport
 from maskloom.training.run_state import Finished, Losses, RunState
 from maskloom.training.saved_recipe import RECIPE
 
-if TYPE_CHECKING:
-    from accelerate import Accelerator
-
 log = logging.getLogger("maskloom")
 
 SAVE_SECONDS = 900
@@ -49,7 +46,7 @@ _BEST = "best.safetensors"
 
 @dataclass(kw_only=True)
 class Loop:
-    accelerator: "Accelerator"
+    accelerator: Accelerator
     folder: RunFolder
     source: ModelSource
     batches: TrainingBatches
@@ -93,6 +90,7 @@ class Loop:
 
     def take_steps(self, shows_progress: bool) -> None:
         state, plan, loader, options = self.state, self.state.plan, self.loader, self.options
+        state.skipped = sorted({*state.skipped, *((rows.start, rows.stop) for rows in options.skip)})
         self.accelerator.init_trackers(self.folder.path.name)
         if not state.step and state.before is not None:
             self._record_losses(state.before)
@@ -266,12 +264,12 @@ class Loop:
             config = folder / "config.json"
             config.write_text(json.dumps({**json.loads(config.read_bytes()), "is_causal": False}, indent=2) + "\n")
 
-    def save_model(self, earlier: Finished | None) -> Losses:
-        """Give the module the weights to keep, and save them. It must be unwrapped. Returns their losses."""
+    def save_model(self, earlier: Finished | None, has_its_weights: bool) -> Losses:
+        """Save the model to keep, and return its losses. The module must be unwrapped, and gets those weights."""
         state = self.state
         kept = state.kept(self.options.keep_model)
         assert kept is not None
-        if kept.step != state.step:
+        if kept.step != state.step and not has_its_weights:
             self.module.load_state_dict(self._best_weights, strict=False)
 
         def write(staged: Path) -> None:

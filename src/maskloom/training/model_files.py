@@ -60,6 +60,8 @@ def save_adapter(model: PreTrainedModel, folder: Path, unused: Weights) -> None:
     model.save_pretrained(folder, save_embedding_layers=False)
     (folder / "README.md").unlink(missing_ok=True)
     model.config.save_pretrained(folder)
+    if model.can_generate():
+        model.generation_config.to_json_file(folder / "generation_config.json")
     weights = {name: values.to("cpu", copy=True) for name, values in base_weights(model).items()}
     safetensors.torch.save_file(unused | weights, folder / "model.safetensors", {"format": "pt"})
 

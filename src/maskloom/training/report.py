@@ -28,7 +28,7 @@ class RunReport:
     """Made on every rank, while the model has its starting weights. Only the main process calls its methods."""
 
     def __init__(self, source: ModelSource, loader: Loader, options: TrainOptions, state: RunState) -> None:
-        self._source, self._loader, self._named, self._state = source, loader, options.eval_data, state
+        self._source, self._loader, self._named, self.state = source, loader, options.eval_data, state
         self._recipe = recipe_table(loader, options.grad_accum_steps)
         self._series: defaultdict[str, array[float]] = defaultdict(lambda: array("d"))  # tokens and values, in turn
         if state.fills is None and loader.rank == 0:
@@ -39,7 +39,7 @@ class RunReport:
         for line in new_metrics:
             for name in line.keys() - {"step", "tokens"}:
                 self._series[name].extend((line["tokens"], line[name]))
-        state, after = self._state, kept or self._state.latest
+        state, after = self.state, kept or self.state.latest
         status, *worse = verdicts(state, after, is_finished=kept is not None)
         page = [HEAD, "" if kept else '<meta http-equiv="refresh" content="30">', _STYLE, "<h1>Training run</h1>"]
         page += [f"<p>{escape(status)}</p>", *(f'<p class="finding">{escape(sentence)}</p>' for sentence in worse)]
@@ -52,11 +52,11 @@ class RunReport:
         (folder / "report.html").write_text("\n".join([*page, "</html>\n"]), "utf-8")
 
     def write_card(self, folder: Path, kept: Losses) -> None:
-        card = model_card(self._source, self._loader, self._recipe, self._state, kept)
+        card = model_card(self._source, self._loader, self._recipe, self.state, kept)
         (folder / "README.md").write_text(card, "utf-8")
 
     def _charts(self, after: Losses | None, kept: Losses | None) -> str:
-        state, series = self._state, self._series
+        state, series = self.state, self._series
         tokens, positions = np.concatenate([[0, 0], series["position"]]).reshape(-1, 2).T
         starts = {f"stage {number}": start for number, start in enumerate(state.plan.positions[1:-1], 1)}
         starts |= {"kept": kept.position} if kept else {}

@@ -53,10 +53,16 @@ class RunState(msgspec.Struct, kw_only=True):
     scaler: dict[str, float] = {}
     """The state of fp16's gradient scaler."""
     metrics_bytes: int = 0
+    skipped: list[tuple[int, int]] = []
 
     @property
     def position(self) -> int:
         return int(self.loader["position"])
+
+    def trained_on(self, skip: tuple[range, ...]) -> bool:
+        """Whether it is too late to pass over these positions."""
+        edges = [edge for rows in skip for edge in (rows[0], rows[-1]) if edge < self.position]
+        return not all(any(start <= edge < stop for start, stop in self.skipped) for edge in edges)
 
     def kept(self, keep_model: str) -> Losses | None:
         """The losses of the model to keep: the latest, unless the best was lower by over 1%."""

@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import accelerate
 import msgspec
@@ -17,7 +17,7 @@ from maskloom.rows import Pairs
 from maskloom.stream.mix import Data
 from maskloom.training import held_out, upgrade_run
 from maskloom.training.data import TextBuilder, TrainingBatches, first_part, training_loader, without_file_names
-from maskloom.training.folder import RunFolder
+from maskloom.training.folder import RunFolder, check_if_checkpoint
 from maskloom.training.loop import Loop
 from maskloom.training.model import ModelSource
 from maskloom.training.options import TrainOptions
@@ -29,13 +29,6 @@ from maskloom.training.saved_recipe import write_recipe
 log = logging.getLogger("maskloom")
 
 
-class Outcome(NamedTuple):
-    module: torch.nn.Module
-    state: RunState
-    kept: Losses
-    is_main_process: bool
-
-
 def carry_out(
     model: Any,
     data: Any,
@@ -44,16 +37,21 @@ def carry_out(
     recipe: Options,
     text_options: Options,
     progress: bool,
-) -> Outcome:
+) -> tuple[torch.nn.Module, RunState, Losses, bool]:
+    """Returns the kept model, the last state, the kept losses, and whether this is the main process."""
     accelerator = _accelerator(options, output)
     folder, progress = RunFolder(output, accelerator), progress and accelerator.is_main_process
     with folder.held():
         checkpoint, finished = folder.latest(), folder.finished()
         saved = checkpoint or (finished.state if finished else None)
+        lacks_files = finished is not None and folder.lacks(finished)
 
         source = ModelSource(model, options.tokenizer, options.from_scratch, options.trust_remote_code)
+        check_if_checkpoint(source.name)
         text = TextBuilder(folder.path, text_options, saved is not None, progress)
-        data, recipe = without_file_names(text.training_data(data, source.tokenizer), recipe)
+        data, recipe = without_file_names(
+            text.training_data(data, source.tokenizer), recipe, saved.loader if saved else None
+        )
         source.adopt_tokenizer(first_part(data).tokenizer)
         tokenizer = source.tokenizer
         assert tokenizer is not None
@@ -65,20 +63,20 @@ def carry_out(
             loop = _set_up(accelerator, folder, source, data, named, recipe, options, saved)
             state, loader = loop.state, loop.loader
             with loader:
-                if finished is not None and _is_done(folder, finished, checkpoint, state, options):
-                    with folder.checked_model(finished) as path:
+                done = finished if finished and _is_done(folder, finished, checkpoint, state, options) else None
+                if done:
+                    with folder.checked_model(done) as path:
                         source.load_weights(path)
-                    state, kept = finished.state, finished.kept
+                    state = loop.state = loop.report.state = done.state
                     log.info("%s already holds this run, finished", folder.path)
                 else:
                     folder.write_files(lambda staged: write_recipe(staged, loader, tokenizer, text.built_with))
                     _train(loop, checkpoint is not None, finished, progress)
-                    kept = None
                 restore()
                 if loader.shape.next_token:  # it is an encoder now
                     source.module.config.is_causal = False
-                kept = kept or loop.save_model(finished)
-    return Outcome(source.module.eval(), state, kept, accelerator.is_main_process)
+                kept = done.kept if done and not lacks_files else loop.save_model(finished, done is not None)
+    return source.module.eval(), state, kept, accelerator.is_main_process
 
 
 def _accelerator(options: TrainOptions, output: str | os.PathLike[str]) -> accelerate.Accelerator:
@@ -177,6 +175,11 @@ def _set_up(
             )
             warn(message)
         if folder.checkpoints():
+            if saved.trained_on(options.skip):
+                raise StateError(
+                    f"{folder.path}: has already trained on positions that are to be skipped, and is at "
+                    f"{saved.position}. Delete the checkpoints from after them, or leave them out of --skip."
+                )
             state = msgspec.structs.replace(saved, identity=identity, plan=plan, sizes=sizes)
             if upgrade_run.model_differences(saved.model, source) is not None:
                 state.model = model
@@ -198,19 +201,20 @@ def _is_done(
     folder: RunFolder, finished: Finished, checkpoint: RunState | None, state: RunState, options: TrainOptions
 ) -> bool:
     """Whether the folder's model is the one that this run would end with."""
-    if finished.is_outdated or folder.missing(finished):
+    needed = "" if checkpoint else ".safetensors"  # no other file is worth training all over again for
+    if finished.is_outdated or folder.lacks(finished, needed) or finished.state.trained_on(options.skip):
         return False
     is_long_enough = finished.state.position >= state.plan.end
+    is_the_one = finished.state.kept(options.keep_model) == finished.kept
     if checkpoint is None and not is_long_enough:
         raise StateError(
             f"{folder.path}: holds this run at a shorter length, and no checkpoint to go on from. To train its model "
             "further, give this folder as the model, and another as the output."
         )
-    if checkpoint is None:
-        return True
+    if checkpoint is None and not is_the_one:
+        raise StateError(f"{folder.path}: has only the other --keep-model. Give that, or train in another folder.")
     # If its later checkpoints were deleted, those steps are to be taken again.
-    is_at_the_end = checkpoint.position == finished.state.position
-    return is_long_enough and is_at_the_end and finished.state.kept(options.keep_model) == finished.kept
+    return is_long_enough and is_the_one and (checkpoint is None or checkpoint.position == finished.state.position)
 
 
 def _train(loop: Loop, has_checkpoint: bool, finished: Finished | None, progress: bool) -> None:

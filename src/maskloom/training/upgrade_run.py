@@ -60,6 +60,7 @@ def state_in(content: bytes, is_finished: bool = False) -> RunState | None:
         if is_finished
         else None,
         metrics_bytes=old.metrics_bytes,
+        skipped=[(0, position)],  # format 1 has no record of them, so any may have been
     )
 
 
