@@ -183,12 +183,12 @@ class Corpus:
             fraction = fraction_for(self.draws(seed), tokens)
             if not fraction:
                 raise OptionError("this corpus has only one distinct document, so none can be held out. Cut it up.")
-        elif len(sides := sides_taken(self.draws(seed), fraction)) < 2:
-            message = (
-                f"fraction={fraction:g} holds out {'all' if True in sides else 'none'} of these {len(self):,} "
-                "documents. Use split(tokens=...), which leaves neither side empty."
-            )
-            warnings.warn(message, DataWarning, stacklevel=2)
+        else:
+            sides = sides_taken(self.draws(seed), fraction)
+            if len(sides) < 2:
+                fact = f"fraction={fraction:g} holds out {'all' if True in sides else 'none'} of these {len(self):,}"
+                message = f"{fact} documents. Use split(tokens=...), which leaves neither side empty."
+                warnings.warn(message, DataWarning, stacklevel=2)
         splits = [(*self.splits, (seed, fraction, held_out)) for held_out in (False, True)]
         if self.selected is None:
             return self._view(splits[0]), self._view(splits[1])
