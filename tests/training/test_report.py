@@ -90,11 +90,11 @@ def test_a_new_causal_model_claims_no_base_and_its_page_outlives_odd_metrics(tmp
     (base / "README.md").write_text("---\nbase_model: someone/base\nlicense: mit\n---\n")
     save_model = loop.Loop.save_model
 
-    def after_odd_lines(self, earlier):
+    def after_odd_lines(*arguments):
         odd = json.dumps({"step": 2, "position": 16, "tokens": 9, "loss": math.inf, "held_out_loss": math.nan})
         with Path(tmp_path / "run" / "metrics.jsonl").open("a") as file:
             file.write(f'{odd}\n{{"step": 3, "to')
-        return save_model(self, earlier)
+        return save_model(*arguments)
 
     monkeypatch.setattr(loop.Loop, "save_model", after_odd_lines)
     data = toy.corpus(toy.documents(40), with_tokenizer=english_tokenizer(tmp_path))
