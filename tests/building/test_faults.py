@@ -129,18 +129,18 @@ def test_a_fragment_torn_by_a_power_cut_is_noticed_and_made_again(tmp_path, unbr
 
 @pytest.mark.parametrize(("room", "failing"), [(1000, "the tokenizer"), (1000, "a fragment"), (30_000, "a shard")])
 def test_a_failing_write_is_an_error_and_a_rerun_finishes(tmp_path, room, failing):
-    run = partial(build, write_inputs(tmp_path / "in"), shard_tokens=10**6)
+    attempt = partial(build, write_inputs(tmp_path / "in"), shard_tokens=10**6)
     if failing != "the tokenizer":
-        run(tmp_path / "out", part=(0, 2))
+        attempt(tmp_path / "out", part=(0, 2))
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (room, limits[1]))
     try:
         with pytest.raises(ml.DataError, match="can't be written"):
-            run(tmp_path / "out")
+            attempt(tmp_path / "out")
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert digest_if_any(tmp_path / "out") is None
-    assert contents(run(tmp_path / "out").path) == contents(run(tmp_path / "unbroken").path)
+    assert contents(attempt(tmp_path / "out").path) == contents(attempt(tmp_path / "unbroken").path)
 
 
 def workers_of(pid):
@@ -225,11 +225,11 @@ def test_of_two_different_builds_racing_for_a_folder_one_wins_whole(tmp_path):
 
 
 def test_parts_running_at_once_make_one_corpus(tmp_path, unbroken):
-    def run(part):
+    def attempt(part):
         return build(tmp_path / "in", tmp_path / "out", part=(part, 4), tokenizer=tmp_path / "unbroken")
 
     with ThreadPoolExecutor(5) as threads:
-        assert any(corpus is not None for corpus in list(threads.map(run, [0, 1, 2, 3, 3])))
+        assert any(corpus is not None for corpus in list(threads.map(attempt, [0, 1, 2, 3, 3])))
     assert contents(tmp_path / "out") == unbroken
 
 

@@ -91,7 +91,7 @@ def test_sentences_start_where_a_reader_would_say(expected):
 def test_lines_and_paragraphs_match_a_regular_expression(text):
     for split, gap in (("line", r"\n"), ("paragraph", r"\n[^\S\n]*\n")):
         assert marked(text, split) == re.sub(
-            r"(?<=\S)\s+(?=\S)", lambda run, gap=gap: run[0] + "|" * bool(re.search(gap, run[0])), text
+            r"(?<=\S)\s+(?=\S)", lambda space, gap=gap: f"{space[0]}|" if re.search(gap, space[0]) else space[0], text
         )
     assert starts(text, "none") == []
     assert {*starts(text, "paragraph")} <= {*starts(text, "sentence")}

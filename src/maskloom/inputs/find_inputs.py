@@ -175,7 +175,7 @@ def _inputs_at(path: str, reading: Reading, rules: Rules, exclude: FolderTest, s
     kept = rules.choose(listing, reading, selection) if folders or len(files) > 1 else set(files)
     listed = {name: shard.raw_data for name, shard in mds.listed_shards(kept, listing.read).items()}
     chosen = (file for name, file in files.items() if name in kept)
-    inputs = (Input(*file, listed=listed.get(mds.raw_name(file.name)), rules=rules) for file in chosen)
+    inputs = (Input(**file._asdict(), listed=listed.get(mds.raw_name(file.name)), rules=rules) for file in chosen)
     return list({each.location: each for each in inputs}.values())
 
 

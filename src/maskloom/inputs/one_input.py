@@ -15,13 +15,7 @@ from maskloom.inputs.choosing import Rules, data_members
 from maskloom.inputs.input_chunks import InputChunk, noted, record_chunks
 from maskloom.inputs.readers.flat_ids import NUMPY_MAGIC, is_llm_c
 from maskloom.inputs.readers.input_format import OpenFile, StoredFile
-from maskloom.inputs.reading import (
-    CONTAINER,
-    BadRecord,
-    Reading,
-    Value,
-    skip_or_fail,
-)
+from maskloom.inputs.reading import CONTAINER, BadRecord, Reading, Value, skip_or_fail
 from maskloom.inputs.splits import has_keyword
 from maskloom.storage.archives import ARCHIVE_SUFFIXES, Member, Opener, archive_kind, open_archive
 from maskloom.storage.remote.download import NoSuchFile
@@ -32,15 +26,13 @@ from maskloom.storage.streams import Peeked, as_utf8, decompressed, random_acces
 from maskloom.storage.walking import litter_in
 
 _DEEPEST_ARCHIVE = 4
-_READ_WHOLE = (
-    *(suffix for reader in sniff.READERS.values() if reader.magic for suffix in reader.suffixes),
-    *ARCHIVE_SUFFIXES,
-)
+_INDEXED_SUFFIXES = [suffix for reader in sniff.READERS.values() if reader.magic for suffix in reader.suffixes]
+_READ_WHOLE = (*_INDEXED_SUFFIXES, *ARCHIVE_SUFFIXES)
 
 
 @dataclass(frozen=True)
 class Input:
-    """A file, an archive, a stream of bytes, or records in memory. The first five fields are those of a `FoundFile`."""
+    """A file, an archive, a stream of bytes, or records in memory. It has the fields of a `FoundFile`."""
 
     name: str | None
     location: str | None = None

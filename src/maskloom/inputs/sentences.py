@@ -197,7 +197,8 @@ def _kind_table() -> np.ndarray:
     table[ord("0") : ord("9") + 1] = DIGIT
     # Latin, Greek, Cyrillic and Armenian: the scripts that start a sentence with a capital.
     for code in (*range(0x41, 0x7B), *range(0xC0, 0x560), *range(0x561, 0x588), *range(0x1E00, 0x2000)):
-        table[code] = LOWER if chr(code).islower() else UPPER if chr(code).isupper() else table[code]
+        if chr(code).islower() or chr(code).isupper():
+            table[code] = LOWER if chr(code).islower() else UPPER
     kinds = {"space": SPACE, "pause": PAUSE, "closer": CLOSER, "quote": QUOTE, "stop": STOP, "sure stop": SURE_STOP}
     for name, characters in CHARACTERS.items():
         table[list(map(ord, characters))] = kinds[name]

@@ -8,12 +8,7 @@ from typing import IO
 from maskloom.inputs.fields import Row, row_of
 from maskloom.inputs.input_chunks import Gatherer, InputChunk
 from maskloom.inputs.readers.input_format import FileStart, InputFormat, OpenFile
-from maskloom.inputs.reading import (
-    CONTAINER,
-    BadRecord,
-    Reading,
-    document_too_long,
-)
+from maskloom.inputs.reading import CONTAINER, BadRecord, Reading, document_too_long
 
 _SUFFIXES = (".fasta", ".fa", ".fna", ".faa", ".ffn", ".frn", ".fas", ".fsa", ".mfa", ".mpfa", ".pep", ".a2m", ".a3m")
 _START = re.compile(r"([;#].*\n\s*)*>")

@@ -129,7 +129,8 @@ def _records(file: OpenFile, gatherer: Gatherer) -> Iterator[tuple[int, tuple[Va
         for record in records_in(value, file.reading.text_field):
             number += 1
             gatherer.numbered |= record is not value and record != value
-            yield number if gatherer.numbered else line, (record, value if alone and number == 1 else None)
+            only_value = value if alone and number == 1 else None
+            yield number if gatherer.numbered else line, (record, only_value)
 
 
 def _row(found: tuple[Value, Value], reading: Reading) -> Row:

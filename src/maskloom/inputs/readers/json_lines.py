@@ -26,16 +26,7 @@ from maskloom.inputs.input_chunks import Gatherer, InputChunk
 from maskloom.inputs.readers import wikiextractor
 from maskloom.inputs.readers.input_format import FileStart, InputFormat
 from maskloom.inputs.readers.line_chunks import LineLayout, lines_of
-from maskloom.inputs.reading import (
-    CONTAINER,
-    BadRecord,
-    Reading,
-    Value,
-    line_too_long,
-    too_deep,
-    two_ways,
-    undecodable,
-)
+from maskloom.inputs.reading import CONTAINER, BadRecord, Reading, Value, line_too_long, too_deep, two_ways, undecodable
 
 LONG_LINE = 1 << 18
 """Bytes. Shorter lines are decoded whole, though Python objects can take 30 times the memory of their JSON."""
@@ -176,9 +167,8 @@ def decode_whole(data: bytes, reading: Reading) -> tuple[Value, bool]:
     except RecursionError:
         raise too_deep(reading) from None
     except ValueError as error:
-        raise _not_json(
-            f"{error.msg}: column {error.colno}" if isinstance(error, json.JSONDecodeError) else error
-        ) from None
+        cause = f"{error.msg}: column {error.colno}" if isinstance(error, json.JSONDecodeError) else error
+        raise _not_json(cause) from None
 
 
 def _not_json(cause: object) -> BadRecord:

@@ -9,13 +9,7 @@ import numpy as np
 
 from maskloom.inputs.input_chunks import InputChunk, Parser
 from maskloom.inputs.readers.input_format import OpenFile
-from maskloom.inputs.reading import (
-    CONTAINER,
-    BadRecord,
-    document_too_long,
-    line_too_long,
-    skip_or_fail,
-)
+from maskloom.inputs.reading import CONTAINER, BadRecord, document_too_long, line_too_long, skip_or_fail
 
 _MARKUP_BYTES = 1 << 12
 """Extra bytes allowed for the markup around a document. The exact limit is applied when it is parsed."""

@@ -10,12 +10,7 @@ from maskloom.inputs.fields import Row, check_text
 from maskloom.inputs.input_chunks import Gatherer, InputChunk, noted
 from maskloom.inputs.readers.input_format import InputFormat, OpenFile
 from maskloom.inputs.readers.line_chunks import LineLayout, Part, lines_of
-from maskloom.inputs.reading import (
-    CONTAINER,
-    BadRecord,
-    Reading,
-    document_too_long,
-)
+from maskloom.inputs.reading import CONTAINER, BadRecord, Reading, document_too_long
 
 _BY_DEFAULT = "plain text, a document per file (the default; --document-per line or paragraph cuts it up)"
 DEFAULT_TEXT = f"as {_BY_DEFAULT}"

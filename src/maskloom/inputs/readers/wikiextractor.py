@@ -10,10 +10,7 @@ from maskloom.inputs.fields import Record, Row, check_text, kept_values, text_an
 from maskloom.inputs.input_chunks import Gatherer, InputChunk
 from maskloom.inputs.readers.input_format import InputFormat
 from maskloom.inputs.readers.line_chunks import LineLayout, Part
-from maskloom.inputs.reading import (
-    BadRecord,
-    Reading,
-)
+from maskloom.inputs.reading import BadRecord, Reading
 
 _START = re.compile(r'<doc id="[^\n]*>[ \t\r]*\n')
 _DOC_TAG = re.compile(r'<doc id="(?P<id>[^"]*)"(?: url="(?P<url>[^"]*)")?(?: title="(?P<title>.*)")?.*>')

@@ -13,14 +13,7 @@ from maskloom.inputs.readers.input_format import FileStart, InputFormat, OpenFil
 from maskloom.inputs.readers.json_lines import has_objects
 from maskloom.inputs.readers.tables.stray_quotes import StrayQuotes
 from maskloom.inputs.readers.tables.table_headers import Header, column_of, dialect_of, header_of, is_table
-from maskloom.inputs.reading import (
-    ONE_FORMAT,
-    BadRecord,
-    Reading,
-    document_too_long,
-    line_too_long,
-    undecodable,
-)
+from maskloom.inputs.reading import ONE_FORMAT, BadRecord, Reading, document_too_long, line_too_long, undecodable
 
 
 def _is_likely(start: FileStart) -> bool:
