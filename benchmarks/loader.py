@@ -10,7 +10,7 @@ import numpy as np
 import maskloom as ml
 from benchmarks import baselines
 from benchmarks.harness import Figure, Result, race
-from maskloom.building.shard_writer import write_corpus
+from tests.array_corpora import write_corpus
 from tests.support import T5
 
 FULL = ml.Chunks(across_documents=True, tail="drop")

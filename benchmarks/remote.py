@@ -15,9 +15,9 @@ from benchmarks import peers
 from benchmarks.harness import Figure, Result, race
 from benchmarks.loader import FULL, UNIT, stored_rows
 from benchmarks.scale import write_sparse_corpus
-from maskloom.building.shard_writer import write_corpus
 from maskloom.corpus.saved_counts import saving_counts
 from maskloom.storage.cache import cache_folder
+from tests.array_corpora import write_corpus
 from tests.servers import FolderServer, s3_environment
 
 DELAY, COPIES = 0.03, 20

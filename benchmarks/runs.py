@@ -13,7 +13,7 @@ import maskloom as ml
 from benchmarks.harness import BERT, Figure, Result, race
 from benchmarks.loader import FULL, UNIT, consume, resharded
 from benchmarks.startup import seconds_to_first_line
-from maskloom.building.shard_writer import write_corpus
+from tests.array_corpora import write_corpus
 
 PARTS, COPIES, DOCUMENTS = 2000, 20, 10**7
 MBERT = "google-bert/bert-base-multilingual-cased"

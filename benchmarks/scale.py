@@ -13,8 +13,9 @@ import numpy as np
 import maskloom as ml
 from benchmarks.harness import Figure, Result, race
 from benchmarks.loader import FULL, UNIT
-from maskloom.building.shard_writer import with_tables, write_corpus, write_manifest
+from maskloom.building.shard_writer import with_tables
 from maskloom.corpus.stored_shard import HEADER_BYTES, array_types, npy_header
+from tests.array_corpora import write_corpus, write_manifest
 
 SHARDS, TOKENS = 20, 5 * 10**9
 

@@ -9,8 +9,8 @@ from pathlib import Path
 import numpy as np
 
 import maskloom as ml
-from maskloom.building.shard_writer import write_corpus
 from maskloom.corpus.manifest import read_manifest, seal
+from tests.array_corpora import write_corpus
 
 PAD, UNK, CLS, SEP, MASK = range(5)
 WORDS = range(5, 205)

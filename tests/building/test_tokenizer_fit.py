@@ -8,9 +8,9 @@ from tokenizers import models, normalizers, pre_tokenizers
 
 import maskloom as ml
 from maskloom.building import input_plan, tokenizer_fit, tokenizer_sample
-from maskloom.building.shard_writer import write_corpus
 from maskloom.corpus.manifest import read_manifest, seal
 from tests import toy
+from tests.array_corpora import write_corpus
 from tests.support import PROSE
 
 BERT, GPT2, ROBERTA = "google-bert/bert-base-uncased", "openai-community/gpt2", "FacebookAI/roberta-base"

@@ -18,7 +18,6 @@ import pytest
 from typer.testing import CliRunner
 
 import maskloom as ml
-from maskloom.building.shard_writer import write_corpus
 from maskloom.cli import app
 from maskloom.corpus.remote_placing import RemotePlacement
 from maskloom.formats.finding import kind_of_tokens
@@ -29,6 +28,7 @@ from maskloom.storage.parallel import FETCHING
 from maskloom.storage.remote import retries, web
 from maskloom.storage.remote.remote_folder import RemoteFolder
 from tests import toy
+from tests.array_corpora import write_corpus
 from tests.servers import FAULTS, FolderServer, s3_server
 from tests.support import ROOT, move_cache
 

@@ -10,11 +10,11 @@ import tokenizers
 import xxhash
 
 import maskloom as ml
-from maskloom.building.shard_writer import write_corpus
 from maskloom.corpus.manifest import read_manifest, seal
 from maskloom.corpus.stored import is_corpus, open_corpus, verify_corpus
 from maskloom.corpus.stored_shard import npy_header
 from maskloom.tokenizer.training import train_tokenizer
+from tests.array_corpora import write_corpus
 from tests.building.support import RECORDS, TEXTS, build, ids, quietly, tokenizer, write_jsonl
 from tests.building.support import small_batches as small_batches
 from tests.toy import drop_checksums

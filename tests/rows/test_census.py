@@ -5,10 +5,10 @@ import numpy as np
 import pytest
 
 import maskloom as ml
-from maskloom.building.shard_writer import write_manifest
 from maskloom.corpus.shard import Origin, Shard
 from maskloom.rows import windows
 from tests import toy
+from tests.array_corpora import write_manifest
 from tests.support import move_cache
 
 

@@ -93,7 +93,7 @@ class Builder:
                 self._tokenize(tokenizer, runner, part)
             except DataError:
                 runner.close()
-                # The others may have finished and cleared the fragments away, if this part was run twice.
+                # The others may have finished and cleared the fragments away, if this part was done twice.
                 with holding(self.folder):
                     if self._is_done():
                         return True
@@ -222,7 +222,7 @@ class Builder:
             remove(runner.work.folder)
             raise error
         with writing(self.folder):
-            shards = [*base["shards"], *join.write(self.folder, self.options.shard_tokens, kinds, runner.run_all)]
+            shards = [*base["shards"], *join.write(self.folder, self.options.shard_tokens, kinds, runner.do_all)]
         if not shards:
             remove(runner.work.folder)
             first = msgspec.json.decode(join.skipped.partition(b"\n")[0] or b"{}").get("message")

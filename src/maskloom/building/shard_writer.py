@@ -4,7 +4,7 @@ import json
 import os
 import secrets
 import shutil
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack
 from functools import cache
 from importlib import metadata
@@ -13,15 +13,12 @@ from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
-from numpy.typing import ArrayLike
 
 from maskloom.__about__ import __version__
 from maskloom.building.kept_fields import ColumnWriter, Kinds
 from maskloom.corpus.checksums import TABLES
-from maskloom.corpus.corpus import Corpus
-from maskloom.corpus.manifest import FORMAT, MANIFEST, SHARDS, VERSION, seal
-from maskloom.corpus.shard import hash_documents, token_dtype
-from maskloom.corpus.stored import open_corpus
+from maskloom.corpus.manifest import FORMAT, SHARDS, VERSION
+from maskloom.corpus.shard import token_dtype
 from maskloom.corpus.stored_shard import FILE, HEADER_BYTES, LABEL, LINE, NUMBER, StoredShard, array_types, npy_header
 from maskloom.storage.files import checksum, file_checksum, write_file
 from maskloom.tokenizer import Tokenizer
@@ -233,31 +230,3 @@ def make_manifest(
         "files": files,
         "shards": list(shards),
     }
-
-
-def write_manifest(folder: Path, tokenizer: Tokenizer, shards: Sequence[Entry]) -> None:
-    """Make a corpus of shards that are already in the folder."""
-    files = tokenizer_files(tokenizer)
-    for name, data in files.items():
-        write_file(folder / name, data)
-    checksums = {name: checksum(data) for name, data in files.items()}
-    write_file(folder / MANIFEST, seal(make_manifest(tokenizer, shards, checksums, [])))
-
-
-def write_corpus(path: str | os.PathLike[str], tokenizer: Any, shards: Iterable[Sequence[ArrayLike]]) -> Corpus:
-    """Store arrays as they are, in a new folder. Each shard is `(tokens, sentences, documents)`, as in `Shard`."""
-    folder, tokenizer = Path(path), Tokenizer(tokenizer)
-    folder.mkdir(parents=True, exist_ok=True)
-    dtype = token_dtype(tokenizer.vocab_size)
-    entries = []
-    for number, (tokens, *offsets) in enumerate(shards):
-        tokens = np.ascontiguousarray(tokens, dtype)
-        sentences, documents = (np.asarray(array, np.int64) for array in offsets)
-        hashes = hash_documents(tokens, sentences[documents])
-        with ShardWriter(folder, folder, dtype) as writer:
-            writer.add(DocumentArrays(tokens, sentences, documents, hashes, *make_origins([], [-1] * len(hashes), [])))
-            entries.append(writer.finish(number, sync=False))
-        if np.isin(tokens, list(tokenizer.special_ids)).any():  # which a build's settings would otherwise tell
-            entries[-1]["special_tokens"] = True
-    write_manifest(folder, tokenizer, entries)
-    return open_corpus(folder)

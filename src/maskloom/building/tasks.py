@@ -82,7 +82,7 @@ class TaskRunner(ExitStack):
         if self._reused:
             log.info("resumed: %s fragments were already done", f"{self._reused:,}")
 
-    def run_all(self, functions: list[Callable[[], None]]) -> None:
+    def do_all(self, functions: list[Callable[[], None]]) -> None:
         self._do(Task(function, 0, 0) for function in functions)
 
     def discard(self, names: list[str]) -> None:
@@ -90,7 +90,7 @@ class TaskRunner(ExitStack):
         if len(names) > _DISCARDED_AT_ONCE:
             parts = (names[first : first + _DISCARDED_AT_ONCE] for first in range(0, len(names), _DISCARDED_AT_ONCE))
             with suppress(Exception):  # the corpus is whole, and this process deletes whatever is left
-                self.run_all([partial(self.work.discard, part) for part in parts])
+                self.do_all([partial(self.work.discard, part) for part in parts])
 
     def _do(self, tasks: Iterator[Task]) -> None:
         workers = self._workers

@@ -15,10 +15,10 @@ from huggingface_hub import constants
 from huggingface_hub.utils import _http
 
 import maskloom as ml
-from maskloom.building.shard_writer import write_corpus
 from maskloom.storage.remote import retries
 from maskloom.tokenizer.hub import HubRepository
 from tests import toy
+from tests.array_corpora import write_corpus
 from tests.servers import DROP, FolderServer, s3_environment
 from tests.support import move_cache
 
