@@ -101,7 +101,7 @@ class Examples:
             array[rows] = getattr(other, name)
 
     def _arrays(self) -> dict[str, Any]:
-        return {name: array for name in _ARRAYS if (array := getattr(self, name)) is not None}
+        return {name: getattr(self, name) for name in _ARRAYS if getattr(self, name) is not None}
 
     @property
     def lengths(self) -> np.ndarray:

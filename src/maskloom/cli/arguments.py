@@ -2,11 +2,14 @@
 
 import os
 import re
+from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from maskloom.declared import parameters_of, show_options
 from maskloom.errors import OptionError
 
 if TYPE_CHECKING:
@@ -47,65 +50,73 @@ def with_sizes(overrides: list[str] | None, seq_len: int | None, batch_size: int
     return [*(overrides or ()), *(f"{key}={size}" for key, size in sizes.items() if size is not None)]
 
 
-def open_loader(
-    data: str | None,
-    config: Path | None,
-    overrides: list[str] | None,
-    tokenizer: str | None,
-    format: str | None,
-    **defaults: Any,
-) -> "Loader":
-    """`defaults` apply where the recipe is silent. Batches are NumPy, whatever framework the recipe names."""
-    from maskloom.loader import Loader
-    from maskloom.loader.config import loader_arguments
+@dataclass
+class RecipeArguments:
+    """What a command line says of the data and the recipe. `takes_recipe` gives these to a command."""
 
-    recipe = {**defaults, **read_recipe(data, config, overrides, tokenizer, format)}
-    if recipe.get("stages") and defaults.get("last") == recipe.get("last") == "wrap":
-        del recipe["last"]
-    arguments = loader_arguments(Loader, recipe, {"framework": "numpy", "device": None})
-    # On a command line, world_size alone means the first of that many ranks.
-    arguments = {"rank": 0, "world_size": 1, **arguments}
-    if "layout" not in arguments and _needs_a_model(arguments):
-        arguments["layout"] = "segments"
-    return Loader(**arguments)
+    data: Data = None
+    overrides: Overrides = None
+    seq_len: SeqLen = None
+    batch_size: BatchSize = None
+    config: Config = None
+    tokenizer: TokenizerName = None
+    input_format: Format = None
+
+    def loader(self, *overrides: str, **defaults: str) -> "Loader":
+        """`defaults` apply where the recipe is silent. Batches are NumPy, whatever framework the recipe names."""
+        from maskloom.loader import Loader
+        from maskloom.loader.config import loader_arguments
+
+        recipe = {**defaults, **self.read(*overrides)}
+        if recipe.get("stages") and defaults.get("last") == recipe.get("last") == "wrap":
+            del recipe["last"]
+        arguments = loader_arguments(Loader, recipe, {"framework": "numpy", "device": None})
+        # On a command line, world_size alone means the first of that many ranks.
+        arguments = {"rank": 0, "world_size": 1, **arguments}
+        if "layout" not in arguments and _needs_a_model(arguments):
+            arguments["layout"] = "segments"
+        return Loader(**arguments)
+
+    def open_data(self) -> "Corpus | Records | Mix":
+        from maskloom.loader import Loader
+        from maskloom.loader.config import loader_arguments
+
+        return loader_arguments(Loader, self.read(), {})["data"]
+
+    def read(self, *overrides: str) -> "Options":
+        from maskloom.loader.config import read_config
+
+        words = [*with_sizes(self.overrides, self.seq_len, self.batch_size), *overrides]
+        if self.data is not None:
+            words.insert(0, self.data)
+        paths = [word for word in words if not is_override(word)]
+        recipe = read_config(self.config, [word for word in words if is_override(word)])
+        source = recipe["data"] if isinstance(recipe.get("data"), dict) else {}
+        mix = source.get("mix")
+        by_digest = [
+            part
+            for part in (mix.values() if isinstance(mix, dict) else ())
+            if isinstance(part, dict) and "digest" in part
+        ]
+        if paths and by_digest:  # each path is one of the parts, which are then found by their digests
+            from maskloom.loader.known_data import open_or_build, remember
+
+            build, own_tokenizer = by_digest[0].get("build"), by_digest[0].get("tokenizer")
+            for path in paths if build is None else [paths]:
+                remember(open_or_build(path, build, tokenizer=own_tokenizer))
+        elif paths:
+            source = {**source, "path": paths if len(paths) > 1 else paths[0]}
+            source = {name: value for name, value in source.items() if name not in ("mix", "by")}
+        if not source:
+            raise OptionError("no data given. Name a corpus folder or record files, or a --config that has `data`.")
+        named = {"tokenizer": self.tokenizer, "format": self.input_format}
+        options = {name: value for name, value in named.items() if value is not None}
+        return {**recipe, "data": {**source, **options}}
 
 
-def open_data(
-    data: str | None, config: Path | None, overrides: list[str] | None, tokenizer: str | None, format: str | None
-) -> "Corpus | Records | Mix":
-    """The recipe's data alone."""
-    from maskloom.loader import Loader
-    from maskloom.loader.config import loader_arguments
-
-    return loader_arguments(Loader, read_recipe(data, config, overrides, tokenizer, format), {})["data"]
-
-
-def read_recipe(
-    data: str | None, config: Path | None, overrides: list[str] | None, tokenizer: str | None, format: str | None
-) -> "Options":
-    from maskloom.loader.config import read_config
-
-    words = [word for word in (data, *(overrides or ())) if word is not None]
-    paths = [word for word in words if not is_override(word)]
-    recipe = read_config(config, [word for word in words if is_override(word)])
-    source = recipe["data"] if isinstance(recipe.get("data"), dict) else {}
-    mix = source.get("mix")
-    by_digest = [
-        part for part in (mix.values() if isinstance(mix, dict) else ()) if isinstance(part, dict) and "digest" in part
-    ]
-    if paths and by_digest:  # each path is one of the parts, which are then found by their digests
-        from maskloom.loader.known_data import open_or_build, remember
-
-        build, own_tokenizer = by_digest[0].get("build"), by_digest[0].get("tokenizer")
-        for path in paths if build is None else [paths]:
-            remember(open_or_build(path, build, tokenizer=own_tokenizer))
-    elif paths:
-        source = {**source, "path": paths if len(paths) > 1 else paths[0]}
-        source = {name: value for name, value in source.items() if name not in ("mix", "by")}
-    if not source:
-        raise OptionError("no data given. Name a corpus folder or record files, or a --config that has `data`.")
-    options = {name: value for name, value in (("tokenizer", tokenizer), ("format", format)) if value is not None}
-    return {**recipe, "data": {**source, **options}}
+def takes_recipe(command: Callable[..., None]) -> Callable[..., None]:
+    show_options(command, parameters_of(RecipeArguments))
+    return command
 
 
 def _needs_a_model(arguments: "Options") -> bool:

@@ -5,20 +5,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
-from maskloom.cli.arguments import (
-    BatchSize,
-    Config,
-    Data,
-    Format,
-    Json,
-    Overrides,
-    SeqLen,
-    TokenizerName,
-    open_data,
-    open_loader,
-    read_recipe,
-    with_sizes,
-)
+from maskloom.cli.arguments import Json, RecipeArguments, takes_recipe
+from maskloom.declared import parameters_of, show_options
 from maskloom.errors import OptionError
 from maskloom.markup import printable
 from maskloom.progress import progress_bar
@@ -27,40 +15,30 @@ if TYPE_CHECKING:
     from maskloom.recipe import Options
 
 
-def _option(name: str, metavar: str, help: str) -> Any:
-    return Option(name, metavar=metavar, help=help)
-
-
+@takes_recipe
 def export(
     output: Annotated[str, Option("--output", "-o", metavar="DIR", help="A new folder, or an earlier export.")],
-    data: Data = None,
-    overrides: Overrides = None,
-    format: Annotated[str, _option("--format", "NAME", "tfrecord, hdf5, jsonl, raw, megatron or mds.")] = "tfrecord",
-    epochs: Annotated[int, _option("--epochs", "N", "How many epochs to write. Each has its own order and masks.")] = 1,
-    rows_per_file: Annotated[int | None, _option("--rows-per-file", "N", "[default: up to 2^26 tokens]")] = None,
-    num_rows: Annotated[int | None, _option("--num-rows", "N", "How many rows of a mix count as an epoch.")] = None,
+    format: Annotated[str, Option(metavar="NAME", help="tfrecord, hdf5, jsonl, raw, megatron or mds.")] = "tfrecord",
+    epochs: Annotated[int, Option(metavar="N", help="How many epochs to write. Each has its own order and masks.")] = 1,
+    rows_per_file: Annotated[int | None, Option(metavar="N", help="[default: up to 2^26 tokens]")] = None,
+    num_rows: Annotated[int | None, Option(metavar="N", help="How many rows of a mix count as an epoch.")] = None,
     masked: Annotated[bool, Option(help="For raw: write input, target and mask, or tokens alone.")] = True,
     sentences: Annotated[
         bool, Option(help="For megatron: write a sequence for each sentence, or for each document.")
     ] = True,
     documents: Annotated[bool, Option("--documents", help="For mds: write whole documents instead of rows.")] = False,
     append_eos: Annotated[bool, Option("--append-eos", help="When writing documents, end each with EOS.")] = False,
-    threads: Annotated[int | None, _option("--threads", "N", "[default: one a core, up to 8]")] = None,
-    seq_len: SeqLen = None,
-    batch_size: BatchSize = None,
-    config: Config = None,
-    tokenizer: TokenizerName = None,
-    input_format: Format = None,
+    threads: Annotated[int | None, Option(metavar="N", help="[default: one a core, up to 8]")] = None,
     json: Json = False,
+    **recipe: Any,
 ) -> None:
     """Write rows, or documents, in another tool's format."""
     from maskloom.loader import export as export_data
 
     if documents and format not in ("mds", "megatron"):
         raise OptionError(f"--documents applies to mds, and {format} holds only rows. Leave it out.")
-    source = (open_data if documents or format == "megatron" else open_loader)(
-        data, config, with_sizes(overrides, seq_len, batch_size), tokenizer, input_format
-    )
+    given = RecipeArguments(**recipe)
+    source = given.open_data() if documents or format == "megatron" else given.loader()
     with progress_bar("exporting") as progress:
         done = export_data(
             source,
@@ -79,25 +57,24 @@ def export(
 
 
 def verify(
-    data: Data = None,
-    overrides: Overrides = None,
-    config: Config = None,
-    tokenizer: TokenizerName = None,
-    input_format: Format = None,
     json: Json = False,
     add_checksums: Annotated[
         bool, Option("--add-checksums", help="Give an older corpus the checksums that loaders test as they read.")
     ] = False,
+    **recipe: Any,
 ) -> None:
     """Read all of the data, and check its checksums and value ranges."""
     from maskloom.formats.verify import verify as verify_data
     from maskloom.loader.config_data import data_parts
 
-    for part in data_parts(read_recipe(data, config, overrides, tokenizer, input_format)["data"]).values():
+    for part in data_parts(RecipeArguments(**recipe).read()["data"]).values():
         added = _add_checksums(part.arguments) if add_checksums else {}
         with progress_bar("verifying") as progress:
             facts = verify_data(**part.arguments, progress=progress)
         print_counts("no faults", facts | added, json)
+
+
+show_options(verify, [each for each in parameters_of(RecipeArguments) if each.name not in ("seq_len", "batch_size")])
 
 
 def _add_checksums(arguments: "Options") -> dict[str, int]:

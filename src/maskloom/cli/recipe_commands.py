@@ -1,6 +1,5 @@
 """The commands that look at a recipe: `maskloom show`, `stats`, `plan` and `bench`."""
 
-import dataclasses
 import json
 import sys
 from collections.abc import Iterable, Iterator
@@ -12,20 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from maskloom.cli.arguments import (
-    ANY_ROWS,
-    BatchSize,
-    Config,
-    Data,
-    Format,
-    Json,
-    Overrides,
-    SeqLen,
-    TokenizerName,
-    open_data,
-    open_loader,
-    with_sizes,
-)
+from maskloom.cli.arguments import ANY_ROWS, Json, RecipeArguments, takes_recipe
 from maskloom.errors import DataError, OptionError, check_int, check_number
 from maskloom.markup import printable
 
@@ -46,23 +32,18 @@ _STYLES = {
 _BRACKETS = {"masked": ("⟦", "⟧"), "replaced": ("⟦", "⟧"), "kept": ("⟨", "⟩")}
 
 
+@takes_recipe
 def show(
-    data: Data = None,
-    overrides: Overrides = None,
     position: Annotated[
         int, typer.Option(metavar="N", help="The first row to show. A step starts at the loader.position before it.")
     ] = 0,
     count: Annotated[int, typer.Option("--count", "-n", metavar="N", help="How many rows.")] = 4,
-    seq_len: SeqLen = None,
-    batch_size: BatchSize = None,
-    config: Config = None,
-    tokenizer: TokenizerName = None,
-    format: Format = None,
     as_json: Json = False,
+    **recipe: Any,
 ) -> None:
     """Print decoded rows, with their targets and sources."""
     first, count = check_int("--position", position, 0, 2**62), check_int("--count", count, 1, 1 << 20)
-    loader = open_loader(data, config, [*with_sizes(overrides, seq_len, batch_size), ANY_ROWS], tokenizer, format)
+    loader = RecipeArguments(**recipe).loader(ANY_ROWS)
     (_print_json if as_json else print_rows)(loader, range(first, first + count))
 
 
@@ -107,7 +88,8 @@ def print_rows(loader: "Loader", positions: range) -> None:
         legend = {"masked": "masked", "replaced": " replaced→by", "kept": " kept"}
         console.print(styled(StyledText(text, kind) for kind, text in legend.items()))
     for position, stage, examples, row, sources in _rows_at(loader, positions):
-        console.print(Text(f"\nposition {position}" + f", stage {stage}" * (stage is not None), "bold"))
+        in_stage = "" if stage is None else f", stage {stage}"
+        console.print(Text(f"\nposition {position}{in_stage}", "bold"))
         for source in sources:
             console.print(Text(f"  {printable(str(source))}", "dim"))
         console.print(styled(styled_row(examples, row, loader.tokenizer)))
@@ -138,14 +120,8 @@ def _print_json(loader: "Loader", positions: range) -> None:
     print(json.dumps(rows))
 
 
+@takes_recipe
 def stats(
-    data: Data = None,
-    overrides: Overrides = None,
-    seq_len: SeqLen = None,
-    batch_size: BatchSize = None,
-    config: Config = None,
-    tokenizer: TokenizerName = None,
-    format: Format = None,
     as_json: Json = False,
     html: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Also write a report, as one self-contained page.")
@@ -154,6 +130,7 @@ def stats(
         Path | None, typer.Option(metavar="FILE", help="Write how many documents hold each word, as JSON.")
     ] = None,
     stage: Annotated[int, typer.Option(metavar="N", help="The stage to sample, if the recipe has stages.")] = 0,
+    **recipe: Any,
 ) -> None:
     """Measure data under a recipe, and say what looks wrong."""
     from maskloom.corpus import Corpus
@@ -162,15 +139,13 @@ def stats(
     from maskloom.report.statistics import measure
 
     if df is not None:
-        corpus = open_data(data, config, overrides, tokenizer, format)
+        corpus = RecipeArguments(**recipe).open_data()
         if not isinstance(corpus, Corpus):
             raise OptionError("--df counts documents, so it needs one corpus, not records or a mix.")
         _write(df, json.dumps(corpus.document_frequencies(), ensure_ascii=False, indent=0))
         if not as_json and html is None:
             return
-    loader = open_loader(
-        data, config, [*with_sizes(overrides, seq_len, batch_size), "shuffle=true", ANY_ROWS], tokenizer, format
-    )
+    loader = RecipeArguments(**recipe).loader("shuffle=true", ANY_ROWS)
     starts = (loader.stage_positions or [0, 0])[:-1]
     if check_int("--stage", stage, 0, len(starts) - 1):
         loader.seek(starts[stage])
@@ -209,9 +184,8 @@ def _write(path: Path, text: str) -> None:
     print(f"wrote {printable(str(path))}", file=sys.stderr)
 
 
+@takes_recipe
 def plan(
-    data: Data = None,
-    overrides: Overrides = None,
     num_steps: Annotated[int | None, typer.Option(metavar="N", help="Run so many more optimizer steps.")] = None,
     num_epochs: Annotated[int | None, typer.Option(metavar="N", help="Run so many more epochs.")] = None,
     max_steps: Annotated[int | None, typer.Option(metavar="N", help="The step at which the whole run ends.")] = None,
@@ -220,15 +194,11 @@ def plan(
         int | None, typer.Option(metavar="N", help="End each epoch after so many batches.")
     ] = None,
     grad_accum_steps: Annotated[int, typer.Option(metavar="N", help="Batches in an optimizer step.")] = 1,
-    seq_len: SeqLen = None,
-    batch_size: BatchSize = None,
-    config: Config = None,
-    tokenizer: TokenizerName = None,
-    format: Format = None,
     as_json: Json = False,
     save_counts: Annotated[
         bool, typer.Option("--save-counts", help="Store the counts of rows with the corpus, so that runs start sooner.")
     ] = False,
+    **recipe: Any,
 ) -> None:
     """Count a run's optimizer steps, epochs, rows and tokens. Give the number of ranks as world_size=N."""
     from maskloom.corpus.saved_counts import saving_counts
@@ -237,14 +207,14 @@ def plan(
 
     with ExitStack() as stack:
         saved = stack.enter_context(saving_counts()) if save_counts else ()
-        loader = open_loader(data, config, with_sizes(overrides, seq_len, batch_size), tokenizer, format)
+        loader = RecipeArguments(**recipe).loader()
     if save_counts:
         note = "saved 1 file of counts" if len(saved) == 1 else f"saved {len(saved):,} files of counts"
         print(note if saved else "this data is so small that it needs no saved counts", file=sys.stderr)
         if num_steps is None and max_steps is None and num_epochs is None:
             return
     planned = plan_steps(loader, initial_step, num_steps, max_steps, num_epochs, steps_per_epoch, grad_accum_steps)
-    figures = dataclasses.asdict(planned)
+    figures = asdict(planned)
     stages, parts = stages_of(loader, grad_accum_steps), parts_of_run(loader, planned.rows)
     if as_json:
         print(json.dumps(figures | {name: found for name, found in (("stages", stages), ("parts", parts)) if found}))
@@ -261,23 +231,15 @@ def plan(
     _print_run(stages, parts)
 
 
+@takes_recipe
 def bench(
-    data: Data = None,
-    overrides: Overrides = None,
     seconds: Annotated[float, typer.Option(metavar="N", help="How long to measure.")] = 3.0,
-    seq_len: SeqLen = None,
-    batch_size: BatchSize = None,
-    config: Config = None,
-    tokenizer: TokenizerName = None,
-    format: Format = None,
     as_json: Json = False,
+    **recipe: Any,
 ) -> None:
     """Measure how fast this recipe's NumPy batches come on this machine."""
     seconds = check_number("--seconds", seconds, 0)
-    loader = open_loader(
-        data, config, [*with_sizes(overrides, seq_len, batch_size), "epoch=null"], tokenizer, format, last="wrap"
-    )
-    print_speed(loader, seconds, as_json)
+    print_speed(RecipeArguments(**recipe).loader("epoch=null", last="wrap"), seconds, as_json)
 
 
 def print_speed(loader: "Loader", seconds: float, as_json: bool = False) -> None:

@@ -94,7 +94,7 @@ def _data_findings(statistics: Statistics) -> Iterator[str]:
     if data.get("by") == "rows" and not statistics["stages"]:
         name = max(data["shares"], key=lambda name: data["token_shares"][name] - data["shares"][name])
         if data["token_shares"][name] - data["shares"][name] > 0.1:
-            remedy = f"{'mix corpora, and ' * data['of_records']}set data.by=tokens"
+            remedy = "mix corpora, and set data.by=tokens" if data["of_records"] else "set data.by=tokens"
             yield (
                 f"{name} has {data['shares'][name]:.0%} of the rows but {data['token_shares'][name]:.0%} of the "
                 f"tokens. If the weights are meant as shares of text, {remedy}."
@@ -123,7 +123,7 @@ def _padding_remedy(statistics: Statistics) -> str | None:
     if not sample["packed"]:
         if (saves := sample["packing_saves"]) <= 0.15:
             return None
-        options = "rows.pack=true" + f" rows.max_per_row={limit}" * bool(limit)
+        options = f"rows.pack=true rows.max_per_row={limit}" if limit else "rows.pack=true"
         packing = f"{_set(statistics, options)}: the same text then takes {saves:.0%} fewer steps."
         left = 1 - (1 - sample["padding_share"]) / (1 - saves)
         return (
@@ -149,7 +149,7 @@ def _row_findings(statistics: Statistics) -> Iterator[str]:
         size = epoch["rows"] // 20 // epoch["world_size"]
         yield (
             f"Each epoch leaves out {epoch['rows_dropped_by_last']:,} of its {epoch['rows']:,} rows, which don't fill "
-            f"a batch. Set last=pad{f', or batch_size={size}' * bool(size)}."
+            f"a batch. Set last=pad{f', or batch_size={size}' if size else ''}."
         )
     if pairs and abs(pairs["label_1_share"] - 0.5) > 0.1 + 2 / pairs["count"] ** 0.5:
         yield (

@@ -19,7 +19,7 @@ from maskloom.report.run_summary import parts_of_run, stages_of
 from maskloom.rows import Chunks, Pairs, Rows, Sentences
 from maskloom.rows.cutting import SEPARATOR
 from maskloom.rows.packing import pack
-from maskloom.stream.mix import Mix
+from maskloom.stream.mix import Mix, corpora_of
 from maskloom.stream.readers import Selection
 from maskloom.stream.row_maker import RowMaker
 from maskloom.tokenizer import Tokenizer
@@ -143,7 +143,7 @@ def _measured_shares(loader: Loader, selection: Selection, examples: Examples) -
 
 def _columns(data: Any) -> Statistics:
     """The kept fields, over a sample of the documents. For a Mix, only where all parts are of one corpus."""
-    corpora = list(data.corpora.values()) if isinstance(data, Mix) else [data] if isinstance(data, Corpus) else []
+    corpora = list(corpora_of(data).values())
     if len({corpus.stored.digest for corpus in corpora}) != 1 or not (names := corpora[0].columns[:-2]):
         return {}
     step = -(-sum(map(len, corpora)) // SAMPLE_HASHES)

@@ -23,7 +23,8 @@ class HubRepository:
     def find(self, file: str) -> Path | None:
         """The file, or None if the repository is known not to have it. If that can't be found out, warns or raises."""
         if commit := self._commit():
-            if (path := self._cache / "snapshots" / commit / file).is_file():
+            path = self._cache / "snapshots" / commit / file
+            if path.is_file():
                 self._found_any = True
                 return path
             noted = cache.load("absent", (self.name, commit, file)) is not None

@@ -76,7 +76,7 @@ def _class(character: str) -> int:
     category = unicodedata.category(character)
     if category == "Cs":
         return ANY
-    return 0 if character.isspace() else LETTER if category[0] in "LM" else DIGIT if category[0] == "N" else SYMBOL
+    return 0 if character.isspace() else {"L": LETTER, "M": LETTER, "N": DIGIT}.get(category[0], SYMBOL)
 
 
 def replaceable(vocabulary: Vocabulary, special_ids: frozenset[int]) -> np.ndarray:

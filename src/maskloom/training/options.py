@@ -55,7 +55,9 @@ class TrainOptions:
 
 
 def _by_name(given: Any) -> dict[str, Any]:
-    named = {} if given is None else dict(given) if isinstance(given, Mapping) else {"eval": given}
+    if given is None:
+        return {}
+    named = dict(given) if isinstance(given, Mapping) else {"eval": given}
     for name in named:
         if not (isinstance(name, str) and re.fullmatch(r"[\w .+-]{1,64}", name)):
             raise OptionError(

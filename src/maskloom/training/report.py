@@ -75,8 +75,8 @@ def _chart(title: str, series: "array[float]", marks: dict[str, float], tokens: 
     points = points[np.isfinite(points[:, 1])]
     if not len(points):
         return ""
-    runs = np.array_split(points, min(len(points), _POINTS))  # a band shows each one's range, or spikes would be lost
-    xs, means, lows, highs = np.array([(*run.mean(axis=0), run[:, 1].min(), run[:, 1].max()) for run in runs]).T
+    bins = np.array_split(points, min(len(points), _POINTS))  # a band shows each one's range, or spikes would be lost
+    xs, means, lows, highs = np.array([(*bin.mean(axis=0), bin[:, 1].min(), bin[:, 1].max()) for bin in bins]).T
     low, span = lows.min(), highs.max() - lows.min() or abs(lows.min()) or 1
 
     def places(xs: np.ndarray, ys: np.ndarray) -> str:

@@ -72,7 +72,7 @@ class SpecialEngine:
             return self._between.encode(texts, marks)
         tokens = [self._specials[match[0]] for match in matches]
         starts, stops = np.array([match.span() for match in matches]).T
-        # A stretch runs from the start of a text or the end of a special token to the next of either.
+        # A gap runs from the start of a text or the end of a special token to the next of either.
         begins, ends = np.sort(np.append(texts.begins, stops)), np.sort(np.append(texts.ends, starts))
         before: np.ndarray = ends.searchsorted(np.asarray(starts))
         for token, left in zip(tokens, before.tolist(), strict=True):
@@ -82,16 +82,14 @@ class SpecialEngine:
             if token["rstrip"]:
                 kept = texts.data[begins[left + 1] : ends[left + 1]].decode().lstrip(_WHITESPACE)
                 begins[left + 1] = ends[left + 1] - len(kept.encode())
-        stretches = JoinedTexts([texts.data[a:b] for a, b in zip(begins.tolist(), ends.tolist(), strict=True)])
+        gaps = JoinedTexts([texts.data[a:b] for a, b in zip(begins.tolist(), ends.tolist(), strict=True)])
 
         owners = np.searchsorted(begins, marks, "right") - 1
         inside = (marks > begins[owners]) & (marks < ends[owners])
-        ids, bounds, within = self._between.encode(
-            stretches, (marks - begins[owners] + stretches.begins[owners])[inside]
-        )
+        ids, bounds, within = self._between.encode(gaps, (marks - begins[owners] + gaps.begins[owners])[inside])
         token_marks = bounds[owners + (marks > begins[owners])]
         token_marks[inside] = within
-        earlier = offsets_of(np.bincount(before, minlength=len(begins)))  # the special tokens before each stretch
+        earlier = offsets_of(np.bincount(before, minlength=len(begins)))  # the special tokens before each gap
         ids = np.insert(ids, bounds[before + 1], [token["id"] for token in tokens])
         firsts = np.append(np.searchsorted(begins, texts.begins), len(begins))
         return EngineOutput(ids, (bounds + earlier)[firsts], token_marks + earlier[owners])
