@@ -149,7 +149,8 @@ def text_and_id(record: Value, reading: Reading) -> tuple[str, Id]:
             remedy = f"Read them with --text-field '*.{reading.text_field}'."
             raise BadRecord(CONTAINER, f"this is a list of records, where one record belongs. {remedy}")
         raise BadRecord("not text", f"this is {_describe(record)}, where a text or a record with fields belongs.")
-    text = look_up(record, reading.text_field, "--text-field")
+    field = reading.text_field
+    text = record[field] if field in record else look_up(record, field, "--text-field")  # spares most records a call
     if not isinstance(text, str):
         raise not_text(text, reading)
     return text, None if reading.id_field is None else plain_id(look_up(record, reading.id_field, "--id-field"))

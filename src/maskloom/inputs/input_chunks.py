@@ -104,7 +104,8 @@ class Gatherer:
                 if isinstance(record, BadRecord):
                     raise record
                 content, identity, kept = to_row(record, reading)
-                if len(content) > longest:
+                length = len(content)
+                if length > longest:
                     raise document_too_long(reading)
             except (BadRecord, UnicodeError) as error:
                 if isinstance(error, UnicodeDecodeError):
@@ -118,7 +119,7 @@ class Gatherer:
                 found.ids.append(identity)
                 if kept:
                     found.kept.append(kept)
-                room -= len(content) + RECORD_BYTES
+                room -= length + RECORD_BYTES
             if room <= 0:
                 yield found, contents
                 found, contents, room = Documents(), [], size

@@ -1,6 +1,7 @@
 """JSON Lines. Of a long line, only the fields that are asked for become objects."""
 
 import codecs
+import io
 import json
 import re
 from collections.abc import Iterator
@@ -90,7 +91,9 @@ def _parse(chunk: InputChunk, reading: Reading) -> Documents:
 
 def _records(chunk: InputChunk, reading: Reading) -> Iterator[tuple[int, _Found | BadRecord]]:
     is_one_value = chunk.whole_file and len(list(islice(lines_of(chunk), 2))) == 1
-    for line, data in lines_of(chunk):
+    for line, data in enumerate(io.BytesIO(chunk.data), chunk.first_line):  # `lines_of`, without its cost
+        if data.isspace():
+            continue
         try:
             value, strict = decode_line(data, reading)
         except (BadRecord, UnicodeDecodeError) as error:
@@ -102,8 +105,10 @@ def _records(chunk: InputChunk, reading: Reading) -> Iterator[tuple[int, _Found 
             value = wikiextractor.unescaped(value)
         is_sound = strict and len(data) <= reading.max_document_bytes
         only_line = data if is_one_value else None
-        is_plain = type(value) is dict and reading.text_field in value  # spares nearly every line a call
-        for record in (value,) if is_plain else records_in(value, reading.text_field):
+        if type(value) is dict and reading.text_field in value:  # spares nearly every line a call and a loop
+            yield line, (value, is_sound, only_line)
+            continue
+        for record in records_in(value, reading.text_field):
             yield line, (record, is_sound, only_line)
             only_line = None
 

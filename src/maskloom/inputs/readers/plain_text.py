@@ -59,7 +59,7 @@ def _row(data: bytes, reading: Reading, ending: str = "\n") -> Row:
     text = data.decode().replace("\r\n", "\n").removesuffix(ending)
     if len(data) > reading.max_document_bytes:
         check_text(text, reading)
-    return text, None, [None] * len(reading.keep)
+    return text, None, [None for _ in reading.keep] if reading.keep else []
 
 
 def _paragraphs(chunk: InputChunk) -> Iterator[Part]:
