@@ -29,7 +29,7 @@ def handing_over(corpus, recipe, rounds):
         spent, start, start_cpu = 0.0, time.perf_counter(), cpu_seconds()
         for batch in islice(loader, count):
             before = time.perf_counter()
-            delivery.receive(*delivery.stage([batch]))
+            delivery.receive(*delivery.prepare([batch]))
             spent += time.perf_counter() - before
         share, each = spent / (time.perf_counter() - start), (cpu_seconds() - start_cpu) / count * 1e6
         making.append(each * (1 - share))

@@ -1,14 +1,16 @@
 """The error types, and the checks of arguments that raise them."""
 
 import difflib
+import inspect
 import math
 import numbers
 import re
-import sys
+import traceback
 import warnings
 from collections.abc import Iterable
 from fractions import Fraction
 from importlib import import_module
+from itertools import takewhile
 from typing import Any
 
 
@@ -42,10 +44,9 @@ class DataWarning(UserWarning):
 
 def warn(message: str) -> None:
     """Give a DataWarning, at the line of the user's code that led to it."""
-    frame, level = sys._getframe(), 1
-    while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] == "maskloom":
-        frame, level = frame.f_back, level + 1
-    warnings.warn(message, DataWarning, stacklevel=level)
+    modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(inspect.currentframe()))
+    own = list(takewhile(lambda module: module.partition(".")[0] == "maskloom", modules))
+    warnings.warn(message, DataWarning, stacklevel=len(own) + 1)
 
 
 def import_extra(module: str, extra: str) -> Any:

@@ -41,7 +41,7 @@ def test_an_epoch_visits_every_row_once_a_window_at_a_time(sizes, window, epoch)
     loader = ml.Loader(corpus, 3, sum(sizes), rows=ml.Chunks(), shuffle_window=window)
     served = [firsts[source.document] + source.start for (source,) in loader.sources(epoch * sum(sizes))]
     while len(rows) < sum(sizes):
-        turn = order.turn_at(epoch * sum(sizes) + len(rows))
+        turn = order.window_at(epoch * sum(sizes) + len(rows))
         assert len(turn.blocks) <= window
         own = np.concatenate([np.arange(firsts[block], firsts[block + 1]) for block in turn.blocks])
         assert sorted(served[len(rows) : len(rows) + len(own)]) == own.tolist()

@@ -175,7 +175,11 @@ def test_a_finished_run_is_guarded_and_restored_with_or_without_its_checkpoints(
         assert outcome(Path("run")) == expected
         assert (Path("run/README.md").read_text() == "mine") == has_checkpoints
         shutil.rmtree("run/checkpoints")
+    os.remove("run/recipe/recipe.yaml")
     assert all(map(torch.equal, train(Path("run"), steps=3).model.parameters(), first.model.parameters()))
+    assert Path("run/recipe/recipe.yaml").exists()
+    with pytest.raises(ml.StateError, match="has finished without eval_data 'late'"):
+        train(Path("run"), steps=3, eval_data={"late": toy.sample(seed=1)})
     with pytest.raises(ml.StateError, match="holds another run"):
         train(Path("run"), data=toy.sample(seed=1), steps=3)
     with pytest.raises(ml.StateError, match="give this folder as the model"):

@@ -9,7 +9,6 @@ from typing import Any
 import msgspec
 
 from maskloom.errors import warn
-from maskloom.inputs.readers.plain_text import DEFAULT_TEXT
 
 EMPTY, DUPLICATE = "no tokens", "duplicate"
 _NAMES_SHOWN = 5
@@ -73,6 +72,8 @@ class BuildAccount(msgspec.Struct):
         return [*lines, self.balance()]
 
     def warnings(self, skipped_list: str) -> Iterable[str]:
+        from maskloom.inputs.readers.plain_text import DEFAULT_TEXT  # it loads NumPy, which `--help` does without
+
         yield from self.doubts[:_DOUBTS_SHOWN]
         if self.bad_records:
             yield f"{counted(self.bad_records, 'bad record')} left out; {skipped_list} says where and why."

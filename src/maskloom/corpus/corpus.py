@@ -3,7 +3,6 @@
 import copy
 import hashlib
 import operator
-import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property, partial
 from itertools import islice, pairwise
@@ -17,7 +16,7 @@ from maskloom.corpus.columns import Column
 from maskloom.corpus.numbering import DOCUMENTS_AT_ONCE, Members, StoredDocuments
 from maskloom.corpus.shard import BLOCK_TOKENS, MAX_BLOCK_TOKENS, Block, BlockText, Origin, Shard, too_long_for_a_block
 from maskloom.corpus.splitting import Draws, draws_of, fraction_for, sides_taken
-from maskloom.errors import DataWarning, OptionError, check_count, check_int, check_number
+from maskloom.errors import OptionError, check_count, check_int, check_number, warn
 from maskloom.markup import escape, table
 from maskloom.storage.files import checksum
 from maskloom.tokenizer import Tokenizer
@@ -188,7 +187,7 @@ class Corpus:
             if len(sides) < 2:
                 fact = f"fraction={fraction:g} holds out {'all' if True in sides else 'none'} of these {len(self):,}"
                 message = f"{fact} documents. Use split(tokens=...), which leaves neither side empty."
-                warnings.warn(message, DataWarning, stacklevel=2)
+                warn(message)
         splits = [(*self.splits, (seed, fraction, held_out)) for held_out in (False, True)]
         if self.selected is None:
             return self._view(splits[0]), self._view(splits[1])

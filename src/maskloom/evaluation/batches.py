@@ -47,7 +47,7 @@ class Batches:
         raise NotImplementedError
 
     def _deliver(self, batch: Batch) -> Batch:
-        return self._delivery.receive(self._delivery.stage([batch])[0])
+        return self._delivery.receive(self._delivery.prepare([batch])[0])
 
     def _inputs(self, rows: Sequence[np.ndarray], shape: tuple[int, int]) -> Batch:
         lengths = np.array([len(row) for row in rows])

@@ -35,17 +35,17 @@ class Delivery:
     def begin(self) -> None:
         """Called on the training loop's thread before a loop's first `stage`."""
 
-    def stage(self, batches: list[Batch]) -> list[Any]:
+    def prepare(self, batches: list[Batch]) -> list[Any]:
         """The work that can be done ahead, on a prefetch thread. Returns one item for each batch."""
         return batches
 
-    def receive(self, staged: Any) -> Batch:
-        """The batch for one staged item, on the training loop's thread."""
-        return staged
+    def receive(self, prepared: Any) -> Batch:
+        """The batch for one prepared item, on the training loop's thread."""
+        return prepared
 
 
 class PaddleDelivery(Delivery):
-    """Paddle's mode and current device belong to the loop's thread, so nothing is staged."""
+    """Paddle's mode and current device belong to the loop's thread, so nothing is prepared."""
 
     on_host = False
 
@@ -59,5 +59,5 @@ class PaddleDelivery(Delivery):
         except (ValueError, TypeError, AssertionError) as error:
             raise OptionError(f'device={device!r} is not a Paddle device here, as "cpu" is: {error}') from error
 
-    def receive(self, staged: Batch) -> Batch:
-        return converted(staged, lambda array, _: to_paddle(array, self._place))
+    def receive(self, prepared: Batch) -> Batch:
+        return converted(prepared, lambda array, _: to_paddle(array, self._place))

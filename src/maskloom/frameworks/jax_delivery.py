@@ -17,8 +17,8 @@ class _DefaultDelivery(Delivery):
 
     on_host = False
 
-    def receive(self, staged: Batch) -> Batch:
-        return converted(staged, lambda array, name: jax.device_put(_narrowed(array, name)))
+    def receive(self, prepared: Batch) -> Batch:
+        return converted(prepared, lambda array, name: jax.device_put(_narrowed(array, name)))
 
 
 class _DeviceDelivery(Delivery):
@@ -29,7 +29,7 @@ class _DeviceDelivery(Delivery):
     def __init__(self, device: Device) -> None:
         self._device = device
 
-    def stage(self, batches: list[Batch]) -> list[Batch]:
+    def prepare(self, batches: list[Batch]) -> list[Batch]:
         return [converted(batch, self._put) for batch in batches]
 
     def _put(self, array: np.ndarray, name: str) -> jax.Array:

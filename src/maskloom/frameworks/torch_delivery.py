@@ -13,11 +13,11 @@ _Copied = tuple[Batch, torch.cuda.Event, torch.device]
 class _CpuDelivery(Delivery):
     """Tensors share the arrays' memory, which the loader never touches again."""
 
-    def receive(self, staged: Batch) -> Batch:
-        for name, value in staged.items():
+    def receive(self, prepared: Batch) -> Batch:
+        for name, value in prepared.items():
             if isinstance(value, np.ndarray):
-                staged[name] = torch.from_numpy(value)
-        return staged
+                prepared[name] = torch.from_numpy(value)
+        return prepared
 
 
 class _OtherDeviceDelivery(Delivery):
@@ -26,8 +26,8 @@ class _OtherDeviceDelivery(Delivery):
     def __init__(self, device: torch.device) -> None:
         self._device = device
 
-    def receive(self, staged: Batch) -> Batch:
-        return converted(staged, lambda array, _: torch.from_numpy(array).to(self._device))
+    def receive(self, prepared: Batch) -> Batch:
+        return converted(prepared, lambda array, _: torch.from_numpy(array).to(self._device))
 
 
 class _CudaDelivery(Delivery):
@@ -48,7 +48,7 @@ class _CudaDelivery(Delivery):
         if self._stream is None or self._stream.device.index != index:
             self._stream = torch.cuda.Stream(index)
 
-    def stage(self, batches: list[Batch]) -> list[_Copied]:
+    def prepare(self, batches: list[Batch]) -> list[_Copied]:
         if self._stream is None:
             self.begin()
         stream = self._stream
@@ -62,8 +62,8 @@ class _CudaDelivery(Delivery):
             copied = stream.record_event()
         return [(batch, copied, stream.device) for batch in batches]
 
-    def receive(self, staged: _Copied) -> Batch:
-        batch, copied, device = staged
+    def receive(self, prepared: _Copied) -> Batch:
+        batch, copied, device = prepared
         stream = torch.cuda.current_stream(device)
         stream.wait_event(copied)
         for value in batch.values():
@@ -75,12 +75,12 @@ class _CudaDelivery(Delivery):
 
 def torch_delivery(device: Device) -> Delivery:
     try:
-        device = torch.device("cpu" if device is None else device)
+        place = torch.device("cpu" if device is None else device)
     except (RuntimeError, TypeError) as error:
         raise OptionError(f'device={device!r} is not a torch device here, as "cpu" is: {error}') from error
-    if device.type != "cuda":
-        return _CpuDelivery() if device.type == "cpu" else _OtherDeviceDelivery(device)
+    if place.type != "cuda":
+        return _CpuDelivery() if place.type == "cpu" else _OtherDeviceDelivery(place)
     count = torch.cuda.device_count()  # unlike is_available(), this leaves the process free to fork
-    if (device.index or 0) >= count:
+    if (place.index or 0) >= count:
         raise OptionError(f'device="{device}", but torch sees {count} CUDA devices. Choose another, or leave it out.')
-    return _CudaDelivery(device)
+    return _CudaDelivery(place)

@@ -103,7 +103,7 @@ event.register("numba:compile", _CompileNotice())
 
 
 @inline
-def fill(values: np.ndarray, value: float) -> None:
+def fill(values: np.ndarray, value: float | np.number) -> None:
     """As `values[:] = value`, which is far slower to compile."""
     for index in range(len(values)):
         values[index] = value

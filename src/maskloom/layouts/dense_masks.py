@@ -42,7 +42,7 @@ def _mask(groups: Array, before: int, after: int, dtype: str) -> Array:
     import ml_dtypes
 
     kind = np.dtype(dtype)
-    hidden = np.array(ml_dtypes.finfo(kind).min, kind).view(f"i{kind.itemsize}")[()]
+    hidden: np.integer = np.array([ml_dtypes.finfo(kind).min], kind).view(f"i{kind.itemsize}")[0]
     if isinstance(groups, np.ndarray):
         return _bits_on_host(groups, before, after, hidden).view(kind)
     import torch
@@ -71,7 +71,9 @@ def _bits_on_host(groups: np.ndarray, before: int, after: int, hidden: np.intege
 
 
 @kernel
-def _write_mask(groups: np.ndarray, before: int, after: int, hidden: int, line: np.ndarray, out: np.ndarray) -> None:
+def _write_mask(
+    groups: np.ndarray, before: int, after: int, hidden: np.integer, line: np.ndarray, out: np.ndarray
+) -> None:
     """`line` is work space for what one token sees, which is mostly what the token before it saw."""
     length, size = len(line), len(line) * line.itemsize
     for row in range(len(groups)):

@@ -43,7 +43,7 @@ CLOSE_SECONDS = 0.5
 
 
 class BatchMaker:
-    """One loop's batches. Make it on the loop's thread. `stage` runs on any thread, and `receive` on the loop's."""
+    """One loop's batches. Make it on the loop's thread. `prepare` runs on any thread, and `receive` on the loop's."""
 
     def __init__(self, rows: RowMaker, recipe: Recipe, delivery: Delivery, batch_size: int) -> None:
         self._batch_size = batch_size
@@ -51,8 +51,8 @@ class BatchMaker:
         delivery.begin()
         self.receive: Callable[[Any], Batch] = self._finish if self._layout.finishes(rows.shape) else delivery.receive
 
-    def prefetcher(self, schedule: StepRange, steps: range) -> "Prefetcher[list[Any]]":
-        """Gives the staged batches of `steps`, some at a time."""
+    def prefetcher(self, step_range: StepRange, steps: range) -> "Prefetcher[list[Any]]":
+        """Gives the prepared batches of `steps`, some at a time."""
         recipe = self._recipe
         # One thread outruns any model; more help where the data must first come from a disk.
         threads = min(4, max(1, usable_cores() // 8)) if recipe.threads is None else recipe.threads
@@ -60,42 +60,42 @@ class BatchMaker:
         ahead = max(threads if recipe.prefetch else 0, -(-recipe.prefetch // per_job))
         stopping = threading.Event()
         selector = _Selector(self._rows.stream, stopping, threads > 0)
-        return Prefetcher(self._jobs(schedule, steps, per_job, selector), threads, ahead, stopping)
+        return Prefetcher(self._jobs(step_range, steps, per_job, selector), threads, ahead, stopping)
 
     def _jobs(
-        self, schedule: StepRange, steps: range, per_job: int, selector: "_Selector"
+        self, step_range: StepRange, steps: range, per_job: int, selector: "_Selector"
     ) -> Iterator[Callable[[], list[Any]]]:
-        most = min(SELECTION_ROWS // schedule.batch_size, SELECTION_POSITIONS // (schedule.stride * steps.step))
+        most = min(SELECTION_ROWS // step_range.batch_size, SELECTION_POSITIONS // (step_range.stride * steps.step))
         per_job = max(1, min(per_job, most))
-        per_selection, job_rows = per_job * max(1, most // per_job), per_job * schedule.batch_size
+        per_selection, job_rows = per_job * max(1, most // per_job), per_job * step_range.batch_size
         selecting = threading.Lock()
 
         # Selecting can take as long as a training step, so it too is done off the loop: by the first job to need it.
         def job(select: Callable[[], Selection], start: int) -> list[Any]:
             with selecting:
                 selection = select()
-            return self.stage(selection.take(slice(start, start + job_rows)))
+            return self.prepare(selection.take(slice(start, start + job_rows)))
 
         first = 0
         while first < len(steps):
-            count = min(per_selection, selector.most_steps(first, schedule.stride * steps.step))
-            positions = schedule.positions(steps[first : first + count])
+            count = min(per_selection, selector.most_steps(first, step_range.stride * steps.step))
+            positions = step_range.positions(steps[first : first + count])
             select = cache(partial(selector.select, positions, looks_ahead=first >= _STEPS_BEFORE_PREPARING))
             first += count
             for start in range(0, len(positions), job_rows):
                 yield partial(job, select, start)
 
-    def stage(self, selection: Selection) -> list[Any]:
+    def prepare(self, selection: Selection) -> list[Any]:
         layout, batch_size = self._layout, self._batch_size
         examples = self._rows.make(selection, layout.wants_user_ids, layout.wants_wide_rows)
         if short := len(examples) % batch_size:
             whole = layout.batches(examples[:-short], batch_size) if len(examples) > short else []
-            return self._delivery.stage(whole + layout.batches(examples[-short:], short))
-        return self._delivery.stage(layout.batches(examples, batch_size))
+            return self._delivery.prepare(whole + layout.batches(examples[-short:], short))
+        return self._delivery.prepare(layout.batches(examples, batch_size))
 
-    def _finish(self, staged: Any) -> Batch:
+    def _finish(self, prepared: Any) -> Batch:
         # A copy of the dict, or the job's list would keep every batch's dense masks alive.
-        return self._layout.finish(dict(self._delivery.receive(staged)), self._rows.shape)
+        return self._layout.finish(dict(self._delivery.receive(prepared)), self._rows.shape)
 
 
 class _Selector:

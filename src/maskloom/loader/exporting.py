@@ -22,6 +22,7 @@ from maskloom.storage.files import output_path, usable_cores
 from maskloom.stream.mix import Data, parts_of
 from maskloom.stream.readers import Selection
 from maskloom.stream.row_maker import RowMaker
+from maskloom.tokenizer import Tokenizer
 
 _WRITERS = {
     "tfrecord": ("tfrecord.writer", "TFRecordWriter"),
@@ -88,6 +89,7 @@ def export(
         if not isinstance(data, Corpus):
             raise OptionError(f"Megatron files hold one corpus's documents, which {data!r:.200} does not have.")
         write = partial(_write_documents, data, format, sentences, append_eos, report)
+        tokenizer: Tokenizer | None = data.tokenizer
     elif isinstance(loader, Loader) and loader.recipe.stages:
         raise OptionError("an export's rows are all of one shape and recipe, so it takes no stages. Leave them out.")
     elif isinstance(loader, Loader) and loader.shape.extras:
@@ -99,12 +101,12 @@ def export(
         module, name = _WRITERS[format]
         writer = getattr(import_module(f"maskloom.formats.{module}"), name)(loader.shape, loader.tokenizer, masked)
         files = _plan_files(loader, writer, epochs, rows_per_file, num_rows)
-        write = partial(_write_rows, loader, writer, files, threads, report)
+        write, tokenizer = partial(_write_rows, loader, writer, files, threads, report), loader.tokenizer
     else:
         raise OptionError(f"the {format} format holds rows. Give an ml.Loader, not a {type(loader).__name__}.")
     _check_source(data, folder)
     with staging(folder) as work:
-        facts, tokenizer = write(work), loader.tokenizer
+        facts = write(work)
         if tokenizer is not None:
             (work / TOKENIZER).write_bytes(tokenizer.json.encode())
         manifest = commit_export(folder, {"format": format, **facts, "tokenizer": tokenizer and tokenizer.describe()})

@@ -311,7 +311,7 @@ class Loader:
         self._refuse_missed_ranks()
         step, selection = self._select(position)
         maker = self._batch_maker(step)
-        return maker.receive(maker.stage(selection)[0])
+        return maker.receive(maker.prepare(selection)[0])
 
     def sources(self, position: int) -> list[list[Source]]:
         """For each row of `batch_at(position)`, the pieces of documents that it holds, in order."""

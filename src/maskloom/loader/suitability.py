@@ -1,9 +1,7 @@
 """Checks that a loader's batches suit the actual model. A layout knows at most the model's config."""
 
-import warnings
-
 from maskloom.batch import RowShape
-from maskloom.errors import DataWarning, OptionError
+from maskloom.errors import OptionError, warn
 from maskloom.layouts import HuggingFace, Layout, Segments, Varlen
 from maskloom.layouts.huggingface import ELECTRA_REMEDY, sets_attention
 from maskloom.models import configs
@@ -61,4 +59,4 @@ def check_apart(model: Model, layout: Layout, shape: RowShape, own_call: bool = 
     if same_config:
         raise OptionError(f"{subject} may not {task}: {finding}. {remedy}")
     # The trial can't show what the user's own call does with the batch, or what an untrained model will do.
-    warnings.warn(f"{subject} may not {task}: {finding}. {remedy}", DataWarning, 4)
+    warn(f"{subject} may not {task}: {finding}. {remedy}")

@@ -37,8 +37,8 @@ def on_device_of(model: Model, batch: Batch) -> Batch:
         return batch
     import torch
 
-    def tensor(array: Array) -> Array:
-        return array if torch.is_tensor(array) else torch.from_numpy(np.array(array, np.int64))
+    def tensor(array: Array) -> torch.Tensor:
+        return array if isinstance(array, torch.Tensor) else torch.from_numpy(np.array(array, np.int64))
 
     device = next((weight.device for weight in model.parameters() if weight.device.type != "meta"), None)
     return {name: tensor(array).to(device) for name, array in batch.items()}

@@ -13,12 +13,12 @@ SPAN = np.dtype(
         ("address", "i8"),
         ("document", "i8"),  # its number in the corpus, or SEPARATOR
         ("sums", "i8"),  # for `check_once`; 0 where there is nothing to check
-        ("marks", "i8"),
+        ("marks", "i8"),  # the address of the bits that say which ranges have been checked
         ("words", "i8"),  # the address of its first token's bit; 0 where words are not stored
         ("length", "i4"),
         ("width", "i4"),  # bytes per token
-        ("room", "i4"),
-        ("ordinal", "i4"),
+        ("room", "i4"),  # tokens from its start to the document's end
+        ("ordinal", "i4"),  # how many cuts of its slice come before it
         ("role", "i4"),
         ("label", "i4"),
     ]

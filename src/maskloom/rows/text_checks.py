@@ -1,12 +1,10 @@
 """What a sample of a corpus's documents shows of the tokens at their edges."""
 
-import warnings
-
 import numpy as np
 
 from maskloom.corpus.corpus import Corpus
 from maskloom.corpus.sampling import sample_documents
-from maskloom.errors import DataWarning
+from maskloom.errors import warn
 
 _COMMON = 0.1
 _READ_WHOLE = 1 << 26
@@ -35,7 +33,7 @@ def check_separators(corpus: Corpus) -> None:
             f"{name}{bare.sum()} of {len(bare)} sampled documents have no special token at either end, so with "
             "add_separator=False nothing marks where they meet. Leave that option out, and each gets one separator."
         )
-        warnings.warn(message, DataWarning, stacklevel=2)
+        warn(message)
 
 
 def _marked_in_sample(corpus: Corpus) -> np.ndarray:

@@ -175,7 +175,7 @@ class BlockWindow:
     def is_whole(self) -> bool:
         return not self._uncut.any()
 
-    def cutters(self, rows: np.ndarray) -> list[Callable[[], None]]:
+    def cut_jobs(self, rows: np.ndarray) -> list[Callable[[], None]]:
         """Functions that cut the still uncut blocks of these rows."""
         indices = np.unique(np.searchsorted(self._rows, rows, "right") - 1)
         return [partial(self._cut, index) for index in indices[self._uncut[indices]].tolist()]

@@ -20,11 +20,10 @@ from maskloom.rows.pairs import pair_spans
 from maskloom.rows.spans import SPAN, RowSpans, Window, single_spans
 from maskloom.rows.windows import BlockWindow, RowPlan
 from maskloom.storage.parallel import call_all
+from maskloom.stream.schedule import ENDLESS
 
-_ALWAYS = np.iinfo(np.int64).max
 
-
-class Turn(NamedTuple):
+class WindowPlace(NamedTuple):
     """One window of an epoch: its blocks and its positions."""
 
     number: int
@@ -46,9 +45,9 @@ class Order:
         )
         self._latest: tuple[int, np.ndarray, np.ndarray] | None = None
 
-    def turn_at(self, position: int) -> Turn:
+    def window_at(self, position: int) -> WindowPlace:
         if self._windows == 1:
-            return Turn(0, np.arange(len(self.rows)), range(_ALWAYS), 0)
+            return WindowPlace(0, np.arange(len(self.rows)), range(ENDLESS), 0)
         epoch, place = divmod(position, self.num_rows)
         edges = np.arange(self._windows + 1) * len(self.rows) // self._windows
         latest = self._latest
@@ -61,7 +60,7 @@ class Order:
         number = int(np.searchsorted(first_places, place, "right")) - 1
         start, stop = first_places[number : number + 2].tolist()
         positions = range(position - place + start, position - place + stop)
-        return Turn(number, np.sort(blocks[edges[number] : edges[number + 1]]), positions, start)
+        return WindowPlace(number, np.sort(blocks[edges[number] : edges[number + 1]]), positions, start)
 
     def of_one_block(self, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The rows at these positions, and a random key for each, where the data is a single block."""
@@ -71,7 +70,7 @@ class Order:
         return rows, draws(draws(self.mask_key, epochs), rows)
 
 
-class PartRows(NamedTuple):
+class PortionRows(NamedTuple):
     """Rows without end: a plan's rows, epoch after epoch."""
 
     plan: RowPlan
@@ -82,7 +81,7 @@ _SLOT = np.dtype(
     [
         (name, "i8")
         for name in (
-            *("first", "end", "start", "size", "number"),  # of a Turn
+            *("first", "end", "start", "size", "number"),  # of a WindowPlace
             *("num_rows", "shuffle", "row_key", "mask_key"),  # of its Order
             *("groups", "num_groups", "cuts", "num_cuts", "row_firsts"),  # a Window, as addresses and lengths
             *("blocks", "num_blocks"),  # each block's first row in the window, and then in the plan
@@ -100,41 +99,42 @@ class Held(NamedTuple):
 
 
 class WindowTable:
-    """The latest window of each part's rows, cut when it is first drawn from. Safe on any thread."""
+    """The latest window of each portion's rows, cut when it is first drawn from. Safe on any thread."""
 
-    def __init__(self, parts: Sequence[PartRows], cutter: Cutter) -> None:
-        self._parts, self._cutter = parts, cutter
-        placement = slowest(plan.corpus.stored for plan, _ in parts).placement
-        placement.check_room(plan.reads(order.window_blocks) for plan, order in parts)
-        self.is_slow, self.window_rows = placement.is_slow, sum(order.window_rows for _, order in parts)
+    def __init__(self, portions: Sequence[PortionRows], cutter: Cutter) -> None:
+        self._portions, self._cutter = portions, cutter
+        placement = slowest(plan.corpus.stored for plan, _ in portions).placement
+        placement.check_room(plan.reads(order.window_blocks) for plan, order in portions)
+        self.is_slow, self.window_rows = placement.is_slow, sum(order.window_rows for _, order in portions)
         self.forget()
 
     def forget(self) -> None:
-        held: list[Held | None] = [None] * len(self._parts)
-        self._latest = np.zeros(len(self._parts), _SLOT), held  # replaced as a whole, and never changed
-        self._reached = np.zeros(len(self._parts), np.int64)
-        self._coming: dict[int, tuple[Turn, BlockWindow]] = {}
+        held: list[Held | None] = [None] * len(self._portions)
+        self._latest = np.zeros(len(self._portions), _SLOT), held  # replaced as a whole, and never changed
+        self._reached = np.zeros(len(self._portions), np.int64)
+        self._coming: dict[int, tuple[WindowPlace, BlockWindow]] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return WindowTable, (self._parts, self._cutter)  # without addresses
+        return WindowTable, (self._portions, self._cutter)  # without addresses
 
-    def find(self, parts: np.ndarray, own: np.ndarray, count: int) -> tuple[np.ndarray, RowSpans, list[Held | None]]:
-        """Find `count` rows: those at each part's `own` positions, which ascend, and then filler.
+    def find(self, portions: np.ndarray, own: np.ndarray, count: int) -> tuple[np.ndarray, RowSpans, list[Held | None]]:
+        """Find `count` rows: those at each portion's `own` positions, which ascend, and then filler.
 
         Returns their random keys, their spans, and the windows whose copies those point into. A key depends only on the
         seed, the epoch and the row.
         """
-        slots, slot_of, held = self._slots_for(parts, own)
-        self._reached[parts] = own
+        slots, slot_of, held = self._slots_for(portions, own)
+        self._reached[portions] = own
         rows, keys, extents = np.empty(len(own), np.int64), np.zeros(count, np.int64), np.zeros((count, 2), np.int64)
         cutter, task = self._cutter, self._cutter.shape.pair_task
         find_rows = partial(_find_rows, slots, slot_of, own, 2 if task else 1, rows, keys, extents)
         used = {slot: held[slot] for slot in np.unique(slot_of).tolist()} if self.is_slow else {}
         if uncut := {slot: each.window for slot, each in used.items() if each and not each.window.is_whole}:
             find_rows()  # which tells the blocks that are needed
-            cutters = [cut for slot, window in uncut.items() for cut in window.cutters(rows[slot_of == slot])]
-            call_all(cutters, lazily=True)
-        out = RowSpans(extents, np.empty(find_rows(), SPAN))
+            jobs = [cut for slot, window in uncut.items() for cut in window.cut_jobs(rows[slot_of == slot])]
+            call_all(jobs, lazily=True)
+        num_spans = find_rows()
+        out = RowSpans(extents, np.empty(num_spans, SPAN))
         swap, across = (task == "sop", None) if task else (None, cutter.across)
         separator = 0 if cutter.separator is None else cutter.separator.ctypes.data
         _find_spans(slots, slot_of, rows, keys, swap, cutter.tokenizer.token_flags, across, separator, out)
@@ -145,54 +145,54 @@ class WindowTable:
         slots, held = self._latest
         in_use = [each.window for each in held if each and each.window.is_slow] if self.is_slow else []
         halfway, following = slots["first"] + (slots["end"] - slots["first"]) // 2, []
-        for part in np.flatnonzero((slots["end"] > 0) & (self._reached >= halfway)).tolist():
-            end, (plan, order) = int(slots["end"][part]), self._parts[part]
+        for portion in np.flatnonzero((slots["end"] > 0) & (self._reached >= halfway)).tolist():
+            end, (plan, order) = int(slots["end"][portion]), self._portions[portion]
             if end % order.num_rows or not plan.placement.is_slow:  # there may be no next epoch to wait for
-                self._coming[part] = coming = self._window_at(part, end)
+                self._coming[portion] = coming = self._window_at(portion, end)
                 following.append(coming[1])
         return in_use, following
 
-    def _window_at(self, part: int, position: int) -> tuple[Turn, BlockWindow]:
-        coming, (plan, order) = self._coming.pop(part, None), self._parts[part]
+    def _window_at(self, portion: int, position: int) -> tuple[WindowPlace, BlockWindow]:
+        coming, (plan, order) = self._coming.pop(portion, None), self._portions[portion]
         if coming and position in coming[0].positions:
             return coming
-        turn = order.turn_at(position)
-        return turn, plan.window(turn.blocks.tolist())
+        place = order.window_at(position)
+        return place, plan.window(place.blocks.tolist())
 
-    def _slots_for(self, parts: np.ndarray, own: np.ndarray) -> tuple[np.ndarray, np.ndarray, list[Held | None]]:
+    def _slots_for(self, portions: np.ndarray, own: np.ndarray) -> tuple[np.ndarray, np.ndarray, list[Held | None]]:
         """Slots, each row's slot, and what each slot points into."""
         slots, held = self._latest
-        missed = np.flatnonzero((own < slots["first"][parts]) | (own >= slots["end"][parts]))
+        missed = np.flatnonzero((own < slots["first"][portions]) | (own >= slots["end"][portions]))
         if not len(missed):
-            return slots, parts, held
-        slots, held, slot_of = slots.copy(), list(held), parts.copy()
-        hit = np.bincount(np.delete(parts, missed), minlength=len(slots)) > 0
-        missed = missed[np.argsort(parts[missed], kind="stable")]
-        waiting = np.split(missed, np.flatnonzero(np.diff(parts[missed])) + 1)
-        for part in (int(parts[rows[0]]) for rows in waiting):
-            if not hit[part]:  # its old window is freed before the next is cut
-                slots[part], held[part] = 0, None
+            return slots, portions, held
+        slots, held, slot_of = slots.copy(), list(held), portions.copy()
+        hit = np.bincount(np.delete(portions, missed), minlength=len(slots)) > 0
+        missed = missed[np.argsort(portions[missed], kind="stable")]
+        waiting = np.split(missed, np.flatnonzero(np.diff(portions[missed])) + 1)
+        for portion in (int(portions[rows[0]]) for rows in waiting):
+            if not hit[portion]:  # its old window is freed before the next is cut
+                slots[portion], held[portion] = 0, None
         self._latest = slots, held
         newest_slots, newest_held, all_slots, all_held = slots.copy(), list(held), [slots], list(held)
         for rows in waiting:
-            part = int(parts[rows[0]])
+            portion = int(portions[rows[0]])
             while len(rows):
-                newest_held[part] = self._cut(part, int(own[rows[0]]), newest_slots[part])
-                inside = np.searchsorted(own[rows], newest_slots[part]["end"])
+                newest_held[portion] = self._cut(portion, int(own[rows[0]]), newest_slots[portion])
+                inside = np.searchsorted(own[rows], newest_slots[portion]["end"])
                 slot_of[rows[:inside]], rows = len(all_held), rows[inside:]
-                all_slots.append(newest_slots[[part]])
-                all_held.append(newest_held[part])
+                all_slots.append(newest_slots[[portion]])
+                all_held.append(newest_held[portion])
         self._latest = newest_slots, newest_held
         return np.concatenate(all_slots), slot_of, all_held
 
-    def _cut(self, part: int, position: int, slot: Record) -> Held:
+    def _cut(self, portion: int, position: int, slot: Record) -> Held:
         """Cut the window that holds a position, and describe it in `slot`."""
-        order, (turn, window) = self._parts[part].order, self._window_at(part, position)
+        order, (place, window) = self._portions[portion].order, self._window_at(portion, position)
         window.begin()
-        arrays, sizes = window.arrays, order.rows[turn.blocks]
-        blocks = np.concatenate([np.cumsum(sizes) - sizes, np.cumsum(order.rows)[turn.blocks] - sizes])
-        slot["first"], slot["end"] = turn.positions.start, turn.positions.stop
-        slot["start"], slot["size"], slot["number"] = turn.start, sizes.sum(), turn.number
+        arrays, sizes = window.arrays, order.rows[place.blocks]
+        blocks = np.concatenate([np.cumsum(sizes) - sizes, np.cumsum(order.rows)[place.blocks] - sizes])
+        slot["first"], slot["end"] = place.positions.start, place.positions.stop
+        slot["start"], slot["size"], slot["number"] = place.start, sizes.sum(), place.number
         slot["num_rows"], slot["shuffle"] = order.num_rows, order.shuffle
         slot["row_key"], slot["mask_key"] = order.row_key, order.mask_key
         slot["groups"], slot["num_groups"] = arrays.groups.ctypes.data, len(arrays.groups)

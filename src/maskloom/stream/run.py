@@ -3,6 +3,7 @@
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import zip_longest
 
 from maskloom.batch import RowShape
@@ -52,6 +53,7 @@ class Run:
         """In an epoch. None for a Mix that repeats, whose parts each have their own epochs."""
         self.end = MAX_POSITION if repeats else self.num_rows or 0
         accounts = {name: add_up(stage.stream.accounts[name] for stage in stages) for name in last.accounts}
+        # Data that is not a Mix is one part, with no name.
         self.account: TokenAccount | None = accounts.get("") or (of_parts(accounts) if accounts else None)
 
     def epoch_at(self, position: int) -> int:
@@ -80,24 +82,12 @@ class Run:
 
     def _ranges(self, position: int, epoch_start: int, rank: int, world_size: int, last: str) -> Iterator[StepRange]:
         """A batch's size follows from its first position, and no batch spans two stages."""
-
-        def step_range(end: int | None, steps: int) -> StepRange:
-            return StepRange(
-                stage=number,
-                start=position,
-                end=end,
-                steps=steps,
-                batch_size=size,
-                rank=rank,
-                world_size=world_size,
-                last=last,
-            )
-
+        step_range = partial(StepRange, rank=rank, world_size=world_size, last=last)
         for number in range(self.stage_at(position), len(self.stages)):
             stage = self.stages[number]
             if last == "wrap" or stage.stream.num_rows is None:
                 size = stage.first_batch_size
-                yield step_range(None, ENDLESS)
+                yield step_range(stage=number, start=position, end=None, steps=ENDLESS, batch_size=size)
                 return
             first = epoch_start + stage.stream.start
             end, sizes = first + stage.stream.num_rows, batch_sizes(stage.recipe.batch_size)
@@ -107,7 +97,7 @@ class Run:
                 if last == "drop":
                     steps = min(steps, (end - position) // stride)
                 if steps > 0:
-                    yield step_range(end, steps)
+                    yield step_range(stage=number, start=position, end=end, steps=steps, batch_size=size)
                     position += steps * stride
                 if position < until:  # the rest is dropped
                     break

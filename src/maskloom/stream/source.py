@@ -16,7 +16,7 @@ from maskloom.storage.files import checksum
 from maskloom.stream.budget import Budget
 from maskloom.stream.interleave import Apportionment, Interleaver
 from maskloom.stream.mix import Data, Mix, parts_of
-from maskloom.stream.order import Order, PartRows, WindowTable
+from maskloom.stream.order import Order, PortionRows, WindowTable
 from maskloom.stream.readers import DocumentReader, RecordReader, Selection
 from maskloom.stream.schedule import FILLER
 
@@ -41,7 +41,7 @@ class Stream:
     interleaver: Interleaver
     portions: Sequence[Portion] = ()
     """Records have none, since they are rows already."""
-    windows: Mapping[int, int] = field(default_factory=dict)
+    window_blocks: Mapping[int, int] = field(default_factory=dict)
     """How many blocks a part shuffles together. One that is not listed has the whole `shuffle_window`."""
     accounts: Mapping[str, TokenAccount] = field(default_factory=dict)
     """Of each part: of its share of a stage, or else of one of its epochs."""
@@ -62,7 +62,7 @@ class Stream:
         self.table: WindowTable | None = None
         if isinstance(self.reader, DocumentReader):
             rows = [
-                PartRows(portion.plan, self._order(portion, self.reader.window_blocks)) for portion in self.portions
+                PortionRows(portion.plan, self._order(portion, self.reader.window_blocks)) for portion in self.portions
             ]
             self.table = WindowTable(rows, self.reader.cutter)
         parts = [portion.part for portion in self.portions]
@@ -71,7 +71,7 @@ class Stream:
         self._has_later_portions = len(set(parts)) < len(parts)
 
     def _order(self, portion: Portion, whole_window: int) -> Order:
-        window = self.windows.get(portion.part, whole_window)
+        window = self.window_blocks.get(portion.part, whole_window)
         return Order(portion.plan.rows_per_block, self.recipe.seed, portion.purpose, self.recipe.shuffle, window)
 
     def select(self, positions: np.ndarray) -> Selection:
@@ -117,7 +117,7 @@ def repeating_stream(data: Data, recipe: Recipe) -> Stream:
     corpora = {name: part for name, part in parts.items() if isinstance(part, Corpus)}
     records = {name: part for name, part in parts.items() if isinstance(part, Records)}
     reader = DocumentReader(corpora, recipe) if corpora else RecordReader(records, recipe)
-    portions, windows = [], {}
+    portions, window_blocks = [], {}
     if isinstance(reader, DocumentReader):
         for part in np.flatnonzero(weights).tolist():
             with reader.naming(part):
@@ -125,14 +125,14 @@ def repeating_stream(data: Data, recipe: Recipe) -> Stream:
             portions.append(Portion(part, plan, reader.names[part], plan.account.rows))
             if isinstance(data, Mix) and data.by == "tokens":
                 weights[part] *= plan.account.rows / plan.account.used
-        windows = _share_window(reader.window_blocks, portions)
+        window_blocks = _share_window(reader.window_blocks, portions)
     shares = Apportionment(weights)
     stream = Stream(
         reader=reader,
         recipe=recipe,
         interleaver=Interleaver(shares, recipe.seed, recipe.shuffle, "mix/{}"),
         portions=portions,
-        windows=windows,
+        window_blocks=window_blocks,
         accounts={reader.names[portion.part]: portion.plan.account for portion in portions},
     )
     if isinstance(data, Mix):
@@ -162,7 +162,7 @@ def stage_stream(
         recipe=recipe,
         interleaver=Interleaver(shares, recipe.seed, recipe.shuffle, f"stage {number}/{{}}", sum(rows)),
         portions=portions,
-        windows=_share_window(reader.window_blocks, portions),
+        window_blocks=_share_window(reader.window_blocks, portions),
         accounts=accounts,
         num_rows=sum(rows),
         start=start,

@@ -141,7 +141,9 @@ def _part_lists(stream: Stream, position: int, absent: Mapping[str, SavedPart]) 
     parts = dict(absent)
     for part, drawn in enumerate(stream.drawn(position).tolist()):
         own = stream.reader.identity(part)
-        parts[stream.reader.names[part]] = SavedPart(drawn, own["data"], own.get("tokenizer"), stream.windows.get(part))
+        parts[stream.reader.names[part]] = SavedPart(
+            drawn, own["data"], own.get("tokenizer"), stream.window_blocks.get(part)
+        )
     if stream.weights_digest:
         parts[WEIGHTS] = SavedPart(stream.origin, stream.weights_digest, None)
     return [[name, *(part if part.window else part[:-1])] for name, part in parts.items()]
@@ -161,7 +163,7 @@ def _resumed_mix(stream: Stream, mix: Mix, state: State) -> tuple[Stream, dict[s
         )
     if weights is None and mix.by == upgrade.MIX_BY:
         stream = upgrade.mix_by_rows(stream, [weight for _, weight in mix.parts.values()])
-    windows, positions = dict(stream.windows), np.zeros(len(mix.parts), np.int64)
+    windows, positions = dict(stream.window_blocks), np.zeros(len(mix.parts), np.int64)
     for part, name in enumerate(reader.names):
         if name in saved:
             with reader.naming(part):
@@ -178,5 +180,5 @@ def _resumed_mix(stream: Stream, mix: Mix, state: State) -> tuple[Stream, dict[s
         origin = min(position, _checked_position(weights.position)) if weights and is_same else position
     offsets = positions - stream.interleaver.drawn(position - origin)
     known_from = position if offsets.any() and not origin else origin
-    stream = replace(stream, windows=windows, origin=origin, offsets=offsets, known_from=known_from)
+    stream = replace(stream, window_blocks=windows, origin=origin, offsets=offsets, known_from=known_from)
     return stream, {name: part for name, part in saved.items() if name not in mix.parts}

@@ -60,7 +60,7 @@ def mix_by_rows(stream: Stream, weights: Sequence[float]) -> Stream:
     if counts is None:
         return stream
     interleaver = Interleaver(Apportionment(counts), stream.recipe.seed, stream.recipe.shuffle, "mix")
-    return replace(stream, interleaver=interleaver, windows={}, weights_digest=None)
+    return replace(stream, interleaver=interleaver, window_blocks={}, weights_digest=None)
 
 
 def parts_in_checkpoint(keys: Iterable[str], names: set[str]) -> dict[str, dict[str, None]] | None:

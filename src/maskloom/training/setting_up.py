@@ -24,7 +24,7 @@ from maskloom.training.options import TrainOptions
 from maskloom.training.plan import plan_training
 from maskloom.training.run_identity import check_same_run, identity_of
 from maskloom.training.run_state import FORMAT, Finished, HeldOutSizes, Losses, RunState
-from maskloom.training.saved_recipe import write_recipe
+from maskloom.training.saved_recipe import RECIPE, write_recipe
 
 log = logging.getLogger("maskloom")
 
@@ -64,13 +64,15 @@ def carry_out(
             state, loader = loop.state, loop.loader
             with loader:
                 done = finished if finished and _is_done(folder, finished, checkpoint, state, options) else None
+                if not (done and (folder.path / RECIPE).exists()):
+                    folder.write_files(lambda staged: write_recipe(staged, loader, tokenizer, text.built_with))
                 if done:
+                    _refuse_new_sets(loop, done)
                     with folder.checked_model(done) as path:
                         source.load_weights(path)
                     state = loop.state = loop.report.state = done.state
                     log.info("%s already holds this run, finished", folder.path)
                 else:
-                    folder.write_files(lambda staged: write_recipe(staged, loader, tokenizer, text.built_with))
                     _train(loop, checkpoint is not None, finished, progress)
                 restore()
                 if loader.shape.next_token:  # it is an encoder now
@@ -215,6 +217,15 @@ def _is_done(
         raise StateError(f"{folder.path}: has only the other --keep-model. Give that, or train in another folder.")
     # If its later checkpoints were deleted, those steps are to be taken again.
     return is_long_enough and is_the_one and (checkpoint is None or checkpoint.position == finished.state.position)
+
+
+def _refuse_new_sets(loop: Loop, done: Finished) -> None:
+    unscored = loop.options.eval_data.keys() - done.kept.parts.keys()
+    if unscored and done.state.scored != loop.held_out.digest:
+        raise StateError(
+            f"{loop.folder.path}: has finished without eval_data {min(unscored)!r}. Leave that out, make the run "
+            "longer, or train in another folder."
+        )
 
 
 def _train(loop: Loop, has_checkpoint: bool, finished: Finished | None, progress: bool) -> None:
