@@ -185,7 +185,7 @@ def stays_one_way(kind, takes_lengths):
 
 def results(kinds):
     """The tables of model_types.py, for these types."""
-    found = {name: set() for name in ("PROVEN_ENCODERS", "PROVEN_DECODERS", "PROVEN_WITH_LENGTHS", "ONE_WAY")}
+    found = {name: set() for name in ("PROVEN_ENCODERS", "PROVEN_DECODERS", "LOSE_LENGTHS", "ONE_WAY")}
     found |= {"LEAKS": {}, "LEAKY_SETTINGS": {}, "TEXT_TYPES": {}}
     lose_lengths = set()
     for kind in sorted(kinds):
@@ -212,7 +212,7 @@ def results(kinds):
                 found["TEXT_TYPES"][kind] = text.model_type
             if leaky:
                 found["LEAKY_SETTINGS"].setdefault(text.model_type, {}).update(leaky)
-    found["PROVEN_WITH_LENGTHS"] = (found["PROVEN_ENCODERS"] | found["PROVEN_DECODERS"]) - lose_lengths
+    found["LOSE_LENGTHS"] = lose_lengths
     return found
 
 
@@ -227,7 +227,7 @@ def source(tables):
         f'"""What packing does to each model type of transformers {hf.__version__}.',
         "",
         "Written by `python -m tests.models.proof`. Every masked and causal type was tried.",
-        "PROVEN_WITH_LENGTHS pass the varlen lengths on to their attention, as flash attention needs.",
+        "LOSE_LENGTHS are proven, but don't pass the varlen lengths on to their attention, as flash attention needs.",
         "ONE_WAY are proven decoders that can't be made to attend both ways.",
         '"""',
         "",

@@ -6,13 +6,15 @@ import sys
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
 from maskloom.cli.arguments import Json
+from maskloom.cli.declared_options import options_of
+from maskloom.declared import show_options
 from maskloom.errors import DataError, InputError, OptionError, check_choice, import_extra
-from maskloom.inputs.reading import FORMATS
+from maskloom.inputs.reading import Reading
 from maskloom.progress import progress_bar
 
 if TYPE_CHECKING:
@@ -35,19 +37,14 @@ def evaluate(
     device: Annotated[str | None, Option(metavar="NAME", help="[default: cuda if there is one, else cpu]")] = None,
     dtype: Annotated[str, Option(metavar="NAME", help="float32, bfloat16, float16, or auto: as saved.")] = "float32",
     tokenizer: Annotated[str | None, Option(metavar="NAME_OR_PATH", help="[default: the model's]")] = None,
-    text_field: Annotated[
-        str | None, Option(metavar="FIELD", help="The field with a record's text.  [default: text]")
-    ] = None,
-    format: Annotated[str | None, Option(metavar="NAME", help=f"{', '.join(FORMATS)}.")] = None,
     document_per: Annotated[
         str, Option(metavar="UNIT", help="What makes a passage in plain text: line, paragraph or file.")
     ] = "line",
-    encoding: Annotated[str | None, Option(metavar="NAME", help="The file's encoding.  [default: utf-8]")] = None,
-    on_error: Annotated[str, Option(metavar="fail|skip", help="Stop at a bad record, or leave it out.")] = "fail",
     passages: Annotated[Path | None, Option(metavar="FILE", help="Write each passage's result, as JSON Lines.")] = None,
     trust_remote_code: Annotated[bool, Option("--trust-remote-code", help="Let the model run its own code.")] = False,
     as_json: Json = False,
     quiet: Annotated[bool, Option("--quiet", "-q", help="Show no progress.")] = False,
+    **reading: Any,
 ) -> None:
     """Score a model on each passage's last token or word."""
     check_choice("--target", target, ("token", "word"))
@@ -58,21 +55,9 @@ def evaluate(
     from maskloom.models.kinds import max_tokens
 
     network, masked = _load(model, dtype, device, trust_remote_code)
-    loader = evaluation.LastTokenLoader(
-        file,
-        tokenizer or model,
-        batch_size,
-        min(seq_len, max_tokens(network) or seq_len),
-        target,
-        masked=masked,
-        ending=ending,
-        limit=limit,
-        text_field=text_field,
-        format=format,
-        document_per=document_per,
-        encoding=encoding,
-        on_error=on_error,
-    )
+    seq_len = min(seq_len, max_tokens(network) or seq_len)
+    options = {"masked": masked, "ending": ending, "limit": limit, "document_per": document_per, **reading}
+    loader = evaluation.LastTokenLoader(file, tokenizer or model, batch_size, seq_len, target, **options)
     if loader.masked and not ending and not quiet:
         print("note: masked models put punctuation last. If passages stop at a word, add --ending .", file=sys.stderr)
     if passages:
@@ -96,6 +81,10 @@ def evaluate(
             print(f"{result.skipped:,} left out; {result.truncated:,} cut from the left to {loader.seq_len} tokens")
     if passages:
         _write(passages, "".join(_passage_lines(result, loader.tokenizer)), "w")
+
+
+_FOR_READING = ("text_field", "format", "encoding", "on_error")
+show_options(evaluate, [each for each in options_of(Reading) if each.name in _FOR_READING])
 
 
 def _load(name: str, dtype: str, device: str | None, trust_remote_code: bool) -> tuple["PreTrainedModel", bool]:

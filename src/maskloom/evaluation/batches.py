@@ -8,7 +8,7 @@ import numpy as np
 from maskloom.batch import Batch
 from maskloom.errors import check_int
 from maskloom.frameworks import delivery_for
-from maskloom.frameworks.delivery import Device
+from maskloom.frameworks.convert import Device
 from maskloom.tokenizer import Tokenizer
 
 Item = TypeVar("Item")

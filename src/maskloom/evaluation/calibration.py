@@ -10,8 +10,7 @@ from maskloom.corpus import Corpus
 from maskloom.errors import OptionError, check_flag, check_int
 from maskloom.evaluation.batches import Batches, View
 from maskloom.evaluation.passages import documents, encode, in_batches, opened, reading_of
-from maskloom.frameworks.convert import Array
-from maskloom.frameworks.delivery import Device
+from maskloom.frameworks.convert import Array, Device
 from maskloom.kernels.randomness import permute, root_key
 from maskloom.models.calling import inference, on_device_of
 from maskloom.models.kinds import Model

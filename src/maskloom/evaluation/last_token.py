@@ -11,8 +11,7 @@ from maskloom.corpus import Corpus
 from maskloom.errors import InputError, OptionError, check_choice, check_flag, check_int, warn
 from maskloom.evaluation.batches import Batches, View, padded
 from maskloom.evaluation.passages import Document, documents, encode, in_batches, opened, reading_of
-from maskloom.frameworks.convert import Array
-from maskloom.frameworks.delivery import Device
+from maskloom.frameworks.convert import Array, Device
 from maskloom.tokenizer import Tokenizer
 
 

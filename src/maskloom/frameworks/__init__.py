@@ -2,8 +2,8 @@
 
 from maskloom.errors import OptionError, check_choice, import_extra
 from maskloom.frameworks.batch_size import infer_batch_size
-from maskloom.frameworks.convert import FRAMEWORKS, from_numpy, to_numpy
-from maskloom.frameworks.delivery import Delivery, Device, PaddleDelivery
+from maskloom.frameworks.convert import FRAMEWORKS, Device, from_numpy, to_numpy
+from maskloom.frameworks.delivery import Delivery, PaddleDelivery
 
 __all__ = ["from_numpy", "infer_batch_size", "to_numpy"]
 

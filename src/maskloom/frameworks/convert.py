@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     import torch
 
 Array: TypeAlias = "np.ndarray | torch.Tensor | jax.Array | paddle.Tensor"
+Device: TypeAlias = "str | int | torch.device | jax.Device | jax.sharding.Sharding | paddle.base.core.Place | None"
 
 FRAMEWORKS = ("numpy", "torch", "jax", "paddle")
 _ARRAY_TYPES = {"torch": "Tensor", "jax": "Array", "paddle": "Tensor"}
@@ -89,7 +90,7 @@ def narrow_for_jax(array: np.ndarray, name: str) -> np.ndarray:
     return _fit(array, dtype, name, 'Call jax.config.update("jax_enable_x64", True) first.')
 
 
-def to_paddle(array: np.ndarray, place: "str | paddle.base.core.Place | None") -> "paddle.Tensor":
+def to_paddle(array: np.ndarray, place: Device) -> "paddle.Tensor":
     """A Paddle tensor on `place`, or on Paddle's current device if that is None."""
     import paddle
 

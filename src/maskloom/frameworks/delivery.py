@@ -1,20 +1,13 @@
 """Handing a loader's NumPy batches to a framework."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
 from maskloom.batch import Batch
 from maskloom.errors import OptionError, import_extra
-from maskloom.frameworks.convert import Array, to_paddle
-
-if TYPE_CHECKING:
-    import jax
-    import paddle
-    import torch
-
-Device: TypeAlias = "str | int | torch.device | jax.Device | jax.sharding.Sharding | paddle.base.core.Place | None"
+from maskloom.frameworks.convert import Array, Device, to_paddle
 
 
 def converted(batch: Batch, convert: Callable[[np.ndarray, str], Array]) -> Batch:

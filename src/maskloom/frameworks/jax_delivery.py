@@ -8,8 +8,8 @@ from jax.sharding import NamedSharding, PartitionSpec, Sharding
 
 from maskloom.batch import Batch
 from maskloom.errors import OptionError
-from maskloom.frameworks.convert import narrow_for_jax
-from maskloom.frameworks.delivery import Delivery, Device, converted
+from maskloom.frameworks.convert import Device, narrow_for_jax
+from maskloom.frameworks.delivery import Delivery, converted
 
 
 class _DefaultDelivery(Delivery):

@@ -5,7 +5,8 @@ import torch
 
 from maskloom.batch import Batch
 from maskloom.errors import OptionError
-from maskloom.frameworks.delivery import Delivery, Device, converted
+from maskloom.frameworks.convert import Device
+from maskloom.frameworks.delivery import Delivery, converted
 
 _Copied = tuple[Batch, torch.cuda.Event, torch.device]
 
@@ -75,12 +76,12 @@ class _CudaDelivery(Delivery):
 
 def torch_delivery(device: Device) -> Delivery:
     try:
-        place = torch.device("cpu" if device is None else device)
+        found = torch.device("cpu" if device is None else device)
     except (RuntimeError, TypeError) as error:
         raise OptionError(f'device={device!r} is not a torch device here, as "cpu" is: {error}') from error
-    if place.type != "cuda":
-        return _CpuDelivery() if place.type == "cpu" else _OtherDeviceDelivery(place)
+    if found.type != "cuda":
+        return _CpuDelivery() if found.type == "cpu" else _OtherDeviceDelivery(found)
     count = torch.cuda.device_count()  # unlike is_available(), this leaves the process free to fork
-    if (place.index or 0) >= count:
-        raise OptionError(f'device="{device}", but torch sees {count} CUDA devices. Choose another, or leave it out.')
-    return _CudaDelivery(place)
+    if (found.index or 0) >= count:
+        raise OptionError(f'device="{found}", but torch sees {count} CUDA devices. Choose another, or leave it out.')
+    return _CudaDelivery(found)

@@ -11,8 +11,7 @@ if int(_version.split(".")[0]) < 5:
         f'ml.hf needs transformers 5, and {_version} is installed. In a checkout of maskloom, run: pip install ".[hf]"'
     )
 
-from maskloom.hf.checked_loss import loss  # noqa: E402
-from maskloom.hf.packing_check import check_packing  # noqa: E402
+from maskloom.hf.checks import check_packing, loss  # noqa: E402
 from maskloom.hf.trainer import Trainer  # noqa: E402
 from maskloom.models.attention import use_packed_attention  # noqa: E402
 

@@ -3,24 +3,25 @@
 import json
 import math
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from maskloom.errors import StateError
 from maskloom.hf.feeds import TrainingFeed
 from maskloom.loader import Loader
 from maskloom.storage.files import atomic_path
 from maskloom.stream import upgrade
+from maskloom.stream.state import State
 
 STATE_FILE = "loader_state.json"
 _EPOCHS, _KEPT = "trainer_epochs", "kept_batch_size"
 
 
-def snapshot(feed: TrainingFeed) -> dict[str, Any]:
+def snapshot(feed: TrainingFeed) -> State:
     """The loader's state, and how many of this run's epochs have ended."""
     return {**feed.loader.state_dict(), _EPOCHS: feed.loader.epoch - feed.first_epoch, _KEPT: feed.kept_batch_size}
 
 
-def write_state(folder: Path, state: dict[str, Any]) -> None:
+def write_state(folder: Path, state: State) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     with atomic_path(folder / STATE_FILE) as path:
         path.write_text(json.dumps(state, indent=2) + "\n", encoding="utf-8")

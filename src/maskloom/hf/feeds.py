@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 from contextlib import closing
-from typing import Any
 
 import torch
 
+from maskloom.batch import Batch
 from maskloom.errors import OptionError
 from maskloom.frameworks import from_numpy
 from maskloom.integrations.accelerate_state import announce_end
@@ -15,7 +15,7 @@ from maskloom.loader.steps import plan_steps
 from maskloom.models.target_loss import loss_size
 
 
-class CountedBatch(dict[str, Any]):
+class CountedBatch(Batch):
     targets: torch.Tensor
     """How many tokens the loss is a mean over."""
     causal: bool
@@ -98,7 +98,7 @@ class EvaluationFeed(Feed):
     def __len__(self) -> int:
         return len(self.loader)
 
-    def __iter__(self) -> Iterator[CountedBatch]:
+    def __iter__(self) -> Iterator[Batch]:
         loader = self.loader
         last_rows = (loader.num_rows or 0) % (loader.batch_size * loader.world_size)
         return announce_end(self._counted(), len(self), loader.batch_size, last_rows)

@@ -1,15 +1,16 @@
 """Refusing a Trainer's arguments that disagree with its loader."""
 
-from typing import Any
+from collections.abc import Callable
 
 import transformers
 
+from maskloom.batch import Batch
 from maskloom.errors import OptionError
 from maskloom.loader import Loader
 from maskloom.objectives import MLM, Causal
 
 
-def check_tokenizer(given: Any, loader: Loader) -> None:
+def check_tokenizer(given: transformers.PreTrainedTokenizerBase, loader: Loader) -> None:
     """The Trainer saves `given` with the model, so it must read text into the ids that the model was trained on."""
     given, own = getattr(given, "tokenizer", given), loader.tokenizer  # a processor holds one
     if own is None or not hasattr(given, "get_vocab"):
@@ -24,7 +25,7 @@ def check_tokenizer(given: Any, loader: Loader) -> None:
             )
 
 
-def check_collator(collator: Any, loader: Loader) -> None:
+def check_collator(collator: Callable[..., Batch], loader: Loader) -> None:
     """A loader's batches are complete, so a collator is never applied. Only one that would change nothing may stay."""
     if collator is transformers.default_data_collator:
         return
@@ -38,7 +39,7 @@ def check_collator(collator: Any, loader: Loader) -> None:
     )
 
 
-def _objective_of(collator: Any) -> MLM | Causal:
+def _objective_of(collator: transformers.DataCollatorForLanguageModeling) -> MLM | Causal:
     if not collator.mlm:
         return Causal()
     shares = {"mask_share": collator.mask_replace_prob, "random_share": collator.random_replace_prob}

@@ -5,10 +5,11 @@ Its only public way in is `prepare`, which would divide the loader's batches bet
 """
 
 from collections.abc import Iterable, Iterator
-from typing import Any
 
 from accelerate.data_loader import DataLoaderStateMixin
 from accelerate.state import GradientState
+
+from maskloom.batch import Batch
 
 
 class _RunningLoop(DataLoaderStateMixin):
@@ -16,7 +17,7 @@ class _RunningLoop(DataLoaderStateMixin):
         self.gradient_state = GradientState()
 
 
-def announce_end(batches: Iterable[Any], count: int, batch_size: int, last_rows: int) -> Iterator[Any]:
+def announce_end(batches: Iterable[Batch], count: int, batch_size: int, last_rows: int) -> Iterator[Batch]:
     """Yields the `count` batches. Accelerate keeps `last_rows` of the last (all, if 0), which drops the filler."""
     loop = _RunningLoop()
     loop.begin()

@@ -9,15 +9,21 @@ import ctypes
 import json
 import sys
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from functools import cache
 from multiprocessing import sharedctypes
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from maskloom.batch import Batch
 from maskloom.errors import OptionError, StateError
 from maskloom.integrations import lightning
-from maskloom.integrations.callers import WORKER, failing, frames_in, latest_state_in
+from maskloom.integrations.callers import WORKER, Hosted, failing, frames_in, latest_state_in
+from maskloom.stream.choices import Options
+from maskloom.stream.state import State
+
+if TYPE_CHECKING:
+    from torch.utils.data import DataLoader
+    from torch.utils.data._utils.worker import WorkerInfo
 
 _HOSTS = ("torch.utils.data", "torchdata")
 _SPARE_BYTES = 1 << 16
@@ -27,7 +33,7 @@ _USE_DIRECTLY = "Iterate over the loader itself, which has its own threads, or u
 # In the main process
 
 
-def meet(loader: Any) -> None:
+def meet(loader: Hosted) -> None:
     """If a DataLoader around `loader` is being made, or is starting its workers, check it and follow it."""
     data = sys.modules["torch.utils.data"]
     if not hasattr(data, "DataLoader"):  # torch is still being imported
@@ -40,7 +46,8 @@ def meet(loader: Any) -> None:
         made: Any = names.get("self")
         if issubclass(type(made), data.DataLoader) and names.get("dataset") is loader:
             _check_options(loader, names)
-            _lend_state(loader, made)
+            if not hasattr(type(made), "state_dict"):  # hosts such as Lightning save and resume it only with these
+                made.state_dict, made.load_state_dict = loader.state_dict, loader.load_state_dict
             made.__class__ = _watched(made.__class__)
         elif hasattr(made, "__next__") and not hasattr(made, "maskloom_follower"):
             for value in list(names.values()):
@@ -51,13 +58,7 @@ def meet(loader: Any) -> None:
         return
 
 
-def _lend_state(loader: Any, dataloader: Any) -> None:
-    """Hosts such as Lightning save and resume a DataLoader only if it has these two methods."""
-    if not hasattr(type(dataloader), "state_dict"):
-        dataloader.state_dict, dataloader.load_state_dict = loader.state_dict, loader.load_state_dict
-
-
-def _check_options(loader: Any, options: Mapping[str, Any]) -> None:
+def _check_options(loader: Hosted, options: Options) -> None:
     if options.get("batch_size") not in (None, 1):
         raise OptionError(
             f"the loader makes whole batches, so the DataLoader's batch_size={options['batch_size']} would stack them. "
@@ -75,7 +76,7 @@ def _check_options(loader: Any, options: Mapping[str, Any]) -> None:
 class _Follower:
     """Moves the loader as one DataLoader iterator hands out its workers' batches."""
 
-    def __init__(self, loader: Any, dataloader: Any) -> None:
+    def __init__(self, loader: Hosted, dataloader: "DataLoader") -> None:
         self._loader, self._saves_workers = loader, hasattr(type(dataloader), "state_dict")
         lightning.prepare(loader)
         # torchdata is about to give each worker its own state back. Only the latest of those matters.
@@ -87,7 +88,7 @@ class _Follower:
                     "workers kept no position. Load the loader's own state_dict() instead, or seek to the position."
                 )
             loader.load_state_dict(saved)
-        loader.link.workers.board = self._board = _Board(loader.state_dict(), dataloader.num_workers)
+        dataloader.dataset.link.workers.board = self._board = _Board(loader.state_dict(), dataloader.num_workers)
         self._announce(None if saved is None else saved[WORKER][1])
 
     def begin_again(self) -> None:
@@ -117,22 +118,22 @@ def _followed(kind: type) -> type:
     """A subclass of the DataLoader's iterator that tells its `_Follower` of each batch and each new loop."""
 
     class Followed(kind):
-        def __next__(self) -> Any:
+        def __next__(self) -> Batch:
             batch = super().__next__()
             self.maskloom_follower.hand_out()
             return batch
 
         # Persistent workers start later loops here (torch 2.1 to 2.13). Without it, they find no announcement.
-        def _reset(self, loader: Any, first_iter: bool = False, *arguments: Any, **options: Any) -> None:
+        def _reset(self, dataloader: "DataLoader", first_iter: bool = False, *arguments: Any, **options: Any) -> None:
             if not first_iter:
                 self.maskloom_follower.begin_again()
-            super()._reset(loader, first_iter, *arguments, **options)
+            super()._reset(dataloader, first_iter, *arguments, **options)
 
     return Followed
 
 
 @cache
-def _watched(kind: Any) -> Any:
+def _watched(kind: "type[DataLoader]") -> "type[DataLoader]":
     """The class for a DataLoader around a loader: `kind` itself, unless that iterates in its own way.
 
     Then it may hold batches back, which the loader would count as used, so the instance gets a subclass that checks.
@@ -142,8 +143,8 @@ def _watched(kind: Any) -> Any:
         return kind
 
     class Watched(kind):
-        def __iter__(self) -> Any:
-            if _notes_of(self.dataset) is None:
+        def __iter__(self) -> Iterator[Batch]:
+            if notes_of(self.dataset) is None:
                 return super().__iter__()
             return _one_for_one(self.dataset, self.dataset.bookmark.batches_taken, super().__iter__(), kind.__name__)
 
@@ -158,13 +159,11 @@ def _new_watched(kind: type) -> object:
     return object.__new__(_watched(kind))
 
 
-def _one_for_one(loader: Any, taken: int, batches: Iterator[Any], name: str) -> Iterator[Any]:
+def _one_for_one(loader: Hosted, taken: int, batches: Iterator[Batch], name: str) -> Iterator[Batch]:
     for batch in batches:
         taken += 1
-        if (loader.bookmark.batches_taken, loader.bookmark.taken_by) != (
-            taken,
-            threading.get_ident(),
-        ) and loader.recipe.epoch is None:
+        in_step = loader.bookmark.batches_taken == taken and loader.bookmark.taken_by == threading.get_ident()
+        if not in_step and loader.recipe.epoch is None:
             raise OptionError(
                 f"{name} does not hand out the loader's batches one for one, as it takes them, so no position "
                 f"describes the batches used. {_USE_DIRECTLY}"
@@ -175,25 +174,24 @@ def _one_for_one(loader: Any, taken: int, batches: Iterator[Any], name: str) -> 
 class _Board:
     """Shared memory that announces each loop's starting state. Persistent workers can't learn it any other way."""
 
-    def __init__(self, example: dict[str, Any], workers: int) -> None:
+    def __init__(self, example: State, workers: int) -> None:
         # Two buffers, used in turn: a worker may still be reading one when the next is written.
-        self._texts: list[Any] = [
-            sharedctypes.RawArray(ctypes.c_char, len(json.dumps(example)) + _SPARE_BYTES) for _ in range(2)
-        ]
-        self._counts: Any = sharedctypes.RawArray(ctypes.c_int64, workers + 1)
+        self._texts = [sharedctypes.RawArray(ctypes.c_char, len(json.dumps(example)) + _SPARE_BYTES) for _ in range(2)]
+        self._counts = sharedctypes.RawArray(ctypes.c_int64, workers + 1)
         """The loops that each worker has begun, and last the loops announced."""
 
-    def write(self, announcement: dict[str, Any]) -> None:
+    def write(self, announcement: State) -> None:
         text, slot = json.dumps(announcement).encode(), self._texts[self._counts[-1] % 2]
         if len(text) >= len(slot):
             raise StateError("this state is too large for the DataLoader's workers. Load it before the first loop.")
         slot.value = text
         self._counts[-1] += 1
 
-    def read(self, worker: Any) -> dict[str, Any] | None:
+    def read(self, worker: "WorkerInfo") -> State | None:
         """The announcement of this worker's next loop, if there is one."""
-        if worker.num_workers + 1 != len(self._counts) or (loop := self._counts[worker.id]) == self._counts[-1]:
+        if worker.num_workers + 1 != len(self._counts) or self._counts[worker.id] == self._counts[-1]:
             return None
+        loop = self._counts[worker.id]
         self._counts[worker.id] += 1
         return dict(json.loads(self._texts[loop % 2].value))
 
@@ -201,7 +199,7 @@ class _Board:
 # In a worker
 
 
-def current_worker() -> Any:
+def current_worker() -> "WorkerInfo | None":
     """This DataLoader worker's `id`, `num_workers` and `dataset`; None in any other process."""
     data = sys.modules.get("torch.utils.data")
     return data.get_worker_info() if hasattr(data, "get_worker_info") else None  # type: ignore[union-attr]
@@ -216,23 +214,16 @@ class WorkerNotes:
     was_resumed = False
     """torchdata has given this copy a state that a worker saved."""
 
-    def saving(self, state: dict[str, Any]) -> dict[str, Any]:
-        return state if self.progress is None else {**state, WORKER: self.progress}
 
-    def loading(self, state: Mapping[str, Any]) -> None:
-        if (worker := current_worker()) is not None:
-            self.was_resumed = WORKER in state or _notes_of(worker.dataset) is self
-
-
-def _notes_of(dataset: Any) -> WorkerNotes | None:
+def notes_of(dataset: Any) -> WorkerNotes | None:
     """None unless the dataset is a loader."""
     notes = getattr(getattr(dataset, "link", None), "workers", None)
     return notes if isinstance(notes, WorkerNotes) else None
 
 
-def worker_batches(loader: Any, worker: Any) -> Iterator[Batch]:
+def worker_batches(loader: Hosted, notes: WorkerNotes, worker: "WorkerInfo") -> Iterator[Batch]:
     """Every `num_workers`-th batch. A DataLoader takes from its workers in turn, which restores the order."""
-    notes, followed = loader.link.workers, worker.dataset is loader
+    followed = worker.dataset is loader
     if not followed and loader.recipe.epoch is None:
         return failing(
             "this loader is inside another dataset, so a DataLoader's workers would move only their own copies of it, "
@@ -254,14 +245,14 @@ def worker_batches(loader: Any, worker: Any) -> Iterator[Batch]:
     if announced:
         loader.load_state_dict(announced["state"])
     notes.was_resumed, notes.progress = False, [0, resumed_worker or 0]
-    return _share(loader, worker, resumed_worker or 0, followed)
+    return _share(loader, notes, worker, resumed_worker or 0)
 
 
-def _share(loader: Any, worker: Any, first_worker: int, followed: bool) -> Iterator[Batch]:
+def _share(loader: Hosted, notes: WorkerNotes, worker: "WorkerInfo", first_worker: int) -> Iterator[Batch]:
     schedule = loader.begin_loop()
     steps = range((worker.id - first_worker) % worker.num_workers, schedule.countdown, worker.num_workers)
     for step, batch in zip(steps, loader.batches(schedule, steps), strict=True):
-        if followed:
+        if worker.dataset is loader:
             loader.bookmark.move(loader.position, schedule.position_after(step + 1))
-            loader.link.workers.progress = [step + 1, (worker.id + 1) % worker.num_workers]
+            notes.progress = [step + 1, (worker.id + 1) % worker.num_workers]
         yield batch

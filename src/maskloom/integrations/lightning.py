@@ -9,11 +9,15 @@ import sys
 import weakref
 from collections.abc import Iterator, Mapping
 from contextlib import closing
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from maskloom.batch import Batch
 from maskloom.errors import StateError
-from maskloom.integrations.callers import frames_in, latest_state_in
+from maskloom.integrations.callers import Hosted, frames_in, latest_state_in
+from maskloom.stream.choices import Options
+
+if TYPE_CHECKING:
+    from lightning.pytorch import Trainer
 
 _PACKAGES = ("lightning.pytorch", "pytorch_lightning")
 
@@ -21,17 +25,17 @@ _PACKAGES = ("lightning.pytorch", "pytorch_lightning")
 class _Slot:
     """One of a Trainer's training loaders, which a reload may replace."""
 
-    loader: Any = None
-    restored_from: Any = None
+    loader: Hosted | None = None
+    restored_from: list[Options] | None = None
 
 
-_slots: "weakref.WeakKeyDictionary[Any, dict[int, _Slot]]" = weakref.WeakKeyDictionary()
+_slots: "weakref.WeakKeyDictionary[Trainer, dict[int, _Slot]]" = weakref.WeakKeyDictionary()
 
 
 class Sampler:
     """`loader.sampler`. Loops written for a DataLoader call its `set_epoch`, and so does Lightning."""
 
-    def __init__(self, loader: Any) -> None:
+    def __init__(self, loader: Hosted) -> None:
         self._loader = loader
 
     def set_epoch(self, epoch: int) -> None:
@@ -43,17 +47,17 @@ class Sampler:
             if not loader.run.repeats:
                 _fit_to_stages(loader, trainer)
             _end_finished_epoch(trainer)
-        if loader.last == "wrap":  # the caller's epochs are not the loader's
+        if loader.recipe.last == "wrap":  # the caller's epochs are not the loader's
             return
         if trainer is not None and (trainer.evaluating or trainer.sanity_checking) and loader.recipe.epoch is None:
-            loader.seek(loader.epoch * loader.num_rows)
+            loader.seek(loader.epoch * (loader.run.num_rows or 0))
         # Lightning also counts an epoch that was stopped partway, so the position is the better guide, unless
         # limit_train_batches cuts every epoch short.
         if not trains or trainer.num_training_batches < len(loader):
             loader.set_epoch(epoch)
 
 
-def prepare(loader: Any) -> bool:
+def prepare(loader: Hosted) -> bool:
     """Before a loop: put a training loader where the run is. Returns whether Lightning trains on this loader."""
     trainer = _running_trainer()
     if trainer is None:
@@ -65,7 +69,7 @@ def prepare(loader: Any) -> bool:
     return True
 
 
-def _refuse_wrapped(loader: Any, trainer: Any) -> None:
+def _refuse_wrapped(loader: Hosted, trainer: "Trainer") -> None:
     """Refuse a loader that gives the training batches from inside something else, if the run saves or resumes."""
     fetching = any(frames_in(*(f"{package}.utilities.combined_loader" for package in _PACKAGES)))
     checkpoints = trainer.checkpoint_callback or trainer.ckpt_path
@@ -76,7 +80,7 @@ def _refuse_wrapped(loader: Any, trainer: Any) -> None:
         )
 
 
-def batches(loader: Any) -> Iterator[Batch]:
+def batches(loader: Hosted) -> Iterator[Batch]:
     """A training loader's loop. A batch that is held in reserve counts as used only when the next one is taken."""
     with closing(loader.loop()) as loop:
         if not is_filling_its_reserve(loader):
@@ -84,13 +88,14 @@ def batches(loader: Any) -> Iterator[Batch]:
             return
         before = loader.position
         for batch in loop:
-            loader.bookmark.move(after := loader.position, before, 0)
+            after = loader.position
+            loader.bookmark.move(after, before, 0)
             yield batch
             loader.bookmark.move(before, after, 0)
             before = loader.position
 
 
-def is_filling_its_reserve(loader: Any) -> bool:
+def is_filling_its_reserve(loader: Hosted) -> bool:
     """Whether Lightning is fetching a loop's first batch ahead of use, while it is still making its iterator."""
     if not prepare(loader):  # a checkpoint may have been read since the loop was made
         return False
@@ -103,8 +108,8 @@ def is_filling_its_reserve(loader: Any) -> bool:
     return filling
 
 
-def _running_trainer() -> Any:
-    kinds = tuple(kind for package in _PACKAGES if (kind := getattr(sys.modules.get(package), "Trainer", None)))
+def _running_trainer() -> "Trainer":
+    kinds = tuple(getattr(sys.modules.get(package), "Trainer", ()) for package in _PACKAGES)
     owners = (frame.f_locals.get("self") for frame in frames_in(*_PACKAGES))
     return next((owner for owner in owners if issubclass(type(owner), kinds)), None)
 
@@ -117,7 +122,7 @@ def _flattened(dataloaders: Any) -> list[Any]:
     return [dataloaders]
 
 
-def _place_of(loader: Any, trainer: Any) -> int | None:
+def _place_of(loader: Hosted, trainer: "Trainer") -> int | None:
     """Which of the training loaders this is, by itself or in a DataLoader."""
     if trainer.training:
         for place, given in enumerate(_flattened(trainer.train_dataloader)):
@@ -126,7 +131,7 @@ def _place_of(loader: Any, trainer: Any) -> int | None:
     return None
 
 
-def _catch_up(loader: Any, trainer: Any) -> bool:
+def _catch_up(loader: Hosted, trainer: "Trainer") -> bool:
     """Move a training loader to where the run is, if Lightning has not. Returns whether a checkpoint was needed."""
     place, given = _place_of(loader, trainer) or 0, _flattened(trainer.train_dataloader)
     slot, reloads = _slots.setdefault(trainer, {}).setdefault(place, _Slot()), trainer.reload_dataloaders_every_n_epochs
@@ -150,11 +155,11 @@ def _catch_up(loader: Any, trainer: Any) -> bool:
     if reloads and state is not None:
         _carry_on(loader, state, trainer)
     else:
-        loader.load_state_dict(state)
+        loader.load_state_dict(state or {})
     return True
 
 
-def _carry_on(loader: Any, state: Mapping[str, Any], trainer: Any) -> None:
+def _carry_on(loader: Hosted, state: Options, trainer: "Trainer") -> None:
     """Continue from the state of the loader that this one replaces. If their rows differ, start the Trainer's epoch."""
     try:
         loader.load_state_dict(state)
@@ -162,7 +167,7 @@ def _carry_on(loader: Any, state: Mapping[str, Any], trainer: Any) -> None:
         loader.set_epoch(trainer.current_epoch)
 
 
-def _fit_to_stages(loader: Any, trainer: Any) -> None:
+def _fit_to_stages(loader: Hosted, trainer: "Trainer") -> None:
     """A run of stages is one epoch, which Lightning must neither repeat nor end early."""
     left, progress = loader.rest_of_epoch().countdown, trainer.fit_loop.epoch_loop.batch_progress.current
     trainer.should_stop |= not left
@@ -172,7 +177,7 @@ def _fit_to_stages(loader: Any, trainer: Any) -> None:
         progress.ready = progress.started = progress.processed = progress.completed = done
 
 
-def _end_finished_epoch(trainer: Any) -> None:
+def _end_finished_epoch(trainer: "Trainer") -> None:
     """Resumed at an epoch's end under `max_steps`, Lightning would add a step of one batch to that epoch."""
     loop = trainer.fit_loop
     if loop.restarting and loop.epoch_loop.batch_progress.current.completed >= trainer.num_training_batches:

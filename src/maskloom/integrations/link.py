@@ -1,16 +1,17 @@
 """The loader's hooks for host libraries: iterating, saving, loading, and `isinstance` checks."""
 
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from multiprocessing import context
-from typing import Any
 
 from maskloom.batch import Batch
 from maskloom.errors import OptionError, StateError
 from maskloom.frameworks.ranks import framework_ranks
 from maskloom.integrations import dataloader, lightning
-from maskloom.integrations.callers import failing, frames_in
+from maskloom.integrations.callers import WORKER, Hosted, failing, frames_in
 from maskloom.stream import upgrade
+from maskloom.stream.choices import Options
+from maskloom.stream.state import State
 
 _PREPARED = (
     "Accelerate would divide this loader's batches between ranks a second time, and lose its position. "
@@ -37,26 +38,30 @@ class Link:
         """In a DataLoader's spawned worker, which is in no process group: its parent's rank and world size."""
         return self._parents_ranks if self._parents_ranks and dataloader.current_worker() else None
 
-    def iterate(self, loader: Any) -> Iterator[Batch]:
+    def iterate(self, loader: Hosted) -> Iterator[Batch]:
         if "torch" not in sys.modules:
             return loader.loop()
         if any(frames_in("accelerate.data_loader")) and (loader.recipe.epoch is None or loader.world_size > 1):
             raise OptionError(_PREPARED)  # it is inside another dataset, or `on_isinstance` would have refused it
-        if (worker := dataloader.current_worker()) is not None:
-            return dataloader.worker_batches(loader, worker)
+        worker = dataloader.current_worker()
+        if worker is not None:
+            return dataloader.worker_batches(loader, self.workers, worker)
         try:
             return lightning.batches(loader) if lightning.prepare(loader) else loader.loop()
         except StateError as error:
             return failing(str(error))
 
-    def saving(self, state: dict[str, Any]) -> dict[str, Any]:
-        return self.workers.saving(_in_checkpoints_form(state) if "parts" in state else state)
+    def saving(self, state: State) -> State:
+        state = _in_checkpoints_form(state) if "parts" in state else state
+        return state if self.workers.progress is None else {**state, WORKER: self.workers.progress}
 
-    def loading(self, state: Mapping[str, Any]) -> None:
-        self.workers.loading(state)
+    def loading(self, state: Options) -> None:
+        worker = dataloader.current_worker()
+        if worker is not None:
+            self.workers.was_resumed = WORKER in state or dataloader.notes_of(worker.dataset) is self.workers
 
 
-def on_isinstance(loader: Any) -> None:
+def on_isinstance(loader: Hosted) -> None:
     """Called whenever `isinstance(loader, ...)` reads `loader.__class__`.
 
     A DataLoader asks when it is made and when it starts a loop. Answering then spares us importing torch, which the
@@ -71,12 +76,12 @@ def on_isinstance(loader: Any) -> None:
     dataloader.meet(loader)
 
 
-def _in_checkpoints_form(state: dict[str, Any]) -> dict[str, Any]:
+def _in_checkpoints_form(state: State) -> State:
     """With the keys of the checkpoint that torch is loading, if any. It loads only those that `state_dict` gives."""
     calls = (frame for frame in frames_in("torch.distributed.checkpoint") if frame.f_code.co_name == "load")
-    if (reader := next((frame.f_locals.get("storage_reader") for frame in calls), None)) is None:
+    reader = next((frame.f_locals.get("storage_reader") for frame in calls), None)
+    if reader is None:
         return state
-    parts = upgrade.parts_in_checkpoint(
-        reader.read_metadata().state_dict_metadata, {part[0] for part in state["parts"]}
-    )
+    keys = reader.read_metadata().state_dict_metadata
+    parts = upgrade.parts_in_checkpoint(keys, {part[0] for part in state["parts"]})
     return state if parts is None else {**state, "parts": parts}

@@ -1,6 +1,6 @@
 """Additive attention masks [B, 1, L, L] that keep a packed row's sequences apart."""
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -62,7 +62,7 @@ def mask_on_device(groups: "torch.Tensor", before: int, after: int, dtype: "torc
     return mask.masked_fill_(allowed, 0)
 
 
-def _bits_on_host(groups: np.ndarray, before: int, after: int, hidden: np.integer) -> np.ndarray:
+def _bits_on_host(groups: np.ndarray, before: int, after: int, hidden: Any) -> np.ndarray:
     """The mask's float bits as integers, since Numba has no 16-bit floats."""
     rows, length = groups.shape
     out = aligned_empty((rows, 1, length, length), hidden.dtype)

@@ -1,39 +1,37 @@
 """Next-sentence heads for packed pairs. A model's own pooler reads only the first token of a row."""
 
-from typing import Any
+from typing import TYPE_CHECKING
 
 from maskloom.batch import IGNORE, Batch
 from maskloom.errors import OptionError
 from maskloom.layouts.huggingface import ELECTRA_REMEDY
+from maskloom.models.kinds import PAIR_LOGITS, Model
 
-_PAIR_LABELS = ("next_sentence_label", "sentence_order_label")
+if TYPE_CHECKING:
+    from torch import Tensor
 
 
-def packed_pair_logits(model: Any, hidden_states: Any, cls_positions: Any) -> Any:
+def packed_pair_logits(model: Model, hidden_states: "Tensor", cls_positions: "Tensor") -> "Tensor":
     """[B, K, 2] from the last hidden states [B, L, H] of a `BertForPreTraining` or `AlbertForPreTraining`."""
-    firsts = hidden_states.gather(1, cls_positions[..., None].expand(-1, -1, hidden_states.shape[-1]))
-    encoder = model.base_model
-    if hasattr(model, "sop_classifier"):
-        return model.sop_classifier(encoder.pooler_activation(encoder.pooler(firsts)))
-    if not hasattr(getattr(model, "cls", None), "seq_relationship"):
+    from maskloom.models.target_loss import pooled
+
+    head = getattr(model, "sop_classifier", None) or getattr(getattr(model, "cls", None), "seq_relationship", None)
+    if head is None:
         raise OptionError(f"{type(model).__name__} has no pair head. Use BertForPreTraining or AlbertForPreTraining.")
-    pooled = encoder.pooler(firsts.flatten(0, 1)[:, None])
-    return model.cls.seq_relationship(pooled).unflatten(0, cls_positions.shape)
+    return head(pooled(model.base_model, hidden_states, cls_positions)).unflatten(0, cls_positions.shape)
 
 
-def packed_pretraining_loss(model: Any, batch: Batch) -> Any:
+def packed_pretraining_loss(model: Model, batch: Batch) -> "Tensor":
     """The masked-token loss plus the pair loss of one batch of packed pairs in the `HuggingFace` layout."""
-    from torch.nn.functional import cross_entropy
+    from maskloom.models.target_loss import inputs_of, mean_loss
 
     if hasattr(model, "discriminator_predictions"):
         raise OptionError(ELECTRA_REMEDY)
     if "cls_positions" not in batch:
         raise OptionError("this batch has no packed pairs. For other rows, use model(**batch).loss.")
-    inputs = {name: value for name, value in batch.items() if name not in ("labels", "cls_positions", *_PAIR_LABELS)}
-    hidden_states = model.base_model(**inputs).last_hidden_state
+    hidden_states = model.base_model(**inputs_of(batch)).last_hidden_state
     pair_logits = packed_pair_logits(model, hidden_states, batch["cls_positions"])
-    pair_labels = next(batch[name] for name in _PAIR_LABELS if name in batch)
+    pair_labels = next(batch[name] for name in PAIR_LOGITS if name in batch)
     token_head = model.predictions if hasattr(model, "predictions") else model.cls.predictions
     targets = batch["labels"] != IGNORE
-    token_loss = cross_entropy(token_head(hidden_states[targets]), batch["labels"][targets])
-    return token_loss + cross_entropy(pair_logits.flatten(0, 1), pair_labels.flatten(), ignore_index=IGNORE)
+    return mean_loss(token_head(hidden_states[targets]), batch["labels"][targets]) + mean_loss(pair_logits, pair_labels)

@@ -1,18 +1,28 @@
 """Layouts that list a row's targets in a fixed number of slots."""
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
 from maskloom.batch import IGNORE, Examples, RowShape
 from maskloom.errors import OptionError, check_choice, check_int, check_number, import_extra
+from maskloom.frameworks.convert import Array
 from maskloom.layouts.layout import Layout, target_slots, token_types, wide_pair_columns
 
 
 class ArraySpec(NamedTuple):
     shape: tuple[int, ...]
     dtype: str
+
+
+class HasRows(Protocol):
+    """A Loader."""
+
+    @property
+    def shape(self) -> RowShape: ...
+    @property
+    def batch_size(self) -> int: ...
 
 
 class _SlotLayout(Layout):
@@ -71,7 +81,7 @@ class Static(_SlotLayout):
         if batch_size % (self.micro_batch_size or batch_size):
             raise OptionError(f"micro_batch_size={self.micro_batch_size} must divide batch_size={batch_size}.")
 
-    def specs(self, loader: Any) -> dict[str, ArraySpec]:
+    def specs(self, loader: HasRows) -> dict[str, ArraySpec]:
         """The shape and dtype of each array in one micro batch of this loader, in feed order."""
         if getattr(loader, "layout", None) != self:
             raise OptionError("this takes a Loader that has this layout, as in loader.layout.specs(loader).")
@@ -79,7 +89,7 @@ class Static(_SlotLayout):
         arrays = self.arrays(Examples.filler(loader.shape, rows), rows)
         return {name: ArraySpec(array.shape, array.dtype.name) for name, array in arrays.items()}
 
-    def placeholders(self, loader: Any) -> dict[str, Any]:
+    def placeholders(self, loader: HasRows) -> dict[str, Array]:
         """A `paddle.static.data` for each of `specs`, in Paddle's current program."""
         specs, paddle = self.specs(loader), import_extra("paddle", "paddle")
         if paddle.in_dynamic_mode():

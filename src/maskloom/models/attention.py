@@ -9,20 +9,35 @@ from collections.abc import Callable
 from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 from torch.nn.functional import pad, scaled_dot_product_attention
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.masking_utils import flash_attention_mask
 
 from maskloom.errors import OptionError
 from maskloom.models.configs import PACKED_ATTENTION, PACKED_ATTENTION_TYPES, uses_flash
+from maskloom.models.kinds import Model
 
 _LEAST_BAND = 64
 
 
-def use_packed_attention(model: Any) -> bool:
+class _Rule(NamedTuple):
+    causal: bool
+    reach: int | None
+    dropout: float
+    scale: float | None
+
+    def near(self, queries: Tensor, keys: Tensor) -> Tensor:
+        """bool [queries, keys]: which keys each query may attend to, given their positions."""
+        behind = queries[:, None] - keys
+        reach = len(keys) + len(queries) if self.reach is None else self.reach
+        return (behind >= (0 if self.causal else -reach)) & (behind <= reach)
+
+
+def use_packed_attention(model: Model) -> bool:
     """Switch a model to this attention, if its type is one that is tested. Returns whether the model now has it.
 
     Call this before making the loader, whose layout then leaves out the masks. The saved config does not change.
@@ -37,90 +52,81 @@ def use_packed_attention(model: Any) -> bool:
 
 
 def attend(
-    module: Any,
-    query: torch.Tensor,
-    key: torch.Tensor,
-    value: torch.Tensor,
-    attention_mask: torch.Tensor | None,
+    module: Model,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None,
     dropout: float = 0.0,
     scaling: float | None = None,
     sliding_window: int | None = None,
-    cu_seq_lens_q: torch.Tensor | None = None,
+    cu_seq_lens_q: Tensor | None = None,
     max_length_q: int | None = None,
     is_causal: bool | None = None,
     **others: Any,
-) -> tuple[torch.Tensor, None]:
+) -> tuple[Tensor, None]:
     """[B, heads, L, D] three times → [B, L, heads, D]. A token sees those less than `sliding_window` places away."""
     if module.config.model_type not in PACKED_ATTENTION_TYPES:
         raise OptionError(
             f'the "{PACKED_ATTENTION}" attention is not tested with {module.config.model_type} models. Use "sdpa".'
         )
     causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
-    reach = None if sliding_window is None else sliding_window - 1
-    if (groups := query.shape[1] // key.shape[1]) > 1:
+    rule = _Rule(causal, None if sliding_window is None else sliding_window - 1, dropout, scaling)
+    groups = query.shape[1] // key.shape[1]
+    if groups > 1:
         key, value = key.repeat_interleave(groups, 1), value.repeat_interleave(groups, 1)
-    options = {"dropout_p": dropout, "scale": scaling}
     if cu_seq_lens_q is None or max_length_q is None:
-        return _by_mask(query, key, value, attention_mask, causal, reach, options).transpose(1, 2).contiguous(), None
-    reach = None if reach is None or reach >= max_length_q - 1 else reach
-    if (output := _by_flash(query, key, value, cu_seq_lens_q, max_length_q, causal, reach, options)) is not None:
+        return _by_mask(query, key, value, attention_mask, rule).transpose(1, 2).contiguous(), None
+    if rule.reach is not None and rule.reach >= max_length_q - 1:
+        rule = rule._replace(reach=None)
+    output = _by_flash(query, key, value, cu_seq_lens_q, max_length_q, rule)
+    if output is not None:
         return output, None
-    by_bands = reach is not None and 3 * max(reach, _LEAST_BAND) < max_length_q
-    output = (_by_bands if by_bands else _by_sequence)(query, key, value, cu_seq_lens_q, causal, reach, options)
+    by_bands = rule.reach is not None and 3 * max(rule.reach, _LEAST_BAND) < max_length_q
+    output = (_by_bands if by_bands else _by_sequence)(query, key, value, cu_seq_lens_q, rule)
     return output.transpose(1, 2).contiguous(), None
 
 
-def _near(queries: torch.Tensor, keys: torch.Tensor, causal: bool, reach: int | None) -> torch.Tensor:
-    """bool [queries, keys]: which keys each query may attend to, given their positions."""
-    behind = queries[:, None] - keys
-    return (behind >= 0 if causal else True) & (behind.abs() <= (len(keys) + len(queries) if reach is None else reach))
-
-
-def _by_mask(query: Any, key: Any, value: Any, mask: Any, causal: bool, reach: int | None, options: Any) -> Any:
+def _by_mask(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, rule: _Rule) -> Tensor:
     """Ordinary batches. `mask` marks the padding, [B, L], or is the caller's own, [B, 1, L, L]."""
     length = query.shape[2]
-    if mask is None and reach is None and length == key.shape[2]:
-        return scaled_dot_product_attention(query, key, value, is_causal=causal, **options)
+    if mask is None and rule.reach is None and length == key.shape[2]:
+        return scaled_dot_product_attention(query, key, value, None, rule.dropout, rule.causal, scale=rule.scale)
     if mask is None or mask.ndim == 2:
         places = torch.arange(key.shape[2], device=key.device)
-        allowed = _near(places[-length:], places, causal, reach)
+        allowed = rule.near(places[-length:], places)
         # Padding sees itself, so that no softmax is over nothing.
         itself = places[-length:, None] == places
         mask = allowed if mask is None else allowed & mask[:, None, None, -len(places) :].bool() | itself
-    return scaled_dot_product_attention(query, key, value, mask, **options)
+    return scaled_dot_product_attention(query, key, value, mask, rule.dropout, scale=rule.scale)
 
 
-def _by_sequence(query: Any, key: Any, value: Any, edges: Any, causal: bool, reach: int | None, options: Any) -> Any:
+def _by_sequence(query: Tensor, key: Tensor, value: Tensor, edges: Tensor, rule: _Rule) -> Tensor:
     lengths = edges.diff().tolist()
     sequences = zip(*(states.split(lengths, 2) for states in (query, key, value)), strict=True)
-    return torch.cat([_by_mask(q, k, v, None, causal, reach, options) for q, k, v in sequences], 2)
+    return torch.cat([_by_mask(q, k, v, None, rule) for q, k, v in sequences], 2)
 
 
-def _by_bands(query: Any, key: Any, value: Any, edges: Any, causal: bool, reach: Any, options: Any) -> Any:
+def _by_bands(query: Tensor, key: Tensor, value: Tensor, edges: Tensor, rule: _Rule) -> Tensor:
     """For a short window: each band of queries meets only its own keys and those of the bands beside it."""
-    length, band = query.shape[2], max(reach, _LEAST_BAND)
-    spare, neighbours = -length % band, 2 if causal else 3
+    length, band = query.shape[2], max(rule.reach or 0, _LEAST_BAND)
+    spare, neighbours = -length % band, 2 if rule.causal else 3
 
-    def with_neighbours(values: torch.Tensor, filler: int) -> torch.Tensor:
+    def with_neighbours(values: Tensor) -> Tensor:
         """[heads, L, D] → [bands, heads, neighbours × band, D]."""
-        bands = pad(values, (0, 0, band, spare + band), value=filler).unflatten(1, (-1, band)).transpose(0, 1)
+        bands = pad(values, (0, 0, band, spare + band)).unflatten(1, (-1, band)).transpose(0, 1)
         return torch.cat([bands[first : len(bands) - 2 + first] for first in range(neighbours)], 2)
 
     places = torch.arange(neighbours * band, device=query.device)
-    sequences = with_neighbours(
-        torch.bucketize(torch.arange(length, device=edges.device), edges, right=True)[None, :, None], 0
-    )
-    mask = (sequences[:, :, band : 2 * band] == sequences.mT) & _near(places[band : 2 * band], places, causal, reach)
+    numbers = torch.bucketize(torch.arange(length, device=edges.device), edges, right=True)
+    sequences = with_neighbours(numbers[None, :, None])
+    mask = (sequences[:, :, band : 2 * band] == sequences.mT) & rule.near(places[band : 2 * band], places)
     queries = pad(query[0], (0, 0, 0, spare)).unflatten(1, (-1, band)).transpose(0, 1)
-    output = scaled_dot_product_attention(
-        queries, with_neighbours(key[0], 0), with_neighbours(value[0], 0), mask, **options
-    )
+    output = _by_mask(queries, with_neighbours(key[0]), with_neighbours(value[0]), mask, rule)
     return output.transpose(0, 1).flatten(1, 2)[None, :, :length]
 
 
-def _by_flash(
-    query: Any, key: Any, value: Any, edges: Any, longest: int, causal: bool, reach: int | None, options: Any
-) -> Any:
+def _by_flash(query: Tensor, key: Tensor, value: Tensor, edges: Tensor, longest: int, rule: _Rule) -> Tensor | None:
     """Returns None if no flash kernel can be used. They need half precision and an NVIDIA GPU from Ampere on."""
     dtype = torch.get_autocast_dtype("cuda") if query.is_cuda and torch.is_autocast_enabled() else value.dtype
     width = query.shape[-1]
@@ -129,17 +135,17 @@ def _by_flash(
     if torch.version.hip or torch.cuda.get_device_capability(query.device)[0] < 8:
         return None
     states = [states[0].transpose(0, 1).to(dtype) for states in (query, key, value)]
-    side = -1 if reach is None else reach
-    arguments, window = (*states, edges, edges, longest, longest), (side, 0 if causal else side)
-    if flash := _kernel("flash_attn", "flash_attn_varlen_func"):
-        return flash(*arguments, options["dropout_p"], options["scale"], causal, window)[None]
-    if not options["dropout_p"] and (own := _kernel("torch.nn.attention.varlen", "varlen_attn")):
-        return own(*arguments, scale=options["scale"], window_size=window)[None]
-    return None
+    side = -1 if rule.reach is None else rule.reach
+    arguments, window = (*states, edges, edges, longest, longest), (side, 0 if rule.causal else side)
+    flash = _kernel("flash_attn", "flash_attn_varlen_func")
+    if flash:
+        return flash(*arguments, rule.dropout, rule.scale, rule.causal, window)[None]
+    own = None if rule.dropout else _kernel("torch.nn.attention.varlen", "varlen_attn")
+    return own(*arguments, scale=rule.scale, window_size=window)[None] if own else None
 
 
 @cache
-def _kernel(module: str, name: str) -> Callable[..., torch.Tensor] | None:
+def _kernel(module: str, name: str) -> Callable[..., Tensor] | None:
     function = getattr(import_module(module), name, None) if find_spec(module) else None
     return function if function and "window_size" in inspect.signature(function).parameters else None
 

@@ -37,11 +37,9 @@ def on_device_of(model: Model, batch: Batch) -> Batch:
         return batch
     import torch
 
-    def tensor(array: Array) -> torch.Tensor:
-        return array if isinstance(array, torch.Tensor) else torch.from_numpy(np.array(array, np.int64))
-
     device = next((weight.device for weight in model.parameters() if weight.device.type != "meta"), None)
-    return {name: tensor(array).to(device) for name, array in batch.items()}
+    tensors = {name: each if torch.is_tensor(each) else np.array(each, np.int64) for name, each in batch.items()}
+    return {name: torch.as_tensor(each).to(device) for name, each in tensors.items()}
 
 
 def bind(model: Model, batch: Any) -> Callable[[], Any]:

@@ -45,7 +45,7 @@ def packing_verdict(config: Config, seq_len: int, *, by_type: bool = False) -> V
     proven = model_types.PROVEN_DECODERS if is_causal(config) else model_types.PROVEN_ENCODERS
     if kind not in proven or text.model_type != model_types.TEXT_TYPES.get(kind, kind):
         return Verdict("unknown", "packing has not been tried on this type")
-    with_lengths = model_types.PROVEN_WITH_LENGTHS if uses_flash(config) else PACKED_ATTENTION_TYPES
+    with_lengths = proven - model_types.LOSE_LENGTHS if uses_flash(config) else PACKED_ATTENTION_TYPES
     if not (kind in with_lengths if reads_lengths(config) else _attention(config) in ("eager", "sdpa")):
         return Verdict("unknown", f"packing is not proven for this type under {_attention(config)}")
     if not is_stock(type(config)) or getattr(config, "auto_map", None):

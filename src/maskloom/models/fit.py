@@ -20,36 +20,33 @@ def check_direction(config: Config, shape: RowShape) -> None:
     """Refuse an objective that the model does not suit."""
     has_decoder = kind_of(config) == "encoder-decoder"
     if shape.target_len and not has_decoder:
-        message = (
+        raise OptionError(
             f"these targets are for a decoder to write, but this {config.model_type} config is not an "
             "encoder-decoder's. Use a model such as T5, or another objective."
         )
-    elif has_decoder and not shape.target_len:
-        message = (
+    if has_decoder and not shape.target_len:
+        raise OptionError(
             f"this {config.model_type} config is an encoder-decoder's, whose labels are a text for its decoder to "
             "write, and these are not. Use objective=ml.SpanCorruption()."
         )
-    elif shape.next_token and _is_encoder(config):
-        message = (
+    if shape.next_token and _is_encoder(config):
+        raise OptionError(
             f"next_token=True is for a decoder, but this {config.model_type} config is an encoder's, which scores "
             "each label in its own place. Leave next_token out."
         )
-    elif shape.next_token or has_decoder:
+    if shape.next_token or has_decoder:
         return
-    elif shape.causal and is_causal(config) is False:
-        message = (
+    if shape.causal and is_causal(config) is False:
+        raise OptionError(
             f"the objective is Causal, but this {config.model_type} config is an encoder's: unless rows are packed, "
             "each token sees the one that it is to predict. Use ml.MLM(), or a decoder's config (is_decoder=True)."
         )
-    elif kind_of(config) == "causal" and not shape.causal:
-        message = (
+    if kind_of(config) == "causal" and not shape.causal:
+        raise OptionError(
             f"the objective is not Causal, but this {config.model_type} config is a decoder's: it scores each label "
             "one place early, and sees later tokens only if rows are packed. Use objective=ml.Causal(), or "
             "ml.MLM(next_token=True)."
         )
-    else:
-        return
-    raise OptionError(message)
 
 
 def check_objective(model: Model, shape: RowShape) -> None:

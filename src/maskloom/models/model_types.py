@@ -1,7 +1,7 @@
 """What packing does to each model type of transformers 5.27.1.
 
 Written by `python -m tests.models.proof`. Every masked and causal type was tried.
-PROVEN_WITH_LENGTHS pass the varlen lengths on to their attention, as flash attention needs.
+LOSE_LENGTHS are proven, but don't pass the varlen lengths on to their attention, as flash attention needs.
 ONE_WAY are proven decoders that can't be made to attend both ways.
 """
 
@@ -34,21 +34,9 @@ PROVEN_DECODERS = {
     "sarvam_mla", "sarvam_moe", "seed_oss", "smollm3", "solar_open", "stablelm", "starcoder2", "vaultgemma", "whisper",
     "xglm", "xlm-roberta", "xlm-roberta-xl", "xmod", "youtu",
 }
-PROVEN_WITH_LENGTHS = {
-    "albert", "apertus", "apertus1p5_text", "arcee", "aria_text", "axk1", "beam", "bert", "bert-generation", "biogpt",
-    "bitnet", "camembert", "codegen", "cohere", "cohere2", "cohere2_moe", "ctrl", "cwm", "data2vec-text", "deepseek_v2",
-    "deepseek_v3", "diffllama", "distilbert", "dots1", "electra", "ergo", "ernie", "ernie4_5", "ernie4_5_moe", "esmc",
-    "eurobert", "exaone", "exaone4", "exaone_moe", "flex_olmo", "flint", "fuyu", "gemma", "gemma2", "gemma3",
-    "gemma3_text", "gemma3n_text", "gemma4", "gemma4_text", "gemma4_unified", "gemma4_unified_text", "glm", "glm4",
-    "glm4_moe", "glm4_moe_lite", "got_ocr2", "gpt2", "gpt_bigcode", "gpt_neox", "gpt_oss", "gptj", "granite",
-    "granite_swa", "granitemoe", "granitemoe_swa", "granitemoeshared", "gte", "helium", "hunyuan_v1_dense",
-    "hunyuan_v1_moe", "hy_v3", "hyperclovax", "internlm3", "iquestcoder", "jais2", "jetmoe", "jina_embeddings_v3",
-    "kolibri1", "laguna", "lfm2", "llama", "llama4_text", "mellum", "mimo_v2_flash", "minicpm3", "minicpm5_moe",
-    "minimax_m2", "minimax_m3_vl_text", "ministral", "ministral3", "mistral", "mixtral", "modernbert",
-    "modernbert-decoder", "modernvbert", "moshi", "moss_transcribe_diarize", "nanochat", "nomic_bert", "olmo", "olmo2",
-    "olmo3", "olmoe", "opt", "param2moe", "persimmon", "phi", "phi3", "phi4_multimodal", "phimoe", "qwen2", "qwen2_moe",
-    "qwen3", "qwen3_moe", "roberta", "roberta-prelayernorm", "roc_bert", "sarvam_mla", "sarvam_moe", "seed_oss",
-    "smollm3", "solar_open", "starcoder2", "vaultgemma", "whisper", "xlm-roberta", "xlm-roberta-xl", "xmod", "youtu",
+LOSE_LENGTHS = {
+    "afmoe", "big_bird", "doge", "dory", "falcon", "git", "gpt_neo", "gpt_neox_japanese", "hrm_text", "ibert", "luke",
+    "megatron-bert", "mpnet", "mpt", "nemotron", "rembert", "roformer", "squeezebert", "stablelm", "tapas", "xglm",
 }
 ONE_WAY = {
     "gpt_neo",

@@ -11,9 +11,11 @@ from typing import Any
 import torch
 from torch.nn.functional import cross_entropy
 
-from maskloom.batch import IGNORE
+from maskloom.batch import IGNORE, Batch
 from maskloom.errors import OptionError
-from maskloom.models.kinds import PAIR_LOGITS
+from maskloom.models.kinds import PAIR_LOGITS, Model
+
+_Arguments = tuple[torch.Tensor, ...]
 
 
 def count_targets(labels: torch.Tensor, causal: bool) -> torch.Tensor:
@@ -22,12 +24,12 @@ def count_targets(labels: torch.Tensor, causal: bool) -> torch.Tensor:
 
 
 @contextmanager
-def whole_batch_loss(model: Any, causal: bool, label_names: list[str]) -> Iterator[None]:
+def whole_batch_loss(model: Model, causal: bool, label_names: list[str]) -> Iterator[None]:
     """Within this, the model's `loss` is one number: the mean over the batch's targets, plus that over its pairs."""
     replicas = len(model.device_ids)
     labels: dict[str, torch.Tensor] = {}
 
-    def before(_: Any, arguments: tuple[Any, ...], inputs: dict[str, Any]) -> tuple[Any, ...]:
+    def before(_: Model, arguments: _Arguments, inputs: Batch) -> tuple[_Arguments, Batch]:
         if inputs.pop("num_items_in_batch", None) is not None and "labels" in inputs:
             raise _refusal("it can't tell whether this model divides its loss by num_items_in_batch")
         shapes = dict(_shapes("", {**dict(enumerate(arguments)), **inputs}))
@@ -39,7 +41,7 @@ def whole_batch_loss(model: Any, causal: bool, label_names: list[str]) -> Iterat
             inputs.update({name: _lend(array, replicas, causal and name == "labels") for name, array in labels.items()})
         return arguments, inputs
 
-    def after(_: Any, arguments: tuple[Any, ...], inputs: dict[str, Any], outputs: Any) -> Any:
+    def after(_: Model, arguments: _Arguments, inputs: Batch, outputs: Any) -> Any:
         named = isinstance(outputs, Mapping)
         if "labels" not in labels or (named and "loss" not in outputs):
             return outputs
@@ -78,7 +80,7 @@ def _lend(labels: torch.Tensor, replicas: int, causal: bool) -> torch.Tensor:
     return labels
 
 
-def _shapes(name: str, value: Any) -> Iterator[tuple[str, tuple[int, ...]]]:
+def _shapes(name: str, value: torch.Tensor | Batch) -> Iterator[tuple[str, tuple[int, ...]]]:
     if isinstance(value, torch.Tensor):
         yield name, tuple(value.shape)
     elif isinstance(value, Mapping):

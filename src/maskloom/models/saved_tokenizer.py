@@ -3,14 +3,13 @@
 import json
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 from maskloom.errors import Error
-from maskloom.models.kinds import max_tokens
+from maskloom.models.kinds import Model, max_tokens
 from maskloom.tokenizer.tokenizer import Tokenizer, same_vocabulary
 
 
-def save_tokenizer(folder: Path, tokenizer: Tokenizer, model: Any, seq_len: int) -> None:
+def save_tokenizer(folder: Path, tokenizer: Tokenizer, model: Model, seq_len: int) -> None:
     """Does nothing if the folder has a tokenizer with this vocabulary, since the user may have added to it."""
     if (folder / "tokenizer_config.json").exists():
         with suppress(Error):
@@ -22,7 +21,7 @@ def save_tokenizer(folder: Path, tokenizer: Tokenizer, model: Any, seq_len: int)
     (folder / "tokenizer_config.json").write_text(json.dumps(settings, indent=2) + "\n", encoding="utf-8")
 
 
-def tokenizer_settings(tokenizer: Tokenizer, model: Any) -> dict[str, object]:
+def tokenizer_settings(tokenizer: Tokenizer, model: Model) -> dict[str, object]:
     """The tokenizer_config.json for this model. It has a length limit if the model has one."""
     config = getattr(model, "config", None)
     config = config.get_text_config() if config is not None and hasattr(config, "get_text_config") else config

@@ -11,9 +11,10 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.nn.functional import cross_entropy
 
-from maskloom.batch import IGNORE
+from maskloom.batch import IGNORE, Batch
 from maskloom.errors import OptionError
 from maskloom.models.kinds import PAIR_HEADS, PAIR_LOGITS, Model, config_of, is_causal, nesting, stock_class
 from maskloom.models.replicas import count_targets, whole_batch_loss
@@ -36,41 +37,43 @@ _KNOWN = {*(f"{family}ForMaskedLM" for family in _FAMILIES), *_PAIR_MODELS}
 _FOR_THE_LOSS = {"labels", "cls_positions", "loss_weights", "loss_denominator", *PAIR_LOGITS}
 
 
-def loss_size(batch: Mapping[str, Any], causal: bool) -> torch.Tensor:
+def loss_size(batch: Batch, causal: bool) -> Tensor:
     """How many tokens the batch's loss is a mean over."""
     return batch["loss_denominator"] if "loss_denominator" in batch else count_targets(batch["labels"], causal)
 
 
-def unchecked_loss(model: Any, batch: Mapping[str, Any]) -> torch.Tensor:
+def unchecked_loss(model: Model, batch: Batch) -> Tensor:
     """`ml.hf.loss`, for a caller that has checked the batch's loader against the model."""
-    if (inner := known_model(model)) is None:
+    inner = known_model(model)
+    if inner is None:
         return weighted_loss(model, batch)[0] if "loss_weights" in batch else _own_loss(model, batch)
     has_pair_head, targets = stock_class(inner) in _PAIR_MODELS, batch["labels"] != IGNORE
     firsts = batch.get("cls_positions") if has_pair_head else None
     with inner.base_model.register_forward_hook(partial(_keep_targets, targets, firsts)):
-        token_logits, *others = model(**_inputs(batch), return_dict=True).values()
+        token_logits, *others = model(**inputs_of(batch), return_dict=True).values()
     total = _token_loss(token_logits, batch, targets)
     if has_pair_head:
         labels = next((batch[name] for name in PAIR_LOGITS if name in batch), None)
         # Without pairs the head still joins the graph, or DDP would wait for its gradient.
-        total = total + (0 * others[0].sum() if labels is None else _mean(others[0], labels))
+        total = total + (0 * others[0].sum() if labels is None else mean_loss(others[0], labels))
     return total
 
 
-def weighted_loss(model: Any, batch: Mapping[str, Any]) -> tuple[torch.Tensor, Any]:
+def weighted_loss(model: Model, batch: Batch) -> tuple[Tensor, Any]:
     """The loss, and the model's output. No model's own loss reads `loss_weights`, so all logits are computed."""
-    if pair_labels := [name for name in PAIR_LOGITS if name in batch]:
+    pair_labels = [name for name in PAIR_LOGITS if name in batch]
+    if pair_labels:
         raise OptionError(f"{type(model).__name__} can't score {pair_labels[0]} beside loss_weights. Leave pairs out.")
-    output, targets = model(**_inputs(batch)), batch["labels"] != IGNORE
-    logits = output if isinstance(output, torch.Tensor) else output["logits" if isinstance(output, Mapping) else 0]
+    output, targets = model(**inputs_of(batch)), batch["labels"] != IGNORE
+    logits = output if isinstance(output, Tensor) else output["logits" if isinstance(output, Mapping) else 0]
     return _token_loss(logits[targets.to(logits.device)], batch, targets), output
 
 
-def _inputs(batch: Mapping[str, Any]) -> dict[str, Any]:
+def inputs_of(batch: Batch) -> Batch:
     return {name: value for name, value in batch.items() if name not in _FOR_THE_LOSS}
 
 
-def known_model(model: Any) -> Any:
+def known_model(model: Model) -> "Model | None":
     """The model inside wrappers that only pass a call on, or None if its head is not known."""
     *wrappers, inner = nesting(model)
     # Compiled code would keep the first batch's hook.
@@ -84,36 +87,39 @@ def _passes_on(wrapper: Model) -> bool:
     return type(wrapper).__name__ in ("DistributedDataParallel", "FullyShardedDataParallel")
 
 
-def _keep_targets(targets: torch.Tensor, firsts: torch.Tensor | None, encoder: Any, _: Any, output: Any) -> Any:
+def _keep_targets(targets: Tensor, firsts: Tensor | None, encoder: Model, _: Any, output: Any) -> None:
     hidden = output.last_hidden_state
     if firsts is not None:  # the model's pooler has read only each row's first token
-        states = hidden.gather(1, firsts[..., None].expand(-1, -1, hidden.shape[-1])).flatten(0, 1)
-        is_albert = hasattr(encoder, "pooler_activation")
-        output.pooler_output = (
-            encoder.pooler_activation(encoder.pooler(states)) if is_albert else encoder.pooler(states[:, None])
-        )
+        output.pooler_output = pooled(encoder, hidden, firsts)
     output.last_hidden_state = hidden[targets.to(hidden.device)][None]
-    return output
 
 
-def _token_loss(logits: torch.Tensor, batch: Mapping[str, Any], targets: torch.Tensor) -> torch.Tensor:
+def pooled(encoder: Model, hidden: Tensor, firsts: Tensor) -> Tensor:
+    """[B·K, H]: the pooler's output for each of a row's sequences."""
+    states = hidden.gather(1, firsts[..., None].expand(-1, -1, hidden.shape[-1])).flatten(0, 1)
+    if hasattr(encoder, "pooler_activation"):  # ALBERT
+        return encoder.pooler_activation(encoder.pooler(states))
+    return encoder.pooler(states[:, None])
+
+
+def _token_loss(logits: Tensor, batch: Batch, targets: Tensor) -> Tensor:
     """The loss, from the logits of the targets only."""
     if "loss_weights" not in batch:
-        return _mean(logits, batch["labels"][targets])
+        return mean_loss(logits, batch["labels"][targets])
     total = (_losses(logits, batch["labels"][targets]) * batch["loss_weights"][targets].to(logits.device)).sum()
     return total / batch["loss_denominator"].clamp(min=1).to(logits.device)
 
 
-def _mean(logits: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
+def mean_loss(logits: Tensor, labels: Tensor) -> Tensor:
     return _losses(logits, labels).sum() / (labels != IGNORE).sum().clamp(min=1).to(logits.device)
 
 
-def _losses(logits: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
+def _losses(logits: Tensor, labels: Tensor) -> Tensor:
     logits, labels = logits.flatten(0, -2), labels.flatten().to(logits.device, torch.int64)
     return cross_entropy(logits.to(torch.promote_types(logits.dtype, torch.float32)), labels, reduction="none")
 
 
-def _own_loss(model: Any, batch: Mapping[str, Any]) -> torch.Tensor:
+def _own_loss(model: Model, batch: Batch) -> Tensor:
     if "cls_positions" in batch:
         raise OptionError(
             f"{type(model).__name__} is called as it is, and so can't score packed pairs. Use pack=False, or a "
@@ -131,5 +137,5 @@ def _own_loss(model: Any, batch: Mapping[str, Any]) -> torch.Tensor:
         output = model(**{**batch, **lent})
     if isinstance(output, Mapping) and output.get("loss") is None:
         raise OptionError(f"{type(model).__name__} gives no loss. Load it with a head, as AutoModelForMaskedLM does.")
-    own: torch.Tensor = output["loss" if isinstance(output, Mapping) else 0]
+    own: Tensor = output["loss" if isinstance(output, Mapping) else 0]
     return own * has_targets.to(own.device)

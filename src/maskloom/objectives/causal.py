@@ -19,12 +19,10 @@ class Causal(Objective):
     Each document ends in one end-of-text token, if the tokenizer has one.
     """
 
+    model_kind = "causal"
+
     def labeller(self, tokenizer: Tokenizer | None, shape: RowShape) -> Labeller:
         return _CausalLabeller(shape)
-
-    @property
-    def model_kind(self) -> str:
-        return "causal"
 
     def ends(self, tokenizer: Tokenizer) -> str:
         return "sequence" if end_of_text(tokenizer) is None else "document"

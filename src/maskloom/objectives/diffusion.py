@@ -27,6 +27,8 @@ class Diffusion(Objective):
     The loss is `sum(loss_weights × cross-entropy) / loss_denominator`, which `ml.hf.loss` computes.
     """
 
+    model_kind = "masked"
+
     min_rate: float = 1e-3
     """The lowest rate: t is drawn uniformly between this and 1."""
 
@@ -35,10 +37,6 @@ class Diffusion(Objective):
 
     def labeller(self, tokenizer: Tokenizer | None, shape: RowShape) -> Labeller:
         return _DiffusionLabeller(self, needed_tokenizer(tokenizer), shape)
-
-    @property
-    def model_kind(self) -> str:
-        return "masked"
 
     def ends(self, tokenizer: Tokenizer) -> str:
         return "sequence" if tokenizer.template.suffix or end_of_text(tokenizer) is None else "document"

@@ -28,6 +28,9 @@ class SpanCorruption(Objective):
     A lone token can't be divided, and is dropped.
     """
 
+    model_kind = "encoder-decoder"
+    default_rows = Chunks(across_documents=True)
+
     rate: float = 0.15
     """The share of the text that is cut out."""
     mean_span: float = 3.0
@@ -36,14 +39,6 @@ class SpanCorruption(Objective):
     def __post_init__(self) -> None:
         check_rate("rate", check_number("rate", self.rate, 0, 0.99))
         check_number("mean_span", self.mean_span, 1)
-
-    @property
-    def model_kind(self) -> str:
-        return "encoder-decoder"
-
-    @property
-    def default_rows(self) -> Rows:
-        return Chunks(across_documents=True)
 
     def row_text(self, rows: Rows, tokenizer: Tokenizer, seq_len: int) -> RowText:
         if rows.pack or isinstance(rows, Pairs) or not getattr(rows, "frame", True):
@@ -63,9 +58,8 @@ class SpanCorruption(Objective):
     def counts(self, text: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """For texts of these lengths: the tokens cut out, and the spans that they make."""
         noise = np.clip(np.rint(text * float(self.rate)), 1, text - 1).astype(np.int64)
-        return noise, np.clip(np.rint(noise / float(self.mean_span)), 1, np.minimum(noise, text - noise)).astype(
-            np.int64
-        )
+        spans = np.clip(np.rint(noise / float(self.mean_span)), 1, np.minimum(noise, text - noise))
+        return noise, spans.astype(np.int64)
 
     def most_text(self, seq_len: int) -> int:
         def inputs(text: int) -> int:
@@ -73,7 +67,8 @@ class SpanCorruption(Objective):
             return int(text - noise + spans + 1)
 
         lengths = range(2, (1 << 24) + 1)
-        if not 0 < (fitting := bisect_right(lengths, seq_len, key=inputs)) < len(lengths):
+        fitting = bisect_right(lengths, seq_len, key=inputs)
+        if not 0 < fitting < len(lengths):
             raise OptionError("SpanCorruption needs a seq_len of 3 or more, and under 2^24 tokens of text in a row.")
         return lengths[fitting - 1]
 
@@ -94,7 +89,8 @@ class _CorruptedRows(NamedTuple):
 class _SpanLabeller(Labeller):
     def __init__(self, options: SpanCorruption, tokenizer: Tokenizer, shape: RowShape) -> None:
         noise, spans = options.counts(np.arange(options.most_text(shape.seq_len) + 1))
-        if not (sentinels := tokenizer.sentinel_ids):
+        sentinels = tokenizer.sentinel_ids
+        if not sentinels:
             raise OptionError(
                 f"SpanCorruption needs the sentinels <extra_id_0>, <extra_id_1>…, and the tokenizer {tokenizer.name!r} "
                 "has none. Build with a tokenizer such as google-t5/t5-small's, or add them to yours."

@@ -2,10 +2,11 @@
 
 import json
 from collections.abc import Iterator
-from typing import Any
 
 from maskloom.report.statistics import LOW_RATE, MANY_WITHOUT_TARGETS, MUCH_PADDING, Statistics
+from maskloom.stream.choices import Options
 
+_SPREAD = "median {median:,.0f}, mean {mean:,.1f}, from {min:,} to {max:,}"
 _ACROSS = "rows.kind=chunks rows.across_documents=true"
 _KEEP_ALL = {
     "rows.tail": "rows.tail=pad rows.pack=true",
@@ -22,30 +23,26 @@ def summary(statistics: Statistics) -> Iterator[tuple[str, str]]:
     if data["kind"] == "corpus":
         yield "documents", f"{data['documents']:,}, of which {data['duplicate_share']:.2%} are copies"
         yield "tokens", f"{data['tokens']:,}"
-        yield "document length", _spread(data["document_lengths"])
+        yield "document length", _SPREAD.format(**data["document_lengths"])
     for name, column in statistics["columns"].items():
         yield f"column {name}", f"{column['kind'] or 'missing value'}s, {column['summary']}"
     if statistics["stages"]:
-        yield (
-            "stage",
-            f"{statistics['stage']}, of the {len(statistics['stages'])} from 0; the figures below are its own",
-        )
+        stage, count = statistics["stage"], len(statistics["stages"])
+        yield "stage", f"{stage}, of the {count} from 0; the figures below are its own"
     for name, value in statistics["recipe"].items():
         yield name, str(value)
     if epoch:
         yield "rows in an epoch", f"{epoch['rows']:,}"
     if epoch and "used" in epoch:
-        yield (
-            "tokens used",
-            f"{epoch['used']:,}, with {epoch['framing']:,} of framing and {epoch['padding']:,} of padding",
-        )
+        yield "tokens used", "{used:,}, with {framing:,} of framing and {padding:,} of padding".format(**epoch)
         yield "tokens dropped", f"{epoch['dropped']:,}" + (f", by {epoch['dropped_by']}" if epoch["dropped"] else "")
         if epoch["rows_dropped_by_last"]:
             yield "rows left out", f"{epoch['rows_dropped_by_last']:,} in each epoch, by last=drop"
     yield "rows sampled", f"{sample['rows']:,}; the figures below are theirs"
-    if shares := largest(data.get("token_shares", {})):
+    shares = largest(data.get("token_shares", {}))
+    if shares:
         yield "shares by tokens", ", ".join(f"{name} {share:.1%}" for name, share in shares.items())
-    yield "sequence length", _spread(sample["sequence_lengths"])
+    yield "sequence length", _SPREAD.format(**sample["sequence_lengths"])
     saving = "" if sample["packed"] else f"; packing would save {sample['packing_saves']:.1%} of the rows"
     yield "padding", f"{sample['padding_share']:.2%}{saving}"
     yield "repeated rows", f"{sample['duplicate_row_share']:.2%}"
@@ -59,7 +56,8 @@ def summary(statistics: Statistics) -> Iterator[tuple[str, str]]:
             yield "word_weights covers", f"{targets['word_coverage']:.1%} of the text"
         if targets["mean_weight"] is not None:
             yield "loss weight", f"{targets['mean_weight']:.3f} for each token that could be masked, on average"
-    if spans := statistics["spans"]:
+    spans = statistics["spans"]
+    if spans:
         yield "cut out", f"{spans['rate']:.2%} of the text, in spans of {spans['mean_span']:.2f} tokens on average"
         yield "targets in a row", f"at most {spans['target_len']:,}"
     if pairs:
@@ -72,12 +70,6 @@ def largest(shares: dict[str, float], most: int = 12) -> dict[str, float]:
     if len(ranked) <= most + 1:
         return dict(ranked)
     return {**dict(ranked[:most]), f"{len(ranked) - most:,} others": sum(share for _, share in ranked[most:])}
-
-
-def _spread(lengths: Statistics) -> str:
-    return (
-        f"median {lengths['median']:,.0f}, mean {lengths['mean']:,.1f}, from {lengths['min']:,} to {lengths['max']:,}"
-    )
 
 
 def findings(statistics: Statistics) -> list[str]:
@@ -121,14 +113,15 @@ def _padding_remedy(statistics: Statistics) -> str | None:
     if statistics["spans"] and not sample["across_documents"]:
         return f"{_set(statistics, fill)}." if sample["padding_share"] > MUCH_PADDING else None
     if not sample["packed"]:
-        if (saves := sample["packing_saves"]) <= 0.15:
+        saves = sample["packing_saves"]
+        if saves <= 0.15:
             return None
         options = f"rows.pack=true rows.max_per_row={limit}" if limit else "rows.pack=true"
         packing = f"{_set(statistics, options)}: the same text then takes {saves:.0%} fewer steps."
         left = 1 - (1 - sample["padding_share"]) / (1 - saves)
-        return (
-            packing if limit or left <= MUCH_PADDING else f"{packing} {left:.0%} padding stays, unless you set {fill}."
-        )
+        if limit or left <= MUCH_PADDING:
+            return packing
+        return f"{packing} {left:.0%} padding stays, unless you set {fill}."
     if sample["padding_share"] <= MUCH_PADDING:
         return None
     if limit:
@@ -140,16 +133,18 @@ def _padding_remedy(statistics: Statistics) -> str | None:
 
 def _row_findings(statistics: Statistics) -> Iterator[str]:
     epoch, sample, pairs = statistics["epoch"] or {}, statistics["sample"], statistics["pairs"]
-    if remedy := _padding_remedy(statistics):
+    remedy = _padding_remedy(statistics)
+    if remedy:
         yield f"{sample['padding_share']:.0%} of every batch is padding. {remedy}"
     if epoch.get("dropped", 0) > 0.01 * epoch.get("used", 0):
         share, cause = epoch["dropped"] / (epoch["used"] + epoch["dropped"]), epoch["dropped_by"]
         yield f"{share:.1%} of the tokens are never seen, because of {cause}. Set {_KEEP_ALL[cause.split('=')[0]]}."
     if epoch.get("rows_dropped_by_last", 0) > 0.05 * epoch.get("rows", 0):
         size = epoch["rows"] // 20 // epoch["world_size"]
+        remedy = f"last=pad, or batch_size={size}" if size else "last=pad"
         yield (
             f"Each epoch leaves out {epoch['rows_dropped_by_last']:,} of its {epoch['rows']:,} rows, which don't fill "
-            f"a batch. Set last=pad{f', or batch_size={size}' if size else ''}."
+            f"a batch. Set {remedy}."
         )
     if pairs and abs(pairs["label_1_share"] - 0.5) > 0.1 + 2 / pairs["count"] ** 0.5:
         yield (
@@ -182,7 +177,7 @@ def _target_findings(statistics: Statistics) -> Iterator[str]:
         yield f"{targets['rows_without_share']:.1%} of rows have no target, and teach nothing. {remedy}"
 
 
-def _set_objective(options: dict[str, Any] | None) -> str | None:
+def _set_objective(options: Options | None) -> str | None:
     if not options:
         return None
     words = {key: value if isinstance(value, str) else json.dumps(value) for key, value in options.items()}

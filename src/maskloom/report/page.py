@@ -56,11 +56,9 @@ def page(loader: Loader, statistics: Statistics) -> str:
 
 def _run_tables(statistics: Statistics) -> Iterator[str]:
     if statistics["stages"]:
-        for title, (heading, *rows) in {
-            "Stages": stage_table(statistics["stages"]),
-            "Parts, over the whole run": part_table(statistics["parts"]),
-        }.items():
-            yield f"<h2>{title}</h2>{table(rows, heading)}"
+        stages, parts = stage_table(statistics["stages"]), part_table(statistics["parts"])
+        yield f"<h2>Stages</h2>{table(stages[1:], stages[0])}"
+        yield f"<h2>Parts, over the whole run</h2>{table(parts[1:], parts[0])}"
 
 
 def _bars(bars: Sequence[Bar]) -> str:
@@ -109,10 +107,8 @@ def _charts(statistics: Statistics) -> Iterator[tuple[str, list[Bar]]]:
         rates = {_range(bin): bin["rate"] for bin in targets["by_word_frequency"] or ()}
         yield "Mask rate, by a word's occurrences in the sample", _shares(rates)
     if pairs:
-        yield (
-            "Pair labels",
-            _shares({"0: true B": 1 - pairs["label_1_share"], "1: random or swapped": pairs["label_1_share"]}),
-        )
+        share = pairs["label_1_share"]
+        yield "Pair labels", _shares({"0: true B": 1 - share, "1: random or swapped": share})
 
 
 def _sample_rows(loader: Loader) -> Iterator[str]:

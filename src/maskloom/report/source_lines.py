@@ -5,28 +5,31 @@ from bisect import bisect_right
 from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from maskloom.corpus.corpus import Corpus
+from maskloom.stream.mix import Data, Mix
 from maskloom.stream.readers import Source
 
 _LARGEST_FILE = 1 << 26
 _RECORD_FILE = re.compile(r"\.(jsonl?|ndjson|csv|tsv|parquet|arrow|mds)(\.\w+)?$", re.IGNORECASE)
 
 
-def with_real_lines(sources: list[Source], data: Any) -> list[Source]:
+def with_real_lines(sources: list[Source], data: Data) -> list[Source]:
     """Give each plain-text source the line of its first token, or None if that can't be found. Records keep theirs."""
-    corpora = [data if source.part is None else data.parts[source.part][0] for source in sources]
-    return [
-        replace(source, line=_line_of(source, corpus)) if _may_span_lines(source, corpus) else source
-        for source, corpus in zip(sources, corpora, strict=True)
-    ]
+    return [_with_real_line(source, data) for source in sources]
 
 
-def _may_span_lines(source: Source, corpus: Any) -> bool:
-    if not isinstance(corpus, Corpus) or source.file is None or source.line is None:
+def _with_real_line(source: Source, data: Data) -> Source:
+    corpus = data.parts[source.part][0] if isinstance(data, Mix) and source.part is not None else data
+    if isinstance(corpus, Corpus) and _may_span_lines(source, corpus):
+        return replace(source, line=_line_of(source, corpus))
+    return source
+
+
+def _may_span_lines(source: Source, corpus: Corpus) -> bool:
+    if source.file is None or source.line is None:
         return False
     if not corpus.manifest:  # several corpora as one
         return not _RECORD_FILE.search(source.file)

@@ -3,7 +3,6 @@
 import statistics
 import time
 from collections.abc import Iterator
-from typing import Any
 
 from maskloom.batch import Batch
 from maskloom.loader import Loader
@@ -11,7 +10,7 @@ from maskloom.loader import Loader
 ROUNDS = 5
 
 
-def measure_speed(loader: Loader, seconds: float) -> dict[str, Any]:
+def measure_speed(loader: Loader, seconds: float) -> dict[str, float]:
     """Time a loop that only takes batches. Rates are medians of five rounds, with padding."""
     maker, tokens, rows = loader.row_maker, loader.batch_size * loader.seq_len, loader.batch_size
     started, batches = time.perf_counter(), _endless(loader)

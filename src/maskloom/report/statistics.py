@@ -19,7 +19,8 @@ from maskloom.report.run_summary import parts_of_run, stages_of
 from maskloom.rows import Chunks, Pairs, Rows, Sentences
 from maskloom.rows.cutting import SEPARATOR
 from maskloom.rows.packing import pack
-from maskloom.stream.mix import Mix, corpora_of
+from maskloom.stream.choices import Options
+from maskloom.stream.mix import Data, Mix, corpora_of
 from maskloom.stream.readers import Selection
 from maskloom.stream.row_maker import RowMaker
 from maskloom.tokenizer import Tokenizer
@@ -34,8 +35,8 @@ LOW_RATE = 0.9
 """A mask rate is reported as low when it is under this share of the rate asked for."""
 MANY_WITHOUT_TARGETS = 0.01
 
-_UNCAPPED: dict[str, Any] = {"max_predictions": None}
-_UNWEIGHTED: dict[str, Any] = {"word_weights": None, "power": 1, "all_occurrences": False}
+_UNCAPPED: Options = {"max_predictions": None}
+_UNWEIGHTED: Options = {"word_weights": None, "power": 1, "all_occurrences": False}
 
 Statistics = dict[str, Any]
 
@@ -46,7 +47,8 @@ def measure(loader: Loader) -> Statistics:
     examples, count = loader.row_maker.make(selection), len(selection.positions)
     tokens, tokenizer = examples.tokens.astype(np.int32, copy=False), loader.tokenizer
     real = np.arange(loader.seq_len) < examples.lengths[:, None]
-    if tokenizer is not None and (highest := int(tokens[real].view(np.uint32).max(initial=0))) >= tokenizer.vocab_size:
+    highest = int(tokens[real].view(np.uint32).max(initial=0))
+    if tokenizer is not None and highest >= tokenizer.vocab_size:
         raise bad_token(repr(loader.data), highest, tokenizer.vocab_size)
     ordinary = real if tokenizer is None else real & (tokenizer.token_flags.take(tokens, mode="clip") & ORDINARY != 0)
     unknown = None if tokenizer is None else _share(real & (tokens == tokenizer.unk_id), real)
@@ -83,7 +85,7 @@ def as_written(option: Any) -> str:
 
 
 def _share(part: np.ndarray, whole: np.ndarray) -> float:
-    return int(part.sum()) / max(int(whole.sum()), 1)
+    return float(part.sum(dtype=np.float64)) / max(int(whole.sum()), 1)
 
 
 def _lengths(lengths: np.ndarray, edges: np.ndarray) -> Statistics:
@@ -114,9 +116,8 @@ def _data(loader: Loader) -> Statistics:
         return {"kind": "records", "name": repr(data), "records": len(data)}
     blocks = list(data.blocks())
     lengths = np.concatenate([data.lengths_in(*block) for block in blocks[:: -(-len(blocks) // SAMPLE_BLOCKS)]])
-    edges = 1 << np.arange(
-        max(int(lengths.min(initial=1 << 30)).bit_length() - 1, 0), int(lengths.max(initial=1)).bit_length() + 1
-    )
+    shortest, longest = int(lengths.min(initial=1 << 30)), int(lengths.max(initial=1))
+    edges = 1 << np.arange(max(shortest.bit_length() - 1, 0), longest.bit_length() + 1)
     account = loader.account
     return {
         "kind": "corpus",
@@ -141,14 +142,14 @@ def _measured_shares(loader: Loader, selection: Selection, examples: Examples) -
     return {"token_shares": dict(zip(loader.data.parts, shares.tolist(), strict=True))}
 
 
-def _columns(data: Any) -> Statistics:
+def _columns(data: Data) -> Statistics:
     """The kept fields, over a sample of the documents. For a Mix, only where all parts are of one corpus."""
     corpora = list(corpora_of(data).values())
-    if len({corpus.stored.digest for corpus in corpora}) != 1 or not (names := corpora[0].columns[:-2]):
+    if len({corpus.stored.digest for corpus in corpora}) != 1 or not corpora[0].columns[:-2]:
         return {}
     step = -(-sum(map(len, corpora)) // SAMPLE_HASHES)
     sample = np.concatenate([corpus.members.at(np.arange(0, len(corpus), step)) for corpus in corpora])
-    columns = {name: corpora[0].stored.column(name).take(sample) for name in names}
+    columns = {name: corpora[0].stored.column(name).take(sample) for name in corpora[0].columns[:-2]}
     return {
         name: {
             "kind": column.kind,
@@ -261,16 +262,12 @@ def _targets(loader: Loader, examples: Examples, ordinary: np.ndarray) -> Statis
         "kept_share": _share(kept, counts),
         "max_predictions": loader.shape.max_predictions,
         "rows_at_cap_share": float((counts >= loader.shape.max_predictions).mean()),
-        "mean_weight": None if examples.loss_weights is None else _mean_weight(examples.loss_weights, ordinary),
+        # Over the tokens that could be targets. Near 1 if the weights make up for unmasked ones.
+        "mean_weight": None if examples.loss_weights is None else _share(examples.loss_weights, ordinary),
         "rows_without_share": float((counts == 0).mean()),
         "word_coverage": loader.word_coverage,
         "by_word_frequency": None if tokenizer is None else _by_frequency(examples, targets, tokenizer),
     }
-
-
-def _mean_weight(weights: np.ndarray, ordinary: np.ndarray) -> float:
-    """The mean loss weight of the tokens that could be targets. Near 1 if the weights make up for unmasked ones."""
-    return float(weights.sum(dtype=np.float64)) / max(1, int(ordinary.sum()))
 
 
 def _spans(examples: Examples, tokenizer: Tokenizer) -> Statistics:
@@ -282,21 +279,18 @@ def _spans(examples: Examples, tokenizer: Tokenizer) -> Statistics:
 
 
 def _remedy(
-    loader: Loader, targets: np.ndarray, is_sound: Callable[[np.ndarray], bool], changes: list[dict[str, Any]]
-) -> dict[str, Any] | None:
+    loader: Loader, targets: np.ndarray, is_sound: Callable[[np.ndarray], bool], changes: list[Options]
+) -> Options | None:
     """The fewest `changes` to the objective that make the targets pass `is_sound`, found by masking again."""
-    objective = loader.objective
+    objective, stream = loader.objective, loader.row_maker.stream
     if not isinstance(objective, MLM) or is_sound(targets):
         return None
     new = [{key: value for key, value in change.items() if getattr(objective, key) != value} for change in changes]
     for count in range(1, len(changes) + 1):
         for some in combinations(filter(None, new), count):
             options = {key: value for change in some for key, value in change.items()}
-            maker = RowMaker(
-                loader.row_maker.stream,
-                replace(loader.row_maker.stream.recipe, objective=replace(objective, **options)),
-            )
-            if is_sound(maker.at(maker.stream.start + np.arange(len(targets))).labels != IGNORE):
+            maker = RowMaker(stream, replace(stream.recipe, objective=replace(objective, **options)))
+            if is_sound(maker.at(stream.start + np.arange(len(targets))).labels != IGNORE):
                 return options
     return None
 

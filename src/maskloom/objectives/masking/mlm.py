@@ -24,13 +24,7 @@ from maskloom.objectives.masking.targets import (
 from maskloom.objectives.masking.uniform import choose_spans, choose_tokens, choose_words
 from maskloom.objectives.masking.weight_table import measure_coverage, weight_table
 from maskloom.objectives.masking.weighted import WeightedSampler, choose_weighted, new_sampler
-from maskloom.objectives.objective import (
-    Labeller,
-    Objective,
-    Ramp,
-    check_rate,
-    needed_tokenizer,
-)
+from maskloom.objectives.objective import Labeller, Objective, Ramp, check_rate, needed_tokenizer
 from maskloom.rows.framing import Framing, frame_row
 from maskloom.tokenizer import Tokenizer
 
@@ -68,10 +62,9 @@ class MLM(Objective):
         check_rate("rate", self.highest_rate)
         check_choice("unit", self.unit, ("token", "word", "span"))
         check_choice("count", self.count, ("exact", "bernoulli"))
-        shares = check_number("mask_share", self.mask_share, 0, 1) + check_number(
-            "random_share", self.random_share, 0, 1
-        )
-        if shares > 1 + 1e-9:
+        mask_share = check_number("mask_share", self.mask_share, 0, 1)
+        random_share = check_number("random_share", self.random_share, 0, 1)
+        if mask_share + random_share > 1 + 1e-9:
             raise OptionError(
                 f"mask_share={self.mask_share} and random_share={self.random_share} add up to more than 1. Lower one."
             )

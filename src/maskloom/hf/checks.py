@@ -1,4 +1,4 @@
-"""`ml.hf.loss`, which refuses a batch whose loss would mean nothing. A batch is a plain dict, so its arrays tell."""
+"""`ml.hf.loss` and `ml.hf.check_packing`, which refuse a batch or a model whose loss would mean nothing."""
 
 from collections.abc import Mapping
 from weakref import WeakKeyDictionary
@@ -6,12 +6,13 @@ from weakref import WeakKeyDictionary
 import torch
 
 from maskloom.batch import IGNORE, Batch, RowShape
-from maskloom.errors import OptionError
+from maskloom.errors import OptionError, check_int
 from maskloom.layouts import HuggingFace, Layout, Segments, Varlen
 from maskloom.loader.suitability import check_apart
 from maskloom.models import configs
 from maskloom.models.fit import check_objective
-from maskloom.models.kinds import Config, Model, config_of, first_position, is_causal, kind_of, unwrapped
+from maskloom.models.kinds import Config, Model, config_of, first_position, is_causal, is_module, kind_of, unwrapped
+from maskloom.models.packing_trial import CHECK_LENGTH, SHORTEST, Finding, try_packing
 from maskloom.models.target_loss import unchecked_loss
 
 _FEW_TARGETS = 8
@@ -54,7 +55,7 @@ def _check_batch(model: Model, batch: Batch) -> None:
 
 
 def _shape_of(batch: Batch, config: Config) -> RowShape | None:
-    """What the labels show of the objective. None if they are too few to show it."""
+    """A batch is a plain dict, so its labels must show the objective. None if they are too few to show it."""
     inputs, labels, mask = batch["input_ids"], batch["labels"], batch.get("attention_mask")
     seq_len = batch.get("max_length_q", inputs.shape[1])
     if labels.shape != inputs.shape:
@@ -88,3 +89,22 @@ def _joining_layout(batch: Batch, config: Config, shape: RowShape) -> Layout | N
     if isinstance(mask, Mapping) or (isinstance(mask, torch.Tensor) and mask.ndim == 4):
         return HuggingFace(config)
     return None
+
+
+def check_packing(model: Model, *, seq_len: int = CHECK_LENGTH) -> None:
+    """Raise an `OptionError` unless the model gives packed sequences the logits that they get alone.
+
+    After that, loaders in this process may pack for the model's config. The check sees no further than
+    `seq_len`, so give your own if the model has windows or chunks that its config does not name in the usual way.
+    """
+    config = config_of(model)
+    if config is None or not is_module(model):
+        raise OptionError(f"check_packing takes a Hugging Face model, not a {type(model).__name__}.")
+    seq_len = check_int("seq_len", seq_len, SHORTEST)
+    feature = configs.leaky_feature(config, seq_len)
+    finding = Finding(feature) if feature else try_packing(model, HuggingFace(config), seq_len)
+    if finding.doubt:
+        raise OptionError(f"{type(model).__name__} can't be checked: {finding}. Use pack=False.")
+    if finding.fault:
+        raise OptionError(f"{type(model).__name__} can't keep packed sequences apart: {finding}. Use pack=False.")
+    configs.record_check(config)
