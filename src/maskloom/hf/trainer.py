@@ -299,7 +299,9 @@ class Trainer(transformers.Trainer):
                 return target_loss.unchecked_loss(model, inputs)
         if "loss_weights" in inputs:
             loss, output = target_loss.weighted_loss(model, inputs)
-            return (loss, output if isinstance(output, Mapping) else (loss, *output)) if return_outputs else loss
+            if not return_outputs:
+                return loss
+            return loss, output if isinstance(output, Mapping) else (loss, *output)
         return super().compute_loss(model, inputs, return_outputs, *others, **options)
 
     def prediction_step(self, model: Model, inputs: Batch, *arguments: Any, **options: Any) -> Any:

@@ -27,8 +27,8 @@ def dense_masks(segments: Array, positions: Array, config: Config, shape: RowSha
 
     local = {}
     reach = configs.sliding_reach(text, of_decoder=shape.causal or shape.next_token)
-    # One mask is enough for a window as wide as the row. Flat configs get two even then, as programs expect.
-    if reach is not None and (text is config or reach < length - 1):
+    # One mask is enough for a window as wide as the row.
+    if reach is not None and reach < length - 1:
         if not getattr(text, "layer_types", None):  # every layer slides
             return mask(segments, reach)
         local["sliding_attention"] = mask(segments, reach)

@@ -22,7 +22,8 @@ from maskloom.layouts import Layout
 from maskloom.loader import for_model
 from maskloom.loader.batching import BatchMaker, Prefetcher
 from maskloom.markup import table
-from maskloom.models.kinds import max_tokens
+from maskloom.models.fit import check_vocabulary
+from maskloom.models.kinds import Model, max_tokens
 from maskloom.objectives import Objective, Ramp
 from maskloom.recipe import Options, Recipe
 from maskloom.rows import Rows
@@ -97,7 +98,7 @@ class Loader:
         seq_len: int | None = None,
         batch_size: int | Ramp | None = None,
         *,
-        model: Any = None,
+        model: "Model | None" = None,
         **options: Any,
     ) -> None:
         check_keywords("Loader", options, Recipe)
@@ -138,12 +139,14 @@ class Loader:
         self._misfits = [misfit for stage in self.run.stages for misfit in stage.row_maker.misfits]
         self._untried = [stage.shape for stage in self.run.stages if self.layout.doubt(stage.shape)]
 
-    def check_model(self, model: Any, own_call: bool = False, own_loss: bool = False, trusts_ids: bool = False) -> None:
+    def check_model(
+        self, model: Model, own_call: bool = False, own_loss: bool = False, trusts_ids: bool = False
+    ) -> None:
         """Refuse a model that would misread these batches. `loader/suitability.py` explains the options."""
         from maskloom.loader import suitability
 
         if self.tokenizer is not None:
-            suitability.check_vocabulary(model, self.tokenizer, trusts_ids)
+            check_vocabulary(model, self.tokenizer, trusts_ids)
         for stage in self.run.stages:
             suitability.check_rows(model, stage.recipe, stage.shape, own_call, own_loss)
 

@@ -6,7 +6,6 @@ from maskloom.layouts import HuggingFace, Layout, Segments, Varlen
 from maskloom.layouts.huggingface import ELECTRA_REMEDY, sets_attention
 from maskloom.models import configs
 from maskloom.models.fit import check_objective
-from maskloom.models.fit import check_vocabulary as check_vocabulary
 from maskloom.models.kinds import Config, Model, config_of, has_own_forward
 from maskloom.models.packing_trial import CHECK_LENGTH, Finding, try_packing
 from maskloom.objectives import MLM

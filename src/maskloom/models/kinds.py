@@ -48,7 +48,7 @@ def nesting(model: Model) -> Iterator[Model]:
     if hasattr(type(model), "get_base_model"):  # wrappers pass attributes on, so ask the class
         yield from nesting(model.get_base_model())
         return
-    inner = getattr(model, "module" if is_module(getattr(model, "module", None)) else "_orig_mod", None)
+    inner = getattr(model, "_modules", {}).get("_orig_mod", getattr(model, "module", None))
     if is_module(inner) and len(list(model.children())) == 1:
         yield from nesting(inner)
 

@@ -65,7 +65,9 @@ def weighted_loss(model: Model, batch: Batch) -> tuple[Tensor, Any]:
     if pair_labels:
         raise OptionError(f"{type(model).__name__} can't score {pair_labels[0]} beside loss_weights. Leave pairs out.")
     output, targets = model(**inputs_of(batch)), batch["labels"] != IGNORE
-    logits = output if isinstance(output, Tensor) else output["logits" if isinstance(output, Mapping) else 0]
+    logits = output
+    if not isinstance(output, Tensor):
+        logits = output["logits" if isinstance(output, Mapping) else 0]
     return _token_loss(logits[targets.to(logits.device)], batch, targets), output
 
 
