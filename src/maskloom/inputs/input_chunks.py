@@ -8,9 +8,20 @@ from typing import Any, TypeVar
 import msgspec
 import numpy as np
 
+from maskloom.errors import InputError
 from maskloom.inputs.documents import Documents
 from maskloom.inputs.fields import Row, records_in, row_of
-from maskloom.inputs.reading import BadRecord, Reading, Skip, Value, document_too_long, skip_or_fail, unicode_fault
+from maskloom.inputs.reading import (
+    CONTAINER,
+    BadRecord,
+    Reading,
+    Skip,
+    Value,
+    document_too_long,
+    place,
+    skip_or_fail,
+    unicode_fault,
+)
 from maskloom.inputs.ready_ids import MASKED_OUT
 
 RECORD_BYTES = 32
@@ -99,30 +110,36 @@ class Gatherer:
         self, records: Numbered[T], to_row: ToRow[T], size: int, longest: int
     ) -> Iterator[tuple[Documents, list[Any]]]:
         reading, found, contents, room = self.reading, Documents(), [], size
-        for line, record in records:
-            try:
-                if isinstance(record, BadRecord):
-                    raise record
-                content, identity, kept = to_row(record, reading)
-                length = len(content)
-                if length > longest:
-                    raise document_too_long(reading)
-            except (BadRecord, UnicodeError) as error:
-                if isinstance(error, UnicodeDecodeError):
-                    line += error.object.count(b"\n", 0, error.start)
-                bad = error if isinstance(error, BadRecord) else unicode_fault(error, reading)
-                found.skips.append(skip_or_fail(bad, self.file, line, reading, self.numbered))
-                room -= len(bad.message)
-            else:
-                contents.append(content)
-                found.lines.append(line)
-                found.ids.append(identity)
-                if kept:
-                    found.kept.append(kept)
-                room -= length + RECORD_BYTES
-            if room <= 0:
-                yield found, contents
-                found, contents, room = Documents(), [], size
+        line = 0
+        try:
+            for line, record in records:
+                try:
+                    if isinstance(record, BadRecord):
+                        raise record
+                    content, identity, kept = to_row(record, reading)
+                    length = len(content)
+                    if length > longest:
+                        raise document_too_long(reading)
+                except (BadRecord, UnicodeError) as error:
+                    if isinstance(error, UnicodeDecodeError):
+                        line += error.object.count(b"\n", 0, error.start)
+                    bad = error if isinstance(error, BadRecord) else unicode_fault(error, reading)
+                    found.skips.append(skip_or_fail(bad, self.file, line, reading, self.numbered))
+                    room -= len(bad.message)
+                else:
+                    contents.append(content)
+                    found.lines.append(line)
+                    found.ids.append(identity)
+                    if kept:
+                        found.kept.append(kept)
+                    room -= length + RECORD_BYTES
+                if room <= 0:
+                    yield found, contents
+                    found, contents, room = Documents(), [], size
+        except BadRecord as bad:  # from the reader itself, which gives no more: a skip would lose the rest of the file
+            if not line or bad.reason == CONTAINER:
+                raise
+            raise InputError(f"after {place(self.file, line, self.numbered)}: {bad.message}") from None
         yield found, contents
 
 
