@@ -1,0 +1,1 @@
+from tests.training.conftest import quick_garbage_collection as quick_garbage_collection
