@@ -83,7 +83,8 @@ def test_a_fast_engine_is_in_use(name, monkeypatch):
 @pytest.mark.filterwarnings("ignore:.*unknown token")
 def test_a_build_without_a_fast_engine_says_so_once(tmp_path, caplog):
     live = tokenizers.Tokenizer.from_str(definition(BERT))
-    live.pre_tokenizer = tokenizers.pre_tokenizers.Split("e", "isolated")
+    splitters = [tokenizers.pre_tokenizers.Split("e", "isolated"), live.pre_tokenizer]
+    live.pre_tokenizer = tokenizers.pre_tokenizers.Sequence(splitters)
     for tokenizer, count in ((BERT, 0), (live, 1)):
         for number, text in enumerate(PROSE[:3]):
             (tmp_path / f"{number}.txt").write_text(text)

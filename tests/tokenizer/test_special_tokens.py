@@ -99,9 +99,9 @@ def test_a_rare_mention_is_counted_without_a_warning(tmp_path):
     assert corpus.manifest["builds"][0]["account"]["spelled_specials"] == {"[MASK]": 1}
 
 
-def test_the_option_is_part_of_a_builds_identity_only_when_it_is_set(tmp_path):
+def test_the_option_is_part_of_a_builds_identity(tmp_path):
     texts = ["w5 w6"]
-    assert "special_tokens" not in build(texts, tmp_path / "text").manifest["builds"][0]["settings"]
+    assert build(texts, tmp_path / "text").manifest["builds"][0]["settings"]["special_tokens"] == "text"
     with pytest.raises(ml.DataError, match="special_tokens='text', not 'keep'"):
         build(texts, tmp_path / "text", special_tokens="keep")
     build(texts, tmp_path / "keep", special_tokens="keep")
@@ -127,8 +127,9 @@ def test_a_corpus_whose_account_lacks_the_count_is_rerun_appended_to_and_merged(
 def test_kept_tokens_are_attended_to_but_are_never_targets_or_replacements(options, tmp_path):
     corpus = build([*STORIES, "[SEP] [SEP]"], tmp_path / "c", special_tokens="keep")
     objective = ml.MLM(rate=0.9, mask_share=0, random_share=1, **options)
-    batch = ml.Loader(corpus, 16, 41, objective=objective, shuffle=False, check=True).batch_at(0)
-    plain = ml.Loader(corpus, 16, 41, objective=ml.Causal(), shuffle=False).batch_at(0)
+    rows = ml.Sentences(ends="fixed")  # the same tokens under both objectives
+    batch = ml.Loader(corpus, 16, 41, rows=rows, objective=objective, shuffle=False, check=True).batch_at(0)
+    plain = ml.Loader(corpus, 16, 41, rows=rows, objective=ml.Causal(), shuffle=False).batch_at(0)
     special = plain["input_ids"] <= toy.MASK
     assert np.array_equal(batch["input_ids"] <= toy.MASK, special)
     assert np.array_equal(batch["input_ids"][special], plain["input_ids"][special])

@@ -48,9 +48,9 @@ def nesting(model: Model) -> Iterator[Model]:
     if hasattr(type(model), "get_base_model"):  # wrappers pass attributes on, so ask the class
         yield from nesting(model.get_base_model())
         return
-    inner = getattr(model, "_modules", {}).get("_orig_mod", getattr(model, "module", None))
-    if is_module(inner) and len(list(model.children())) == 1:
-        yield from nesting(inner)
+    children = dict(model.named_children()) if is_module(model) else {}
+    if children.keys() in ({"_orig_mod"}, {"module"}):
+        yield from nesting(*children.values())
 
 
 def unwrapped(model: Model) -> Model:
