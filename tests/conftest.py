@@ -22,6 +22,7 @@ SLOW_FILES = {"test_release_1.py", "test_packaging.py", "test_two_ranks.py", "te
 def pytest_collection_modifyitems(items):
     """Slow files go first, so that no worker is left alone with one at the end."""
     items.sort(key=lambda item: item.path.name not in SLOW_FILES)
+    gc.freeze()  # or each full collection would walk all that the frameworks have imported
 
 
 def pytest_make_parametrize_id(val, argname):

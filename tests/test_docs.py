@@ -21,7 +21,7 @@ from tests.support import BERT, PROSE, ROOT
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 RUN_ELSEWHERE = {"migrating.md"}
 """Pages whose code has tests of its own, which also check what it makes."""
-SLOW = {"tutorial.md", "adapt-a-model.md"}
+SLOW = {"tutorial.md", "adapt-a-model.md", "clusters-and-buckets.md"}
 OTHER_PROGRAMS = {"pip", "make", "dask", "jq", "export", "python"}
 
 

@@ -17,7 +17,7 @@ from tests.support import ROOT
 
 RELEASE_1 = "fc453bc"
 
-pytestmark = pytest.mark.filterwarnings("ignore::maskloom.DataWarning")
+pytestmark = [pytest.mark.interop, pytest.mark.filterwarnings("ignore::maskloom.DataWarning")]
 
 
 @pytest.fixture(scope="module")

@@ -71,6 +71,7 @@ def test_changed_or_cut_files_are_noticed(tmp_path, cache_everything):
         ml.open(tmp_path, toy.tokenizer())
 
 
+@pytest.mark.interop
 def test_offsets_past_two_gigabytes_are_read(tmp_path):
     (tmp_path / "a.idx").write_bytes(naive.megatron_index([2**31 - 1, 9, 2], [0, 1, 2, 3]))
     with open(tmp_path / "a.bin", "wb") as file:

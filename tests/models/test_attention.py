@@ -81,6 +81,7 @@ def test_a_decoder_still_generates(name):
     assert texts[0] == texts[1]
 
 
+@pytest.mark.interop
 def test_a_saved_config_does_not_name_it(tmp_path):
     own, ours = both_ways("modernbert")
     for name, model in (("own", own), ("ours", ours)):

@@ -45,18 +45,21 @@ def test_lightning_learns_and_resumes(run, capsys):
     assert second < first < math.inf
 
 
+@pytest.mark.interop
 def test_jax_learns_and_compiles_once(run):
     example = run("jax", 15)
     assert example["losses"][-1] < example["losses"][0] - 0.3
     assert example["step"]._cache_size() == 1
 
 
+@pytest.mark.interop
 def test_paddles_loss_falls_on_tfrecords(run):
     losses = run("paddle", 20)["losses"]
     assert losses[-1] < losses[0] - 1
 
 
-@pytest.mark.parametrize("pretrained", [False, pytest.param(True, marks=pytest.mark.interop)])
+@pytest.mark.interop
+@pytest.mark.parametrize("pretrained", [False, True])
 def test_a_decoder_becomes_an_encoder(pretrained, tmp_path, monkeypatch):
     model = [] if pretrained else ["--model", str(shrunk(GPT2, tmp_path))]
     monkeypatch.setattr(sys, "argv", ["", str(tmp_path / "run"), "--steps", "4", *model])
@@ -65,6 +68,7 @@ def test_a_decoder_becomes_an_encoder(pretrained, tmp_path, monkeypatch):
     assert not example["river"].equal(example["money"])
 
 
+@pytest.mark.interop
 def test_both_of_electras_losses_fall(monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", ["", "--steps", "15"])
     runpy.run_path(str(ROOT / "examples" / "electra.py"))
