@@ -59,7 +59,8 @@ def environment(tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.interop)])
+@pytest.mark.parametrize("source", ["wheel", "git"])
+@pytest.mark.interop
 def test_an_install_runs_the_main_job(source, checkout, environment, tmp_path):
     python, requirement = environment / "bin" / "python", f"git+{checkout.as_uri()}"
     if source == "wheel":

@@ -127,6 +127,7 @@ def in_dataloader(kind, workers):
     ],
 )
 @pytest.mark.parametrize("saving", [STEPS, EPOCHS])
+@pytest.mark.interop
 def test_reloaded_and_stateful_loaders_go_on_and_resume(tmp_path, make, data, options, saving):
     def fit(saving, checkpoint=None):
         module, limits = Reloading(make), {"max_epochs": 3, "reload_dataloaders_every_n_epochs": 1, **options}

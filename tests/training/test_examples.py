@@ -38,6 +38,7 @@ def test_trainer_learns_on_packed_rows_and_resumes(run, tmp_path, capsys):
     assert second < first < math.inf
 
 
+@pytest.mark.interop
 def test_lightning_learns_and_resumes(run, capsys):
     run("lightning", 2)
     assert run("lightning", 6)["loader"].position == 48

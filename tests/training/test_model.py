@@ -92,6 +92,7 @@ def shipped(source, folder, seq_len=32):
         ("llama", "AutoModelForSequenceClassification"),
     ],
 )
+@pytest.mark.interop
 def test_weights_that_the_run_does_not_train_come_out_unchanged(tmp_path, kind, head, as_object):
     model = stored(tmp_path / "m", kind, head)
     if as_object:

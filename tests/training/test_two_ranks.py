@@ -8,6 +8,8 @@ from tests.training import runs, small_run
 from tests.training.processes import run_pair
 from tests.training.runs import STEPS, STOP, in_steps, reference_steps
 
+pytestmark = pytest.mark.interop
+
 each_run = pytest.mark.parametrize(("name", "last"), [(name, last) for name in runs.RUNS for last in ("drop", "wrap")])
 
 
