@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -43,9 +44,9 @@ def write_corpus(path: str | os.PathLike[str], tokenizer: Any, shards: Iterable[
         tokens = np.ascontiguousarray(tokens, dtype)
         sentences, documents = (np.asarray(array, np.int64) for array in offsets)
         hashes = hash_documents(tokens, sentences[documents])
-        with ShardWriter(folder, folder, dtype) as writer:
+        with ShardWriter(folder, folder, dtype) as writer, mock.patch("os.fsync"):  # which is slow on some disks
             writer.add(DocumentArrays(tokens, sentences, documents, hashes, *make_origins([], [-1] * len(hashes), [])))
-            entries.append(writer.finish(number, sync=False))
+            entries.append(writer.finish(number))
         if np.isin(tokens, list(tokenizer.special_ids)).any():  # which a build's settings would otherwise tell
             entries[-1]["special_tokens"] = True
     write_manifest(folder, tokenizer, entries)

@@ -16,7 +16,14 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
-SLOW_FILES = {"test_release_1.py", "test_packaging.py", "test_two_ranks.py", "test_examples.py", "test_docs.py"}
+SLOW_FILES = {
+    "test_docs.py",
+    "test_examples.py",
+    "test_faults.py",
+    "test_train.py",
+    "test_train_on_two_ranks.py",
+    "test_two_ranks.py",
+}
 
 
 def pytest_collection_modifyitems(items):

@@ -1,7 +1,8 @@
-"""The error types, and the checks of arguments that raise them."""
+"""The error types, warnings and the log, and the checks of arguments."""
 
 import difflib
 import inspect
+import logging
 import math
 import numbers
 import re
@@ -12,6 +13,8 @@ from fractions import Fraction
 from importlib import import_module
 from itertools import takewhile
 from typing import Any
+
+log = logging.getLogger("maskloom")
 
 
 class Error(Exception):
@@ -84,8 +87,17 @@ def check_int(name: str, value: object, low: int = 0, high: int | None = None) -
     number = int(value) if whole else 0  # type: ignore[call-overload]
     if not whole or number < low or (high is not None and number > high):
         limits = f"of at least {low}" if high is None else f"from {low} to {high}"
-        raise OptionError(f"{name}={value!r} must be a whole number {limits}.")
+        raise OptionError(f"{name}={value!r} must be a whole number {limits}.{_without_quotes(value)}")
     return number
+
+
+def check_executor(executor: object) -> None:
+    if executor is not None and not hasattr(executor, "submit"):
+        raise OptionError(f"executor={executor!r} must be a Dask client or a concurrent.futures executor.")
+
+
+def _without_quotes(value: object) -> str:
+    return " Write it without quotes." if isinstance(value, str) and re.fullmatch(r"[-+.e\d]+", value) else ""
 
 
 def check_number(name: str, value: object, low: float = -math.inf, high: float = math.inf) -> float:
@@ -95,7 +107,7 @@ def check_number(name: str, value: object, low: float = -math.inf, high: float =
         limits = f" of at least {low:g}" if low > -math.inf else ""
         if high < math.inf:
             limits = f" from {low:g} to {high:g}"
-        raise OptionError(f"{name}={value!r} must be a number{limits}.")
+        raise OptionError(f"{name}={value!r} must be a number{limits}.{_without_quotes(value)}")
     return number
 
 

@@ -7,7 +7,7 @@ from typing import Any
 from maskloom import layouts
 from maskloom.batch import EXTRAS, RowShape
 from maskloom.errors import OptionError, check_choice, check_count, check_flag, check_int, check_number
-from maskloom.objectives import BY_KIND, MLM, Objective, Ramp
+from maskloom.objectives import BY_KIND, Objective, Ramp
 from maskloom.rows import Chunks, Pairs, Rows, Sentences
 
 Options = Mapping[str, Any]
@@ -154,11 +154,6 @@ class Recipe:
         own = {name: getattr(stage, name) for name in ("seq_len", "batch_size", "rows", "objective")}
         own = {name: value for name, value in own.items() if value is not None}
         return replace(self, stages=(stage,), **own)
-
-    def for_documents(self) -> "Recipe":
-        """With the defaults that apply to a corpus. Records keep the length, rows and targets that they store."""
-        objective = self.objective or MLM()
-        return replace(self, seq_len=self.seq_len or 512, rows=self.rows or objective.default_rows, objective=objective)
 
     def check_ranks(self, world_size: int) -> None:
         check_int("world_size", world_size, 1, MAX_RANKS)

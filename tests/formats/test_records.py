@@ -94,7 +94,7 @@ def test_check_names_a_record_with_an_id_outside_the_vocabulary(tmp_path, name):
     naive.write_tfrecord(tmp_path / "a", rows)
     records = ml.open(tmp_path / "a", toy.tokenizer())
     assert as_rows(records) == rows
-    with pytest.raises(ml.DataError, match=r"a:6\).* 70000 .*vocabulary of 256"):
+    with pytest.raises(ml.DataError, match=r"a:6, .* 70000 .*vocabulary of 256"):
         whole(records, check=True)
     with pytest.raises(ml.DataError, match=r"a, record 6: token id 70000"):
         whole(records, objective=ml.MLM())

@@ -50,8 +50,8 @@ TEXTS = st.lists(st.lists(st.sampled_from(AWKWARD) | st.text(max_size=3), max_si
 
 
 def by_reference(tokenizer, texts, split):
-    fast = tokenizer._encoder
-    engine, fast.engine = fast.engine, fast._reference
+    fast = tokenizer._encoder("text")
+    engine, fast.engine = fast.engine, fast.reference
     try:
         return tokenizer.encode_documents(texts, split)
     finally:
@@ -76,7 +76,7 @@ def assert_exact(name, texts, split="sentence"):
 def test_a_fast_engine_is_in_use(name, monkeypatch):
     assert load(name).has_fast_engine()
     for slow in ("encode", "encode_words"):
-        monkeypatch.delattr(type(load(name)._encoder._reference), slow)
+        monkeypatch.delattr(type(load(name)._encoder("text").reference), slow)
     assert len(load(name).encode("Words that were never seen: quagga, zyzzyva."))
 
 
@@ -200,7 +200,7 @@ def test_a_long_text_is_encoded_in_pieces_to_the_same_result(name, monkeypatch):
     assert documents(whole) == expected_ids(name, texts)
     monkeypatch.setattr(encoder, "SECTION_BYTES", 2000)
     assert_same(load(name).encode_documents(texts, "sentence"), whole)
-    assert len(list(encoder.sections(texts[1].encode(), load(name)._encoder._reference.ids))) >= 14
+    assert len(list(encoder.sections(texts[1].encode(), load(name)._encoder("text").reference.ids))) >= 14
 
 
 @pytest.mark.parametrize("name", [BERT, ROBERTA])

@@ -24,7 +24,7 @@ def test_the_two_files_give_the_ids_roles_and_framing_of_the_hubs_tokenizer(name
     found, hub = ml.Tokenizer(tmp_path), load(name)
     assert found.describe() | {"digest": None} == hub.describe() | {"digest": None}
     assert found.encode(TEXT).tolist() == hub.encode(TEXT).tolist()
-    assert type(found._encoder.engine).__name__ == "ByteEngine"
+    assert type(found._encoder("text").engine).__name__ == "ByteEngine"
 
 
 def test_either_file_names_the_pair_whatever_their_prefix_and_line_ends(tmp_path):

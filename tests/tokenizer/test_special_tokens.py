@@ -59,9 +59,9 @@ def test_kept_tokens_give_the_librarys_ids_and_the_references_sentences(name, te
     tokenizer, library = pair(name)
     encoded = tokenizer.encode_documents(texts, split, special_tokens="keep")
     assert documents(encoded) == [library.encode(text, add_special_tokens=False).ids for text in texts]
-    keeping = tokenizer._keeping_encoder
-    assert (keeping.engine is keeping._reference) == (name in SLOW)
-    engine, keeping.engine = keeping.engine, keeping._reference
+    keeping = tokenizer._encoder("keep")
+    assert (keeping.engine is keeping.reference) == (name in SLOW)
+    engine, keeping.engine = keeping.engine, keeping.reference
     try:
         assert_same(encoded, tokenizer.encode_documents(texts, split, special_tokens="keep"))
     finally:

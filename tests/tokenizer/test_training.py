@@ -4,10 +4,11 @@ import pytest
 from transformers import AutoTokenizer
 
 import maskloom as ml
-from maskloom.tokenizer.training import KINDS, train_tokenizer
+from maskloom.tokenizer.training import train_tokenizer
 from tests.support import PROSE
 
 TEXTS = PROSE[:25]
+KINDS = ("wordpiece", "bpe")
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -67,7 +68,11 @@ def test_an_error_in_reading_reaches_the_caller():
         train_tokenizer(texts(), "bpe", 500)
 
 
-@pytest.mark.parametrize(("kind", "size", "message"), [("unigram", 500, "Choose from"), ("bpe", 260, "from 261")])
-def test_impossible_settings_are_refused(kind, size, message):
-    with pytest.raises(ml.OptionError, match=message):
-        train_tokenizer(TEXTS, kind, size)
+def test_a_build_refuses_to_learn_an_unknown_kind(tmp_path):
+    with pytest.raises(ml.OptionError, match="Choose from: wordpiece, bpe"):
+        ml.build(TEXTS, tmp_path / "out", train_tokenizer="unigram")
+
+
+def test_a_vocabulary_too_small_for_the_bytes_is_refused():
+    with pytest.raises(ml.OptionError, match="from 261"):
+        train_tokenizer(TEXTS, "bpe", 260)

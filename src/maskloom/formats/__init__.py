@@ -1,6 +1,4 @@
 """Other tools' files, one module each."""
 
-from maskloom.formats.opening import open
-from maskloom.formats.records import Records
-
-__all__ = ["Records", "open"]
+from maskloom.formats.opening import open as open
+from maskloom.formats.records import Records as Records

@@ -11,18 +11,6 @@ from maskloom.kernels.jit import inline, kernel
 from maskloom.layouts import Bert
 
 
-class Slots(NamedTuple):
-    """[B, L] three times, [B, P] three times, and [B, 1]: the columns of one int32 matrix, in this order."""
-
-    input_ids: np.ndarray
-    input_mask: np.ndarray
-    segment_ids: np.ndarray
-    masked_lm_positions: np.ndarray
-    masked_lm_ids: np.ndarray
-    masked_lm_weights: np.ndarray
-    next_sentence_labels: np.ndarray
-
-
 class Out(NamedTuple):
     inputs: np.ndarray
     labels: np.ndarray
@@ -60,7 +48,10 @@ _PROBLEMS = {
 
 
 def widths(shape: RowShape) -> dict[str, int]:
-    return dict(zip(Slots._fields, [shape.seq_len] * 3 + [shape.max_predictions] * 3 + [1], strict=True))
+    """The features are the columns of one int32 matrix, in this order."""
+    tokens = dict.fromkeys(("input_ids", "input_mask", "segment_ids"), shape.seq_len)
+    targets = dict.fromkeys(("masked_lm_positions", "masked_lm_ids", "masked_lm_weights"), shape.max_predictions)
+    return tokens | targets | {"next_sentence_labels": 1}
 
 
 def from_examples(examples: Examples) -> dict[str, np.ndarray]:
@@ -70,14 +61,15 @@ def from_examples(examples: Examples) -> dict[str, np.ndarray]:
     return Bert().arrays(examples, len(examples))
 
 
-def split(values: np.ndarray, widths: dict[str, int]) -> list[np.ndarray]:
-    return np.split(values, np.cumsum(list(widths.values()))[:-1], axis=1)
+def split(values: np.ndarray, widths: dict[str, int]) -> dict[str, np.ndarray]:
+    """Views of a matrix's columns, by name."""
+    return dict(zip(widths, np.split(values, np.cumsum(list(widths.values()))[:-1], axis=1), strict=True))
 
 
-def zeros(shape: RowShape, rows: int) -> tuple[np.ndarray, Slots]:
+def zeros(shape: RowShape, rows: int) -> tuple[np.ndarray, dict[str, np.ndarray]]:
     """A matrix for `to_examples`, and views of its columns."""
     values = np.zeros((rows, sum(widths(shape).values())), np.int32)
-    return values, Slots(*split(values, widths(shape)))
+    return values, split(values, widths(shape))
 
 
 def to_examples(values: np.ndarray, shape: RowShape) -> Examples:

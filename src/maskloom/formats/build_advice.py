@@ -64,7 +64,14 @@ def _options_for(path: Path) -> list[str] | None:
     if path.suffix == DATATROVE or is_llm_c(head):
         return []
     if mds.SHARD_NAME.fullmatch(path.name):
-        return _mds_options(path)
+        with open(path, "rb") as file:
+            stream = io.BufferedReader(decompressed(Peeked(file)))
+            columns, _ = mds.read_columns(stream.read, 1 << 28)
+        encodings = dict(zip(columns.column_names, columns.column_encodings, strict=True))
+        if field := next((name for name in _ID_FIELDS if name in encodings), None):
+            return ["--tokens-field", field, *(["--dtype", "int64"] if encodings[field] == "bytes" else [])]
+        texts = [name for name, encoding in encodings.items() if encoding == "str"]
+        return [] if "text" in texts or not texts else ["--text-field", texts[0]]
     if path.suffix in (".bin", ".npy") and head and not path.with_suffix(".idx").exists():
         return ["--format", "ids", *([] if head.startswith(NUMPY_MAGIC) else ["--dtype", likely_dtype(head)])]
     # Arrow names its columns at the start, Parquet at the end, and JSON in every line.
@@ -73,14 +80,3 @@ def _options_for(path: Path) -> list[str] | None:
     in_table = path.suffix in (".parquet", ".arrow", ".feather") and b"input_ids" in text
     in_json = text.lstrip().startswith((b"{", b"[")) and _JSON_IDS.search(text)
     return ["--tokens-field", "input_ids"] if in_table or in_json else None
-
-
-def _mds_options(path: Path) -> list[str]:
-    with open(path, "rb") as file:
-        stream = io.BufferedReader(decompressed(Peeked(file)))
-        columns, _ = mds.read_columns(stream.read, 1 << 28)
-    encodings = dict(zip(columns.column_names, columns.column_encodings, strict=True))
-    if field := next((name for name in _ID_FIELDS if name in encodings), None):
-        return ["--tokens-field", field, *(["--dtype", "int64"] if encodings[field] == "bytes" else [])]
-    texts = [name for name, encoding in encodings.items() if encoding == "str"]
-    return [] if "text" in texts or not texts else ["--text-field", texts[0]]

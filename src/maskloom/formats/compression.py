@@ -1,9 +1,9 @@
 """Files that are compressed as a whole. Records are read in any order, so these are decoded once, into the cache."""
 
+import codecs
 import io
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +11,7 @@ import numpy as np
 from maskloom.errors import DataError
 from maskloom.formats.derived import derived
 from maskloom.formats.records import REMEDY
+from maskloom.storage.files import map_file
 from maskloom.storage.streams import Peeked, as_utf8, decompressed
 
 _READ_BYTES = 1 << 20
@@ -34,22 +35,15 @@ class _Zlib(io.RawIOBase):
                 raise EOFError("it ends too early")
 
 
-def _is_zlib(head: bytes) -> bool:
-    return len(head) > 2 and head[0] == 0x78 and not head[1] & 0x20 and (head[0] << 8 | head[1]) % 31 == 0
-
-
-@contextmanager
-def _decoded(path: Path, text: bool) -> Iterator[Peeked]:
-    with open(path, "rb") as file:
-        stored = Peeked(file)
-        stream = Peeked(_Zlib(stored)) if _is_zlib(stored.head) else decompressed(stored)
-        yield as_utf8(stream, None) if text else stream
-
-
 def _decoded_bytes(path: Path, text: bool) -> Iterator[bytes]:
     done = 0
     try:
-        with _decoded(path, text) as stream:
+        with open(path, "rb") as file:
+            stored = Peeked(file)
+            head = stored.head
+            is_zlib = len(head) > 2 and head[0] == 0x78 and not head[1] & 0x20 and (head[0] << 8 | head[1]) % 31 == 0
+            stream = Peeked(_Zlib(stored)) if is_zlib else decompressed(stored)
+            stream = as_utf8(stream, None) if text else stream
             while data := stream.read(_READ_BYTES):
                 done += len(data)
                 yield data
@@ -64,6 +58,9 @@ def decoded_head(path: Path, text: bool = False) -> bytes:
     return next(_decoded_bytes(path, text), b"")
 
 
-def decoded(path: Path, text: bool = False) -> np.ndarray:
-    """uint8: the content, mapped from the cache. Text becomes UTF-8."""
+def content(path: Path, text: bool = False) -> np.ndarray:
+    """uint8: the file's own map or, if it must be decoded, one from the cache. Text becomes UTF-8."""
+    data = map_file(path)
+    if data[:4099].tobytes().removeprefix(codecs.BOM_UTF8)[:4096] == decoded_head(path, text)[:4096]:
+        return data
     return derived(path, "content", lambda: _decoded_bytes(path, text), large=True, depends="text" if text else "")

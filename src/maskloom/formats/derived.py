@@ -1,6 +1,5 @@
 """A cache of data computed from files, such as record offsets; and digests that sample large files."""
 
-import logging
 import os
 import shutil
 import time
@@ -12,12 +11,10 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from maskloom.errors import DataError
+from maskloom.errors import DataError, log
 from maskloom.storage import cache
 from maskloom.storage.files import atomic_path, map_file
 from maskloom.storage.locks import locked
-
-log = logging.getLogger("maskloom")
 
 MIN_CACHED_BYTES = 1 << 22
 """A smaller file is scanned in milliseconds, so its results are not cached."""
@@ -111,8 +108,10 @@ def _load(entry: Path) -> np.ndarray:
 
 def _store(entry: Path, kind: str, make: MakeBytes) -> np.ndarray:
     for stale in [*entry.parent.glob(f"{kind}-*"), *entry.parent.glob(f".{kind}-*")]:
-        if not stale.name.startswith(f".{entry.name}") or _abandoned(stale):
-            stale.unlink(missing_ok=True)
+        with suppress(FileNotFoundError):
+            # Where locks don't work, a temporary file that is under a minute old may still be in use.
+            if not stale.name.startswith(f".{entry.name}") or time.time() - stale.stat().st_mtime > 60:
+                stale.unlink()
     with atomic_path(entry) as temporary, open(temporary, "wb") as file:
         file.writelines(make())
         file.flush()
@@ -121,10 +120,3 @@ def _store(entry: Path, kind: str, make: MakeBytes) -> np.ndarray:
         file.flush()
         os.fsync(file.fileno())
     return data
-
-
-def _abandoned(temporary: Path) -> bool:
-    """Whether a temporary file is over a minute old. Where locks don't work, a newer one may still be in use."""
-    with suppress(OSError):
-        return time.time() - temporary.stat().st_mtime > 60
-    return False

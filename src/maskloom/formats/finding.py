@@ -25,7 +25,12 @@ _COMPANION = re.compile(r".*\.index|.*_metrics\.json|export\.sums")
 _NAMED_LIKE_DATA = re.compile(r"tf_?record|\.(hdf5|h5|npy)$|^epoch_[0-9]+\.json", re.IGNORECASE)
 _EPOCH_ROW = re.compile(rb'(.*\n){0,2}[\s[]*\{\s*[^{\n]*"(tokens_original|tokens_masked|masked_lm_labels)"\s*:')
 _TEXT, _EMPTY, _UNKNOWN = "text", "empty", "unknown"
-_NOT_DATA = (_TEXT, _EMPTY, _UNKNOWN)
+_NOT_DATA = {
+    _EMPTY: "is empty. Check the path, and copy the file again or delete it.",
+    _TEXT: "is text, not a corpus or records. Tokenize it first, with `maskloom build`.",
+    _UNKNOWN: "is not TFRecord, HDF5, Megatron or epoch JSON Lines, or its first record is damaged. If it lies "
+    'beside the data, name the data by a glob. For raw shards, give format="raw".',
+}
 
 
 def find_data(path: Any, format: str | None) -> dict[Path, str]:
@@ -125,13 +130,7 @@ def _named_file(path: Path, format: str | None, kind: str | None = None) -> tupl
     if kind == _EMPTY and _NAMED_LIKE_DATA.search(path.name) and "record" in path.name.lower():
         kind = "tfrecord"  # a writer with no records leaves such a file
     if kind in _NOT_DATA:
-        problem = {
-            _EMPTY: "is empty. Check the path, and copy the file again or delete it.",
-            _TEXT: "is text, not a corpus or records. Tokenize it first, with `maskloom build`.",
-            _UNKNOWN: "is not TFRecord, HDF5, Megatron or epoch JSON Lines, or its first record is damaged. If it lies "
-            'beside the data, name the data by a glob. For raw shards, give format="raw".',
-        }
-        raise DataError(f"{path}: {problem[kind]}")
+        raise DataError(f"{path}: {_NOT_DATA[kind]}")
     return path.with_suffix(".idx") if kind == "megatron" and path.suffix == ".bin" else path, kind
 
 

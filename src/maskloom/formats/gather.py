@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from maskloom.kernels.jit import array_at, kernel
+from maskloom.kernels.jit import address_of, copy_memory, kernel
 
 
 class RowTables:
@@ -22,6 +22,4 @@ class RowTables:
 @kernel
 def _gather(addresses: np.ndarray, out: np.ndarray) -> None:
     for row in range(len(out)):
-        source, target = array_at(addresses[row], out.shape[1], np.uint8), out[row]
-        for byte in range(len(source)):
-            target[byte] = source[byte]
+        copy_memory(address_of(out[row]), addresses[row], out.shape[1])

@@ -48,7 +48,10 @@ class HDF5Records(Records):
     format = "hdf5"
 
     def _open(self) -> list[int]:
-        self._data = [_decoded(path, self._options.checked.get(path)) for path in self.paths]
+        for path in self.paths:
+            exported = self._options.checked.get(path)
+            depends = exported.checksum if exported else ""
+            self._data.append(derived(path, "rows", partial(_decode, path, exported), large=True, depends=depends))
         widths = (data[:_HEADER].view(np.int64).tolist() for data in self._data)
         shapes = (self._options.shape(seq_len, targets, pairs=True) for seq_len, targets in widths)
         self.shape = self._one_shape(dict(zip(self.paths, shapes, strict=True)))
@@ -59,18 +62,13 @@ class HDF5Records(Records):
     def _examples(self, files: np.ndarray, places: np.ndarray) -> Examples:
         rows, (values, columns) = self._rows.gather(files, places), bert_features.zeros(self.shape, len(files))
         for name in _NAMES:
-            getattr(columns, name)[:] = rows[name].reshape(len(rows), -1)
-        columns.masked_lm_weights[:] = columns.masked_lm_positions != 0
+            columns[name][:] = rows[name].reshape(len(rows), -1)
+        columns["masked_lm_weights"][:] = columns["masked_lm_positions"] != 0
         return bert_features.to_examples(values, self.shape)
 
     def _features(self, file: int, place: int) -> dict[str, np.ndarray]:
         row = self._rows.gather(np.array([file]), np.array([place]))[0]
         return {name: row[name].copy() for name in _NAMES}
-
-
-def _decoded(path: Path, exported: ExportedFile | None) -> np.ndarray:
-    depends = exported.checksum if exported else ""
-    return derived(path, "rows", partial(_decode, path, exported), large=True, depends=depends)
 
 
 def _decode(path: Path, exported: ExportedFile | None) -> Iterator[np.ndarray]:

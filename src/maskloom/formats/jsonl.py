@@ -14,12 +14,11 @@ import numpy as np
 from maskloom.batch import IGNORE, Examples
 from maskloom.errors import DataError, InputError, OptionError
 from maskloom.formats import bert_features
-from maskloom.formats.compression import decoded, decoded_head
+from maskloom.formats.compression import content, decoded_head
 from maskloom.formats.derived import derived
 from maskloom.formats.records import REMEDY, Records, RowFault, Writer, refuse
 from maskloom.inputs.sniff import COMPRESSED_SUFFIXES
 from maskloom.layouts.layout import token_types
-from maskloom.storage.files import map_file
 
 _Small = Annotated[int, msgspec.Meta(ge=0, le=1 << 24)]
 _LINE = re.compile(rb"[^\n]*\n?")
@@ -34,6 +33,15 @@ class _EpochRow(msgspec.Struct, omit_defaults=True):
     masked_lm_positions: list[_Small]
     masked_lm_labels: list[str]
     is_random_next: bool | None = None
+
+    def __post_init__(self) -> None:
+        tokens = len(self.tokens_original), len(self.tokens_masked), len(self.segment_ids)
+        if len(set(tokens)) > 1:
+            raise ValueError("it has {} original tokens, {} masked tokens and {} segment ids".format(*tokens))
+        if len(self.masked_lm_positions) != len(self.masked_lm_labels):
+            raise ValueError(
+                f"it has {len(self.masked_lm_positions)} positions and {len(self.masked_lm_labels)} labels"
+            )
 
 
 class _Metrics(msgspec.Struct):
@@ -58,7 +66,7 @@ class JsonlRecords(Records):
         if options.tokenizer is None:
             raise OptionError(f"{self._name}: holds token strings. Give their tokenizer (tokenizer=, or --tokenizer).")
         self._piece_ids = options.tokenizer.piece_ids
-        self._data = [_content(path) for path in self.paths]
+        self._data = [content(path, text=True) for path in self.paths]
         files = zip(self.paths, self._data, strict=True)
         tables = [derived(path, "lines", partial(_scan, path, data)).view(np.int64) for path, data in files]
         self._lines = [table[:-3].reshape(-1, 3) for table in tables]
@@ -77,21 +85,20 @@ class JsonlRecords(Records):
 
     def _examples(self, files: np.ndarray, places: np.ndarray) -> Examples:
         values, out = bert_features.zeros(self.shape, len(files))
-        originals = np.full_like(out.input_ids, self.shape.pad_id)
+        originals = np.full_like(out["input_ids"], self.shape.pad_id)
         for index, (file, place) in enumerate(zip(files.tolist(), places.tolist(), strict=True)):
             try:
                 row = _decode_row(self._line(file, place))
                 length, targets = len(row.tokens_masked), len(row.masked_lm_positions)
-                _check_lengths(row)
-                out.input_ids[index, :length] = self._piece_ids(row.tokens_masked)
+                out["input_ids"][index, :length] = self._piece_ids(row.tokens_masked)
                 originals[index, :length] = self._piece_ids(row.tokens_original)
-                out.masked_lm_ids[index, :targets] = self._piece_ids(row.masked_lm_labels)
+                out["masked_lm_ids"][index, :targets] = self._piece_ids(row.masked_lm_labels)
             except (*_JSON_ERRORS, ValueError, InputError) as error:
                 raise RowFault(index, str(error)) from None
-            out.input_mask[index, :length], out.segment_ids[index, :length] = 1, row.segment_ids
-            out.masked_lm_positions[index, :targets] = row.masked_lm_positions
-            out.masked_lm_weights[index, :targets] = 1
-            out.next_sentence_labels[index] = IGNORE if row.is_random_next is None else row.is_random_next
+            out["input_mask"][index, :length], out["segment_ids"][index, :length] = 1, row.segment_ids
+            out["masked_lm_positions"][index, :targets] = row.masked_lm_positions
+            out["masked_lm_weights"][index, :targets] = 1
+            out["next_sentence_labels"][index] = IGNORE if row.is_random_next is None else row.is_random_next
         examples = bert_features.to_examples(values, self.shape)
         refuse(examples.tokens != originals, "its labels and masked tokens don't add up to tokens_original")
         self._check_lines(files, places)
@@ -115,19 +122,6 @@ class JsonlRecords(Records):
         return int(self._lines[file][place, _NUMBER])
 
 
-def _content(path: Path) -> np.ndarray:
-    data, head = map_file(path), decoded_head(path, text=True)[:4096]
-    return data if data[:4099].tobytes().removeprefix(codecs.BOM_UTF8).startswith(head) else decoded(path, text=True)
-
-
-def _check_lengths(row: _EpochRow) -> None:
-    tokens = len(row.tokens_original), len(row.tokens_masked), len(row.segment_ids)
-    if len(set(tokens)) > 1:
-        raise ValueError("it has {} original tokens, {} masked tokens and {} segment ids".format(*tokens))
-    if len(row.masked_lm_positions) != len(row.masked_lm_labels):
-        raise ValueError(f"it has {len(row.masked_lm_positions)} positions and {len(row.masked_lm_labels)} labels")
-
-
 def _scan(path: Path, data: np.ndarray) -> Iterator[np.ndarray]:
     """Each row's start, end and line; and last, the most tokens, the most targets, and whether any row is a pair."""
     start = 3 if data[:3].tobytes() == codecs.BOM_UTF8 else 0
@@ -137,8 +131,7 @@ def _scan(path: Path, data: np.ndarray) -> Iterator[np.ndarray]:
         for start, end, number in found:
             try:
                 row = _decode_row(data[start:end].data)
-                _check_lengths(row)
-            except (*_JSON_ERRORS, ValueError) as error:
+            except _JSON_ERRORS as error:
                 raise DataError(f"{path}, line {number}: is not a row of an epoch file ({error}). {REMEDY}") from None
             longest, targets = max(longest, len(row.segment_ids)), max(targets, len(row.masked_lm_labels))
             pairs = pairs or row.is_random_next is not None or 1 in row.segment_ids

@@ -16,7 +16,7 @@ from maskloom.corpus.shard import token_dtype
 from maskloom.errors import OptionError
 from maskloom.formats.megatron import sequences_of
 from maskloom.formats.records import Writer
-from maskloom.inputs.readers.mds import INDEX, read_columns
+from maskloom.inputs.readers.mds import INDEX
 from maskloom.layouts import HuggingFace, Segments
 from maskloom.storage.files import map_file
 
@@ -25,6 +25,7 @@ FILE_NAME = "shard.{:05d}.mds"
 
 ColumnTypes = dict[str, tuple[str, int | None]]
 """Name → encoding, and the size of a value where that is fixed. In the order of their names, as in a sample."""
+IndexEntry = dict[str, Any]
 
 
 class MDSWriter(Writer[np.ndarray]):
@@ -42,6 +43,7 @@ class MDSWriter(Writer[np.ndarray]):
         }
         self._row_bytes = 4 * sum(array.size for array in arrays.values())
         self.file_rows = max(1, SHARD_BYTES // self._row_bytes)
+        self._shards: list[IndexEntry] = []
 
     def _arrays(self, examples: Examples) -> dict[str, np.ndarray]:
         return dict(sorted(self._layout.arrays(examples, len(examples)).items()))
@@ -51,25 +53,25 @@ class MDSWriter(Writer[np.ndarray]):
         return np.concatenate(columns, axis=1, dtype="<i4", casting="unsafe")
 
     def write(self, path: Path, rows: int, batches: Iterator[np.ndarray]) -> None:
-        _write_shard(path, self._columns, np.full(rows, self._row_bytes), batches)
+        self._shards.append(_write_shard(path, self._columns, np.full(rows, self._row_bytes), batches))
 
-    def finish(self, folder: Path, names: list[str]) -> None:
-        write_index(folder, names)
+    def finish(self, folder: Path) -> None:
+        _write_index(folder, self._shards)
 
 
 def write_mds_documents(
-    corpus: Corpus, folder: Path, append_eos: bool, progress: Callable[[int], None]
-) -> tuple[list[str], dict[str, int]]:
-    """A sample has a document's `input_ids`, unframed, and their `len`. Returns the shards' names, and counts."""
+    corpus: Corpus, append_eos: bool, progress: Callable[[int, int], None], folder: Path
+) -> dict[str, Any]:
+    """A sample has a document's `input_ids`, unframed, and their `len`. Returns the manifest's `data` and `counts`."""
     dtype = np.dtype(token_dtype(corpus.tokenizer.vocab_size))
     columns: ColumnTypes = {"input_ids": (f"ndarray:{dtype.name}", None), "len": ("int", 8)}
-    names: list[str] = []
+    shards: list[IndexEntry] = []
     samples: list[bytes] = []
     counts, size = {"documents": 0, "tokens": 0}, 0
 
     def flush() -> None:
-        names.append(FILE_NAME.format(len(names)))
-        _write_shard(folder / names[-1], columns, np.array([len(sample) for sample in samples], np.int64), samples)
+        sizes = np.array([len(sample) for sample in samples], np.int64)
+        shards.append(_write_shard(folder / FILE_NAME.format(len(shards)), columns, sizes, samples))
         samples.clear()
 
     for tokens, lengths, _ in sequences_of(corpus, False, append_eos):
@@ -82,36 +84,27 @@ def write_mds_documents(
             samples.append(struct.pack("<IBI", 5 + len(ids), 6, end - start) + ids + struct.pack("<q", end - start))
             size += len(samples[-1]) + 4
         counts.update(documents=counts["documents"] + len(lengths), tokens=counts["tokens"] + len(tokens))
-        progress(counts["documents"])
+        progress(counts["documents"], len(corpus))
     flush()
-    write_index(folder, names)
-    return names, counts
+    _write_index(folder, shards)
+    return {"data": [FILE_NAME.format(number) for number in range(len(shards))], "counts": counts}
 
 
-def _settings(columns: ColumnTypes) -> dict[str, Any]:
-    encodings, sizes = zip(*columns.values(), strict=True)
-    named = {"column_names": list(columns), "column_encodings": encodings, "column_sizes": sizes}
-    return {**named, "compression": None, "format": "mds", "hashes": ["xxh64"], "size_limit": None, "version": 2}
-
-
-def _write_shard(path: Path, columns: ColumnTypes, sizes: np.ndarray, samples: Iterable[Any]) -> None:
-    settings = json.dumps(_settings(columns), sort_keys=True).encode()
-    offsets = np.cumsum(np.append(8 + 4 * len(sizes) + len(settings), sizes))
+def _write_shard(path: Path, columns: ColumnTypes, sizes: np.ndarray, samples: Iterable[Any]) -> IndexEntry:
+    encodings, value_sizes = zip(*columns.values(), strict=True)
+    settings: IndexEntry = {"column_names": list(columns), "column_encodings": encodings, "column_sizes": value_sizes}
+    settings.update(compression=None, format="mds", hashes=["xxh64"], size_limit=None, version=2)
+    header = json.dumps(settings, sort_keys=True).encode()
+    offsets = np.cumsum(np.append(8 + 4 * len(sizes) + len(header), sizes))
     if offsets[-1] >= 1 << 32:
         raise OptionError(f"an MDS shard holds under 4 GiB, and {path.name} would not. Lower rows_per_file.")
     with open(path, "wb") as file:
-        file.write(np.append(len(sizes), offsets).astype("<u4").tobytes() + settings)
+        file.write(np.append(len(sizes), offsets).astype("<u4").tobytes() + header)
         file.writelines(samples)
+    data = map_file(path)
+    raw = {"basename": path.name, "bytes": len(data), "hashes": {"xxh64": xxhash.xxh64_hexdigest(data.data)}}
+    return {**settings, "raw_data": raw, "samples": len(sizes), "zip_data": None}
 
 
-def write_index(folder: Path, names: list[str]) -> None:
-    shards = []
-    for name in names:
-        with open(folder / name, "rb") as file:
-            found, sizes = read_columns(file.read, 1 << 32)
-        data = map_file(folder / name)
-        raw = {"basename": name, "bytes": len(data), "hashes": {"xxh64": xxhash.xxh64_hexdigest(data.data)}}
-        kinds = zip(found.column_encodings, found.column_sizes, strict=True)
-        columns = dict(zip(found.column_names, kinds, strict=True))
-        shards.append({**_settings(columns), "raw_data": raw, "samples": len(sizes), "zip_data": None})
+def _write_index(folder: Path, shards: list[IndexEntry]) -> None:
     (folder / INDEX).write_text(json.dumps({"shards": shards, "version": 2}, sort_keys=True), "utf-8")

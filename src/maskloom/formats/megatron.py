@@ -6,19 +6,19 @@ from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryFile
+from typing import Any
 
 import numpy as np
 
 from maskloom.corpus.checking import first_damaged
 from maskloom.corpus.checksums import address_of_sums
 from maskloom.corpus.corpus import Corpus
-from maskloom.corpus.shard import Origin, Shard, bad_token, check_ids, hash_documents, token_dtype
+from maskloom.corpus.shard import Origin, Shard, bad_token, check_ids, counting_from, hash_documents, token_dtype
 from maskloom.errors import DataError
 from maskloom.formats.derived import content_digest, derived, stamp
 from maskloom.formats.exported import AGAIN, ExportedFile
 from maskloom.formats.records import REMEDY
 from maskloom.storage.files import checksum, map_file
-from maskloom.tokenizer import Tokenizer
 
 MAGIC = b"MMIDIDX\0\0"
 HEADER = struct.Struct("<9sQBQQ")
@@ -26,11 +26,6 @@ HEADER = struct.Struct("<9sQBQQ")
 DTYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
 _UINT16, _INT32 = 8, 4
 _STEP = 1 << 18
-
-
-def open_megatron(index: Path, tokenizer: Tokenizer, checked: Mapping[Path, ExportedFile]) -> Corpus:
-    shard = MegatronShard(index, tokenizer.vocab_size, checked)
-    return Corpus([shard], tokenizer, digest=checksum(f"{shard.digest}{tokenizer.digest}".encode()), path=index)
 
 
 class MegatronShard(Shard):
@@ -157,9 +152,9 @@ def _widen(ids: np.ndarray) -> Iterator[np.ndarray]:
 
 
 def write_megatron(
-    corpus: Corpus, folder: Path, sentences: bool, append_eos: bool, progress: Callable[[int], None]
-) -> tuple[str, dict[str, int]]:
-    """A sequence for each sentence, or for each document. Returns the index's name, and counts."""
+    corpus: Corpus, sentences: bool, append_eos: bool, progress: Callable[[int, int], None], folder: Path
+) -> dict[str, Any]:
+    """A sequence for each sentence, or for each document. Returns the manifest's `data` and `counts`."""
     code = _UINT16 if corpus.tokenizer.vocab_size <= 1 << 16 else _INT32
     dtype, name = np.dtype(DTYPES[code]), f"corpus_text_{'sentence' if sentences else 'document'}"
     counts = dict.fromkeys(("documents", "sequences", "tokens"), 0)
@@ -178,13 +173,13 @@ def write_megatron(
             firsts.write((counts["sequences"] + ends).astype("<i8").data)
             for kind, values in zip(counts, (ends, lengths, tokens), strict=True):
                 counts[kind] += len(values)
-            progress(counts["documents"])
+            progress(counts["documents"], len(corpus))
         for part in (pointers, firsts):
             part.seek(0)
             shutil.copyfileobj(part, index)
         index.seek(0)
         index.write(HEADER.pack(MAGIC, 1, code, counts["sequences"], counts["documents"] + 1))
-    return f"{name}.idx", counts
+    return {"data": [f"{name}.idx"], "counts": counts}
 
 
 def sequences_of(corpus: Corpus, sentences: bool, append_eos: bool) -> Iterator[tuple[np.ndarray, ...]]:
@@ -195,7 +190,7 @@ def sequences_of(corpus: Corpus, sentences: bool, append_eos: bool) -> Iterator[
         sizes, all_lengths = text.ends - text.firsts, np.diff(text.offsets)
         ends = np.cumsum(sizes)
         kept = np.zeros(len(all_lengths), bool)
-        kept[np.arange(sizes.sum()) + np.repeat(text.firsts - (ends - sizes), sizes)] = True
+        kept[counting_from(text.firsts, sizes)] = True
         tokens, lengths = text.tokens[np.repeat(kept, all_lengths)], all_lengths[kept]
         totals = text.offsets[text.ends] - text.offsets[text.firsts]
         if not sentences:

@@ -4,8 +4,8 @@ import os
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import replace
-from importlib import import_module
 from pathlib import Path
+from pkgutil import resolve_name
 from typing import Any
 
 import numpy as np
@@ -18,15 +18,16 @@ from maskloom.errors import DataError, OptionError, check_choice, check_flag, ch
 from maskloom.formats.exported import TOKENIZER, ExportedFile, ExportManifest, read_export
 from maskloom.formats.records import RecordOptions, Records
 from maskloom.storage.files import checksum
+from maskloom.storage.parallel import MOST_THREADS, in_parallel
 from maskloom.storage.remote.remote_folder import RemoteFolder
 from maskloom.tokenizer.foreign_framing import foreign_framing
 from maskloom.tokenizer.tokenizer import Tokenizer, same_vocabulary
 
 _READERS = {
-    "tfrecord": ("tfrecord.reader", "TFRecords"),
-    "hdf5": ("hdf5", "HDF5Records"),
-    "jsonl": ("jsonl", "JsonlRecords"),
-    "raw": ("raw", "RawRecords"),
+    "tfrecord": "maskloom.formats.tfrecord.reader:TFRecords",
+    "hdf5": "maskloom.formats.hdf5:HDF5Records",
+    "jsonl": "maskloom.formats.jsonl:JsonlRecords",
+    "raw": "maskloom.formats.raw:RawRecords",
 }
 FORMATS = ("corpus", "megatron", *_READERS)
 _FRAMES_CHECKED = 64
@@ -74,7 +75,7 @@ def open(
         if format not in (None, "corpus"):
             raise OptionError(f"{folders[0].name}: {format} files must be on a mounted file system. Copy them there.")
         _refuse_record_options(options, folders[0].name)
-        return _joined([open_remote(folder, options.tokenizer) for folder in folders])
+        return _joined(in_parallel(lambda folder: open_remote(folder, options.tokenizer), folders, MOST_THREADS))
     try:
         return _open_files(path, format, options)
     except (DataError, OptionError) as error:
@@ -165,8 +166,7 @@ def _open_records(found: dict[Path, str], options: RecordOptions, exports: Expor
         if options.masked not in (None, notes.get("masked")):
             raise OptionError(f"{first}: was exported with masked={notes['masked']}. Leave masked out.")
         options = replace(options, exported=RowShape(**shape), **notes)
-    module, name = _READERS[kind]
-    records: Records = getattr(import_module(f"maskloom.formats.{module}"), name)(list(found), options)
+    records: Records = resolve_name(_READERS[kind])(list(found), options)
     if records.tokenizer and len(exports) < len(found):
         _check_framing(first, records, records.tokenizer)
     return records
@@ -208,8 +208,9 @@ def _open_corpus(path: Path, kind: str, options: RecordOptions) -> Corpus:
         return open_corpus(path, tokenizer)
     if tokenizer is None:
         raise OptionError(f"{path}: Megatron files store no tokenizer. Give theirs (tokenizer=, or --tokenizer).")
-    from maskloom.formats.megatron import open_megatron
+    from maskloom.formats.megatron import MegatronShard
 
-    corpus = open_megatron(path, tokenizer, options.checked)
+    shard = MegatronShard(path, tokenizer.vocab_size, options.checked)
+    corpus = Corpus([shard], tokenizer, digest=checksum(f"{shard.digest}{tokenizer.digest}".encode()), path=path)
     _check_framing(path, corpus, tokenizer)
     return corpus

@@ -239,7 +239,7 @@ class Writer(ABC, Generic[Encoded]):
     def write(self, path: Path, rows: int, batches: Iterator[Encoded]) -> None:
         """One file, and any that go beside it. Every batch but the last has `batch_rows` rows."""
 
-    def finish(self, folder: Path, names: list[str]) -> None:
+    def finish(self, folder: Path) -> None:
         """Write what describes all the files."""
 
     def notes(self) -> dict[str, bool]:

@@ -1,11 +1,11 @@
 """Additive attention masks [B, 1, L, L] that keep a packed row's sequences apart."""
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from maskloom.batch import Batch, RowShape
-from maskloom.frameworks.convert import Array
+from maskloom.frameworks.convert import Array, from_numpy
 from maskloom.kernels.buffers import aligned_empty
 from maskloom.kernels.jit import CACHE_LINE, address_of, copy_memory, fill, finish_streaming, kernel, stream_line
 from maskloom.models import configs
@@ -41,15 +41,18 @@ def _mask(groups: Array, before: int, after: int, dtype: str) -> Array:
     """A token sees its neighbours of equal `groups`, as far as so many places before and after it."""
     import ml_dtypes
 
-    kind = np.dtype(dtype)
-    hidden: np.integer = np.array([ml_dtypes.finfo(kind).min], kind).view(f"i{kind.itemsize}")[0]
-    if isinstance(groups, np.ndarray):
-        return _bits_on_host(groups, before, after, hidden).view(kind)
-    import torch
+    if not isinstance(groups, np.ndarray):
+        import torch
 
-    if groups.device.type != "cpu":
-        return mask_on_device(groups, before, after, getattr(torch, dtype))
-    return torch.from_numpy(_bits_on_host(groups.numpy(), before, after, hidden)).view(getattr(torch, dtype))
+        if groups.device.type != "cpu":
+            return mask_on_device(groups, before, after, getattr(torch, dtype))
+        return from_numpy(_mask(groups.numpy(), before, after, dtype))
+    # The floats' bits are written as integers, since Numba has no 16-bit floats.
+    (rows, length), kind = groups.shape, np.dtype(dtype)
+    hidden: np.integer = np.array([ml_dtypes.finfo(kind).min], kind).view(f"i{kind.itemsize}")[0]
+    out = aligned_empty((rows, 1, length, length), hidden.dtype)
+    _write_mask(groups.astype(np.int64), before, after, hidden, np.empty(length, hidden.dtype), out)
+    return out.view(kind)
 
 
 def mask_on_device(groups: "torch.Tensor", before: int, after: int, dtype: "torch.dtype") -> "torch.Tensor":
@@ -60,14 +63,6 @@ def mask_on_device(groups: "torch.Tensor", before: int, after: int, dtype: "torc
     allowed &= (places[:, None] - before <= places) & (places <= places[:, None] + after)
     mask = torch.full(allowed.shape, torch.finfo(dtype).min, dtype=dtype, device=groups.device)
     return mask.masked_fill_(allowed, 0)
-
-
-def _bits_on_host(groups: np.ndarray, before: int, after: int, hidden: Any) -> np.ndarray:
-    """The mask's float bits as integers, since Numba has no 16-bit floats."""
-    rows, length = groups.shape
-    out = aligned_empty((rows, 1, length, length), hidden.dtype)
-    _write_mask(groups.astype(np.int64), before, after, hidden, np.empty(length, hidden.dtype), out)
-    return out
 
 
 @kernel

@@ -11,6 +11,7 @@ from numpy.typing import DTypeLike
 from maskloom.batch import IGNORE, Batch, Examples, RowShape
 from maskloom.kernels.buffers import aligned_empty
 from maskloom.kernels.jit import fill, kernel
+from maskloom.kernels.randomness import count_up
 
 
 class Layout(ABC):
@@ -151,9 +152,7 @@ def _number(bounds: np.ndarray, segments: np.ndarray, positions: np.ndarray) -> 
             start, end = bounds[row, sequence], bounds[row, sequence + 1]
             sequence += 1
             fill(segments[row, start:end], sequence)
-            own = positions[row, start:end]
-            for place in range(len(own)):
-                own[place] = place
+            count_up(positions[row, start:end])
         fill(segments[row, length:], 0)
         fill(positions[row, length:], 0)
 

@@ -8,7 +8,7 @@ from maskloom.batch import Examples, RowShape
 from maskloom.kernels.jit import kernel
 from maskloom.objectives.objective import Labeller, Objective, finish_framing
 from maskloom.rows.cutter import end_of_text
-from maskloom.rows.framing import Framing
+from maskloom.rows.framing import Framing, append
 from maskloom.tokenizer import Tokenizer
 
 
@@ -49,6 +49,4 @@ def _copy_labels(inputs: np.ndarray, labels: np.ndarray, bounds: np.ndarray, ski
     for row in range(len(inputs)):
         for sequence in range(bounds.shape[1] - 1):
             start, end = bounds[row, sequence] + skip, bounds[row, sequence + 1]
-            source, target = inputs[row, start:end], labels[row, start:end]
-            for place in range(len(source)):
-                target[place] = source[place]
+            append(labels[row], start, inputs[row, start:end])

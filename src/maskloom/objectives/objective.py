@@ -44,6 +44,8 @@ class Labeller(ABC):
 
 
 class Objective(ABC):
+    default_rows: ClassVar[Rows] = Sentences()
+
     @abstractmethod
     def labeller(self, tokenizer: Tokenizer | None, shape: RowShape) -> Labeller: ...
 
@@ -51,10 +53,6 @@ class Objective(ABC):
     def model_kind(self) -> str | None:
         """What it trains: a "masked", "causal" or "encoder-decoder" model. None leaves that to the user."""
         return None
-
-    @property
-    def default_rows(self) -> Rows:
-        return Sentences()
 
     def ends(self, tokenizer: Tokenizer) -> str:
         """The `ends` of rows that name none."""
@@ -93,16 +91,11 @@ class Ramp:
     over_rows: int
 
     def __post_init__(self) -> None:
-        if not self.is_of_sizes:
+        sizes = [isinstance(end, Integral) and not isinstance(end, bool) and end > 0 for end in (self.start, self.end)]
+        if not all(sizes):
             check_rate("start", self.start)
             check_rate("end", self.end)
         check_int("over_rows", self.over_rows, 1, 2**62)
-
-    @property
-    def is_of_sizes(self) -> bool:
-        return all(
-            isinstance(end, Integral) and not isinstance(end, bool) and end > 0 for end in (self.start, self.end)
-        )
 
     def __call__(self, positions: np.ndarray) -> np.ndarray:
         return np.interp(positions, [0, self.over_rows], [self.start, self.end])

@@ -8,7 +8,7 @@ from huggingface_hub import constants
 
 from maskloom.errors import InputError, warn
 from maskloom.storage import cache
-from maskloom.storage.remote.retries import interruption_behind, with_retries
+from maskloom.storage.remote.retries import answer_behind, interruption_behind, with_retries
 
 
 class HubRepository:
@@ -47,7 +47,8 @@ class HubRepository:
             raise
 
     def _explain_absence(self, file: str, error: Exception) -> None:
-        if _status(error) == 404:
+        answer = answer_behind(error)
+        if answer and answer.status == 404:
             # The hub's cache remembers a missing file only where the server is the hub itself, not a mirror.
             cache.store("absent", (self.name, self._commit(), file), b"")
         elif self._found_any and constants.HF_HUB_OFFLINE:
@@ -66,12 +67,3 @@ class HubRepository:
         with suppress(OSError, ValueError):
             return (self._cache / "refs" / "main").read_text().strip()
         return ""
-
-
-def _status(error: BaseException | None) -> int | None:
-    """The HTTP status behind an error, if a server answered."""
-    while error is not None:
-        if status := getattr(getattr(error, "response", None), "status_code", None):
-            return int(status)
-        error = error.__cause__
-    return None

@@ -10,7 +10,7 @@ from typing import Any, TypedDict
 import msgspec
 
 from maskloom.errors import InputError, OptionError
-from maskloom.tokenizer.definition import Definition, Step, added_token
+from maskloom.tokenizer.definition import Definition, Step, added_token, framing
 from maskloom.tokenizer.tokenizer_files import TokenizerFiles
 from maskloom.tokenizer.vocabulary import MARKER, Vocabulary
 
@@ -41,7 +41,7 @@ def identify(files: TokenizerFiles, given: dict[str, str | int]) -> tuple[str, D
     template = probe_template(definition["post_processor"], files.name)
     cls, sep = roles["cls"], roles["sep"]
     if not template.ids and cls is not None and sep is not None and (files.bare or given.keys() & {"cls", "sep"}):
-        definition["post_processor"] = bert_post_processor((vocabulary.pieces[cls], cls), (vocabulary.pieces[sep], sep))
+        definition["post_processor"] = framing([(vocabulary.pieces[id], id) for id in (cls, sep)], second_type=1)
         template = probe_template(definition["post_processor"], files.name)
     strays = [id for id in template.ids if not vocabulary.has(id)]
     if strays:
@@ -175,18 +175,3 @@ def probe_template(post_processor: Step | None, name: str) -> Template:
         raise InputError(f"{name}: its post-processor drops, repeats or swaps the text. Remove it from the tokenizer.")
     at, a, b = single.index(first), pair.index(first), pair.index(second)
     return Template(single[:at], single[at + 1 :], pair[:a], pair[a + 1 : b], pair[b + 1 :], encoding.type_ids[b])
-
-
-def bert_post_processor(cls: tuple[str, int], sep: tuple[str, int]) -> Step:
-    """`cls A sep` and `cls A sep B sep`, from each token's text and id."""
-
-    def special(token: tuple[str, int], type_id: int) -> Step:
-        return {"SpecialToken": {"id": token[0], "type_id": type_id}}
-
-    single = [special(cls, 0), {"Sequence": {"id": "A", "type_id": 0}}, special(sep, 0)]
-    return {
-        "type": "TemplateProcessing",
-        "single": single,
-        "pair": [*single, {"Sequence": {"id": "B", "type_id": 1}}, special(sep, 1)],
-        "special_tokens": {text: {"id": text, "ids": [id], "tokens": [text]} for text, id in (cls, sep)},
-    }

@@ -4,73 +4,45 @@ Both are counted in characters, since one unknown token may stand for a whole ph
 """
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
 from typing import TYPE_CHECKING
 
 import numpy as np
 
-from maskloom.tokenizer.definition import Definition, Step, steps
-from maskloom.tokenizer.vocabulary import BYTE_OF_LETTER, Vocabulary
+from maskloom.tokenizer.vocabulary import Vocabulary
 
 if TYPE_CHECKING:
-    import tokenizers
+    from maskloom.tokenizer.engines.encoder import Encoder
 
 _REACH = 128
 """Characters sampled on either side of a place."""
 _GOLDEN = (5**0.5 - 1) / 2
-_BYTES_OF_TEXT = {*b"\t\n\r", *range(0x20, 0xC0), *range(0xC2, 0xF1)}
-_SPLIT_AT_SPACES = ("Whitespace", "WhitespaceSplit", "BertPreTokenizer", "UnicodeScripts")
 
 
-def _removes(step: Step) -> bool:
-    return step.get("behavior") == "Removed" or step["type"] == "CharDelimiterSplit"
-
-
-def may_drop(definition: Definition) -> bool:
-    """Whether more than whitespace can go missing. BPE with no unknown token skips what its vocabulary lacks."""
-    model, splitters = definition["model"], steps(definition["pre_tokenizer"])
-    if any(map(_removes, splitters)):
-        return True
-    if model["type"] != "BPE" or model["unk_token"] is not None:
-        return False
-    marked = model["continuing_subword_prefix"] or model["end_of_word_suffix"]
-    letters = (chr(letter) for letter, byte in BYTE_OF_LETTER.items() if byte in _BYTES_OF_TEXT)
-    by_byte = any(step["type"] == "ByteLevel" for step in splitters)
-    return bool(marked) or not by_byte or not all(letter in model["vocab"] for letter in letters)
-
-
-def keeps_spaces(definition: Definition) -> bool:
-    """Whether the pre-tokenizer hands whitespace on to the model."""
-    return not any(_removes(step) or step["type"] in _SPLIT_AT_SPACES for step in steps(definition["pre_tokenizer"]))
-
-
-def unknown_share(texts: Sequence[str], library: "tokenizers.Tokenizer", unk_id: int) -> float:
+def unknown_share(texts: Sequence[str], encoder: "Encoder", unk_id: int) -> float:
     """Of the characters other than whitespace."""
     unknown = total = 0.0
     for text, weight in _sample(texts, 64):
-        found = library.encode(text, add_special_tokens=False)
+        found = encoder.reference.library.encode(text, add_special_tokens=False)
         spans = [text[start:end] for id, (start, end) in zip(found.ids, found.offsets, strict=True) if id == unk_id]
         unknown += weight * len(_unspaced("".join(spans)))
         total += weight * len(_unspaced(text))
     return unknown / total if total else 0.0
 
 
-def dropped_share(
-    texts: Sequence[str],
-    library: "tokenizers.Tokenizer",
-    encode: Callable[[list[str]], list[np.ndarray]],
-    vocabulary: Vocabulary,
-    spaces_count: bool,
-) -> tuple[float, str]:
+def dropped_share(texts: Sequence[str], encoder: "Encoder", vocabulary: Vocabulary) -> tuple[float, str]:
     """Of the characters that the normalizer leaves; and the commonest of those dropped."""
 
     def counted(text: str) -> str:
         text = text.replace(vocabulary.space or " ", " ")
-        return text.strip() if spaces_count else _unspaced(text)
+        return text.strip() if encoder.keeps_spaces else _unspaced(text)
 
-    sample, normalizer, surfaces = list(_sample(texts, 256)), library.normalizer, vocabulary.surfaces
+    sample, normalizer, surfaces = list(_sample(texts, 256)), encoder.reference.library.normalizer, vocabulary.surfaces
+    tokens, sentences, documents = encoder.encode([text for text, _ in sample], "none")
     dropped, total, missing = 0.0, 0.0, Counter[str]()
-    for (text, weight), ids in zip(sample, map(np.ndarray.tolist, encode([text for text, _ in sample])), strict=True):
+    for (text, weight), (start, end) in zip(sample, pairwise(sentences[documents]), strict=True):
+        ids = tokens[start:end].tolist()
         left = normalizer.normalize_str(text) if normalizer else text
         total += weight * len(left)
         given, kept = counted(left), counted(b"".join([surfaces[id] for id in ids]).decode(errors="ignore"))

@@ -1,13 +1,13 @@
 """A byte-level BPE tokenizer from GPT-2's vocab.json and merges.txt."""
 
+import json
 import re
 from pathlib import Path
-from typing import Any
 
 from maskloom.errors import InputError
-from maskloom.tokenizer.definition import Definition, added_token
+from maskloom.tokenizer.definition import BYTE_OF_LETTER, Definition, added_token
 from maskloom.tokenizer.vocab_file import ASK_TRANSFORMERS, Beside
-from maskloom.tokenizer.vocabulary import BYTE_OF_LETTER, MARKER
+from maskloom.tokenizer.vocabulary import MARKER
 
 _LIKE_GPT2 = re.compile(r"(GPT2|CodeGen)Tokenizer(Fast)?|gpt2|gptj|gpt_neo|codegen")
 _LIKE_ROBERTA = re.compile(r"(Roberta|Bart|Longformer|LED)Tokenizer(Fast)?|roberta|bart|longformer|led")
@@ -15,8 +15,12 @@ _ACROSS_SPLITS = re.compile(r"[!-&(-/:-@\[-`{-~][A-Za-zĊ]")
 """Punctuation before a letter or a line break. GPT-2 splits there before it merges; Llama 3 and Qwen 2 don't."""
 
 
-def bpe_definition(path: Path, vocab: Any, merges_path: Path, merges_text: str, beside: Beside) -> Definition:
+def bpe_definition(path: Path, text: str, merges_path: Path, merges_text: str, beside: Beside) -> Definition:
     """The tokenizer.json of the two files. They don't say how text is split, so only GPT-2's way is taken."""
+    try:
+        vocab = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path}: not valid JSON ({error}). Save or copy it again.") from None
     if not isinstance(vocab, dict) or not all(type(id) is int and id >= 0 for id in vocab.values()):
         raise InputError(f"{path}: is not a mapping of tokens to ids. Save the tokenizer again.")
     kind = beside.tokenizer_class or str(beside.settings.get("model_type", ""))
@@ -29,7 +33,8 @@ def bpe_definition(path: Path, vocab: Any, merges_path: Path, merges_text: str, 
         raise InputError(f"{path}: the config beside it sets add_bos_token. {ASK_TRANSFORMERS}")
     merges = _read_merges(merges_path, merges_text, vocab) if "Ġ" in vocab else []
     learned = {first + second for first, second in merges}
-    if not _splits_like_gpt2(vocab, learned):
+    is_byte_level = "Ġ" in vocab and set(map(ord, "".join(learned))) <= BYTE_OF_LETTER.keys()
+    if not is_byte_level or any(_ACROSS_SPLITS.search(piece) for piece in learned):
         raise InputError(
             f"{path}: is not byte-level BPE that splits like GPT-2's, and does not say how it splits. Give the "
             "tokenizer.json that its `tokenizers` object saves, or the object that transformers.AutoTokenizer loads."
@@ -74,11 +79,3 @@ def _read_merges(path: Path, text: str, vocab: dict[str, int]) -> list[list[str]
             )
         merges.append(merge)
     return merges
-
-
-def _splits_like_gpt2(vocab: dict[str, int], learned: set[str]) -> bool:
-    return (
-        "Ġ" in vocab
-        and set(map(ord, "".join(learned))) <= BYTE_OF_LETTER.keys()
-        and not any(_ACROSS_SPLITS.search(piece) for piece in learned)
-    )

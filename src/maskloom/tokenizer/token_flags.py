@@ -7,13 +7,11 @@ Bit 3 is ORDINARY, and bit 7 UNSPACED.
 
 import re
 import unicodedata
-from collections.abc import Callable
 from functools import lru_cache
 
 import numpy as np
 
 from maskloom.kernels import ORDINARY
-from maskloom.storage import cache
 from maskloom.tokenizer.vocabulary import Vocabulary
 
 LETTER, DIGIT, SYMBOL = 1, 2, 4
@@ -25,23 +23,6 @@ UNSPACED = 128
 _UNSPACED = re.compile(rb"\xe0[\xb8-\xbb]|\xe1[\x80-\x82\x9e\x9f]|\xe3[\x81-\x83]|[\xe4-\xe9]")
 _SYMBOL_BLOCKS = (b"\xc2", b"\xe2", b"\xe3\x80", b"\xef\xbc", b"\xf0\x9f")
 _RESERVED = re.compile(r"\[unused\d+\]|<unused\d+>|madeupword\d+|<\|reserved_\w+\|>|<extra_id_\d+>")
-
-_WORTH_CACHING = 10_000
-"""The tables are cached from this vocabulary size on. A large vocabulary takes a second to go through."""
-
-
-def token_tables(
-    digest: str, vocab_size: int, special_ids: frozenset[int], read: Callable[[], Vocabulary]
-) -> tuple[np.ndarray, np.ndarray]:
-    """The flags and the replacement ids."""
-
-    def make() -> bytes:
-        return token_flags(read(), special_ids).tobytes() + replaceable(read(), special_ids).tobytes()
-
-    key = cache.SOURCE_DIGEST, digest, vocab_size, sorted(special_ids)
-    tables = cache.cached("tokens", key, make) if vocab_size >= _WORTH_CACHING else make()
-    flags, usable = np.frombuffer(tables, np.uint8).reshape(2, -1)
-    return flags.copy(), np.flatnonzero(usable).astype(np.int32)
 
 
 def token_flags(vocabulary: Vocabulary, special_ids: frozenset[int]) -> np.ndarray:

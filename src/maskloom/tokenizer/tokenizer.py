@@ -16,11 +16,12 @@ import msgspec
 import numpy as np
 
 from maskloom.errors import DataError, InputError, OptionError, check_choice
+from maskloom.storage import cache
 from maskloom.tokenizer.definition import AddedToken
 from maskloom.tokenizer.engines.engine import Encoded
 from maskloom.tokenizer.identity import Description, Template, digest_of, identify
 from maskloom.tokenizer.losses import dropped_share, unknown_share
-from maskloom.tokenizer.token_flags import token_tables
+from maskloom.tokenizer.token_flags import replaceable, token_flags
 from maskloom.tokenizer.tokenizer_files import TokenizerFiles, read_tokenizer
 from maskloom.tokenizer.vocabulary import Vocabulary
 
@@ -33,6 +34,8 @@ Ids = Sequence[int] | np.ndarray
 
 SPECIAL_TOKENS = ("text", "keep")
 """What text that spells a special token becomes: the pieces of that text, or that token."""
+_WORTH_CACHING = 10_000
+"""The token tables are cached from this vocabulary size on. A large vocabulary takes a second to go through."""
 
 
 class _AddedTokens(msgspec.Struct):
@@ -65,7 +68,7 @@ class Tokenizer:
         roles = {"mask": mask, "pad": pad, "cls": cls, "sep": sep, "eos": eos}
         given = {role: token for role, token in roles.items() if token is not None}
         if isinstance(source, Tokenizer) and not given:
-            self.__dict__.update(source.__dict__)
+            self.__dict__.update(source.__dict__, _encoders=source._encoders.copy())
             return
         if isinstance(source, Tokenizer):
             found = TokenizerFiles(source.name, source.json, [source.config()])
@@ -80,7 +83,7 @@ class Tokenizer:
         tokenizer = cls.__new__(cls)
         try:
             tokenizer._adopt(os.fspath(json_path), sys.intern(json) or Path(json_path).absolute(), description)
-        except (KeyError, TypeError, ValueError, AttributeError) as error:
+        except (KeyError, TypeError, msgspec.ValidationError) as error:
             raise DataError(f"{json_path}: its description is damaged ({error!r}). Build the corpus again.") from None
         return tokenizer
 
@@ -89,6 +92,7 @@ class Tokenizer:
         """For display only."""
         self._json = json
         self._description = description
+        self._encoders: dict[str, Encoder] = {}
         self.digest: str = description["digest"]
         """The same for the same definition and roles, wherever they came from."""
         self.vocab_size: int = description["vocab_size"]
@@ -100,10 +104,7 @@ class Tokenizer:
         self.sep_id: int | None = roles["sep"]
         self.eos_id: int | None = roles["eos"]
         self.unk_id: int | None = roles["unk"]
-        fields: dict[str, Any] = {
-            key: value if isinstance(value, int) else tuple(value) for key, value in description["template"].items()
-        }
-        self.template = Template(**fields)
+        self.template = msgspec.convert(description["template"], Template)
 
     def __getstate__(self) -> tuple[str, str | Path, Description]:
         return self.name, self._json, self._description
@@ -185,22 +186,31 @@ class Tokenizer:
         surfaces = self._vocabulary.surfaces
         return [b"" if id in self.special_ids else surface.strip(b" ") for id, surface in enumerate(surfaces)]
 
+    def char_counts(self) -> np.ndarray:
+        """int32 [vocab_size]: the characters that each id stands for, spaces included. One for a special token."""
+        surfaces, later_bytes = self._vocabulary.surfaces, bytes(range(0x80, 0xC0))
+        counts = np.array([len(surface.translate(None, later_bytes)) for surface in surfaces], np.int32)
+        for id in np.flatnonzero(counts == 2).tolist() if self._vocabulary.drops_spaces else ():
+            if re.match(rb" [!-/:-@\[-`{-~\xe2-\xe9\xef]", surfaces[id]):  # it is split off where no space was
+                counts[id] = 1
+        counts[list(self.special_ids)] = 1
+        return counts
+
     def encode(self, text: str) -> np.ndarray:
         """The ids of `text`, unframed. Text that spells a special token stays text."""
         return self.encode_documents([text], "none").tokens
 
     def encode_documents(self, texts: Sequence[str], split: str, *, special_tokens: str = "text") -> Encoded:
         """Each text's ids, and where its sentences, paragraphs or lines start. The ids don't depend on `split`."""
-        check_choice("special_tokens", special_tokens, SPECIAL_TOKENS)
-        return (self._keeping_encoder if special_tokens == "keep" else self._encoder).encode(texts, split)
+        return self._encoder(special_tokens).encode(texts, split)
 
     def has_fast_engine(self, *, special_tokens: str = "text") -> bool:
         """Whether a fast engine handles this tokenizer. If not, the `tokenizers` library does all the work."""
-        return (self._keeping_encoder if special_tokens == "keep" else self._encoder).is_fast
+        return self._encoder(special_tokens).is_fast
 
     def word_starts(self, texts: Sequence[str], words: str, *, special_tokens: str = "text") -> np.ndarray:
         """bool, for each token of `encode_documents`: whether it starts a word, as "icu" or "spaces" finds them."""
-        return (self._keeping_encoder if special_tokens == "keep" else self._encoder).word_starts(texts, words)
+        return self._encoder(special_tokens).word_starts(texts, words)
 
     def count_unknown(self, ids: np.ndarray) -> int:
         """How many of `ids` stand for unknown text. GPT-2 names its end of text as the unknown token, and has none."""
@@ -213,19 +223,14 @@ class Tokenizer:
 
         `ids` are those of `texts`. The first share is given as 0 where they show that it is well under half.
         """
-        encoder = self._keeping_encoder if special_tokens == "keep" else self._encoder
+        encoder = self._encoder(special_tokens)
         count, unknown = self.count_unknown(ids), 0.0
         # A few unknown tokens can hold much of the text only if the average token is unusually long.
         if self.unk_id is not None and count and (50 * count > len(ids) or sum(map(len, texts)) > 7 * len(ids)):
-            unknown = unknown_share(texts, encoder.library, self.unk_id)
+            unknown = unknown_share(texts, encoder, self.unk_id)
         if not encoder.may_drop:
             return unknown, 0.0, ""
-
-        def encode(passages: list[str]) -> list[np.ndarray]:
-            tokens, sentences, documents = encoder.encode(passages, "none")
-            return np.split(tokens, sentences[documents[1:-1]])
-
-        return unknown, *dropped_share(texts, encoder.library, encode, self._vocabulary, encoder.keeps_spaces)
+        return unknown, *dropped_share(texts, encoder, self._vocabulary)
 
     def count_spelled_specials(self, texts: Sequence[str]) -> Counter[str]:
         """How often `texts` spell each special token."""
@@ -274,7 +279,15 @@ class Tokenizer:
     @cached_property
     def _tables(self) -> tuple[np.ndarray, np.ndarray]:
         _ = self.json  # Reading it checks the digest, which is about to name a file in the cache.
-        return token_tables(self.digest, self.vocab_size, self.special_ids, lambda: self._vocabulary)
+
+        def make() -> bytes:
+            flags = token_flags(self._vocabulary, self.special_ids)
+            return flags.tobytes() + replaceable(self._vocabulary, self.special_ids).tobytes()
+
+        key = cache.SOURCE_DIGEST, self.digest, self.vocab_size, sorted(self.special_ids)
+        tables = cache.cached("tokens", key, make) if self.vocab_size >= _WORTH_CACHING else make()
+        flags, usable = np.frombuffer(tables, np.uint8).reshape(2, -1)
+        return flags.copy(), np.flatnonzero(usable).astype(np.int32)
 
     @cached_property
     def _vocabulary(self) -> Vocabulary:
@@ -283,17 +296,13 @@ class Tokenizer:
             raise DataError(f"{self.name}: its description does not fit its vocabulary. Build the corpus again.")
         return vocabulary
 
-    @cached_property
-    def _encoder(self) -> "Encoder":
+    def _encoder(self, special_tokens: str) -> "Encoder":
         from maskloom.tokenizer.engines.encoder import Encoder
 
-        return Encoder(self.json, self.vocab_size, keeps_specials=False)
-
-    @cached_property
-    def _keeping_encoder(self) -> "Encoder":
-        from maskloom.tokenizer.engines.encoder import Encoder
-
-        return Encoder(self.json, self.vocab_size, keeps_specials=True)
+        check_choice("special_tokens", special_tokens, SPECIAL_TOKENS)
+        if special_tokens not in self._encoders:
+            self._encoders[special_tokens] = Encoder(self.json, self.vocab_size, special_tokens == "keep")
+        return self._encoders[special_tokens]
 
     @cached_property
     def _added_tokens(self) -> list[AddedToken]:

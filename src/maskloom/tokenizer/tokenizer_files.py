@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from maskloom.errors import InputError, OptionError
-from maskloom.tokenizer.definition import Definition
 from maskloom.tokenizer.merges_file import bpe_definition
 from maskloom.tokenizer.vocab_file import ANOTHER_TOKENIZER, ASK_TRANSFORMERS, Beside, has_twin, vocab_definition
 
@@ -90,12 +89,14 @@ def _read_file(name: str, path: Path, find: Find) -> TokenizerFiles:
         path = _partner(path, "merges.txt", "vocab.json", find)
     text = _read_text(path)
     configs = [_read_config(find, file) for file in CONFIGS]
-    if path.name.endswith("vocab.json") and not re.search(r'"model"\s*:\s*\{', text):
-        return TokenizerFiles(name, json.dumps(_read_bpe(path, text, configs, find)), configs)
-    if path.suffix.lower() == ".json" or re.match(r'\s*\{\s*"\w+"\s*:', text):
+    is_bpe = path.name.endswith("vocab.json") and not re.search(r'"model"\s*:\s*\{', text)
+    if not is_bpe and (path.suffix.lower() == ".json" or re.match(r'\s*\{\s*"\w+"\s*:', text)):
         return TokenizerFiles(name, text, configs)
-    definition = vocab_definition(name, path, text, Beside(configs, _read_config(find, "added_tokens.json")))
-    return TokenizerFiles(name, json.dumps(definition), configs, bare=True)
+    beside = Beside(configs, _read_config(find, "added_tokens.json"))
+    if is_bpe:
+        merges = _partner(path, "vocab.json", "merges.txt", find)
+        return TokenizerFiles(name, json.dumps(bpe_definition(path, text, merges, _read_text(merges), beside)), configs)
+    return TokenizerFiles(name, json.dumps(vocab_definition(name, path, text, beside)), configs, bare=True)
 
 
 def _partner(path: Path, ending: str, other_ending: str, find: Find) -> Path:
@@ -104,16 +105,6 @@ def _partner(path: Path, ending: str, other_ending: str, find: Find) -> Path:
     if found := find(other):
         return found
     raise InputError(f"{path}: is half of a BPE tokenizer. Put its {other} beside it, or give a tokenizer.json.")
-
-
-def _read_bpe(path: Path, text: str, configs: list[dict[str, Any]], find: Find) -> Definition:
-    merges = _partner(path, "vocab.json", "merges.txt", find)
-    try:
-        vocab = json.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"{path}: not valid JSON ({error}). Save or copy it again.") from None
-    beside = Beside(configs, _read_config(find, "added_tokens.json"))
-    return bpe_definition(path, vocab, merges, _read_text(merges), beside)
 
 
 def _read_live(source: Any) -> TokenizerFiles:

@@ -9,11 +9,9 @@ import numpy as np
 import tokenizers
 from tokenizers import decoders, models, normalizers, pre_tokenizers, processors, trainers
 
-from maskloom.errors import InputError, check_choice, check_int, warn
+from maskloom.errors import InputError, check_int, warn
 from maskloom.tokenizer import vocab_file
 from maskloom.tokenizer.tokenizer import Tokenizer
-
-KINDS = ("wordpiece", "bpe")
 
 _BPE_SPECIALS = ("<s>", "<pad>", "</s>", "<unk>", "<mask>")
 # The trainers' memory grows with the length of a text, and their time with the square of a word's.
@@ -28,7 +26,6 @@ def train_tokenizer(texts: Iterable[str], kind: str, vocab_size: int) -> Tokeniz
 
     Reads `texts` once and holds each distinct word in memory. The same texts always give the same tokenizer.
     """
-    check_choice("kind", kind, KINDS)
     vocab_size = check_int("vocab_size", vocab_size, 256 + len(_BPE_SPECIALS) if kind == "bpe" else 32, 1 << 24)
     tokenizer = (_train_bpe if kind == "bpe" else _train_wordpiece)(_stretches(texts), vocab_size)
     tokenizer.name = f"trained {kind}"

@@ -6,12 +6,12 @@ from pathlib import Path
 from typing import Any
 
 from maskloom.errors import InputError, warn
-from maskloom.tokenizer.definition import AddedToken, Definition, added_token
+from maskloom.tokenizer.definition import AddedToken, Definition, added_token, framing
 from maskloom.tokenizer.vocabulary import MARKER
 
 SPECIALS = ("[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]")
 
-ANOTHER_TOKENIZER = "Choose another tokenizer, or learn one from your text with --train-tokenizer."
+ANOTHER_TOKENIZER = "Choose another tokenizer, or learn one from your text with `maskloom build --train-tokenizer`."
 ASK_TRANSFORMERS = (
     "Load it with transformers.AutoTokenizer, and pass that object if its `is_fast` is true. "
     f"If not, it exists only as Python code, which maskloom can't run. {ANOTHER_TOKENIZER}"
@@ -166,8 +166,6 @@ def _like_esm(name: str, vocab: dict[str, int], unk: str, beside: Beside) -> Def
         ends.append(beside.token("eos", "<eos>"))
     if missing := [piece for piece in ends if not isinstance(piece, str) or piece not in vocab]:
         raise InputError(f"tokenizer {name!r}: no line of its vocab.txt reads {missing[0]!r}. Save it again.")
-    cls, *end = ({"SpecialToken": {"id": piece, "type_id": 0}} for piece in ends)
-    first, second = ({"Sequence": {"id": id, "type_id": 0}} for id in "AB")
     specials = [piece for piece in vocab if MARKER.fullmatch(piece) or piece in (unk, *ends)]
     plain = sorted(vocab.keys() - specials, key=lambda piece: (-len(piece), piece))
     pattern = {"Regex": "|".join(map(re.escape, plain))}
@@ -177,12 +175,7 @@ def _like_esm(name: str, vocab: dict[str, int], unk: str, beside: Beside) -> Def
         "added_tokens": [added_token(piece, vocab[piece]) for piece in specials],
         "normalizer": None,
         "pre_tokenizer": {"type": "Sequence", "pretokenizers": [{"type": "WhitespaceSplit"}, split]},
-        "post_processor": {
-            "type": "TemplateProcessing",
-            "single": [cls, first, *end],
-            "pair": [cls, first, *end, second, *end],
-            "special_tokens": {piece: {"id": piece, "ids": [vocab[piece]], "tokens": [piece]} for piece in ends},
-        },
+        "post_processor": framing([(piece, vocab[piece]) for piece in ends], second_type=0),
         "decoder": None,
         "model": {"type": "WordLevel", "vocab": vocab, "unk_token": unk},
     }

@@ -4,12 +4,7 @@ import re
 from functools import cached_property
 
 from maskloom.errors import InputError
-from maskloom.tokenizer.definition import Definition, steps
-
-_PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
-_UNPRINTABLE = [byte for byte in range(256) if byte not in _PRINTABLE]
-BYTE_OF_LETTER = {byte: byte for byte in _PRINTABLE} | {256 + place: byte for place, byte in enumerate(_UNPRINTABLE)}
-"""Byte-level vocabularies spell each byte as one printable letter."""
+from maskloom.tokenizer.definition import BYTE_OF_LETTER, WHITESPACE_SPLITTERS, Definition, steps
 
 MARKER = re.compile(r"\[\S+\]|<\S+>")
 """How special tokens are spelled."""
@@ -47,11 +42,10 @@ class Vocabulary:
         spaces += [step["content"] for step in parts if step["type"] == "Replace" and step["content"] == "▁"]
         self.space: str = spaces[0] if spaces else ""
         """Stands for a space, and so marks a token that starts a word."""
-        splits = {step["type"] for step in splitters}
-        self.drops_spaces = not (self.byte_level or self.space) and bool(
-            splits & {"Whitespace", "WhitespaceSplit", "BertPreTokenizer"}
-        )
-        self.whole_words = model["type"] == "WordLevel"
+        splits_at_spaces = any(step["type"] in WHITESPACE_SPLITTERS for step in splitters)
+        self.drops_spaces = splits_at_spaces and not (self.byte_level or self.space)
+        spaced = self.prefix or model["type"] == "WordLevel" or self.drops_spaces
+        self._before_word = b" " if spaced and not self.suffix else b""
 
     def has(self, id: int) -> bool:
         return 0 <= id < len(self.pieces) and self.pieces[id] != ""
@@ -60,10 +54,8 @@ class Vocabulary:
     def surfaces(self) -> list[bytes]:
         """Each token as the bytes that it adds to running text, with the spaces that its markers stand for."""
         surfaces = list(map(self._surface, self.pieces))
-        spaced = self.prefix or self.whole_words or self.drops_spaces
-        before = b" " if spaced and not self.suffix else b""
         for id in self.added:
-            surfaces[id] = before + self.pieces[id].encode()
+            surfaces[id] = self._before_word + self.pieces[id].encode()
         return surfaces
 
     def _surface(self, piece: str) -> bytes:
@@ -72,8 +64,8 @@ class Vocabulary:
             piece, after = piece[: -len(self.suffix)], b" "
         if self.prefix and piece.startswith(self.prefix) and piece != self.prefix:
             piece = piece[len(self.prefix) :]
-        elif piece and not self.suffix and (self.prefix or self.whole_words or self.drops_spaces):
-            before = b" "
+        elif piece:
+            before = self._before_word
         if self.byte_level:
             return before + piece.translate(BYTE_OF_LETTER).encode("latin-1", "replace") + after
         if self.byte_fallback and _FALLBACK_BYTE.fullmatch(piece):

@@ -7,7 +7,7 @@ import numpy as np
 
 from maskloom.batch import Examples, RowShape
 from maskloom.formats import bert_features
-from maskloom.formats.compression import decoded, decoded_head
+from maskloom.formats.compression import content
 from maskloom.formats.gather import RowTables
 from maskloom.formats.records import Records, RowFault, record_error
 from maskloom.formats.tfrecord import graphcore
@@ -41,15 +41,14 @@ class TFRecords(Records):
             features = self._features(file, 0)
             packed = "packed_input_ids" in features
             kind, prefix = (graphcore, "packed_") if packed else (bert_features, "")
-            _check_names(features, kind.widths(RowShape(seq_len=0)))
-            seq_len, targets = (len(features[prefix + name]) for name in ("input_ids", "masked_lm_ids"))
+            seq_len, targets = (len(features.get(prefix + name, ())) for name in ("input_ids", "masked_lm_ids"))
             shape = self._options.shape(seq_len, targets, pairs=True)
             if packed:
-                sequences = len(features["packed_next_sentence_labels"])
+                sequences = len(features.get("packed_next_sentence_labels", ()))
                 shape = replace(shape, packed=True, max_per_row=sequences)
+            _check_features(features, kind.widths(shape))
             if not seq_len or not shape.max_per_row:
                 raise RowFault(0, "it has room for no tokens")
-            _check_values(features, kind.widths(shape))
         except RowFault as fault:
             raise record_error(f"{self.paths[file]}, record 1", fault.problem) from None
         return shape
@@ -63,22 +62,17 @@ class TFRecords(Records):
         values = np.empty((len(files) if out is None else 1, width), np.int32)
         row, fault = read_records(work, self._schema, values, out)
         if fault == UNREADABLE:
-            raise RowFault(row, self._explain(int(files[row]), int(places[row])))
+            try:
+                _check_features(self._features(int(files[row]), int(places[row])), self._widths)
+            except RowFault as explained:
+                raise RowFault(row, explained.problem) from None
+            raise RowFault(row, "it gives a feature twice, with values of different kinds or numbers")
         if out is None:
-            examples = graphcore.to_examples(graphcore.Packs(*bert_features.split(values, self._widths)), self.shape)
+            examples = graphcore.to_examples(bert_features.split(values, self._widths), self.shape)
         else:
             examples = out.examples(self.shape, row, fault)
         self._check_bytes(files, starts, ends)
         return examples
-
-    def _explain(self, file: int, place: int) -> str:
-        try:
-            features = self._features(file, place)
-            _check_names(features, self._widths)
-            _check_values(features, self._widths)
-        except RowFault as fault:
-            return fault.problem
-        return "it gives a feature twice, with values of different kinds or numbers"
 
     def _features(self, file: int, place: int) -> Features:
         data, (start, end) = self._data[file], self._offsets[file][place : place + 2].tolist()
@@ -102,18 +96,13 @@ class TFRecords(Records):
 def _content(path: Path) -> np.ndarray:
     data = map_file(path)
     # Tested first, because a record's length can spell the signature of gzip or zlib.
-    if starts_with_record(data[:HEADER].tobytes()) or decoded_head(path)[:HEADER] == data[:HEADER].tobytes():
-        return data
-    return decoded(path)
+    return data if starts_with_record(data[:HEADER].tobytes()) else content(path)
 
 
-def _check_names(features: Features, widths: dict[str, int]) -> None:
+def _check_features(features: Features, widths: dict[str, int]) -> None:
     if missing := [name for name in widths if name not in features]:
         found = ", ".join(repr(name[:60]) for name in sorted(features)[:40]) or "none"
         raise RowFault(0, f"it lacks {', '.join(missing)}; its features are {found}. {_OTHER_KIND}")
-
-
-def _check_values(features: Features, widths: dict[str, int]) -> None:
     for name, width in widths.items():
         values = features[name]
         if isinstance(values, list):

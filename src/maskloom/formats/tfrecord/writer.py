@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 from numba import int64
 
-from maskloom.batch import Examples
+from maskloom.batch import Examples, RowShape
 from maskloom.formats import bert_features
 from maskloom.formats.records import Writer
 from maskloom.formats.tfrecord.crc import masked_crc
@@ -15,7 +15,7 @@ from maskloom.formats.tfrecord.offsets import FOOTER, HEADER
 from maskloom.formats.tfrecord.parsing import FIRST, SECOND, Schema
 from maskloom.kernels.jit import inline, kernel
 
-_WEIGHTS = bert_features.Slots._fields.index("masked_lm_weights")
+_WEIGHTS = list(bert_features.widths(RowShape(seq_len=0))).index("masked_lm_weights")
 _MOST_AROUND_A_FEATURE = 64
 """The most bytes that a feature takes besides its values: its name, and five tags with their sizes."""
 

@@ -11,16 +11,7 @@ from maskloom.batch import Examples, RowShape
 from maskloom.errors import OptionError, check_choice, check_flag, check_int, check_number, warn
 from maskloom.kernels.jit import inline, kernel
 from maskloom.kernels.words import OrdinaryIds, count_ordinary, find_words, stored_words
-from maskloom.objectives.masking.targets import (
-    MaskRows,
-    MaskRule,
-    Scratch,
-    corrupt,
-    count_candidates,
-    new_scratch,
-    sequence_of,
-    set_budgets,
-)
+from maskloom.objectives.masking.targets import MaskRows, MaskRule, Scratch, corrupt, sequence_of, set_budgets
 from maskloom.objectives.masking.uniform import choose_spans, choose_tokens, choose_words
 from maskloom.objectives.masking.weight_table import measure_coverage, weight_table
 from maskloom.objectives.masking.weighted import WeightedSampler, choose_weighted, new_sampler
@@ -132,7 +123,10 @@ class _MaskLabeller(Labeller):
             bernoulli=options.count == "bernoulli",
         )
         self.uses_words = options.unit != "token" or options.word_weights is not None
-        self._span_shares = _span_shares(options) if options.unit == "span" else None
+        self._span_shares: np.ndarray | None = None
+        if options.unit == "span":
+            chances = np.cumprod(np.where(np.arange(options.max_span) == 0, 1.0, 1 - options.span_p))
+            self._span_shares = np.cumsum(chances) / math.fsum(chances)
         weights = options.word_weights
         self._weights = None if weights is None else weight_table(weights, options.power, tokenizer)
 
@@ -143,20 +137,13 @@ class _MaskLabeller(Labeller):
         rates = self._rate(positions) if isinstance(self._rate, Ramp) else np.full(len(keys), self._rate, np.float64)
         token_mask = examples.labels if examples.token_mask is None else examples.token_mask
         rows = MaskRows(examples.inputs, examples.labels, token_mask, examples.bounds, keys, rates)
-        scratch = new_scratch(self.shape.seq_len, self.shape.max_per_row)
+        scratch = Scratch.of(self.shape.seq_len, self.shape.max_per_row)
         sampler = (
             None if self._weights is None else new_sampler(self._weights, self._all_occurrences, self.shape.seq_len)
         )
         by_word, starts = (True, examples.word_starts) if self.uses_words else (None, None)
         skips = np.empty(self.shape.max_per_row, np.int32) if self.shape.next_token else None
-        done = mask_rows(framing, rows, self._rule, scratch, by_word, starts, self._span_shares, sampler, skips)
-        return done == len(keys)
-
-
-def _span_shares(options: MLM) -> np.ndarray:
-    lengths = np.arange(options.max_span)
-    chances = np.cumprod(np.where(lengths == 0, 1.0, 1 - options.span_p))
-    return np.cumsum(chances) / math.fsum(chances)
+        return mask_rows(framing, rows, self._rule, scratch, by_word, starts, self._span_shares, sampler, skips)
 
 
 def _max_predictions(options: MLM, shape: RowShape) -> int:
@@ -196,8 +183,8 @@ def mask_rows(
     span_shares: np.ndarray | None,
     sampler: WeightedSampler | None,
     skips: np.ndarray | None,
-) -> int:
-    """Returns how many rows were done before the first with an id outside the vocabulary.
+) -> bool:
+    """Returns False, with the work undone, at a row that can't be framed.
 
     `starts` are the stored words. With `skips`, which is work space, each sequence's first token or word is left alone.
     Numba compiles only the branches that its arguments, being None or not, can reach.
@@ -205,11 +192,13 @@ def mask_rows(
     for row in range(len(rows.inputs)):
         if framing is not None:
             if not frame_row(framing, row):
-                return row
+                return False
             candidates = framing.ordinary
         else:
             candidates = scratch.budgets
-            count_candidates(rows, row, rule, candidates)
+            for number in range(rows.bounds.shape[1] - 1):
+                start, end = rows.bounds[row, number], rows.bounds[row, number + 1]
+                candidates[number] = count_ordinary(rule.ids.flags, rows.inputs[row, start:end])
         if skips is not None:
             for number in range(len(skips)):
                 start, end = rows.bounds[row, number], rows.bounds[row, number + 1]
@@ -238,4 +227,4 @@ def mask_rows(
             else:
                 corrupt(sequence, chosen, rule, scratch, None)
             spare += sequence.budget - chosen
-    return len(rows.inputs)
+    return True

@@ -7,7 +7,7 @@ from numba import int64, uint32, uint64
 
 from maskloom.kernels.jit import address_of, inline
 from maskloom.kernels.randomness import below, draw
-from maskloom.kernels.words import MAX_WORD_TOKENS, OrdinaryIds, count_ordinary, is_ordinary
+from maskloom.kernels.words import MAX_WORD_TOKENS, OrdinaryIds
 
 KEEP, MASK = 0, 1
 VECTOR = 16
@@ -46,6 +46,10 @@ class Scratch(NamedTuple):
     """The places chosen so far in a sequence."""
     leaders: np.ndarray
 
+    @classmethod
+    def of(cls, seq_len: int, max_per_row: int) -> "Scratch":
+        return cls(*np.zeros((len(cls._fields), max(seq_len, max_per_row) + VECTOR), np.int32))
+
 
 class RowSequence(NamedTuple):
     """One sequence of a row."""
@@ -56,38 +60,6 @@ class RowSequence(NamedTuple):
     budget: int
     next_row: tuple[int, int, int]
     """The addresses of the same place in the next row of each array."""
-
-
-def new_scratch(seq_len: int, max_per_row: int) -> Scratch:
-    return Scratch(*np.zeros((len(Scratch._fields), max(seq_len, max_per_row) + VECTOR), np.int32))
-
-
-@inline
-def whole_vectors(count: int) -> int:
-    """`count`, rounded up to whole SIMD vectors to avoid a slow remainder loop. Scratch arrays have room for it."""
-    return (count + VECTOR - 1) & -VECTOR
-
-
-@inline
-def can_be_target(ids: OrdinaryIds, token: int) -> bool:
-    """As `is_ordinary`, but tests the id range first, because writing rows pushes the flags out of the CPU cache."""
-    return uint64(token - ids.first) < uint64(ids.length) or is_ordinary(ids.flags, token)
-
-
-@inline
-def count_candidates(rows: MaskRows, row: int, rule: MaskRule, out: np.ndarray) -> None:
-    """Each sequence's ordinary tokens."""
-    bounds = rows.bounds[row]
-    for number in range(len(bounds) - 1):
-        out[number] = count_ordinary(rule.ids.flags, rows.inputs[row, bounds[number] : bounds[number + 1]])
-
-
-@inline
-def _heads(key: int, coins: int, rate: float) -> int:
-    threshold, heads = int(rate * 2.0**32), 0
-    for coin in range(coins):
-        heads += draw(key, coin) & 0xFFFFFFFF < threshold
-    return heads
 
 
 @inline
@@ -101,7 +73,11 @@ def set_budgets(rows: MaskRows, row: int, rule: MaskRule, counts: np.ndarray, bu
     while bounds[count] < bounds[-1]:
         ordinary = int64(counts[count])
         if rule.bernoulli:
-            budgets[count] = _heads(draw(rows.keys[row], 2 * count + 1), ordinary, rate)
+            key = draw(rows.keys[row], 2 * count + 1)
+            threshold, heads = int(rate * 2.0**32), 0
+            for coin in range(ordinary):
+                heads += draw(key, coin) & 0xFFFFFFFF < threshold
+            budgets[count] = heads
         else:
             budgets[count] = min(ordinary, max(1, int(np.rint(rate * ordinary))))
         count, total = count + 1, total + budgets[count]
@@ -157,7 +133,8 @@ def corrupt(sequence: RowSequence, count: int, rule: MaskRule, scratch: Scratch,
     With `leaders`, targets that have the same leader (the first place of their span) get the same treatment.
     """
     key, targets, choices = draw(sequence.key, -1), scratch.targets, scratch.order
-    for index in range(whole_vectors(count)):
+    # Rounded up to whole SIMD vectors, to avoid a slow remainder loop. Scratch arrays have room for it.
+    for index in range((count + VECTOR - 1) & -VECTOR):
         bits = draw(key, targets[index])
         fate = uint32(bits if leaders is None else draw(key, leaders[index]))
         choice = 2 + below(bits, len(rule.stand_ins) - 2) if fate < rule.random_below else KEEP

@@ -7,15 +7,7 @@ from maskloom.batch import IGNORE
 from maskloom.kernels.jit import inline, prefetch_line
 from maskloom.kernels.randomness import count_up, draw, take_next, uniform
 from maskloom.kernels.words import is_ordinary
-from maskloom.objectives.masking.targets import (
-    MaskRule,
-    RowSequence,
-    Scratch,
-    add_shortest,
-    add_word,
-    can_be_target,
-    longest_allowed,
-)
+from maskloom.objectives.masking.targets import MaskRule, RowSequence, Scratch, add_shortest, add_word, longest_allowed
 
 NONE = -1
 
@@ -28,7 +20,9 @@ def choose_tokens(sequence: RowSequence, rule: MaskRule, scratch: Scratch) -> in
     while count < sequence.budget:
         prefetch_line(sequence.next_row, turn)
         place = take_next(order, turn, len(order), draw(sequence.key, turn))
-        if can_be_target(rule.ids, sequence.tokens[place]):
+        token = sequence.tokens[place]
+        # The id range is tested first, because writing rows pushes the flags out of the CPU cache.
+        if uint64(token - rule.ids.first) < uint64(rule.ids.length) or is_ordinary(rule.ids.flags, token):
             scratch.targets[uint64(count)] = place
             count += 1
         turn += 1
@@ -81,14 +75,6 @@ def _add_words(
 
 
 @inline
-def _span_length(span_shares: np.ndarray, bits: int) -> int:
-    point, length = uniform(bits), 1
-    for shorter in range(len(span_shares) - 1):
-        length += point >= span_shares[shorter]
-    return length
-
-
-@inline
 def _is_clear(sequence: RowSequence, start: int, end: int, rule: MaskRule) -> bool:
     """Whether these places hold no special token, and touch no earlier span."""
     clear = (sequence.labels[max(start - 1, 0)] == IGNORE) & (
@@ -109,7 +95,9 @@ def _add_spans(sequence: RowSequence, order: np.ndarray, shares: np.ndarray, rul
             break
         bits = draw(key, turn)
         if length == 0:
-            length = _span_length(shares, draw(bits, 0))
+            point, length = uniform(draw(bits, 0)), 1
+            for shorter in range(len(shares) - 1):
+                length += point >= shares[shorter]
         first = take_next(order, turn, len(order), bits)
         after = first + min(length, left)
         if after > len(order):

@@ -47,7 +47,7 @@ def weight_table(
     usable = {word: weight for word, weight in weights.items() if weight > 0 and word}
     if len(usable) < len(weights):
         negative = sum(weight < 0 for weight in weights.values())
-        _warn(
+        warn(
             f"{name}: {len(weights) - len(usable):,} of {len(weights):,} words will never be masked: {negative:,} have "
             "a negative weight, and the rest a weight of 0. To favour rare words, use a negative power."
         )
@@ -69,7 +69,7 @@ def measure_coverage(table: WeightTable, examples: Examples, flags: np.ndarray) 
     covered, total = _count_covered(table, examples.inputs, word_starts(examples), examples.bounds, flags, edges)
     coverage = covered / max(total, 1)
     if coverage < LITTLE_COVERAGE:
-        _warn(
+        warn(
             f"word_weights covers only {coverage:.1%} of the text, and unlisted words are never masked. Spell its "
             "words as the tokenizer normalises them (case, accents); corpus.document_frequencies() does."
         )
@@ -97,10 +97,6 @@ def _in_own_case(weights: dict[str, float], tokenizer: Tokenizer) -> dict[str, f
     return own | {word: weight for word, weight in folded.items() if word not in own}
 
 
-def _warn(message: str) -> None:
-    warn(message)
-
-
 @kernel
 def _insert(table: WeightTable, hashes: np.ndarray) -> None:
     for index in range(len(hashes)):
@@ -117,10 +113,9 @@ def _count_covered(
     covered, total = 0, 0
     for row in range(len(inputs)):
         for sequence in range(bounds.shape[1] - 1):
-            tokens = inputs[row, bounds[row, sequence] : bounds[row, sequence + 1]]
-            for word in range(
-                words_of(tokens, starts[row, bounds[row, sequence] : bounds[row, sequence + 1]], flags, edges)
-            ):
+            start, end = bounds[row, sequence], bounds[row, sequence + 1]
+            tokens = inputs[row, start:end]
+            for word in range(words_of(tokens, starts[row, start:end], flags, edges)):
                 key = word_hash(tokens, edges[word], edges[word + 1], table.spellings)
                 total += (edges[word + 1] - edges[word]) * (key != 0)
                 covered += (edges[word + 1] - edges[word]) * (table.numbers[find_slot(table.keys, key)] != 0)

@@ -6,12 +6,13 @@ from typing import Any
 
 import msgspec
 import numpy as np
+from tokenizers.normalizers import NFC
+from tokenizers.pre_tokenizers import ByteLevel
 
 from maskloom.inputs.joined_texts import JoinedTexts
-from maskloom.tokenizer.definition import Definition, added_token, steps
-from maskloom.tokenizer.engines.engine import CharacterGuard, EngineOutput, is_settled, offsets_of
+from maskloom.tokenizer.definition import BYTE_OF_LETTER, Definition, added_token, steps
+from maskloom.tokenizer.engines.engine import EngineOutput, offsets_of
 from maskloom.tokenizer.engines.reference import Reference
-from maskloom.tokenizer.vocabulary import BYTE_OF_LETTER
 
 TOKENS_PER_LOAD = 16_000_000
 """gigatoken's cache of words only grows, so it is loaded afresh after this many tokens."""
@@ -24,6 +25,7 @@ SPLIT_PATTERNS = tuple(_SPLIT.replace("DIGITS", digits) for digits in (r"\p{N}{1
 
 _DIGITS = {"type": "Digits", "individual_digits": True}
 _PLAIN = {"single_word": False, "lstrip": False, "rstrip": False}
+_UNSEEN, _SAFE, _UNSAFE = range(3)
 
 
 def works_by_byte(definition: Definition) -> bool:
@@ -56,12 +58,11 @@ class ByteEngine:
         self._reference = reference
         self._composes = bool(steps(definition["normalizer"]))
         self._parts_digits = steps(definition["pre_tokenizer"])[0] == _DIGITS
-        self._guard = CharacterGuard(self._is_safe)
+        self._verdicts = np.full(0x110000, _UNSEEN, np.uint8)
 
         vocab = definition["model"]["vocab"]
         added = [token | {"normalized": False} for token in definition["added_tokens"] if not token["special"]]
         # gigatoken wants a token for every byte. Texts that have a byte with none go to the reference.
-
         letters = [chr(letter) for letter in BYTE_OF_LETTER if chr(letter) not in vocab]
         vocab = vocab | {letter: vocab_size + place for place, letter in enumerate(letters)}
         self._vocab_size = vocab_size
@@ -84,10 +85,20 @@ class ByteEngine:
         self._gigatoken = gigatoken.Tokenizer.from_json(self._json).backend
         self._tokens_since_load = 0
 
+    def _unsafe_places(self, texts: JoinedTexts) -> np.ndarray:
+        """The characters that gigatoken must not be given: it and the reference know different versions of Unicode."""
+        places, codes = texts.wide_characters
+        for code in set(codes[self._verdicts.take(codes) == _UNSEEN].tolist()):
+            self._verdicts[code] = _SAFE if self._is_safe(chr(code)) else _UNSAFE
+        return places[self._verdicts.take(codes) == _UNSAFE]
+
     def _is_safe(self, character: str) -> bool:
-        if self._parts_digits and unicodedata.category(character) in ("Nd", "Nl", "No", "Cn"):
+        category = unicodedata.category(character)
+        if self._parts_digits and category in ("Nd", "Nl", "No", "Cn"):
             return False
-        return is_settled(character) or _splits_alike(character)
+        # Every version of Unicode since 3.2 can be expected to treat a settled character alike.
+        is_settled = category != "Cn" and category == unicodedata.ucd_3_2_0.category(character)
+        return is_settled or _splits_alike(character)
 
     def encode(self, texts: JoinedTexts, marks: np.ndarray) -> EngineOutput:
         if self._tokens_since_load > TOKENS_PER_LOAD:
@@ -105,7 +116,7 @@ class ByteEngine:
             within = np.searchsorted(np.cumsum(self._sizes.take(ids)), places, "right") - bounds[owners]
 
         unsafe = np.zeros(len(each), bool)
-        unsafe[texts.part_of(self._guard.unsafe_places(texts))] = True
+        unsafe[texts.part_of(self._unsafe_places(texts))] = True
         if len(self._sizes) > self._vocab_size:
             unsafe[np.searchsorted(bounds, np.flatnonzero(ids >= self._vocab_size), "right") - 1] = True
         if unsafe.any():
@@ -135,15 +146,12 @@ class ByteEngine:
 
 
 def _nfc(text: str) -> str:
-    from tokenizers.normalizers import NFC
-
     return text if unicodedata.is_normalized("NFC", text) else str(NFC().normalize_str(text))
 
 
 def _splits_alike(character: str) -> bool:
     """Whether gigatoken and the reference agree on the class of `character`: letter, digit, space or symbol."""
     import gigatoken
-    from tokenizers.pre_tokenizers import ByteLevel
 
     probe = f"a{character}1{character}!{character}\t"
     expected = [len(word) for word, _ in ByteLevel(add_prefix_space=False).pre_tokenize_str(probe)]

@@ -5,7 +5,6 @@ import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from itertools import islice
-from typing import TYPE_CHECKING
 
 import msgspec
 import numpy as np
@@ -14,16 +13,12 @@ from maskloom.errors import InputError, OptionError, check_choice
 from maskloom.inputs.joined_texts import JoinedTexts
 from maskloom.inputs.sentences import SPLITS, find_starts
 from maskloom.inputs.word_breaks import word_boundaries
-from maskloom.tokenizer.definition import Definition
+from maskloom.tokenizer.definition import Definition, keeps_spaces, may_drop
 from maskloom.tokenizer.engines.byte_engine import ByteEngine, works_by_byte
 from maskloom.tokenizer.engines.engine import Encoded, EngineOutput, offsets_of
 from maskloom.tokenizer.engines.reference import Reference
 from maskloom.tokenizer.engines.special_engine import SpecialEngine, works_between_added, works_between_specials
 from maskloom.tokenizer.engines.word_engine import CachingEngine, MarkedEngine, WordEngine, marking_of, works_by_word
-from maskloom.tokenizer.losses import keeps_spaces, may_drop
-
-if TYPE_CHECKING:
-    import tokenizers
 
 BATCH_BYTES = 1 << 19
 """Enough to hide the cost of calling NumPy, and little enough for the arrays to stay in the processor's cache."""
@@ -33,35 +28,28 @@ class Encoder:
     def __init__(self, json: str, vocab_size: int, keeps_specials: bool) -> None:
         self._dtype: type[np.unsignedinteger] = np.uint16 if vocab_size <= 65536 else np.uint32
         self._lock = threading.Lock()
-        self._reference = Reference(json, matches=keeps_specials, looks_up=keeps_specials)
+        self.reference = Reference(json, matches=keeps_specials, looks_up=keeps_specials)
         definition = msgspec.json.decode(json)
-        self.engine = self._fast_engine(definition, vocab_size, keeps_specials) or self._reference
+        self.engine = self._fast_engine(definition, vocab_size, keeps_specials) or self.reference
+        self.is_fast = self.engine is not self.reference
         self._drops_spaces = works_by_word(definition)
         self.may_drop, self.keeps_spaces = may_drop(definition), keeps_spaces(definition)
-
-    @property
-    def library(self) -> "tokenizers.Tokenizer":
-        return self._reference.library
-
-    @property
-    def is_fast(self) -> bool:
-        return self.engine is not self._reference
 
     def _fast_engine(
         self, definition: Definition, vocab_size: int, keeps_specials: bool
     ) -> CachingEngine | ByteEngine | SpecialEngine | None:
         added = definition["added_tokens"]
-        plain = Reference(self._reference.json, looks_up=True) if keeps_specials else self._reference
+        plain = Reference(self.reference.json, looks_up=True) if keeps_specials else self.reference
         engine: CachingEngine | ByteEngine | None = None
-        if marking_of(definition):
-            engine = MarkedEngine(definition, plain, self._dtype)
+        if preparer := marking_of(definition):
+            engine = MarkedEngine(definition, preparer, plain)
             if not added or (not keeps_specials and all(token["special"] for token in added)):
                 return engine
             return SpecialEngine(added, engine, keeps_specials) if works_between_added(definition) else None
         if keeps_specials and not works_between_specials(definition):
             return None
         if works_by_word(definition):
-            engine = WordEngine(definition, plain, self._dtype)
+            engine = WordEngine(definition, plain)
         elif works_by_byte(definition):
             with suppress(Exception):
                 engine = ByteEngine(definition, plain, vocab_size)
@@ -94,14 +82,14 @@ class Encoder:
         found = [np.empty(0, bool)]
         with self._lock:
             for data in map(str.encode, texts):
-                for begin, end in sections(data, self._reference.ids, self._drops_spaces):
+                for begin, end in sections(data, self.reference.ids, self._drops_spaces):
                     part = data[begin:end]
-                    found.append(self._reference.word_starts(part, word_boundaries(part.decode(), words)))
+                    found.append(self.reference.word_starts(part, word_boundaries(part.decode(), words)))
         return np.concatenate(found)
 
     def _encode_long(self, data: bytes, split: str) -> EngineOutput:
         ids, marks, total, done = [], [], 0, 0
-        for begin, end in sections(data, self._reference.ids, self._drops_spaces):
+        for begin, end in sections(data, self.reference.ids, self._drops_spaces):
             low, high = surroundings(data, begin, end)
             # A placeholder for the earlier text, so that whitespace here is not taken for the start of the text.
             earlier = b"-" if low else b""

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import msgspec
 import numpy as np
+import tokenizers
 from numba import int64
 
 from maskloom.inputs.joined_texts import SEPARATOR, JoinedTexts
@@ -174,8 +175,6 @@ def _prepare(
 
 def by_library(definition: Definition) -> Preparer:
     """For a tokenizer that parts words at whitespace."""
-    import tokenizers
-
     bare: Definition = {
         "added_tokens": [],
         "post_processor": None,

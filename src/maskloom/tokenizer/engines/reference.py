@@ -2,18 +2,14 @@
 
 from functools import cached_property, lru_cache
 from itertools import chain
-from typing import TYPE_CHECKING
 
 import msgspec
 import numpy as np
+import tokenizers
 
 from maskloom.errors import InputError
 from maskloom.inputs.joined_texts import SEPARATOR, JoinedTexts
-from maskloom.tokenizer.definition import Definition
 from maskloom.tokenizer.engines.engine import EngineOutput, offsets_of
-
-if TYPE_CHECKING:
-    import tokenizers
 
 
 class Reference:
@@ -28,14 +24,22 @@ class Reference:
         self._remembered = lru_cache(1 << 18)(self.ids)
 
     @cached_property
-    def library(self) -> "tokenizers.Tokenizer":
+    def library(self) -> tokenizers.Tokenizer:
         """A `tokenizers.Tokenizer` that adds no framing."""
-        import tokenizers
-
         definition = msgspec.json.decode(self.json)
         definition["post_processor"] = None
-        if definition["model"]["type"] != "BPE" and not self.looks_up:
-            _rename_specials(definition)
+        model = definition["model"]
+        if model["type"] != "BPE" and not self.looks_up:
+            # Models other than BPE look text up in their vocabulary, so special tokens need names that no text has.
+            specials = [token for token in definition["added_tokens"] if token["special"]]
+            names = {token["content"]: f"\0 special \U0010ffff {token['id']}" for token in specials}
+            for token in specials:
+                token["content"] = names[token["content"]]
+            if model["type"] == "Unigram":
+                model["vocab"] = [(names.get(piece, piece), score) for piece, score in model["vocab"]]
+            else:
+                model["vocab"] = {names.get(piece, piece): id for piece, id in model["vocab"].items()}
+                model["unk_token"] = names.get(model["unk_token"], model["unk_token"])
         library = tokenizers.Tokenizer.from_str(msgspec.json.encode(definition).decode())
         library.encode_special_tokens = not self._matches
         return library
@@ -74,7 +78,7 @@ class Reference:
         within = np.concatenate([counts for _, counts in found])
         return EngineOutput(np.concatenate([ids for ids, _ in found]), bounds, bounds[texts.part_of(marks)] + within)
 
-    def _encoding(self, part: bytes) -> "tokenizers.Encoding":
+    def _encoding(self, part: bytes) -> tokenizers.Encoding:
         try:
             return self.library.encode(part.decode(), add_special_tokens=False)
         except Exception as error:
@@ -82,17 +86,3 @@ class Reference:
                 f"the tokenizer fails on the text that starts {part[:40].decode(errors='ignore')!r} ({error}). "
                 "Check that its vocabulary holds its unknown token."
             ) from None
-
-
-def _rename_specials(definition: Definition) -> None:
-    """Models other than BPE look text up in their vocabulary, so special tokens need names that no text has."""
-    model = definition["model"]
-    specials = [token for token in definition["added_tokens"] if token["special"]]
-    names = {token["content"]: f"\0 special \U0010ffff {token['id']}" for token in specials}
-    for token in specials:
-        token["content"] = names[token["content"]]
-    if model["type"] == "Unigram":
-        model["vocab"] = [(names.get(piece, piece), score) for piece, score in model["vocab"]]
-    else:
-        model["vocab"] = {names.get(piece, piece): id for piece, id in model["vocab"].items()}
-        model["unk_token"] = names.get(model["unk_token"], model["unk_token"])

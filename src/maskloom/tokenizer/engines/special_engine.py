@@ -55,7 +55,10 @@ class SpecialEngine:
         self._between = between
         spelled = {token["content"].encode(): token for token in added}
         self._specials = {text: token for text, token in spelled.items() if keeps_specials or not token["special"]}
-        self._pattern = re.compile(_any_of(list(spelled)))
+        # The longest token matches. Branching on the first byte spares trying each at every place.
+        groups = groupby(sorted(spelled, key=lambda text: (text[0], -len(text))), lambda text: text[:1])
+        endings = {first: b"|".join(re.escape(text[1:]) for text in group) for first, group in groups}
+        self._pattern = re.compile(b"|".join(re.escape(first) + b"(?:%s)" % rest for first, rest in endings.items()))
         self._is_first = bytes(np.isin(np.arange(256), [text[0] for text in spelled]))
 
     def _matches(self, data: bytes) -> Iterator[re.Match[bytes]]:
@@ -93,11 +96,3 @@ class SpecialEngine:
         ids = np.insert(ids, bounds[before + 1], [token["id"] for token in tokens])
         firsts = np.append(np.searchsorted(begins, texts.begins), len(begins))
         return EngineOutput(ids, (bounds + earlier)[firsts], token_marks + earlier[owners])
-
-
-def _any_of(texts: list[bytes]) -> bytes:
-    """A pattern for the longest of these. Branching on the first byte spares trying each at every place."""
-    groups = groupby(sorted(texts, key=lambda text: (text[0], -len(text))), lambda text: text[:1])
-    return b"|".join(
-        re.escape(first) + b"(?:%s)" % b"|".join(re.escape(text[1:]) for text in group) for first, group in groups
-    )

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import msgspec
 import numpy as np
+import tokenizers
 from numba import int64, uint64
 
 from maskloom.kernels.jit import Record, address_of, inline, kernel, prefetch
@@ -166,25 +167,19 @@ class Unigram(SubwordModel):
     def __init__(self, model: Model, hidden: set[str], reference: Reference) -> None:
         ids = [id for id, (piece, _) in enumerate(model["vocab"]) if piece not in hidden]
         self._trie, self._unknown = _trie([model["vocab"][id][0] for id in ids], ids), model["unk_id"]
-        self._scores = _scores_as_read(reference)
+
+        def scores_as_read() -> bytes:
+            """The library's parser may be off in a number's last bit, and that bit decides between equal paths."""
+            vocab = msgspec.json.decode(reference.library.to_str())["model"]["vocab"]
+            return np.array([score for _, score in vocab], "<f8").tobytes()
+
+        key = checksum(reference.json.encode()), tokenizers.__version__
+        self._scores = np.frombuffer(cache.cached("scores", key, scores_as_read), "<f8")
 
     def _encode(self, words: Prepared, longest: int, out: Subwords) -> None:
         scratch = np.empty(longest), np.empty(longest, np.int64), np.empty(longest, np.int64)
         unknown = self._unknown, self._scores.min() - _UNKNOWN_PENALTY
         _likeliest_pieces(words.data, words.offsets, self._trie, self._scores, *unknown, *scratch, out)
-
-
-def _scores_as_read(reference: Reference) -> np.ndarray:
-    """The library's parser may be off in a number's last bit, and that bit decides between equal paths."""
-    import tokenizers
-
-    def ask() -> bytes:
-        vocab = msgspec.json.decode(reference.library.to_str())["model"]["vocab"]
-        return np.array([score for _, score in vocab], "<f8").tobytes()
-
-    return np.frombuffer(
-        cache.cached("scores", (checksum(reference.json.encode()), tokenizers.__version__), ask), "<f8"
-    )
 
 
 @kernel

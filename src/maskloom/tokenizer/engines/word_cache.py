@@ -45,8 +45,8 @@ class _Words(NamedTuple):
 
 
 class WordCache:
-    def __init__(self, encode_words: EncodeWords, dtype: type[np.unsignedinteger]) -> None:
-        self._encode_words, self._dtype = encode_words, dtype
+    def __init__(self, encode_words: EncodeWords) -> None:
+        self._encode_words = encode_words
         self._clear()
 
     def _clear(self) -> None:
@@ -74,7 +74,7 @@ class WordCache:
         self._is_sound = True
         out = np.empty(offsets[-1] + _AT_ONCE, np.uint32)
         _copy_tokens(self._pool, words, offsets, out)
-        return out[:-_AT_ONCE].astype(self._dtype, copy=False), offsets
+        return out[:-_AT_ONCE], offsets
 
 
 def cut_words(texts: JoinedTexts, parts: np.ndarray, forced: np.ndarray) -> np.ndarray:
@@ -92,9 +92,8 @@ def _cut_words(data: np.ndarray, first: int, last: int, parts: np.ndarray, force
             for base in range(start, stop, 64):  # a bit for each byte, so that only the cuts are written
                 pairs, found = data[base - 1 : min(base + 64, stop)], uint64(0)
                 for place in range(len(pairs) - 1):
-                    found |= uint64(parts[uint64(pairs[place]) << uint64(8) | uint64(pairs[place + 1])]) << uint64(
-                        place
-                    )
+                    pair = uint64(pairs[place]) << uint64(8) | uint64(pairs[place + 1])
+                    found |= uint64(parts[pair]) << uint64(place)
                 while found:
                     cuts[count] = base + int64(trailing_zeros(found))
                     count, found = count + uint64(1), found & (found - uint64(1))

@@ -4,12 +4,10 @@
 for SentencePiece's BPE, as in Llama 2 and Gemma, which does, but whose vocabulary tells where it never can.
 """
 
-from typing import Any
-
 import numpy as np
 
 from maskloom.inputs.joined_texts import SEPARATOR, JoinedTexts
-from maskloom.tokenizer.definition import Definition, steps
+from maskloom.tokenizer.definition import WHITESPACE_SPLITTERS, Definition, steps
 from maskloom.tokenizer.engines import preparing
 from maskloom.tokenizer.engines.engine import EngineOutput
 from maskloom.tokenizer.engines.reference import Reference
@@ -17,7 +15,6 @@ from maskloom.tokenizer.engines.subwords import FallbackBPE, SubwordModel, Unigr
 from maskloom.tokenizer.engines.word_cache import WordCache, cut_words
 
 _LOCAL_NORMALIZERS = {"BertNormalizer", "NFC", "NFD", "NFKC", "NFKD", "Lowercase", "StripAccents", "Nmt", "Precompiled"}
-_WHITESPACE_SPLITTERS = {"BertPreTokenizer", "Whitespace", "WhitespaceSplit"}
 
 
 def works_by_word(definition: Definition) -> bool:
@@ -25,7 +22,7 @@ def works_by_word(definition: Definition) -> bool:
     ordinary = [token for token in definition["added_tokens"] if not token["special"]]
     return (
         bool(splitters)
-        and splitters[0]["type"] in _WHITESPACE_SPLITTERS
+        and splitters[0]["type"] in WHITESPACE_SPLITTERS
         and all(step.get("prepend_scheme") != "first" for step in splitters)
         and all(step["type"] in _LOCAL_NORMALIZERS for step in steps(definition["normalizer"]))
         and all(token["content"].isascii() and token["content"].split() == [token["content"]] for token in ordinary)
@@ -38,11 +35,11 @@ class CachingEngine:
     model: SubwordModel | None
     _preparer: preparing.Preparer
 
-    def __init__(self, reference: Reference, dtype: type[np.unsignedinteger], parts: np.ndarray) -> None:
+    def __init__(self, reference: Reference, parts: np.ndarray) -> None:
         """`parts[a, b]`: whether a word may start at the byte b after an a."""
         self._reference, self._parts = reference, parts
         parts[SEPARATOR[0], :], parts[:, SEPARATOR[0]] = 0, 1  # a text's first word starts with the separator
-        self._cache = WordCache(self._encode_words, dtype)
+        self._cache = WordCache(self._encode_words)
 
     def _encode_words(self, texts: JoinedTexts, begins: np.ndarray, ends: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         if self.model is None:
@@ -79,7 +76,7 @@ class CachingEngine:
 
 
 class WordEngine(CachingEngine):
-    def __init__(self, definition: Definition, reference: Reference, dtype: type[np.unsignedinteger]) -> None:
+    def __init__(self, definition: Definition, reference: Reference) -> None:
         kinds = [step["type"] for step in (*steps(definition["normalizer"]), definition["pre_tokenizer"]) if step]
         adds_words = not all(token["special"] for token in definition["added_tokens"])
         self._is_bert = kinds == ["BertNormalizer", "BertPreTokenizer"] and not adds_words
@@ -91,7 +88,7 @@ class WordEngine(CachingEngine):
         parts[:, spaces] = 1
         if self._is_bert:
             parts[:, ord("!") : ord("/") + 1] = 1  # so that "word," and "word)" share one entry
-        super().__init__(reference, dtype, parts)
+        super().__init__(reference, parts)
 
     def encode(self, texts: JoinedTexts, marks: np.ndarray, cuts_at_marks: bool = False) -> EngineOutput:
         marks = marks - (self._is_space[texts.array[marks - 1]] & ~self._is_space[texts.array[marks]])
@@ -116,8 +113,8 @@ _SPLIT = {"type": "Split", "pattern": {"String": " "}, "behavior": "MergedWithPr
 """Gemma's pre-tokenizer. It does nothing, since the normalizer has replaced every space."""
 
 
-def marking_of(definition: Definition) -> dict[str, Any] | None:
-    """For SentencePiece's BPE, the `prefix` and `divides` of its Preparer. None for other tokenizers."""
+def marking_of(definition: Definition) -> preparing.Preparer | None:
+    """The Preparer of a SentencePiece BPE. None for other tokenizers."""
     model, normalizers = definition["model"], steps(definition["normalizer"])
     splitters = [step for step in steps(definition["pre_tokenizer"]) if step != _SPLIT or not normalizers]
     if model["type"] != "BPE" or not model["byte_fallback"]:
@@ -130,21 +127,21 @@ def marking_of(definition: Definition) -> dict[str, Any] | None:
     if _MARK not in vocab or any("<0x" in piece and len(piece) > 6 for piece in vocab):  # bytes might be merged
         return None
     if not splitters and normalizers in ([_REPLACE], [_PREPEND, _REPLACE]):
-        return {"prefix": preparing.TEXT_START_ALWAYS if len(normalizers) > 1 else preparing.NEVER, "divides": False}
+        prefix = preparing.TEXT_START_ALWAYS if len(normalizers) > 1 else preparing.NEVER
+        return preparing.with_marked_spaces(_MARK, prefix, divides=False)
     if [(step["type"], step.get("replacement")) for step in splitters] == [("Metaspace", _MARK)] and (
         normalizers in ([], [_REPLACE])
     ):
         prefix = preparing.NEVER if splitters[0]["prepend_scheme"] == "never" else preparing.TEXT_START
-        return {"prefix": prefix, "divides": splitters[0]["split"]}
+        return preparing.with_marked_spaces(_MARK, prefix, divides=splitters[0]["split"])
     return None
 
 
 class MarkedEngine(CachingEngine):
     """The engine for SentencePiece's BPE. It does not look for added tokens: `SpecialEngine` does that."""
 
-    def __init__(self, definition: Definition, reference: Reference, dtype: type[np.unsignedinteger]) -> None:
-        self._preparer = preparing.with_marked_spaces(_MARK, **(marking_of(definition) or {}))
-        self.model = FallbackBPE(definition["model"])
+    def __init__(self, definition: Definition, preparer: preparing.Preparer, reference: Reference) -> None:
+        self._preparer, self.model = preparer, FallbackBPE(definition["model"])
         parts = np.zeros((256, 256), np.uint8)
         parts[:, list(b" \n,.)")] = parts[ord("\n"), :] = 1
         # No merge joins two bytes that no token has side by side. A mark in the text counts as a space does.
@@ -153,4 +150,4 @@ class MarkedEngine(CachingEngine):
             spelled = np.frombuffer(spelling, np.uint8)
             parts[spelled[:-1], spelled[1:]] = 0
         parts[mark[-1]] &= parts[ord(" ")]
-        super().__init__(reference, dtype, parts)
+        super().__init__(reference, parts)
