@@ -3,6 +3,7 @@ import pytest
 import maskloom as ml
 from tests.building.support import build, tokenizer
 from tests.inputs.reading import saved
+from tests.support import GPT2
 
 pytestmark = pytest.mark.filterwarnings("ignore::maskloom.DataWarning")
 STORIES = ["The cat sat.", "It ran off.", "The end came.", "All was well."]
@@ -53,3 +54,11 @@ def test_text_that_mentions_a_token_builds_and_stays_text(tmp_path, text):
 
 def test_one_page_of_markers_does_not_stop_a_large_input(tmp_path):
     assert len(build([*STORIES * 100, "\n[SEP]\n".join(STORIES)], tmp_path / "a")) == 401
+
+
+def test_white_space_after_a_closing_marker_does_not_give_a_document_two_ends(tmp_path):
+    gpt2 = ml.Tokenizer(GPT2)
+    texts = [f"{story}<|endoftext|>\n" for story in STORIES]
+    corpus = build(texts, tmp_path / "a", tokenizer=gpt2, special_tokens="keep")
+    labels = ml.Loader(corpus, 16, len(texts), objective=ml.Causal()).batch_at(0)["labels"]
+    assert (labels == gpt2.eos_id).sum(axis=1).tolist() == [1] * len(texts)

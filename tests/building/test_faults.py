@@ -74,9 +74,13 @@ def test_killed_at_20_random_moments_and_rerun(tmp_path):
     ("signal", "cases"),
     [
         (9, ["build", "another_tokenizer", "append"]),
-        (2, ["merge", "export_over"]),
+        (2, ["merge"]),
         pytest.param(9, ["overwrite", "merge", "merge_over", "add_checksums", "export", "export_over"], marks=SLOW),
-        pytest.param(2, ["build", "another_tokenizer", "append", "merge_over", "add_checksums", "export"], marks=SLOW),
+        pytest.param(
+            2,
+            ["build", "another_tokenizer", "append", "merge_over", "add_checksums", "export", "export_over"],
+            marks=SLOW,
+        ),
     ],
 )
 def test_killed_before_each_change_to_the_disk_and_rerun(tmp_path, signal, cases):
@@ -159,6 +163,8 @@ def test_a_killed_worker_is_replaced(tmp_path):
         seen.extend(workers_of(os.getpid()))
         assert [worker.environ()["RAYON_NUM_THREADS"] for worker in seen] == ["1", "1"]
         seen[0].kill()
+        while not all(map(has_ended, seen)):  # the pool ends the other one once it has noticed
+            time.sleep(0.01)
         yield from TEXTS[200:]
         assert len(set(workers_of(os.getpid())) - set(seen)) == 2
 

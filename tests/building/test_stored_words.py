@@ -73,7 +73,7 @@ def assert_whole_words(texts, name, folder, seq_len, units=("word", "span", "wei
     return rates
 
 
-@pytest.mark.parametrize("name", [pytest.param(MBERT, marks=pytest.mark.interop), XLMR, ROBERTA])
+@pytest.mark.parametrize("name", [ROBERTA, *(pytest.param(name, marks=pytest.mark.interop) for name in (MBERT, XLMR))])
 def test_no_word_is_masked_in_part(name, tmp_path, monkeypatch):
     monkeypatch.setattr(encoder, "SECTION_BYTES", 300)
     assert min(assert_whole_words([*TEXTS, " ".join(TEXTS)], name, tmp_path / "c", 128)) > 0.1

@@ -2,8 +2,6 @@
 
 from collections import Counter
 from collections.abc import Iterable
-from itertools import chain
-from operator import attrgetter
 from typing import Any
 
 import msgspec
@@ -40,19 +38,15 @@ class BuildAccount(msgspec.Struct):
     def add(self, *others: "BuildAccount") -> None:
         every = self, *others
         for name in ("read", "kept", "tokens", "unknown_tokens", "long_titles"):
-            setattr(self, name, sum(map(attrgetter(name), every)))
+            setattr(self, name, sum(getattr(each, name) for each in every))
         out = ((name, reason) for each in every for reason, names in each.left_out.items() for name in names)
         self.left_out = by_reason(out)
         self.doubts = [doubt for each in every for doubt in each.doubts][: _DOUBTS_SHOWN + 1]
         for name in ("skipped", "files", "spelled_specials", "end_markers", "taken_off"):
             counts = Counter[str]()
-            for kind, count in chain.from_iterable(map(dict.items, map(attrgetter(name), every))):
-                counts[kind] += count
+            for each in every:
+                counts.update(getattr(each, name))
             setattr(self, name, dict(sorted((+counts).items())))
-
-    @property
-    def bad_records(self) -> int:
-        return sum(count for reason, count in self.skipped.items() if reason not in (EMPTY, DUPLICATE))
 
     def balance(self) -> str:
         reasons = ", ".join(f"{count:,} {reason}" for reason, count in self.skipped.items())
@@ -61,7 +55,9 @@ class BuildAccount(msgspec.Struct):
 
     def lines(self) -> list[str]:
         lines = [f"{counted(count, 'file')} read {how}" for how, count in self.files.items()]
-        lines += [f"left out ({reason}): {_some_of(names)}" for reason, names in self.left_out.items()]
+        for reason, names in self.left_out.items():
+            more = f" and {len(names) - _NAMES_SHOWN:,} more" if len(names) > _NAMES_SHOWN else ""
+            lines.append(f"left out ({reason}): {', '.join(names[:_NAMES_SHOWN])}{more}")
         if self.spelled_specials:
             commonest = Counter(self.spelled_specials).most_common(3)
             named = ", ".join(f"{token} {counted(count, 'time')}" for token, count in commonest)
@@ -71,24 +67,26 @@ class BuildAccount(msgspec.Struct):
             lines.append("taken off: " + " and ".join(f"{count:,} {kind}" for kind, count in self.taken_off.items()))
         return [*lines, self.balance()]
 
-    def warnings(self, skipped_list: str) -> Iterable[str]:
+    def warn_of_faults(self, skipped_list: str) -> None:
         from maskloom.inputs.readers.plain_text import DEFAULT_TEXT  # it loads NumPy, which `--help` does without
 
-        yield from self.doubts[:_DOUBTS_SHOWN]
-        if self.bad_records:
-            yield f"{counted(self.bad_records, 'bad record')} left out; {skipped_list} says where and why."
+        for doubt in self.doubts[:_DOUBTS_SHOWN]:
+            warn(doubt)
+        bad_records = sum(count for reason, count in self.skipped.items() if reason not in (EMPTY, DUPLICATE))
+        if bad_records:
+            warn(f"{counted(bad_records, 'bad record')} left out; {skipped_list} says where and why.")
         if self.unknown_tokens > _MANY_UNKNOWN * self.tokens:
-            yield (
+            warn(
                 f"{self.unknown_tokens / self.tokens:.1%} of the tokens are the unknown token. Check that the "
                 "tokenizer suits this language, and the --encoding; or use --train-tokenizer."
             )
         if self.long_titles > self.read / 10:
-            yield (
+            warn(
                 f"--skip-title dropped a first paragraph too long for a title from {self.long_titles:,} of "
                 f"{counted(self.read, 'document')}. Check that these texts start with one."
             )
         if self.read == self.files.get(DEFAULT_TEXT) == 1:
-            yield "the whole file is one document. If it holds many, set --document-per line or paragraph."
+            warn("the whole file is one document. If it holds many, set --document-per line or paragraph.")
 
 
 def by_reason(files: Iterable[tuple[str, str]]) -> dict[str, list[str]]:
@@ -96,11 +94,6 @@ def by_reason(files: Iterable[tuple[str, str]]) -> dict[str, list[str]]:
     for name, reason in files:
         names.setdefault(reason, []).append(name)
     return dict(sorted(names.items()))
-
-
-def _some_of(names: list[str]) -> str:
-    shown = ", ".join(names[:_NAMES_SHOWN])
-    return f"{shown} and {len(names) - _NAMES_SHOWN:,} more" if len(names) > _NAMES_SHOWN else shown
 
 
 def counted(count: int, noun: str) -> str:
@@ -113,8 +106,3 @@ def total_account(manifest: dict[str, Any]) -> BuildAccount:
     for build in manifest["builds"]:
         total.add(msgspec.convert(build["account"], BuildAccount))
     return total
-
-
-def warn_about(account: BuildAccount, skipped_list: str) -> None:
-    for message in account.warnings(skipped_list):
-        warn(message)

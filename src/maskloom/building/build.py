@@ -5,16 +5,18 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from maskloom.building import upload
 from maskloom.building.builder import Builder
 from maskloom.building.corpus_folder import output_folder
 from maskloom.building.settings import BuildSettings
 from maskloom.building.unframing import known_ids_of
 from maskloom.corpus.corpus import Corpus
 from maskloom.corpus.manifest import MANIFEST
-from maskloom.corpus.stored import open_corpus
+from maskloom.corpus.stored import open_corpus, open_remote
 from maskloom.declared import check_keywords, parameters_of, show_options
 from maskloom.errors import OptionError
 from maskloom.inputs.find_inputs import sources_of
+from maskloom.storage.remote.remote_folder import RemoteFolder
 from maskloom.tokenizer import Tokenizer
 
 
@@ -31,10 +33,6 @@ def build(inputs: Any, output: str | os.PathLike[str], **options: Any) -> Corpus
     check_keywords("build", options, BuildSettings)
     settings, target = BuildSettings(**options), None
     if isinstance(output, str) and "://" in output:
-        from maskloom.building import upload
-        from maskloom.corpus.stored import open_remote
-        from maskloom.storage.remote.remote_folder import RemoteFolder
-
         if settings.append or settings.part or settings.executor:
             raise OptionError(
                 "--append, --part and an executor need an output folder. Build in one, and copy it to the URL with "
@@ -52,7 +50,7 @@ def build(inputs: Any, output: str | os.PathLike[str], **options: Any) -> Corpus
         return open_remote(target)
     if settings.part is None:
         builder.build()
-    elif not builder.build_part(settings.part):
+    elif not builder.build_part():
         return None
     return open_corpus(folder)
 

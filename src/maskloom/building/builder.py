@@ -1,16 +1,16 @@
 """One build, from what the folder already holds to the commit."""
 
-import logging
 import os
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
-from maskloom.building.account import BuildAccount, by_reason, warn_about
-from maskloom.building.corpus_folder import commit, existing_manifest, holding, sweep_after_crash, writing
+from maskloom.building.account import BuildAccount, by_reason
+from maskloom.building.corpus_folder import commit, existing_manifest, holding, writing
 from maskloom.building.end_markers import refuse_end_markers
 from maskloom.building.fragments import BuildFolder, lend_tokenizer
 from maskloom.building.input_plan import InputPlan
@@ -23,15 +23,13 @@ from maskloom.building.tokenizer_fit import misfit, survey
 from maskloom.building.upgrade_build import RULES, EarlierRules, is_earlier, stored_settings, with_todays_tokenizer
 from maskloom.corpus.manifest import WORK
 from maskloom.corpus.stored import is_corpus, open_corpus, verify_corpus
-from maskloom.errors import DataError, InputError, OptionError, warn
+from maskloom.errors import DataError, InputError, OptionError, log, warn
 from maskloom.inputs.choosing import Rules
 from maskloom.inputs.find_inputs import Sources, inputs_of
 from maskloom.inputs.reading import Reading
 from maskloom.progress import progress_bar
 from maskloom.storage.files import checksum, remove, write_file
 from maskloom.tokenizer import Tokenizer
-
-log = logging.getLogger("maskloom")
 
 
 class OtherCorpusError(DataError):
@@ -71,14 +69,14 @@ class Builder:
             tokenizer, work = self._set_up()
             try:
                 with TaskRunner(self.plan, work, self.options.workers, self.options.executor) as runner:
-                    self._tokenize(tokenizer, runner, (0, 1))
+                    self._tokenize(tokenizer, runner)
                     self._finish(tokenizer, runner)
             except BaseException:
                 if not any(work.folder.glob("*.fragment")):
                     remove(work.folder)
                 raise
 
-    def build_part(self, part: tuple[int, int]) -> bool:
+    def build_part(self) -> bool:
         """Parts tokenize side by side, unlocked. The one that finds all fragments commits, and returns True."""
         if self._is_done():
             return True
@@ -90,7 +88,7 @@ class Builder:
             tokenizer, work = self._set_up()
         with TaskRunner(self.plan, work, self.options.workers, self.options.executor) as runner:
             try:
-                self._tokenize(tokenizer, runner, part)
+                self._tokenize(tokenizer, runner)
             except DataError:
                 runner.close()
                 # The others may have finished and cleared the fragments away, if this part was done twice.
@@ -99,7 +97,7 @@ class Builder:
                         return True
                 raise
             with holding(self.folder), runner:
-                return self._is_done() or self._finish(tokenizer, runner, may_wait=True)
+                return self._is_done() or self._finish(tokenizer, runner)
 
     def _settings(self) -> dict[str, Any]:
         """What the corpus depends on, beside its inputs."""
@@ -122,7 +120,10 @@ class Builder:
         manifest = existing_manifest(self.folder, self.options.overwrite)
         if manifest is None or not self.has_made(manifest, str(self.folder)):
             return False
-        sweep_after_crash(self.folder)
+        if (self.folder / WORK).exists():
+            # Holding it finishes the tidying of a build that was killed just after it committed. Unfinished work stays.
+            with suppress(OSError, DataError), holding(self.folder, wait=False):
+                pass
         return True
 
     def has_made(self, manifest: dict[str, Any], where: str) -> bool:
@@ -168,39 +169,31 @@ class Builder:
         if manifest:
             check_fit(self.folder, manifest, tokenizer.digest, self._settings())
             check_columns(self.folder, manifest, dict.fromkeys(self.reading.keep))
-        # `on_error` is left out of the key: a fragment with no bad records is the same under "fail" and "skip".
-        options = {
-            **self.reading.settings(),
-            "on_error": None,
-            "special_tokens": self.options.special_tokens or "text",
-            "words": self.options.words,
-        }
-        if self.reading.field_given:  # it may decide that a file is a table
-            options["field_given"] = True
-        key = options, self.options.split, tokenizer.digest, library_versions()
-        path = self.folder / WORK / checksum(msgspec.json.encode(key))
+        split, special_tokens, words = self.options.split, self.options.special_tokens or "text", self.options.words
+        # A fragment with no bad records is the same under "fail" and "skip".
+        key = replace(self.reading, on_error="fail"), split, special_tokens, words, tokenizer.digest, library_versions()
+        path = self.folder / WORK / checksum(ascii(key).encode())
         if any(other != path and other.is_dir() for other in path.parent.iterdir()):
             log.info("an unfinished build with other settings is in %s; its work can't be used", self.folder)
         with writing(path):
             path.mkdir(exist_ok=True)
             if not (path / "tokenizer.json").exists():
                 write_file(path / "tokenizer.json", tokenizer.json.encode())
-        how = self.options.split, tokenizer.describe(), self.options.special_tokens or "text", self.options.words
-        return tokenizer, BuildFolder(path, self.reading, *how)
+        return tokenizer, BuildFolder(path, self.reading, split, tokenizer.describe(), special_tokens, words)
 
-    def _tokenize(self, tokenizer: Tokenizer, runner: TaskRunner, part: tuple[int, int]) -> None:
+    def _tokenize(self, tokenizer: Tokenizer, runner: TaskRunner) -> None:
         lend_tokenizer(tokenizer)
         try:
             survey(self.plan, runner.work.fit)
             with progress_bar("tokenizing", unit="bytes", say=log.info, enabled=self.options.progress) as progress:
-                runner.tokenize(part, progress)
+                runner.tokenize(self.options.part or (0, 1), progress)
         finally:
             lend_tokenizer(None)
 
-    def _finish(self, tokenizer: Tokenizer, runner: TaskRunner, may_wait: bool = False) -> bool:
+    def _finish(self, tokenizer: Tokenizer, runner: TaskRunner) -> bool:
         names = runner.fragments()
         if names is None:
-            if may_wait:
+            if self.options.part:
                 return False
             raise DataError(f"{self.folder}: some of the workers' files are not there. All must share the file system.")
         inputs = {"digest": self.plan.remember(names), "bytes": self.plan.size}
@@ -222,7 +215,7 @@ class Builder:
             remove(runner.work.folder)
             raise error
         with writing(self.folder):
-            shards = [*base["shards"], *join.write(self.folder, self.options.shard_tokens, kinds, runner.do_all)]
+            shards = [*base["shards"], *join.write(self.folder, self.options.shard_tokens, kinds, runner)]
         if not shards:
             remove(runner.work.folder)
             first = msgspec.json.decode(join.skipped.partition(b"\n")[0] or b"{}").get("message")
@@ -237,20 +230,21 @@ class Builder:
         record |= {"account": msgspec.to_builtins(join.account), "skipped_list": skipped_list if join.skipped else None}
         checksums = base["files"] | {name: checksum(data) for name, data in files.items()}
         manifest = make_manifest(tokenizer, shards, checksums, [*base["builds"], record])
+        if "scanned" in base:  # its columns are stale now, and the next scan keeps these settings
+            manifest["scanned"] = base["scanned"]
         commit(self.folder, manifest, files, lambda: runner.discard(names))
-        warn_about(join.account, str(self.folder / skipped_list))
+        join.account.warn_of_faults(str(self.folder / skipped_list))
         for field in (field for field, kind in kinds_in({"shards": shards}).items() if kind is None):
-            message = f"no record has a value for {field!r}, so that column is empty. Check its spelling in --keep."
-            warn(message)
+            warn(f"no record has a value for {field!r}, so that column is empty. Check its spelling in --keep.")
         return True
 
 
-def check_fit(folder: Path, manifest: dict[str, Any], tokenizer_digest: str, settings: dict[str, Any] | None) -> None:
+def check_fit(folder: Path, manifest: dict[str, Any], tokenizer_digest: str, settings: dict[str, Any]) -> None:
     """Documents can share a corpus only if their ids, their sentences and their words mean the same."""
     if manifest["tokenizer"]["digest"] != tokenizer_digest:
         raise OptionError(f"{folder}: was built with another tokenizer, or other roles. Build all with the same one.")
-    for name in ("split", "words") if settings else ():
-        wanted = (settings or {}).get(name)
+    for name in ("split", "words"):
+        wanted = settings.get(name)
         if other := {stored_settings(build)[name] for build in manifest["builds"]} - {wanted}:
             raise OptionError(
                 f"{folder}: was built with {name}={other.pop()!r}, not {wanted!r}. Build all with the same one."

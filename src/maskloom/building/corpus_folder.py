@@ -90,28 +90,19 @@ def commit(
         _finish_commit(folder)
 
 
-def sweep_after_crash(folder: Path) -> None:
-    """Finish the tidying of a build that was killed just after it committed. Unfinished work stays."""
-    if (folder / WORK).exists():
-        with suppress(OSError, DataError), holding(folder, wait=False):
-            pass
-
-
 def _finish_commit(folder: Path) -> None:
     work = folder / WORK
     if not ((work / _COMMITTING).exists() and (folder / MANIFEST).exists()):
         return
-    if (work / _COMMITTING).read_bytes() == checksum((folder / MANIFEST).read_bytes()).encode():
-        manifest = read_manifest(folder)
-        left = [name for name in manifest["files"] if (work / name).exists()]
-        move_files(work, folder, [name for name in left if file_checksum(work / name) == manifest["files"][name]])
-        _sweep(folder, manifest)
+    if (work / _COMMITTING).read_bytes() != checksum((folder / MANIFEST).read_bytes()).encode():
+        return
+    manifest = read_manifest(folder)
+    left = [name for name in manifest["files"] if (work / name).exists()]
+    move_files(work, folder, [name for name in left if file_checksum(work / name) == manifest["files"][name]])
 
-
-def _sweep(folder: Path, manifest: dict[str, Any]) -> None:
     current = {*manifest["files"], *(shard["name"] for shard in manifest["shards"])}
     stale = [path for path in (folder / SHARDS).iterdir() if _OUR_SHARD.fullmatch(path.name)]
     stale += [path for path in folder.iterdir() if _OUR_FILE.fullmatch(path.name)]
-    work = [path for path in (folder / WORK).iterdir() if path.stem not in (_LOCK, _COMMITTING)]
-    for path in [*(path for path in stale if path.name not in current), *work, folder / WORK / _COMMITTING]:
+    scraps = [path for path in work.iterdir() if path.stem not in (_LOCK, _COMMITTING)]
+    for path in [*(path for path in stale if path.name not in current), *scraps, work / _COMMITTING]:
         remove(path)

@@ -44,6 +44,12 @@ def _is_between_texts(text: str, start: int, end: int) -> bool:
     return not goes_on and (not before or bool(_SENTENCE_END.search(before[-3:])))
 
 
+def ending_at_markers(texts: list[str], tokenizer: Tokenizer) -> list[str]:
+    """Without the white space after a closing marker, which would hide from a loader that the text has its end."""
+    markers = tuple(tokenizer.pieces([id for id in (tokenizer.eos_id, tokenizer.sep_id) if id is not None]))
+    return [text.rstrip() if text.rstrip().endswith(markers) else text for text in texts]
+
+
 def refuse_end_markers(markers: Mapping[str, int], documents: int, tokenizer: Tokenizer) -> None:
     """A few in a large input are taken for quotations."""
     if sum(markers.values()) < max(_FEW, documents / 100):

@@ -3,7 +3,6 @@
 A fragment is named by its input and appears whole or not at all, so a task may be done twice, late, or beside its twin.
 """
 
-import logging
 import os
 import struct
 import threading
@@ -19,7 +18,7 @@ import numpy as np
 
 from maskloom.building.account import EMPTY, BuildAccount, by_reason
 from maskloom.building.corpus_folder import writing
-from maskloom.building.end_markers import count_end_markers
+from maskloom.building.end_markers import count_end_markers, ending_at_markers
 from maskloom.building.input_plan import InputGroup, TextBatch
 from maskloom.building.kept_fields import FirstSeen, kind_of_value
 from maskloom.building.shard_writer import DocumentArrays, make_origins
@@ -27,15 +26,13 @@ from maskloom.building.tokenizer_fit import Fit, fit_of
 from maskloom.building.unframing import known_ids_of, unframed
 from maskloom.corpus.shard import hash_documents, token_dtype
 from maskloom.corpus.stored_shard import FILE, LINE
-from maskloom.errors import DataError, OptionError
+from maskloom.errors import DataError, OptionError, log
 from maskloom.inputs.documents import Documents
 from maskloom.inputs.reading import Reading, Skip, place
 from maskloom.storage.files import atomic_path, checksum
 from maskloom.tokenizer import Tokenizer
 from maskloom.tokenizer.engines.engine import Encoded, offsets_of
 from maskloom.tokenizer.identity import Description
-
-log = logging.getLogger("maskloom")
 
 _loaded = threading.local()
 
@@ -139,6 +136,8 @@ class BuildFolder:
         tokenizer = self._tokenizer()
         parsed = [chunk.documents(self.reading) for chunk in batch.chunks]
         texts = [text for found in parsed for text in found.texts]
+        if self.special_tokens == "keep":
+            texts = ending_at_markers(texts, tokenizer)
         (tokens, sentences, documents), records, taken_off = self._encode(parsed, texts, tokenizer)
         ids = [identity for found in parsed for identity in found.ids]
         origins, labels = make_origins(

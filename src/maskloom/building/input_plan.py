@@ -42,18 +42,13 @@ def _batch(chunks: list[InputChunk]) -> TextBatch:
     return TextBatch(f"{checksum(ascii(content).encode())}-{checksum(ascii(places).encode())[:16]}", chunks)
 
 
-def _selection(each: Input) -> tuple[str, ...]:
-    """Which of an archive's members are read. Empty for a whole file."""
-    return (each.members, *each.read_before) if each.members or each.read_before else ()
-
-
 class InputGroup:
     """One large input, or several small ones."""
 
     def __init__(self, inputs: list[Input], reading: Reading, batch_bytes: int) -> None:
         self.inputs, self.reading, self.batch_bytes = inputs, reading, batch_bytes
         self.size = sum(each.size or 0 for each in inputs)
-        facts = [(each.name, each.location, each.stamp, each.rules, *_selection(each)) for each in inputs]
+        facts = [(each.name, each.location, each.stamp, each.rules, each.members, each.read_before) for each in inputs]
         stamped = all(each.stamp for each in inputs)
         self.stamp = checksum(ascii((facts, batch_bytes)).encode()) if stamped else None
         """Identifies the files and their versions. If None, only this process can read the group, perhaps only once."""
@@ -105,18 +100,15 @@ class InputPlan:
         return self.remember(batch.name for group in self.groups for batch in group.batches())
 
     def remember(self, batch_names: Iterable[str]) -> str:
-        """The digest, from the names of all batches."""
+        """The digest, from the names of all batches. A file that has changed since it was found is an error."""
         digest = checksum("".join(name.partition("-")[0] for name in batch_names).encode())
-        self._check_unchanged()
-        if self.stamp:  # kept outside the corpus, whose bytes must not depend on when files were touched
-            cache.store("inputs", self.stamp, digest.encode())
-        return digest
-
-    def _check_unchanged(self) -> None:
         for each in self.inputs:
             is_local = each.stamp and "://" not in str(each.location)
             if is_local and local_file(str(each.location)).stamp != each.stamp:
                 raise InputError(f"{each.name}: changed while it was being read. Rerun the build once it is whole.")
+        if self.stamp:  # kept outside the corpus, whose bytes must not depend on when files were touched
+            cache.store("inputs", self.stamp, digest.encode())
+        return digest
 
 
 def take(items: Iterator[T], size: int, size_of: Callable[[T], int]) -> list[T]:

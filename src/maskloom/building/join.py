@@ -3,7 +3,7 @@
 Where each shard starts follows from the fragments' counts, so a shard is a task that any worker can do.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -17,12 +17,11 @@ from maskloom.building.corpus_folder import writing
 from maskloom.building.fragments import BuildFolder
 from maskloom.building.kept_fields import Kinds, settle_kinds
 from maskloom.building.shard_writer import DocumentArrays, Entry, ShardWriter
+from maskloom.building.tasks import TaskRunner
 from maskloom.corpus.manifest import SHARDS
 from maskloom.corpus.shard import Shard, token_dtype
 from maskloom.inputs.reading import BadRecord, skip_or_fail
 from maskloom.storage.files import checksum, remove, write_file
-
-DoAll = Callable[[list[Callable[[], None]]], None]
 
 
 class Share(NamedTuple):
@@ -51,7 +50,7 @@ class Join:
         self.skipped = bytearray()
         """A line of JSON for each bad record."""
 
-    def write(self, folder: Path, shard_tokens: int, kinds: Kinds, do_all: DoAll) -> list[Entry]:
+    def write(self, folder: Path, shard_tokens: int, kinds: Kinds, runner: TaskRunner) -> list[Entry]:
         """Write the shards, and return their manifest entries. `kinds` is what is known so far of the kept fields."""
         kinds = kinds and settle_kinds(kinds, (summary.first_seen for summary in self.summaries))
         for skip in (skip for summary in self.summaries for skip in summary.skips):
@@ -68,7 +67,7 @@ class Join:
             notes.append(note)
             if not _is_written(note, folder):
                 tasks.append(partial(_write_shard, self.work, shares, folder, number, kinds, note))
-        do_all(list(tasks))
+        runner.do_all(tasks)
         return [msgspec.json.decode(note.read_bytes()) for note in notes]
 
     def _shards(self, sizes: list[tuple[int, int]], shard_tokens: int) -> Iterator[list[Share]]:

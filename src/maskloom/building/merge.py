@@ -9,13 +9,15 @@ from typing import cast
 from maskloom.building.builder import check_fit
 from maskloom.building.corpus_folder import commit, existing_manifest, holding, output_folder, writing
 from maskloom.building.kept_fields import check_columns, kinds_in
-from maskloom.building.shard_writer import Entry, make_manifest, place_shard, shard_name, with_tables
+from maskloom.building.shard_writer import Entry, make_manifest, shard_name, with_tables
 from maskloom.corpus.corpus import Corpus
 from maskloom.corpus.manifest import SHARDS, WORK
 from maskloom.corpus.stored import checked_file, open_corpus
 from maskloom.corpus.stored_shard import StoredShard
 from maskloom.errors import DataError, OptionError, check_flag
-from maskloom.storage.files import checksum, remove
+from maskloom.storage.files import checksum
+from maskloom.storage.folders import move_files, staging
+from maskloom.storage.walking import expand_home
 
 Given = Corpus | str | os.PathLike[str]
 
@@ -35,7 +37,7 @@ def merge(corpora: Iterable[Given], output: str | os.PathLike[str], *, overwrite
     for path, corpus in opened:
         if path.resolve() == folder.resolve():
             raise OptionError(f"{output}: is one of the corpora to merge. Choose a new folder.")
-        check_fit(path, corpus.manifest, tokenizer.digest, builds[0]["settings"] if builds else None)
+        check_fit(path, corpus.manifest, tokenizer.digest, builds[0]["settings"] if builds else {})
         kinds = check_columns(path, corpus.manifest, kinds)
     shards = [cast(StoredShard, shard) for _, corpus in opened for shard in corpus.shards]
     names = [shard_name(number, shard.entry["files"]) for number, shard in enumerate(shards)]
@@ -61,20 +63,20 @@ def _open(given: Given) -> tuple[Path, Corpus]:
         given = given.path
     if not isinstance(given, str | os.PathLike):
         raise OptionError(f"{given!r} is neither a corpus nor the path of one.")
-    path = Path(given if os.path.lexists(given) else os.path.expanduser(given))
+    path = Path(expand_home(os.fspath(given)))
     return path, open_corpus(path)
 
 
 def _adopt_shard(shard: StoredShard, name: str, folder: Path) -> Entry:
-    temporary = _empty_folder(folder / WORK / "shard")
     shard.check_files(shard.entry["files"])
-    for file in shard.entry["files"]:
-        try:
-            os.link(Path(shard.name, file), temporary / file)
-        except OSError:
-            shutil.copyfile(Path(shard.name, file), temporary / file)
-    entry = shard.entry if shard.has_checksums else with_tables(temporary, shard.entry, shard.token_dtype)
-    place_shard(temporary, folder / SHARDS / name)
+    with staging(folder / WORK / "shard") as temporary:
+        for file in shard.entry["files"]:
+            try:
+                os.link(Path(shard.name, file), temporary / file)
+            except OSError:
+                shutil.copyfile(Path(shard.name, file), temporary / file)
+        entry = shard.entry if shard.has_checksums else with_tables(temporary, shard.entry, shard.token_dtype)
+        move_files(temporary, folder / SHARDS / name, entry["files"])
     return {**entry, "name": name}
 
 
@@ -84,20 +86,18 @@ def add_checksums(path: Path) -> int:
     A shard is first checked whole, so damage is never sealed in. The digest stays, and so saved states still load.
     """
     open_corpus(path)  # before the lock makes a work folder in what may be no corpus
-    with holding(path), writing(path):
+    with holding(path), writing(path), staging(path / WORK / "shard") as temporary:
         corpus, entries, added = open_corpus(path), [], 0
         for shard in cast(list[StoredShard], corpus.shards):
             entry = shard.entry
             if not _has_sound_tables(shard):
                 shard.check_files(shard.data_files)
-                temporary = _empty_folder(path / WORK / "shard")
                 entry = with_tables(Path(shard.name), entry, shard.token_dtype, to=temporary)
-                place_shard(temporary, Path(shard.name))
+                move_files(temporary, Path(shard.name), os.listdir(temporary))
                 added += 1
             entries.append(entry)
         if added:
             commit(path, {**corpus.manifest, "shards": entries}, {})
-        remove(path / WORK / "shard")
     return added
 
 
@@ -107,9 +107,3 @@ def _has_sound_tables(shard: StoredShard) -> bool:
     except DataError:
         return False
     return shard.has_checksums
-
-
-def _empty_folder(path: Path) -> Path:
-    remove(path)
-    path.mkdir()
-    return path

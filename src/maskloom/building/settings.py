@@ -6,10 +6,9 @@ from dataclasses import dataclass, fields
 from typing import Any
 
 from maskloom.declared import option
-from maskloom.errors import OptionError, check_choice, check_flag, check_int
+from maskloom.errors import OptionError, check_choice, check_executor, check_flag, check_int
 from maskloom.inputs.reading import Reading
 
-SHARD_TOKENS = 1 << 28
 _VOCAB_SIZE = 32_768
 
 
@@ -25,7 +24,7 @@ class TextSettings(Reading):
         None, "icu|spaces", "Store where words start, for word masks in Chinese, Japanese or Thai."
     )
     dedupe: bool = option(False, None, "Drop documents whose tokens equal an earlier one's.")
-    shard_tokens: int = option(SHARD_TOKENS, "N", "Start a new shard after so many tokens.")
+    shard_tokens: int = option(1 << 28, "N", "Start a new shard after so many tokens.")
     workers: int | None = option(None, "N", "How many processes tokenize.  [default: one a core]")
 
     def __post_init__(self) -> None:
@@ -72,10 +71,13 @@ class BuildSettings(TextSettings):
             check_flag(name, getattr(self, name))
         if self.overwrite and self.append:
             raise OptionError("--overwrite replaces a corpus and --append adds to it. Choose one.")
-        if self.executor is not None and not hasattr(self.executor, "submit"):
-            raise OptionError(f"executor={self.executor!r} must be a Dask client or a concurrent.futures executor.")
+        check_executor(self.executor)
         if self.part is not None:
-            object.__setattr__(self, "part", _checked_part(self.part))
+            part = self.part
+            if not isinstance(part, tuple | list) or len(part) != 2:
+                raise OptionError(f"part={part!r} must be a pair: this part's number, from 0, and how many there are.")
+            count = check_int("the number of parts", part[1], 1, 1_000_000)
+            object.__setattr__(self, "part", (check_int("part", part[0], 0, count - 1), count))
         if self.train_tokenizer is not None:
             check_choice("train_tokenizer", self.train_tokenizer, ("wordpiece", "bpe"))
             if self.tokenizer is not None:
@@ -84,10 +86,3 @@ class BuildSettings(TextSettings):
             object.__setattr__(self, "vocab_size", check_int("vocab_size", size, 1))
         elif self.vocab_size is not None:
             raise OptionError("--vocab-size is for --train-tokenizer. Give both or neither.")
-
-
-def _checked_part(part: tuple[int, int]) -> tuple[int, int]:
-    if not isinstance(part, tuple | list) or len(part) != 2:
-        raise OptionError(f"part={part!r} must be a pair: this part's number, from 0, and how many there are.")
-    count = check_int("the number of parts", part[1], 1, 1_000_000)
-    return check_int("part", part[0], 0, count - 1), count

@@ -1,7 +1,6 @@
 """Documents in memory, and writing them as shards under a manifest."""
 
 import json
-import os
 import secrets
 import shutil
 from collections.abc import Sequence
@@ -21,6 +20,7 @@ from maskloom.corpus.manifest import FORMAT, SHARDS, VERSION
 from maskloom.corpus.shard import token_dtype
 from maskloom.corpus.stored_shard import FILE, HEADER_BYTES, LABEL, LINE, NUMBER, StoredShard, array_types, npy_header
 from maskloom.storage.files import checksum, file_checksum, write_file
+from maskloom.storage.folders import move_files, synced
 from maskloom.tokenizer import Tokenizer
 from maskloom.tokenizer.engines.engine import offsets_of
 
@@ -159,32 +159,28 @@ class ShardWriter(ExitStack):
                 labels += b"".join(ids)
         return origins, bytes(labels)
 
-    def finish(self, number: int, *, sync: bool = True) -> Entry:
+    def finish(self, number: int) -> Entry:
         if len(self._odd_bits):
             self._files["words"].write(np.packbits(self._odd_bits, bitorder="little").data)
         for name, (dtype, shape) in array_types(self.counts | self._features, self._dtype).items():
-            file = self._files[name]
-            file.seek(0)
-            file.write(npy_header(dtype, shape))
-            file.flush()
-            if sync:
-                os.fsync(file.fileno())
-            file.close()
+            with self._files[name] as file:
+                file.seek(0)
+                file.write(npy_header(dtype, shape))
         names = [f"{name}.npy" for name in self._files]
         names += [name for place, column in enumerate(self._columns) for name in column.write(self._temporary, place)]
         files = {name: file_checksum(self._temporary / name) for name in names}
         columns = {"columns": self._kinds} if self._kinds else {}
         entry: Entry = {**self.counts, **self._features, **columns, "files": files}
-        entry = {"name": shard_name(number, files), **with_tables(self._temporary, entry, self._dtype, sync=sync)}
-        place_shard(self._temporary, self._folder / SHARDS / entry["name"])
+        entry = {"name": shard_name(number, files), **with_tables(self._temporary, entry, self._dtype)}
+        move_files(self._temporary, self._folder / SHARDS / entry["name"], synced(self._temporary))
         return entry
 
 
-def with_tables(folder: Path, entry: Entry, dtype: str, *, to: Path | None = None, sync: bool = True) -> Entry:
+def with_tables(folder: Path, entry: Entry, dtype: str, *, to: Path | None = None) -> Entry:
     """Write the range checksums of the shard in `folder`, there or `to` another folder, and list them in its entry."""
     tables = StoredShard(str(folder), entry, dtype).make_tables()
     for name, table in tables.items():
-        (write_file if sync else Path.write_bytes)((to or folder) / name, table)
+        write_file((to or folder) / name, table)
     return {**entry, "files": entry["files"] | {name: checksum(table) for name, table in tables.items()}}
 
 
@@ -192,14 +188,6 @@ def shard_name(number: int, files: dict[str, str]) -> str:
     """Named by content, so a new corpus can be written beside the one it replaces. Checksum tables don't count."""
     content = "".join(digest for name, digest in files.items() if name.removesuffix(".npy") not in TABLES)
     return f"{number:05d}-{checksum(content.encode())[:12]}"
-
-
-def place_shard(temporary: Path, target: Path) -> None:
-    target.mkdir(parents=True, exist_ok=True)
-    for file in list(temporary.iterdir()):
-        os.replace(file, target / file.name)
-        file.unlink(missing_ok=True)  # renaming one hard link onto another of the same file leaves both
-    temporary.rmdir()
 
 
 def tokenizer_files(tokenizer: Tokenizer) -> dict[str, bytes]:

@@ -1,6 +1,5 @@
 """Training the tokenizer on a sample of the inputs."""
 
-import logging
 import math
 from pathlib import Path
 
@@ -8,11 +7,10 @@ import msgspec
 
 from maskloom.building.corpus_folder import writing
 from maskloom.building.input_plan import InputGroup, InputPlan
+from maskloom.errors import log
 from maskloom.storage.files import checksum, write_file
 from maskloom.tokenizer import Tokenizer
 from maskloom.tokenizer.training import train_tokenizer
-
-log = logging.getLogger("maskloom")
 
 SAMPLE_BYTES = 1 << 28
 _LEAST_READ = 1 << 16
@@ -27,7 +25,7 @@ def trained_tokenizer(plan: InputPlan, kind: str, vocab_size: int, work: Path) -
     if described.exists():
         return Tokenizer.restore(path, msgspec.json.decode(described.read_bytes()))
     sample = _sample(plan) if sample is None else sample
-    log.info("training a tokenizer on %.0f million characters of the input", sum(map(len, sample)) / 1e6)
+    log.info("training a tokenizer on %s characters of the input", f"{sum(map(len, sample)):,}")
     tokenizer = train_tokenizer(sample, kind, vocab_size)
     with writing(work):
         write_file(path, tokenizer.json.encode())

@@ -1,13 +1,12 @@
 """A build whose output is a URL: it works in the cache's folder, and uploads the finished corpus."""
 
-import logging
 import re
 from dataclasses import replace
 from pathlib import Path
 
 from maskloom.building.builder import Builder
 from maskloom.corpus.manifest import MANIFEST, SHARDS, read_manifest, remote_manifest
-from maskloom.errors import DataError
+from maskloom.errors import DataError, log
 from maskloom.progress import progress_bar
 from maskloom.storage import cache
 from maskloom.storage.files import checksum, remove
@@ -15,8 +14,6 @@ from maskloom.storage.folders import not_ours
 from maskloom.storage.locks import locked
 from maskloom.storage.parallel import in_parallel
 from maskloom.storage.remote.remote_folder import RemoteFolder
-
-log = logging.getLogger("maskloom")
 
 _OURS = re.compile(
     r"tokenizer(_config)?\.json|skipped-[0-9a-f]{12}\.jsonl|shards/[0-9]{5,}-[0-9a-f]{12}(/[^/]+)?|counts/[0-9a-f]{32}"

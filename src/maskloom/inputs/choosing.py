@@ -12,7 +12,7 @@ from typing import Literal
 
 from maskloom.errors import InputError
 from maskloom.inputs import not_data
-from maskloom.inputs.data_files import ReadFile, data_files, parents
+from maskloom.inputs.data_files import ReadFile, data_files
 from maskloom.inputs.not_prose import LARGEST_STRAYS, markup_kind, not_prose, refuse_if_most
 from maskloom.inputs.reading import COMPRESSED_SUFFIXES, ONE_FORMAT, BadRecord, Reading
 from maskloom.inputs.sniff import suffix_of, text_format
@@ -20,7 +20,7 @@ from maskloom.inputs.splits import TRAIN, has_keyword, is_train, splits_of
 from maskloom.storage.archives import ARCHIVE_SUFFIXES, Member, Opener, member_sizes
 from maskloom.storage.files import natural_key
 from maskloom.storage.streams import Peeked, as_utf8, decompressed
-from maskloom.storage.walking import litter_in
+from maskloom.storage.walking import litter_in, parents
 
 Splits = Literal["train", "refuse", "all"]
 """What a folder of splits gives: its train split, an error that names the splits, or all of them."""

@@ -2,7 +2,7 @@
 
 import posixpath
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 import msgspec
 
@@ -10,6 +10,7 @@ from maskloom.errors import InputError
 from maskloom.inputs.readers import mds
 from maskloom.inputs.readers.flat_ids import DATATROVE, DATATROVE_COMPANIONS
 from maskloom.inputs.sniff import DATA_SUFFIXES, suffix_of
+from maskloom.storage.walking import parents
 
 _SIDECAR = re.compile(
     r"(readme|licen[cs]e|notice)(\.(md|txt|rst))?|dataset_(infos?|dict)\.json|state\.json", re.IGNORECASE
@@ -37,22 +38,15 @@ def data_files(folders: list[list[str]], matched: list[str], read: ReadFile) -> 
     """Of all the files under some `folders`, and those `matched` by a glob, the ones to read."""
     in_folders = {name for folder in folders for name in folder}
     names = in_folders.union(matched)
-    kept = {name for folder in folders for name in _without_sidecars(folder)}.union(matched)
+    kept = set(matched)
+    for folder in folders:
+        # READMEs, licences and the like go if the folder holds record files or archives. Among plain texts they stay.
+        data = [name for name in folder if not _SIDECAR.fullmatch(posixpath.basename(name))]
+        drops = len(data) < len(folder) and any(suffix_of(name) in DATA_SUFFIXES for name in data)
+        kept.update(data if drops else folder)
     kept -= _unlisted(names, in_folders, read) | mds.not_the_data(names, in_folders, read)
     kept -= {name + suffix for name in names if name.endswith(DATATROVE) for suffix in DATATROVE_COMPANIONS}
     return kept
-
-
-def parents(name: str) -> Iterator[str]:
-    """The folders above `name`, the nearest first."""
-    while name := name.rpartition("/")[0]:
-        yield name
-
-
-def _without_sidecars(names: list[str]) -> list[str]:
-    """Drop READMEs, licences and the like if the folder holds record files or archives. Among plain texts they stay."""
-    data = [name for name in names if not _SIDECAR.fullmatch(posixpath.basename(name))]
-    return data if len(data) < len(names) and any(suffix_of(name) in DATA_SUFFIXES for name in data) else names
 
 
 def _unlisted(names: set[str], in_folders: set[str], read: ReadFile) -> set[str]:

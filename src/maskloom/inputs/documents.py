@@ -48,13 +48,10 @@ class Documents:
         self.kept = list(compress(self.kept, sound))
 
     def drop_titles(self) -> None:
-        bodies = [_without_title(text) for text in self.texts]
-        self.long_titles = sum(len(a) - len(b) > _LONG_TITLE for a, b in zip(self.texts, bodies, strict=True))
-        self.texts = bodies
-
-
-def _without_title(text: str) -> str:
-    """The title is the first paragraph, or the first line of a text that has no blank line."""
-    text = text.lstrip()
-    blank = _BLANK_LINE.search(text)
-    return text[blank.end() :] if blank and blank.end() < len(text) else text.partition("\n")[2].lstrip()
+        """The title is the first paragraph, or the first line of a text that has no blank line."""
+        for number, whole in enumerate(self.texts):
+            text = whole.lstrip()
+            blank = _BLANK_LINE.search(text)
+            body = text[blank.end() :] if blank and blank.end() < len(text) else text.partition("\n")[2].lstrip()
+            self.long_titles += len(whole) - len(body) > _LONG_TITLE
+            self.texts[number] = body

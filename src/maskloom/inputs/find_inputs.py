@@ -173,7 +173,7 @@ def _inputs_at(path: str, reading: Reading, rules: Rules, exclude: FolderTest, s
         selection.left_out[name] = HIDDEN if LITTER.fullmatch(posixpath.basename(name.rstrip("/"))) else "corpus"
     listing = _listing(public_name(path), files, folders, by_name)
     kept = rules.choose(listing, reading, selection) if folders or len(files) > 1 else set(files)
-    listed = {name: shard.raw_data for name, shard in mds.listed_shards(kept, listing.read).items()}
+    listed = mds.listed_shards(kept, listing.read)
     chosen = (file for name, file in files.items() if name in kept)
     inputs = (Input(**file._asdict(), listed=listed.get(mds.raw_name(file.name)), rules=rules) for file in chosen)
     return list({each.location: each for each in inputs}.values())

@@ -20,12 +20,13 @@ from maskloom.inputs.reading import (
     document_too_long,
     place,
     skip_or_fail,
-    unicode_fault,
+    undecodable,
 )
 from maskloom.inputs.ready_ids import MASKED_OUT
 
 RECORD_BYTES = 32
 """Added to each record's size, so that a chunk fills up even if all its texts are empty."""
+_LONE_SURROGATE = "the text holds a lone surrogate, which is half of a character. Repair the text."
 
 T = TypeVar("T")
 Numbered = Iterable[tuple[int, T | BadRecord]]
@@ -121,9 +122,13 @@ class Gatherer:
                     if length > longest:
                         raise document_too_long(reading)
                 except (BadRecord, UnicodeError) as error:
-                    if isinstance(error, UnicodeDecodeError):
+                    if isinstance(error, BadRecord):
+                        bad = error
+                    elif isinstance(error, UnicodeDecodeError):
                         line += error.object.count(b"\n", 0, error.start)
-                    bad = error if isinstance(error, BadRecord) else unicode_fault(error, reading)
+                        bad = undecodable(reading)
+                    else:
+                        bad = BadRecord("lone surrogate", _LONE_SURROGATE)
                     found.skips.append(skip_or_fail(bad, self.file, line, reading, self.numbered))
                     room -= len(bad.message)
                 else:

@@ -1,4 +1,4 @@
-"""Telling XML, HTML, RTF and CoNLL from prose."""
+"""Telling XML, HTML, RTF, CoNLL, subtitles and FASTQ from prose."""
 
 import re
 from collections.abc import Mapping
@@ -13,6 +13,12 @@ _OWN_READER = re.compile(r'<doc id="[^\n]*>[ \t\r]*\n(?!\s*<[a-zA-Z])|<mediawiki
 _DECLARED = re.compile(r"(<!--.*?-->\s*)?<(\?xml\s|!doctype\s|html[\s>])", re.IGNORECASE | re.DOTALL)
 _CLOSING = re.compile(r"</([\w:.-]+)>|/>")
 _CONLL_ROW = re.compile(r"\d+([-.]\d+)?(\t[^\t]+){5}\t(\d+|_)(\t[^\t]+){3}|(\S+[ \t]+){1,5}(O|[BIESLU]-\S+)")
+_BY_START = {
+    "RTF": re.compile(r"\{\\rtf"),
+    "SubRip": re.compile(r"\d+\s*\n[\d:]{8}[,.]\d+ --> "),
+    "WebVTT": re.compile(r"WEBVTT\b.*?\n[\d:]+\.\d+ --> ", re.DOTALL),
+    "FASTQ": re.compile(r"@.*\n[ACGTUNacgtun.]{8,}\r?(\n\+|\Z)"),
+}
 LARGEST_STRAYS = 1 << 20
 
 
@@ -20,8 +26,9 @@ def markup_kind(name: str, head: str) -> str | None:
     head, suffix = head.lstrip()[:8000], suffix_of(name)
     if _OWN_READER.match(head) or suffix in (".md", ".rst"):
         return None
-    if head.startswith("{\\rtf"):
-        return "RTF"
+    for kind, start in _BY_START.items():
+        if start.match(head):
+            return kind
     # Prose may open with a tag or two of its own, as chat logs and `<s>` do.
     fewest_tags = 1 if suffix in _TAG_SUFFIXES else 3
     has_tags = (head.startswith("<") or suffix in _TAG_SUFFIXES) and len(set(_CLOSING.findall(head))) >= fewest_tags

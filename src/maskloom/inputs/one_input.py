@@ -129,7 +129,10 @@ class Input:
                 file.reading = self.rules.reading_of(file.stream, file.name, file.reading, unseen)
                 kind = file.reading.format or sniff.text_format(file.stream, file.name, file.reading)
             if file.reading.tokens_field and not sniff.READERS[kind].has_tokens_field:
-                raise sniff.no_tokens_field()
+                titles = (each.title.split()[0] for each in sniff.READERS.values() if each.has_tokens_field)
+                *others, last = dict.fromkeys(titles)
+                able = f"{', '.join(others)} or {last}"
+                raise BadRecord(CONTAINER, f"--tokens-field needs {able}. Name this file's real --format.")
         reader = sniff.READERS[kind]
         return noted(reader.chunks(file), reader.title) if reader.title else reader.chunks(file)
 

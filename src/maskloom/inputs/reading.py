@@ -16,9 +16,6 @@ from maskloom.inputs.readers import FORMATS
 COMPRESSED_SUFFIXES = (".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz")
 ID_DTYPES = ("uint16", "uint32", "int16", "int32", "int64", "uint64")
 DOCUMENT_PER = ("file", "line", "paragraph", "auto")
-MAX_DOCUMENT_BYTES = 1 << 27
-MAX_LINE_BYTES = 1 << 28
-MAX_JSON_DEPTH = 100
 DEEPEST_JSON = 700
 """The parsers recurse, and Python allows them about a thousand levels."""
 CONTAINER = "container"
@@ -56,9 +53,9 @@ class Reading:
     )
     encoding: str | None = option(None, "NAME", "The encoding of files with no byte-order mark.  [default: utf-8]")
     on_error: str = option("fail", "fail|skip", "Stop at a bad record, or count and list it.")
-    max_document_bytes: int = option(MAX_DOCUMENT_BYTES, "N", "Refuse a longer document.")
-    max_line_bytes: int = option(MAX_LINE_BYTES, "N", "Refuse a longer line of JSON or CSV.")
-    max_json_depth: int = option(MAX_JSON_DEPTH, "N", "Refuse JSON nested deeper.")
+    max_document_bytes: int = option(1 << 27, "N", "Refuse a longer document.")
+    max_line_bytes: int = option(1 << 28, "N", "Refuse a longer line of JSON or CSV.")
+    max_json_depth: int = option(100, "N", "Refuse JSON nested deeper.")
     tokens_field: str | None = option(None, "FIELD", "The field that holds a record's ids, if it is tokenized.")
     """If it is set, `text_field` is set to the same name."""
     dtype: str | None = option(None, "NAME", "The type of ids in a file with no header, such as uint16.")
@@ -208,12 +205,4 @@ def line_too_long(reading: Reading) -> BadRecord:
 def too_deep(reading: Reading) -> BadRecord:
     return BadRecord(
         "too deep", f"this JSON is nested more than {reading.max_json_depth} levels deep. Raise --max-json-depth."
-    )
-
-
-def unicode_fault(error: UnicodeError, reading: Reading) -> BadRecord:
-    if isinstance(error, UnicodeDecodeError):
-        return undecodable(reading)
-    return BadRecord(
-        "lone surrogate", "the text holds a lone surrogate, which is half of a character. Repair the text."
     )

@@ -1,15 +1,16 @@
-"""Where sentences, paragraphs and lines start, found for a whole batch of texts by a few passes of NumPy.
+"""Where sentences, paragraphs and lines start, found for a whole batch of texts at once.
 
 The rules need no language setting, and look only at the words on either side of a stop.
 """
 
-import re
 from functools import cache
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
+from numba import int64
 
-from maskloom.inputs.joined_texts import JoinedTexts, windows
+from maskloom.inputs.joined_texts import JoinedTexts
+from maskloom.kernels.jit import inline, kernel
 
 SPLITS = ("sentence", "paragraph", "line", "none")
 
@@ -61,8 +62,30 @@ AFTER_ORDINALS = """
 
 # Every byte gets the kind of its character. Letters come first and breaks last, so that one comparison finds each.
 LOWER, UPPER, CASELESS, DIGIT, OTHER, END, PAUSE, CLOSER, QUOTE, SPACE, NEWLINE, PERIOD, STOP, SURE_STOP = range(14)
-_BLANK = (SPACE, NEWLINE)
-_CITATIONS = re.compile(rb"(?:\[[\w ]{1,16}\]){1,8}")
+_BLANKS, _CLOSING = 1 << SPACE | 1 << NEWLINE, 1 << CLOSER | 1 << QUOTE
+"""Sets of kinds have a bit for each."""
+_OPEN_BRACKET, _CLOSE_BRACKET, _APOSTROPHE, _UNDERSCORE, _ASCII_SPACE = b"[]'_ "
+_NOWHERE = -1
+
+
+def _keys(listed: str, order: Literal["big", "little"]) -> np.ndarray:
+    return np.array(sorted(int.from_bytes(word.encode(), order) for word in listed.split()), np.int64)
+
+
+class _WordLists(NamedTuple):
+    """As numbers, ascending. A word's byte that is nearest to the stop is its lowest."""
+
+    titles: np.ndarray
+    abbreviations: np.ndarray
+    before_numbers: np.ndarray
+    openers: np.ndarray
+    after_ordinals: np.ndarray
+
+
+_LISTS = _WordLists(
+    *(_keys(words, "big") for words in (TITLES, ABBREVIATIONS, BEFORE_NUMBERS)),
+    *(_keys(words, "little") for words in (OPENERS, AFTER_ORDINALS)),
+)
 
 
 def find_starts(texts: JoinedTexts, split: str) -> np.ndarray:
@@ -73,107 +96,133 @@ def find_starts(texts: JoinedTexts, split: str) -> np.ndarray:
     if split == "none":
         return np.empty(0, np.int64)
     kinds = _classify(texts)
-    breaks = np.flatnonzero(kinds >= NEWLINE)
-    is_newline = kinds[breaks] == NEWLINE
-    starts = _skip(kinds, breaks[is_newline] + 1, _BLANK)
-    if split != "line":
-        starts = starts[1:][starts[1:] == starts[:-1]]
-    if split == "sentence":
-        starts = np.concatenate([starts, _after_stops(texts, kinds, breaks[~is_newline])])
-    starts = np.sort(starts[kinds[starts] != END], kind="stable")
-    openings = _skip(kinds, texts.begins, _BLANK)
-    return starts[(np.diff(starts, prepend=0) > 0) & (starts != openings[texts.part_of(starts)])]
+    breaks = np.flatnonzero(kinds >= NEWLINE if split == "sentence" else kinds == NEWLINE)
+    starts = np.empty(len(breaks), np.int64)
+    starts = starts[: _after_breaks(texts.array, kinds, breaks, 1 if split == "line" else 2, _LISTS, starts)]
+    starts.sort(kind="stable")
+    return starts[np.diff(starts, prepend=0) > 0]
 
 
-def _after_stops(texts: JoinedTexts, kinds: np.ndarray, stops: np.ndarray) -> np.ndarray:
-    stops = stops[kinds[stops + 1] < PERIOD]
-    sure = kinds[stops] == SURE_STOP
+@kernel
+def _after_breaks(
+    data: np.ndarray, kinds: np.ndarray, breaks: np.ndarray, newlines: int, lists: _WordLists, starts: np.ndarray
+) -> int:
+    """Fills `starts`, and returns their number. So many `newlines` with only space between them make one."""
+    count, blank_end, seen, follows_text = 0, 0, 0, False
+    for place in breaks:
+        start = _NOWHERE
+        if kinds[place] == NEWLINE:
+            if place >= blank_end:
+                blank_end, seen = _skip(kinds, place, _BLANKS, 1), 0
+                follows_text = kinds[_skip(kinds, place, _BLANKS, -1)] != END
+            seen += 1
+            if seen == newlines and follows_text:
+                start = blank_end
+        elif kinds[place + 1] < PERIOD:
+            start = _after_stop(data, kinds, place, lists)
+        if start != _NOWHERE and kinds[start] != END:
+            starts[count] = start
+            count += 1
+    return count
+
+
+@inline
+def _skip(kinds: np.ndarray, place: int, skipped: int, step: int) -> int:
+    """The first place from here on whose kind is not in the set."""
+    while skipped >> kinds[place] & 1:
+        place += step
+    return place
+
+
+@inline
+def _after_citations(data: np.ndarray, kinds: np.ndarray, place: int) -> int:
+    """Past up to eight such as [1] or [note 2]."""
+    for _ in range(8):
+        if data[place] != _OPEN_BRACKET:
+            break
+        end = place + 1
+        while data[end] == _UNDERSCORE or data[end] == _ASCII_SPACE or (data[end] < 0x80 and kinds[end] <= DIGIT):
+            end += 1
+        if data[end] != _CLOSE_BRACKET or not 1 <= end - place - 1 <= 16:
+            break
+        place = end + 1
+    return place
+
+
+@inline
+def _after_stop(data: np.ndarray, kinds: np.ndarray, stop: int, lists: _WordLists) -> int:
+    """Where the next sentence starts, if this stop ends one."""
+    is_sure, end = kinds[stop] == SURE_STOP, _skip(kinds, stop + 1, _CLOSING, 1)
     # Where no space need follow, a quotation mark that could go either way opens the next sentence.
-    ends = _skip(kinds, stops + 1, (CLOSER, QUOTE))
-    ends = np.where(sure & ~_among(kinds[ends], (*_BLANK, END)), _skip(kinds, stops + 1, (CLOSER,)), ends)
-    for index in np.flatnonzero(texts.array[ends] == ord("[")).tolist():
-        if citations := _CITATIONS.match(texts.data, ends[index]):
-            ends[index] = citations.end()
-    # French and pre-tokenized text put a space before the closing mark.
-    loose = _skip(kinds, ends + 1, (CLOSER, QUOTE))
-    closes = (kinds[loose] == NEWLINE) | (kinds[loose] == SPACE) & (kinds[ends + 1] == CLOSER)
-    ends = np.where((kinds[ends] == SPACE) & (loose > ends + 1) & closes, loose, ends)
-
-    starts = _skip(kinds, ends, _BLANK)
-    following = kinds[starts]
-    glued = (following == UPPER) & (kinds[stops - 1] == LOWER)
-    possible = (sure | glued | (starts > ends)) & (following != PAUSE) & (following < PERIOD)
-    stops, ends, starts, sure = stops[possible], ends[possible], starts[possible], sure[possible]
-    return starts[sure | _ends_sentence(texts, kinds, stops, ends, starts)]
+    if is_sure and not (_BLANKS | 1 << END) >> kinds[end] & 1:
+        end = _skip(kinds, stop + 1, 1 << CLOSER, 1)
+    end = _after_citations(data, kinds, end)
+    if kinds[end] == SPACE:  # French and pre-tokenized text put a space before the closing mark
+        loose = _skip(kinds, end + 1, _CLOSING, 1)
+        if loose > end + 1 and (kinds[loose] == NEWLINE or (kinds[loose] == SPACE and kinds[end + 1] == CLOSER)):
+            end = loose
+    start = _skip(kinds, end, _BLANKS, 1)
+    if kinds[start] == PAUSE or kinds[start] >= PERIOD:
+        return _NOWHERE
+    is_glued = kinds[start] == UPPER and kinds[stop - 1] == LOWER
+    if is_sure or ((is_glued or start > end) and _ends_sentence(data, kinds, stop, end, start, lists)):
+        return start
+    return _NOWHERE
 
 
-def _ends_sentence(
-    texts: JoinedTexts, kinds: np.ndarray, stops: np.ndarray, ends: np.ndarray, starts: np.ndarray
-) -> np.ndarray:
-    """bool: whether each stop ends a sentence. Closing marks follow it up to `ends`, then spaces up to `starts`."""
-    word, size = _word(texts, kinds, stops - 8, ">u8")
-    next_word, _ = _word(texts, kinds, starts, "<u8")
-    last, before, following = kinds[stops - 1], kinds[stops - size - 1], kinds[starts]
-    period, bare = kinds[stops] == PERIOD, ends == stops + 1
-    ends_line = _skip(kinds, ends, (SPACE,)) < starts
+@inline
+def _ends_sentence(data: np.ndarray, kinds: np.ndarray, stop: int, end: int, start: int, lists: _WordLists) -> bool:
+    """Closing marks follow the stop up to `end`, and then spaces up to `start`."""
+    word, size = _word(data, kinds, stop - 1, -1)
+    last, before, following = kinds[stop - 1], kinds[stop - size - 1], kinds[start]
+    is_period, is_bare = kinds[stop] == PERIOD, end == stop + 1
+    ends_line = _skip(kinds, end, 1 << SPACE, 1) < start
 
-    one_letter = (last < CASELESS) & ((size == 1) | (size == 2) & (texts.array[stops - 2] >= 0xC0))
-    initial = one_letter & (before != DIGIT) & (texts.array[stops - size - 1] != ord("'"))
-    dotted = (before == PERIOD) & (size > 0) & (size <= 2)
-    numbered = (following == DIGIT) & _listed(word, _BEFORE_NUMBERS)
-    abbreviated = initial | dotted | numbered | _listed(word, _ABBREVIATIONS)
-    opens = _listed(next_word, _OPENERS) | ends_line & (following != LOWER)
-
-    digits = (last == DIGIT) * (1 + (kinds[stops - 2] == DIGIT))
-    before_digits = kinds[stops - digits - 1]
-    item_number = _among(before_digits, (NEWLINE, END)) & ~ends_line
-    ordinal = (digits > 0) & (item_number | (before_digits == SPACE) & _listed(next_word, _AFTER_ORDINALS))
-    held = period & bare & (_listed(word, _TITLES) | ordinal) | (period & abbreviated | (starts == ends)) & ~opens
-
+    is_title = _is_listed(word, lists.titles)
+    if is_period and is_bare and (is_title or _is_ordinal(data, kinds, stop, start, ends_line, lists)):
+        return False
+    is_letter = last < CASELESS and (size == 1 or (size == 2 and data[stop - 2] >= 0xC0))
+    is_initial = is_letter and before != DIGIT and data[stop - size - 1] != _APOSTROPHE
+    is_dotted = before == PERIOD and 0 < size <= 2
+    is_numbered = following == DIGIT and _is_listed(word, lists.before_numbers)
+    is_abbreviated = is_period and (is_initial or is_dotted or is_numbered or _is_listed(word, lists.abbreviations))
+    if is_abbreviated or start == end:
+        opens = (ends_line and following != LOWER) or _is_listed(_word(data, kinds, start, 1)[0], lists.openers)
+        if not opens:
+            return False
     # Some corpora are all in lower case; in the others, lower case follows an abbreviation, a quotation or a name.
-    plain_stop = bare & ((last == SPACE) | period & (last == LOWER) & (size >= 4) & (before != PERIOD))
-    return ~held & ((following != LOWER) | ends_line | plain_stop)
+    is_plain = is_bare and (last == SPACE or (is_period and last == LOWER and size >= 4 and before != PERIOD))
+    return following != LOWER or ends_line or is_plain
 
 
-def _word(texts: JoinedTexts, kinds: np.ndarray, places: np.ndarray, dtype: str) -> tuple[np.ndarray, np.ndarray]:
-    """The letters at the low end of the 8 bytes at each place: their first 7 bytes as a number, and their count."""
-    window = windows(kinds.data, dtype)[places].astype("<u8").view(np.uint8)
-    others = (window > CASELESS).view("<u8") | np.uint64(1 << 56)
-    mask = (others - np.uint64(1)) & ~others
-    ones = np.uint64(0x0101010101010101)
-    return windows(texts.data, dtype)[places] & mask, ((mask & ones) * ones >> np.uint64(56)).astype(np.int64)
+@inline
+def _is_ordinal(data: np.ndarray, kinds: np.ndarray, stop: int, start: int, ends_line: bool, lists: _WordLists) -> bool:
+    """Whether one or two digits before a period number an item or a day."""
+    if kinds[stop - 1] != DIGIT:
+        return False
+    before = kinds[stop - 3] if kinds[stop - 2] == DIGIT else kinds[stop - 2]
+    if before == SPACE:
+        return _is_listed(_word(data, kinds, start, 1)[0], lists.after_ordinals)
+    return (1 << NEWLINE | 1 << END) >> before & 1 != 0 and not ends_line
 
 
-def _keys(listed: str, order: Literal["big", "little"]) -> np.ndarray:
-    return np.array(sorted(int.from_bytes(word.encode(), order) for word in listed.split()), np.uint64)
+@inline
+def _word(data: np.ndarray, kinds: np.ndarray, place: int, step: int) -> tuple[int, int]:
+    """The letters from this place on, in either direction: their first 7 bytes as a number, and the count of those."""
+    word, size = 0, 0
+    while size < 7 and kinds[place + size * step] <= CASELESS:
+        word |= int64(data[place + size * step]) << 8 * size
+        size += 1
+    return word, size
 
 
-_TITLES, _ABBREVIATIONS, _BEFORE_NUMBERS = (_keys(group, "big") for group in (TITLES, ABBREVIATIONS, BEFORE_NUMBERS))
-_OPENERS, _AFTER_ORDINALS = (_keys(group, "little") for group in (OPENERS, AFTER_ORDINALS))
-
-
-def _listed(found: np.ndarray, keys: np.ndarray) -> np.ndarray:
-    return keys.take(np.searchsorted(keys, found), mode="clip") == found
-
-
-def _among(kinds: np.ndarray, wanted: tuple[int, ...]) -> np.ndarray:
-    return np.logical_or.reduce([kinds == kind for kind in wanted])
-
-
-def _skip(kinds: np.ndarray, places: np.ndarray, skipped: tuple[int, ...]) -> np.ndarray:
-    """For each place, the first one from there on whose kind is not in `skipped`."""
-    places = places.copy()
-    moving = np.flatnonzero(_among(kinds[places], skipped))
-    for _ in range(12):
-        if not len(moving):
-            return places
-        places[moving] += 1
-        moving = moving[_among(kinds[places[moving]], skipped)]
-    # Stepping through long groups would take quadratic time.
-    inside = _among(kinds, skipped)
-    group_ends = np.flatnonzero(inside[:-1] > inside[1:]) + 1
-    places[moving] = group_ends[np.searchsorted(group_ends, places[moving])]
-    return places
+@inline
+def _is_listed(word: int, keys: np.ndarray) -> bool:
+    low, count = 0, len(keys)
+    while count > 1:  # a search without branches, which could not be foreseen
+        low += (count >> 1) * (keys[low + (count >> 1)] <= word)
+        count -= count >> 1
+    return keys[low] == word
 
 
 def _classify(texts: JoinedTexts) -> np.ndarray:

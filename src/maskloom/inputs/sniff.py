@@ -112,9 +112,3 @@ def text_format(stream: Peeked, name: str, reading: Reading) -> str:
     if head.startswith("<mediawiki "):
         raise BadRecord(CONTAINER, "this is a MediaWiki dump, whose markup is not prose. Run WikiExtractor on it.")
     return next((kind for kind, reader in READERS.items() if reader.is_likely and reader.is_likely(start)), "text")
-
-
-def no_tokens_field() -> BadRecord:
-    titles = (reader.title.split()[0] for reader in READERS.values() if reader.has_tokens_field)
-    *others, last = dict.fromkeys(titles)
-    return BadRecord(CONTAINER, f"--tokens-field needs {', '.join(others)} or {last}. Name this file's real --format.")

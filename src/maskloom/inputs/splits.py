@@ -9,8 +9,9 @@ from contextlib import suppress
 
 import msgspec
 
-from maskloom.inputs.data_files import ReadFile, parents, saved_splits
+from maskloom.inputs.data_files import ReadFile, saved_splits
 from maskloom.inputs.not_data import DESCRIPTION, holds_records
+from maskloom.storage.walking import parents
 
 TRAIN = "train"
 _KEYWORDS = {

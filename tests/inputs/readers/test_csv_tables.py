@@ -99,3 +99,14 @@ def test_cells_of_many_lines_that_a_program_quoted_are_read(tmp_path, name, deli
     path = saved(tmp_path, name, written([("id", "text"), *enumerate(texts)], delimiter))
     assert read(path).texts == texts
     assert read(saved(tmp_path, name, written([["text"], *zip(texts)], delimiter))).texts == texts
+
+
+@pytest.mark.parametrize("options", [{}, {"text_field": "1"}, {"text_field": "2"}])
+@pytest.mark.parametrize("stop", [".", ""])
+def test_one_column_of_sentences_with_commas_is_not_cut_at_them(tmp_path, options, stop):
+    lines = [f"When it rains, we stay in{stop}", f"After lunch, he slept{stop}", f"If you go, take a coat{stop}"]
+    path = saved(tmp_path, "a.csv", "\n".join(lines))
+    with pytest.raises(ml.InputError, match=r"--format csv.*--format text"):
+        read(path, **options)
+    assert [text.strip() for text in read(path, format="text", document_per="line").texts] == lines
+    assert read(path, format="csv", text_field="1").texts == ["When it rains", "After lunch", "If you go"]

@@ -8,10 +8,10 @@ from typing import IO, TYPE_CHECKING
 
 from maskloom.errors import InputError, import_extra
 from maskloom.inputs.fields import Row, matching, missing_field, not_text, plain_id, plain_value
-from maskloom.inputs.input_chunks import Gatherer, InputChunk, record_chunks
+from maskloom.inputs.input_chunks import Gatherer, InputChunk
 from maskloom.inputs.readers.input_format import InputFormat, OpenFile
 from maskloom.inputs.reading import BadRecord, Reading, Value
-from maskloom.inputs.ready_ids import MASK_FIELD
+from maskloom.inputs.ready_ids import MASK_FIELD, ids_of_field
 from maskloom.storage.streams import random_access
 
 if TYPE_CHECKING:
@@ -21,17 +21,11 @@ _ROWS_AT_ONCE = 256
 
 
 def _chunks(kind: str, file: OpenFile) -> Iterator[InputChunk]:
-    arrow, reading = import_extra("pyarrow", "pyarrow"), file.reading
+    arrow = import_extra("pyarrow", "pyarrow")
     with random_access(file.stream, file.seekable) as seekable:  # both formats keep their index at the end
         try:
-            rows = _rows(_batches(kind, file, seekable), file)
-            if reading.tokens_field:
-                names = (reading.text_field, reading.id_field or "", MASK_FIELD, *reading.keep)
-                records = (dict(zip(names, row, strict=True)) for row in rows)
-                yield from record_chunks(records, file.name, reading, file.chunk_bytes)
-            else:
-                gatherer = Gatherer(file.name, reading, numbered=True)
-                yield from gatherer.chunks(enumerate(rows, 1), _text_row, file.chunk_bytes)
+            rows = enumerate(_rows(_batches(kind, file, seekable), file), 1)
+            yield from Gatherer(file.name, file.reading, numbered=True).chunks(rows, _row, file.chunk_bytes)
         except arrow.ArrowException as error:
             raise InputError(f"{file.name}: is damaged, or not {kind} ({error}). Copy or write it again.") from error
 
@@ -106,15 +100,18 @@ def _values(part: pa.Array | None, count: int, holds_ids: bool) -> Sequence[Valu
     return part.to_numpy(zero_copy_only=False) if holds_ids and "list<" in str(part.type) else part.to_pylist()
 
 
-def _text_row(row: Sequence[Value], reading: Reading) -> Row:
-    text, identity, _, *kept = row
-    if not isinstance(text, bytes):
-        raise not_text(text, reading)
-    try:
-        text.decode()
-    except UnicodeDecodeError:
-        raise BadRecord("bad encoding", "this text is not valid UTF-8. Repair it.") from None
-    return text, plain_id(identity), list(map(plain_value, reading.keep, kept)) if kept else []
+def _row(row: Sequence[Value], reading: Reading) -> Row:
+    content, identity, mask, *kept = row
+    if reading.tokens_field:
+        content = ids_of_field(content, mask, reading)
+    elif not isinstance(content, bytes):
+        raise not_text(content, reading)
+    else:
+        try:
+            content.decode()
+        except UnicodeDecodeError:
+            raise BadRecord("bad encoding", "this text is not valid UTF-8. Repair it.") from None
+    return content, plain_id(identity), list(map(plain_value, reading.keep, kept)) if kept else []
 
 
 _table = partial(InputFormat, is_text=False, has_tokens_field=True)

@@ -8,7 +8,7 @@ from typing import IO
 from maskloom.inputs.fields import Row, row_of
 from maskloom.inputs.input_chunks import Gatherer, InputChunk
 from maskloom.inputs.readers.input_format import FileStart, InputFormat, OpenFile
-from maskloom.inputs.reading import CONTAINER, BadRecord, Reading, document_too_long
+from maskloom.inputs.reading import CONTAINER, BadRecord, Reading
 
 _SUFFIXES = (".fasta", ".fa", ".fna", ".faa", ".ffn", ".frn", ".fas", ".fsa", ".mfa", ".mpfa", ".pep", ".a2m", ".a3m")
 _START = re.compile(r"([;#].*\n\s*)*>")
@@ -42,8 +42,6 @@ def _chunks(file: OpenFile) -> Iterator[InputChunk]:
 
 def _row(named: tuple[bytes, bytearray], reading: Reading) -> Row:
     header, sequence = named
-    if len(sequence) > reading.max_document_bytes:
-        raise document_too_long(reading)
     record = {"id": header.decode(errors="backslashreplace"), "text": sequence.decode()}
     text, _, kept = row_of(record, reading)
     return text, record["id"], kept

@@ -40,6 +40,7 @@ _NAMES_KEPT = 21
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
 _CONTROLS_TO_SPACES = bytes.maketrans(bytes(range(32)), b" " * 32)
 _decode = msgspec.json.Decoder().decode
+_decode_object = msgspec.json.Decoder(dict).decode
 _decode_items = msgspec.json.Decoder(list[msgspec.Raw]).decode
 _decode_raw = msgspec.json.Decoder(msgspec.Raw).decode
 
@@ -86,14 +87,33 @@ _Found = tuple[Value, bool, bytes | None]
 
 
 def _parse(chunk: InputChunk, reading: Reading) -> Documents:
-    return Gatherer(chunk.file, reading).documents(_records(chunk, reading), _row)
+    texts = _plain_texts(chunk, reading)
+    if texts is None:
+        return Gatherer(chunk.file, reading).documents(_records(chunk, reading), _row)
+    return Documents(texts, lines=list(range(chunk.first_line, chunk.first_line + len(texts))), ids=[None] * len(texts))
+
+
+def _plain_texts(chunk: InputChunk, reading: Reading) -> list[str] | None:
+    """The usual case, in a third less time: every line is a sound record, and only its text is wanted. Else None."""
+    if reading.tokens_field or reading.id_field is not None or reading.keep:
+        return None
+    texts, longest = [], min(LONG_LINE, reading.max_line_bytes, reading.max_document_bytes)
+    try:
+        for data in io.BytesIO(chunk.data):
+            record = _decode_object(data) if len(data) <= longest else {}
+            text = record.get(reading.text_field)
+            if type(text) is not str or "revid" in record:  # WikiExtractor's text needs unescaping
+                return None
+            check_depth(record, reading)
+            texts.append(text)
+    except (ValueError, RecursionError, msgspec.DecodeError, BadRecord):
+        return None
+    return texts
 
 
 def _records(chunk: InputChunk, reading: Reading) -> Iterator[tuple[int, _Found | BadRecord]]:
     is_one_value = chunk.whole_file and len(list(islice(lines_of(chunk), 2))) == 1
-    for line, data in enumerate(io.BytesIO(chunk.data), chunk.first_line):  # `lines_of`, without its cost
-        if data.isspace():
-            continue
+    for line, data in lines_of(chunk):
         try:
             value, strict = decode_line(data, reading)
         except (BadRecord, UnicodeDecodeError) as error:
@@ -149,7 +169,10 @@ def decode_line(data: bytes, reading: Reading) -> tuple[Value, bool]:
     try:
         strict_data, raw = data, _decode_raw(data)
     except msgspec.DecodeError:
-        strict_data = _made_strict(data)
+        # Overwrite what only `decode_whole` accepts with strict JSON of the same length, so that no value moves.
+        strict_data = data.translate(_CONTROLS_TO_SPACES)
+        for lenient, valid in ((b"NaN", b"0  "), (b"Infinity", b"0       "), (b"\\ud", b"\\u0"), (b"\\uD", b"\\u0")):
+            strict_data = strict_data.replace(lenient, valid)
         try:
             raw = _decode_raw(strict_data)
         except msgspec.DecodeError as error:
@@ -178,13 +201,6 @@ def decode_whole(data: bytes, reading: Reading) -> tuple[Value, bool]:
 
 def _not_json(cause: object) -> BadRecord:
     return BadRecord("bad JSON", f"this line is not JSON ({cause}). Repair it, or name the file's real --format.")
-
-
-def _made_strict(data: bytes) -> bytes:
-    """Overwrite what only `decode_whole` accepts with strict JSON of the same length, so that no value moves."""
-    for lenient, strict in ((b"NaN", b"0  "), (b"Infinity", b"0       "), (b"\\ud", b"\\u0"), (b"\\uD", b"\\u0")):
-        data = data.replace(lenient, strict)
-    return data.translate(_CONTROLS_TO_SPACES)
 
 
 def _is_deeper(data: bytes, most: int) -> bool:

@@ -14,7 +14,7 @@ from maskloom.inputs.reading import CONTAINER, BadRecord, document_too_long, lin
 _MARKUP_BYTES = 1 << 12
 """Extra bytes allowed for the markup around a document. The exact limit is applied when it is parsed."""
 
-Part = tuple[int, bytes]
+RawDocument = tuple[int, bytes]
 """A document's first line, and its bytes."""
 
 
@@ -76,6 +76,6 @@ def _count_lines(data: bytes) -> int:
     return int(np.count_nonzero(np.frombuffer(data, np.uint8) == ord("\n")))  # several times as fast as bytes.count
 
 
-def lines_of(chunk: InputChunk) -> Iterator[Part]:
+def lines_of(chunk: InputChunk) -> Iterator[RawDocument]:
     # Only b"\n" ends a line: U+2028 and U+0085 are text.
-    return (part for part in enumerate(io.BytesIO(chunk.data), chunk.first_line) if not part[1].isspace())
+    return (line for line in enumerate(io.BytesIO(chunk.data), chunk.first_line) if not line[1].isspace())

@@ -35,7 +35,6 @@ _AGAIN = "Copy it again."
 class ListedShard(msgspec.Struct):
     format: str
     raw_data: StoredFile
-    zip_data: StoredFile | None = None
 
 
 class _Index(msgspec.Struct):
@@ -54,8 +53,8 @@ def raw_name(name: str) -> str:
     return found[1] if found else name
 
 
-def listed_shards(names: Collection[str], read: Callable[[str], bytes | None]) -> dict[str, ListedShard]:
-    """Raw file name → shard, from the indexes that are among these files or beside a shard among them."""
+def listed_shards(names: Collection[str], read: Callable[[str], bytes | None]) -> dict[str, StoredFile]:
+    """Raw file name → its size and hashes, from the indexes that are among these files or beside a shard among them."""
     listed = {}
     folders = {posixpath.dirname(name) for name in names if name.endswith(INDEX) or SHARD_NAME.fullmatch(name)}
     for folder in sorted(folders):
@@ -73,7 +72,7 @@ def listed_shards(names: Collection[str], read: Callable[[str], bytes | None]) -
                 raise InputError(f"{index}: names the file {path!r:.200}, which is not inside its folder. {_AGAIN}")
             if shard.format != "mds":
                 raise InputError(f"{index}: lists {shard.format!r:.40} shards, not mds. Write the data as MDS.")
-            listed[posixpath.join(folder, path)] = shard
+            listed[posixpath.join(folder, path)] = shard.raw_data
     return listed
 
 

@@ -9,7 +9,7 @@ from maskloom.inputs.documents import Documents
 from maskloom.inputs.fields import Row, check_text
 from maskloom.inputs.input_chunks import Gatherer, InputChunk, noted
 from maskloom.inputs.readers.input_format import InputFormat, OpenFile
-from maskloom.inputs.readers.line_chunks import LineLayout, Part, lines_of
+from maskloom.inputs.readers.line_chunks import LineLayout, RawDocument, lines_of
 from maskloom.inputs.reading import CONTAINER, BadRecord, Reading, document_too_long
 
 _BY_DEFAULT = "plain text, a document per file (the default; --document-per line or paragraph cuts it up)"
@@ -51,7 +51,7 @@ def _parse_file(chunk: InputChunk, reading: Reading) -> Documents:
     return Gatherer(chunk.file, reading).documents([(1, chunk.data)], partial(_row, ending=""))
 
 
-def _parse(cut: Callable[[InputChunk], Iterator[Part]], chunk: InputChunk, reading: Reading) -> Documents:
+def _parse(cut: Callable[[InputChunk], Iterator[RawDocument]], chunk: InputChunk, reading: Reading) -> Documents:
     return Gatherer(chunk.file, reading).documents(cut(chunk), _row)
 
 
@@ -62,7 +62,7 @@ def _row(data: bytes, reading: Reading, ending: str = "\n") -> Row:
     return text, None, [None for _ in reading.keep] if reading.keep else []
 
 
-def _paragraphs(chunk: InputChunk) -> Iterator[Part]:
+def _paragraphs(chunk: InputChunk) -> Iterator[RawDocument]:
     held: list[bytes] = []
     first = 0
     for number, line in enumerate(io.BytesIO(chunk.data + b"\n\n"), chunk.first_line):
@@ -74,7 +74,7 @@ def _paragraphs(chunk: InputChunk) -> Iterator[Part]:
             held = []
 
 
-def _sections(chunk: InputChunk) -> Iterator[Part]:
+def _sections(chunk: InputChunk) -> Iterator[RawDocument]:
     data, start, line = chunk.data, 0, chunk.first_line
     while start < len(data):
         blank = _PARAGRAPH_END.search(data, start + SECTION_BYTES, start + SECTION_BYTES + SECTION_SLACK)

@@ -9,7 +9,7 @@ from maskloom.inputs.documents import Documents
 from maskloom.inputs.fields import Record, Row, check_text, kept_values, text_and_id
 from maskloom.inputs.input_chunks import Gatherer, InputChunk
 from maskloom.inputs.readers.input_format import InputFormat
-from maskloom.inputs.readers.line_chunks import LineLayout, Part
+from maskloom.inputs.readers.line_chunks import LineLayout, RawDocument
 from maskloom.inputs.reading import BadRecord, Reading
 
 _START = re.compile(r'<doc id="[^\n]*>[ \t\r]*\n')
@@ -23,7 +23,7 @@ def _parse(chunk: InputChunk, reading: Reading) -> Documents:
     return Gatherer(chunk.file, reading).documents(_pages(chunk), _row)
 
 
-def _pages(chunk: InputChunk) -> Iterator[Part]:
+def _pages(chunk: InputChunk) -> Iterator[RawDocument]:
     """Text between pages is yielded too, so that it is reported as a bad record and not silently lost."""
     held: list[bytes] = []
     first = 0

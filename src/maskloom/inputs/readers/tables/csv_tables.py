@@ -78,8 +78,15 @@ def _rows(file: OpenFile, head: str, header: Header, kind: str, notes: list[str]
                     yield line, row
             line = first_line + rows.line_num
             row_lines.clear()
-    except csv.Error as error:
-        raise _broken(error, f"{file.name}:{line}", header, file.reading) from None
+    except csv.Error as error:  # it can't be skipped: after a stray quote, there is no telling where rows start
+        if "field limit" in str(error):
+            problem = f"{document_too_long(file.reading).message} A stray quote has this effect too."
+        else:
+            remedy = 'Inside a quoted cell, a quote is written "".'
+            if header.delimiter == "\t":
+                remedy = f"If quotes in this file are just text, use --format tsv-unquoted. {ONE_FORMAT}"
+            problem = f"the quotes of this row do not pair up ({error}). {remedy}"
+        raise InputError(f"{file.name}:{line}: {problem}") from None
     notes += sorted(left_out)
 
 
@@ -92,17 +99,6 @@ def _bounded_lines(file: OpenFile, given: list[str]) -> Iterator[str]:
             raise InputError(f"{file.name}:{number}: {line_too_long(file.reading).message}")
         given.append(line)
         yield line
-
-
-def _broken(error: csv.Error, where: str, header: Header, reading: Reading) -> InputError:
-    """The error for bad quoting. It can't be skipped: after a stray quote, there is no telling where rows start."""
-    if "field limit" in str(error):
-        return InputError(f"{where}: {document_too_long(reading).message} A stray quote has this effect too.")
-    remedy = f"If quotes in this file are just text, use --format tsv-unquoted. {ONE_FORMAT}"
-    return InputError(
-        f"{where}: the quotes of this row do not pair up ({error}). "
-        + (remedy if header.delimiter == "\t" else 'Inside a quoted cell, a quote is written "".')
-    )
 
 
 CSV = InputFormat(title="a table", chunks=partial(_chunks, "csv"), suffixes=(".csv",), is_likely=_is_likely)

@@ -131,6 +131,10 @@ def header_of(head: str, file: str, kind: str, reading: Reading) -> Header:
     is_name = int(reading.text_field) > shape.width if numbered else not shape.starts_with_data(reading.text_field)
     if named and is_name:
         return named
+    has_names = shape.starts_with_names and not any(" " in cell.strip() for cell in shape.rows[0])
+    is_plain_table = shape.numeric or has_names or head.lstrip().startswith('"')
+    if shape.like_prose and not is_plain_table and reading.format is None:  # one column, whose commas are its own
+        raise two_ways("a table with no header", "give --format csv, and the column's number as --text-field")
     if not numbered:
         header = _first_row(head)
         missing = missing_field(reading.text_field, header.names, "--text-field", "the header").message
