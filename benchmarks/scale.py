@@ -115,7 +115,7 @@ def window_change(folder, pages):
     """Steps of 20 ms, from 8 s before each of three changes until 1 s after."""
     loader, change, waits = ml.Loader(ml.open(folder), 512, 64), 0, []
     for _ in range(3):
-        change = loader.row_maker.stream.table._portions[0].order.window_at(change).positions.stop
+        change = loader.row_maker.stream.table._orders[0].window_at(change).positions.stop
         loader.seek(change - 64 * 400)
         batches, own = iter(loader), []
         for _ in range(450):

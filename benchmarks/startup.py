@@ -10,6 +10,8 @@ from pathlib import Path
 from benchmarks.harness import Figure, Result
 
 FIRST_BATCH = "import sys, maskloom as ml; next(iter(ml.Loader(ml.open(sys.argv[1]), 512, 64))); print(flush=True)"
+ONE_FUNCTION = "import numba; print(numba.njit(lambda: 1)(), flush=True)"
+WARM, COLD = 0.6, 5.4
 
 
 def seconds_to_first_line(command, **environment):
@@ -25,12 +27,16 @@ def seconds_to_first_line(command, **environment):
 
 
 def run(bench):
-    first_batch, samples = [sys.executable, "-c", FIRST_BATCH, bench.corpus.path], {"cold": [], "warm": [], "help": []}
+    """The baseline is the least that any program with Numba takes to run its first function."""
+    first_batch = [sys.executable, "-c", FIRST_BATCH, bench.corpus.path]
+    samples = {"cold": [], "warm": [], "numba": [], "help": []}
     for _ in range(bench.rounds):
         cache = tempfile.mkdtemp(dir=bench.scratch)
         for state in ("cold", "warm"):
             samples[state].append(seconds_to_first_line(first_batch, MASKLOOM_CACHE=cache))
+        samples["numba"].append(seconds_to_first_line([sys.executable, "-c", ONE_FUNCTION]))
         samples["help"].append(seconds_to_first_line([Path(sys.executable).with_name("maskloom"), "--help"]))
-    yield Result(name="first batch, warm kernel cache", unit="s", ours=Figure(samples["warm"]), at_most=1.5)
-    yield Result(name="first batch, compiling", unit="s", ours=Figure(samples["cold"]), at_most=10)
+    least = {"unit": "s", "baseline_name": "Numba's first call", "baseline": Figure(samples["numba"])}
+    yield Result(name="first batch, warm kernel cache", ours=Figure(samples["warm"]), **least, at_most=WARM)
+    yield Result(name="first batch, compiling", ours=Figure(samples["cold"]), **least, at_most=COLD)
     yield Result(name="`maskloom --help`", unit="s", ours=Figure(samples["help"]), at_most=0.4)

@@ -20,6 +20,7 @@ from typer.testing import CliRunner
 import maskloom as ml
 from maskloom.cli import app
 from maskloom.corpus.remote_placing import RemotePlacement
+from maskloom.corpus.saved_counts import saving_counts
 from maskloom.formats.finding import kind_of_tokens
 from maskloom.rows import windows
 from maskloom.storage import parallel
@@ -30,7 +31,7 @@ from maskloom.storage.remote.remote_folder import RemoteFolder
 from tests import toy
 from tests.array_corpora import write_corpus
 from tests.servers import FAULTS, FolderServer, s3_server
-from tests.support import ROOT, move_cache
+from tests.support import BERT, PROSE, ROOT, move_cache
 
 SHARDS = 24
 STAGES = [ml.Stage(tokens=9000, seq_len=24), ml.Stage(tokens=30_000, rows=ml.Chunks(pack=True))]
@@ -160,6 +161,20 @@ def test_remote_documents_that_end_in_a_separator_give_the_local_rows(served, se
     both = [ml.Loader(data, 32, 8, objective=ml.Causal()) for data in (local, ml.open(f"{server.url}/ended"))]
     assert both[1].account.used + both[1].account.framing == 900 * 5
     assert digests(both[0], 50) == digests(both[1], 50)
+
+
+@pytest.mark.parametrize("end", ["[SEP]", ""])
+def test_saved_counts_spare_a_new_machine_the_sample_of_documents_edges(end, served, server, tmp_path, monkeypatch):
+    monkeypatch.setattr("maskloom.rows.text_checks._READ_WHOLE", 0)
+    monkeypatch.setattr("maskloom.rows.windows.MIN_CACHED_TOKENS", 0)
+    texts = [f"w{5 + number % 200} w6 w7{end}" for number in range(900)]
+    local = ml.build(texts, served / f"edges{len(end)}", tokenizer=toy.tokenizer(), special_tokens="keep")
+    with saving_counts():
+        expected = digests(ml.Loader(local, 32, 8, objective=ml.Causal()))
+    move_cache(monkeypatch, "rows", tmp_path)
+    loader = ml.Loader(ml.open(f"{server.url}/{local.path.name}"), 32, 8, objective=ml.Causal())
+    assert not [name for name, *_ in server.sent if name.endswith(".npy")]
+    assert digests(loader) == expected
 
 
 def test_staged_mixes_in_several_loaders_share_the_fetching_threads(served, server, monkeypatch):
@@ -389,3 +404,48 @@ def test_a_build_uploads_its_manifest_last_and_a_rerun_finishes_it(s3, tmp_path,
     s3.pipe("bucket/theirs/notes.txt", b"a")
     with pytest.raises(ml.DataError, match=r"not a corpus, such as 'notes\.txt'"):
         ml.build(texts, "s3://bucket/theirs", overwrite=True, **options)
+
+
+def test_a_rare_part_is_fetched_only_as_its_rows_are_drawn(served, server):
+    def batches(far):
+        mix = ml.Mix({"near": (toy.sample(), 99), "far": (far, 1)})
+        return digests(ml.Loader(mix, 512, 8, rows=ml.Chunks(across_documents=True)), 60)
+
+    assert batches(ml.open(f"{server.url}/large")) == batches(ml.open(served / "large"))
+    assert 0 < sum(end - start for name, start, end in server.sent if "tokens" in name) < size_of(served / "large") / 20
+
+
+@pytest.mark.parametrize("recipe", [{}, {"stages": [{"tokens": 3000}]}])
+def test_the_requests_of_a_recipes_parts_overlap(recipe, served, server):
+    for number in range(6):
+        shutil.copytree(toy.corpus(toy.documents(40, number)).path, served / f"part{number}", dirs_exist_ok=True)
+    meetings = {name: threading.Barrier(6, timeout=30) for name in ("manifest.json", "sentences.npy")}
+
+    def meet(request):
+        if meeting := meetings.get(request.path.rpartition("/")[2]):
+            meeting.wait()
+
+    server.instead = meet
+    parts = {f"p{number}": {"path": f"{server.url}/part{number}", "weight": 1} for number in range(6)}
+    assert digests(ml.Loader.from_config({"data": {"mix": parts}, "seq_len": 32, "batch_size": 8, **recipe}), 1)
+    assert not any(meeting.broken for meeting in meetings.values())
+
+
+@pytest.mark.parametrize("recipe", ["plain", "paired"])
+def test_sentences_longer_than_rows_are_cut_as_the_local_ones_are_in_a_stage(recipe, served, server):
+    tokenizer = ml.Tokenizer(BERT)
+    ml.build(PROSE[:40], served / "unsplit", tokenizer=tokenizer, split="paragraph", shard_tokens=9000, workers=1)
+    local, remote = (
+        small(ml.open(f"{place}/unsplit"), stages=[ml.Stage(tokens=20_000)], **RECIPES[recipe])
+        for place in (served, server.url)
+    )
+    assert digests(remote) == digests(local)
+
+
+@pytest.mark.parametrize(
+    "offsets", [([0, 9, 5, 20], [0, 1, 3]), ([0, 5, 9, 20], [0, 2, 1, 3]), ([0, 5, 9, 21], [0, 1, 3])]
+)
+def test_remote_offsets_that_are_out_of_order_never_reach_a_kernel(offsets, served, server, tmp_path):
+    folder = write_corpus(served / tmp_path.name, toy.tokenizer(), [(np.full(20, 7), *map(np.array, offsets))]).path
+    with pytest.raises(ml.DataError, match="offsets are out of order"):
+        small(ml.open(f"{server.url}/{folder.name}"))

@@ -32,7 +32,9 @@ def test_it_looks_through_containers_at_any_frameworks_arrays():
 def test_it_understands_every_layout(layout, batch_size, framework):
     pairs = ml.Pairs(pack=layout in ("segments", "varlen"))
     batch = ml.Loader(toy.sample(), 61, batch_size, rows=pairs, layout=layout, framework=framework).batch_at(0)
-    assert infer_batch_size(batch) == infer_batch_size(batch, batch_size) == batch_size
+    assert infer_batch_size(batch, batch_size) == batch_size
+    if layout != "varlen":
+        assert infer_batch_size(batch) == batch_size
     if layout == "static":
         assert infer_batch_size(list(batch.values())) == batch_size
 
@@ -40,7 +42,11 @@ def test_it_understands_every_layout(layout, batch_size, framework):
 def test_expected_decides_between_the_ways_to_read_a_varlen_batch():
     halves = toy.corpus([[[5, 6]]] * 8)
     batch = ml.Loader(halves, 8, 3, layout="varlen").batch_at(0)
-    assert (infer_batch_size(batch), infer_batch_size(batch, expected=3)) == (6, 3)
+    with pytest.raises(ml.Error, match=r"6 rows or fewer.*expected="):
+        infer_batch_size(batch)
+    with pytest.warns(ml.DataWarning, match="Going on with 6"):
+        assert infer_batch_size(batch, strict=False) == 6
+    assert infer_batch_size(batch, expected=3) == 3
     with pytest.raises(ml.Error, match="4 were expected"):
         infer_batch_size(batch, expected=4)
 

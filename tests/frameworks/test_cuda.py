@@ -8,7 +8,7 @@ import maskloom as ml
 from maskloom.frameworks import to_numpy
 from tests import toy
 
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
+pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")]
 
 
 def make(**options):

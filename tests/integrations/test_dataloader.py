@@ -207,7 +207,8 @@ def take_across_epochs(source, count):
 
 
 @pytest.mark.parametrize(
-    ("workers", "persistent", "every"), [(0, False, 1), (1, False, 1), (2, True, 1), (3, False, 1), (2, False, 3)]
+    ("workers", "persistent", "every"),
+    [(0, False, 1), (1, False, 1), (2, True, 1), (2, False, 3), pytest.param(3, False, 1, marks=pytest.mark.interop)],
 )
 def test_a_stateful_dataloader_resumes_at_every_step_of_two_epochs(workers, persistent, every):
     def source(loader):

@@ -47,8 +47,9 @@ def test_a_full_or_damaged_cache_or_another_processor_costs_only_a_compilation(t
     data[data.index(b"\x7fELF") + 100] ^= 1
     entry.write_bytes(data)
     assert draw(tmp_path)
-    without_compiler = "\nimport sys; assert 'numba.np.linalg' not in sys.modules"
+    without_compiler = "\nimport sys; assert not {'numba.np.linalg', 'awkward'} & set(sys.modules)"
     others_numba = "\nimport numba\nnamespace = {}\nexec('def f(): return 1', namespace)\nnumba.njit(namespace['f'])()"
+    others_numba += "\nassert 'awkward' in sys.modules"  # an extension of Numba, which comes with gigatoken
     assert not draw(tmp_path, after=without_compiler + others_numba)
     assert draw(tmp_path, NUMBA_CPU_NAME="generic")
 

@@ -201,7 +201,7 @@ def test_what_a_format_cannot_hold_is_refused(tmp_path, formats, recipe, options
 def test_a_pair_without_a_label_is_not_given_one(tmp_path, format):
     row = naive.epoch_row(naive.bert_rows(1)[0]) | {"is_random_next": None}
     (tmp_path / "a").write_text(json.dumps(row))
-    with pytest.raises(ml.DataError, match=r"a:1\): it is a pair with no label"):
+    with pytest.raises(ml.DataError, match=r"a:1, .*\): it is a pair with no label"):
         ml.export(ml.Loader(ml.open(tmp_path / "a", toy.tokenizer())), tmp_path / "out", format)
 
 

@@ -18,7 +18,7 @@ from tests.support import GPT2, PROSE, T5
 pytestmark = pytest.mark.filterwarnings("error::maskloom.DataWarning")
 
 SIZES = {"vocab_size": 256, "hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "pad_token_id": 0}
-CAUSAL = {"gpt2", "llama", "bloom"}
+CAUSAL = {"gpt2", "llama", "mistral", "bloom"}
 
 
 @pytest.fixture(autouse=True)
@@ -133,6 +133,81 @@ def test_the_loss_refuses_masks_that_were_made_for_another_model():
     batch = ml.Loader(toy.sample(), 32, 2, model=new("bert")).batch_at(0)
     with pytest.raises(ml.OptionError, match="can't keep sequences apart"):
         ml.hf.loss(own(DeafForMaskedLM), batch)
+
+
+LAYERS = {"num_hidden_layers": 2}
+
+
+@pytest.mark.parametrize(
+    ("made_for", "given_to", "fault"),
+    [
+        (("bert", {}), ("roberta", {}), "positions"),
+        (("roberta", {}), ("bert", {}), "positions"),
+        (("bert", {}), ("modernbert", {"local_attention": 4, **LAYERS}), "sliding_attention"),
+        (("modernbert", {"local_attention": 4, **LAYERS}), ("bert", {}), "no such masks"),
+        (("modernbert", {"local_attention": 8, **LAYERS}), ("modernbert", {"local_attention": 4, **LAYERS}), "reach"),
+        (("mistral", {"sliding_window": 4, "num_key_value_heads": 2}), ("llama", {}), "full_attention"),
+        (("llama", {}), ("mistral", {"sliding_window": 4, "num_key_value_heads": 2}), "sliding_attention"),
+    ],
+)
+def test_the_loss_refuses_a_packed_batch_of_another_proven_model_even_after_its_own(made_for, given_to, fault):
+    other, model = (new(kind, **changes) for kind, changes in (made_for, given_to))
+    for batch in ml.Loader(toy.sample(), 32, 64, model=model, last="pad"):
+        torch.testing.assert_close(ml.hf.loss(model, batch), model(**batch).loss)
+    with pytest.raises(ml.OptionError, match=f"not made for this.*{fault}.*model=model"):
+        ml.hf.loss(model, ml.Loader(toy.sample(), 32, 2, model=other).batch_at(0))
+
+
+def test_the_loss_takes_another_models_packed_batch_that_suits_and_a_mask_that_shows_a_prefix():
+    batch = ml.Loader(toy.sample(), 32, 2, model=new("bert")).batch_at(0)
+    assert ml.hf.loss(new("distilbert"), batch) > 0
+    batch = ml.Loader(toy.sample(), 32, 2, model=new("llama")).batch_at(0)
+    batch["attention_mask"][:, :, :2, :2] = 0
+    assert ml.hf.loss(new("llama"), batch) > 0
+
+
+def end_to_end(batch_size=2, **options):
+    return ml.Loader(toy.sample(), 16, batch_size, layout="varlen", framework="torch", **options)
+
+
+@pytest.mark.parametrize(("dtype", "spread"), [(torch.bfloat16, 0.02), (torch.float32, 1e-6)])
+def test_rows_end_to_end_are_refused_for_a_new_model_whose_leak_is_still_too_small_to_see(dtype, spread, tmp_path):
+    model = new("distilbert", initializer_range=spread).to(dtype)
+    with pytest.raises(ml.OptionError, match=r"keep sequences apart.*HuggingFace"):
+        ml.hf.loss(model, end_to_end().batch_at(0))
+    with pytest.raises(ml.OptionError, match=r"keep sequences apart.*HuggingFace"):
+        trainer(tmp_path, end_to_end(), model).train()
+    layout = ml.layouts.HuggingFace(model.config)
+    assert ml.hf.loss(model, ml.Loader(toy.sample(), 16, 2, layout=layout, framework="torch").batch_at(0)) > 0
+
+
+def test_a_first_batch_of_one_sequence_does_not_vouch_for_rows_end_to_end(tmp_path):
+    model, options = new("llama"), {"objective": ml.Causal(), "rows": ml.Chunks(across_documents=True)}
+    batch = end_to_end(1, **options).batch_at(0)
+    edges = torch.tensor([0, 8, 16], dtype=torch.int32)
+    assert len(batch["cu_seq_lens_q"]) == 2 and ml.hf.loss(model, batch) > 0
+    with pytest.raises(ml.OptionError, match="keep sequences apart"):
+        ml.hf.loss(model, {**batch, "cu_seq_lens_q": edges, "cu_seq_lens_k": edges})
+    training = trainer(tmp_path, end_to_end(1, **options), model, use_cache=True)
+    training.get_train_dataloader()
+    with pytest.raises(ml.OptionError, match="keep sequences apart"):
+        training.evaluate(end_to_end(2, **options))
+
+
+def test_rows_end_to_end_are_tried_on_a_module_that_has_no_config():
+    class Holder(torch.nn.Module):
+        def __init__(self, inner):
+            super().__init__()
+            self.inner = inner
+
+        def forward(self, **batch):
+            return self.inner(**batch)
+
+    model = Holder(new("distilbert"))
+    with pytest.raises(ml.OptionError, match="can't keep sequences apart"):
+        ml.hf.loss(model, end_to_end().batch_at(0))
+    ml.hf.use_packed_attention(model.inner)
+    assert ml.hf.loss(model, end_to_end().batch_at(0)) > 0
 
 
 def test_the_loss_takes_rows_end_to_end_under_an_attention_that_reads_their_lengths():

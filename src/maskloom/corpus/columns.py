@@ -59,7 +59,11 @@ class Column(NamedTuple):
         shown = ", ".join(f"{value!r:.60} ({count:,})" for value, count in self.commonest())
         if self.kind != "number" or np.isnan(self.values).all():
             return f"most often {shown}"
-        return f"from {np.nanmin(self.values):g} to {np.nanmax(self.values):g}, most often {shown}"
+        spread = f"from {np.nanmin(self.values):g} to {np.nanmax(self.values):g}"
+        has_fractions = (self.values > np.floor(self.values)).any()
+        if has_fractions and len(self.commonest(13)) > 12:  # a score, whose commonest values tell little
+            return f"{spread}, median {np.nanmedian(self.values):.3g}, mean {np.nanmean(self.values):.3g}"
+        return f"{spread}, most often {shown}"
 
     def matches(self, name: str, condition: Any) -> np.ndarray:
         """bool for each document. `condition` is a value, a list of them, or a mapping of `min`, `max` and `not`."""

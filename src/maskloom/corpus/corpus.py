@@ -12,11 +12,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from maskloom.corpus.added_columns import SCAN, AddedColumns, column_of, remote_is_read_only, write_columns
 from maskloom.corpus.columns import Column
+from maskloom.corpus.manifest import SHARDS
 from maskloom.corpus.numbering import DOCUMENTS_AT_ONCE, Members, StoredDocuments
 from maskloom.corpus.shard import BLOCK_TOKENS, MAX_BLOCK_TOKENS, Block, BlockText, Origin, Shard, too_long_for_a_block
 from maskloom.corpus.splitting import Draws, draws_of, fraction_for, sides_taken
-from maskloom.errors import OptionError, check_count, check_int, check_number, warn
+from maskloom.corpus.stored_shard import StoredShard
+from maskloom.errors import OptionError, check_count, check_int, check_number, suggest, warn
 from maskloom.markup import escape, table
 from maskloom.storage.files import checksum
 from maskloom.tokenizer import Tokenizer
@@ -42,7 +45,7 @@ class Corpus:
         url: str | None = None,
     ) -> None:
         self.stored = StoredDocuments(shards, digest)
-        self.shards = self.stored.shards
+        self.shards, self.added = self.stored.shards, AddedColumns(self.stored)
         self.tokenizer = tokenizer
         self.digest = digest
         """Identifies the content, wherever it lies."""
@@ -125,8 +128,8 @@ class Corpus:
 
     @property
     def columns(self) -> list[str]:
-        """The fields that the build kept, and `tokens` and `file`."""
-        return self.stored.column_names
+        """The columns that were added and are not stale, the fields that the build kept, and `tokens` and `file`."""
+        return [*(name for name in self.added.names if not self.added.is_stale(name)), *self.stored.column_names]
 
     def column(self, name: str) -> np.ndarray:
         """A value for each document. Kept numbers are float64, and a missing value is NaN or None."""
@@ -134,7 +137,46 @@ class Corpus:
 
     def read_column(self, name: str) -> Column:
         whole = self.selected is None and not self.splits
-        return self.stored.column(name).take(slice(None) if whole else self.members.at(np.arange(len(self))))
+        return self.column_at(name, slice(None) if whole else self.members.at(np.arange(len(self))))
+
+    def column_at(self, name: str, stored: np.ndarray | slice) -> Column:
+        """For the documents with these stored numbers."""
+        if name in self.added.names:
+            return self.added.read(name, stored)
+        if name not in self.stored.column_names:
+            remedy = "To keep a field of the records as a column, build with --keep."
+            if str(name).startswith(SCAN):
+                remedy = "`maskloom scan` makes such columns, and one of overlap for each --against."
+            raise OptionError(f"this corpus has no column {name!r}. {suggest(name, self.columns)} {remedy}")
+        return self.stored.column(name).take(stored)
+
+    def add_column(self, name: str, values: ArrayLike) -> "Corpus":
+        """Store a number, boolean or string for each document in the corpus's folder. Returns the corpus that has it.
+
+        None and NaN are missing values. It replaces any that was added under this name, and changes no digest.
+        """
+        folder = self.own_folder()
+        if not (isinstance(name, str) and name) or name.startswith(SCAN) or name in self.stored.column_names:
+            raise OptionError(f"{name!r} can't name a column of yours: builds and scans have theirs. Choose another.")
+        manifest = write_columns(folder, self.digest, {name: column_of(name, values, len(self))})
+        shards = [
+            StoredShard(str(folder / SHARDS / entry["name"]), entry, manifest["token_dtype"])
+            for entry in manifest["shards"]
+        ]
+        return Corpus(shards, self.tokenizer, digest=self.digest, path=folder, manifest=manifest)
+
+    def own_folder(self) -> Path:
+        """The folder in which columns can be added to these documents."""
+        if self.stored.is_remote:
+            raise remote_is_read_only()
+        if self.path is None:
+            raise OptionError(
+                f"columns are stored in a corpus's folder, and {self!r} is not one. Join several with `maskloom "
+                "merge`. Megatron files become one with `maskloom build`."
+            )
+        if self.digest != self.stored.digest:
+            raise OptionError(f"{self!r} is a view. Add columns to the whole corpus, and take the view of that.")
+        return self.path
 
     def where(self, conditions: Mapping[str, Any]) -> "Corpus":
         """The documents that meet every condition: `{"lang": ["en", "de"], "tokens": {"min": 64}}`.

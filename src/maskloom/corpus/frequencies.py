@@ -1,68 +1,47 @@
 """In how many documents each word occurs."""
 
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from typing import NamedTuple
 
 import numpy as np
 
 from maskloom.corpus.shard import BlockText, check_ids
 from maskloom.errors import check_int, warn
 from maskloom.kernels.jit import kernel
-from maskloom.kernels.words import Spellings, find_slot, hash_spellings, table_size, word_hash, words_of
+from maskloom.kernels.words import Spellings, find_slot, hash_spellings, word_hash, words_of
 from maskloom.storage.files import usable_cores
+from maskloom.storage.parallel import in_parallel
 from maskloom.tokenizer import Tokenizer
 
 # `block`, `place` and `length` locate one occurrence, from which the word is spelled at the end.
-WORD = np.dtype([("hash", "i8"), ("documents", "i8"), ("block", "i4"), ("place", "i4"), ("length", "i4")], align=True)
-
-
-class _WordTable(NamedTuple):
-    edges: np.ndarray
-    keys: np.ndarray
-    entries: np.ndarray
-    """For each slot of `keys`, the word's number in the output."""
-    last_document: np.ndarray
+# `seen` is the number, from 1, of the last document in the block that held it.
+WORD = np.dtype(
+    [("hash", "i8"), ("documents", "i8"), ("block", "i4"), ("place", "i4"), ("length", "i4"), ("seen", "i4")]
+)
 
 
 @kernel
-def _count(text: BlockText, flags: np.ndarray, spellings: Spellings, scratch: _WordTable, out: np.ndarray) -> int:
-    """Returns the number of distinct words, or -1 if `out` is too small for them."""
+def _count(text: BlockText, flags: np.ndarray, spellings: Spellings, edges: np.ndarray, table: np.ndarray) -> bool:
+    """Enter the words in a hash table. Returns False if they would fill more than half of it."""
     count = 0
     for document in range(len(text.firsts)):
         start = text.offsets[text.firsts[document]] - text.offsets[0]
         end = text.offsets[text.ends[document]] - text.offsets[0]
-        for word in range(words_of(text.tokens[start:end], text.word_starts[start:end], flags, scratch.edges)):
-            place, length = start + scratch.edges[word], scratch.edges[word + 1] - scratch.edges[word]
+        for word in range(words_of(text.tokens[start:end], text.word_starts[start:end], flags, edges)):
+            place, length = start + edges[word], edges[word + 1] - edges[word]
             key = word_hash(text.tokens, place, place + length, spellings)
             if key == 0:
                 continue
-            slot = find_slot(scratch.keys, key)
-            if scratch.keys[slot] == 0:
-                if count == len(out):
-                    return -1
-                scratch.keys[slot], scratch.entries[slot], scratch.last_document[slot] = key, count, -1
-                out[count]["hash"], out[count]["place"], out[count]["length"] = key, place, length
+            entry = table[find_slot(table["hash"], key)]
+            if entry["hash"] == 0:
+                entry["hash"], entry["place"], entry["length"] = key, place, length
                 count += 1
-            if scratch.last_document[slot] != document:
-                scratch.last_document[slot] = document
-                out[scratch.entries[slot]]["documents"] += 1
-    return count
-
-
-def _count_block(text: BlockText, tokenizer: Tokenizer, name: str, spellings: Spellings) -> np.ndarray:
-    check_ids(name, text.tokens, tokenizer.vocab_size)
-    longest = int((text.offsets[text.ends] - text.offsets[text.firsts]).max(initial=0)) + 1
-    capacity = (1 << 17) - 1
-    while True:
-        out, slots = np.zeros(capacity, WORD), table_size(capacity)
-        edges, entries, last = (np.empty(size, np.int32) for size in (longest, slots, slots))
-        scratch = _WordTable(edges, np.zeros(slots, np.int64), entries, last)
-        count = _count(text, tokenizer.token_flags, spellings, scratch, out)
-        if count >= 0:
-            return out[:count].copy()
-        capacity *= 4
+                if 2 * count > len(table):
+                    return False
+            if entry["seen"] != document + 1:
+                entry["seen"] = document + 1
+                entry["documents"] += 1
+    return True
 
 
 def _merge(tables: list[np.ndarray]) -> np.ndarray:
@@ -93,9 +72,8 @@ def _total(tables: Iterator[np.ndarray], max_words: int) -> tuple[np.ndarray, bo
 
 
 def _each_block(count: Callable[[int], np.ndarray], blocks: int, threads: int) -> Iterator[np.ndarray]:
-    with ThreadPoolExecutor(threads) as pool:
-        for first in range(0, blocks, 4 * threads):  # a few at a time, so that results don't pile up
-            yield from pool.map(count, range(first, min(first + 4 * threads, blocks)))
+    for first in range(0, blocks, 4 * threads):  # a few at a time, so that results don't pile up
+        yield from in_parallel(count, range(first, min(first + 4 * threads, blocks)), threads)
 
 
 def document_frequencies(
@@ -108,7 +86,13 @@ def document_frequencies(
     spellings = hash_spellings(pieces)
 
     def count(number: int) -> np.ndarray:
-        table = _count_block(blocks[number](), tokenizer, name, spellings)
+        text = blocks[number]()
+        check_ids(name, text.tokens, tokenizer.vocab_size)
+        longest = int((text.offsets[text.ends] - text.offsets[text.firsts]).max(initial=0)) + 1
+        edges, table = np.empty(longest, np.int32), np.zeros(1 << 18, WORD)
+        while not _count(text, tokenizer.token_flags, spellings, edges, table):
+            table = np.zeros(4 * len(table), WORD)
+        table = table.take(np.flatnonzero(table["hash"]))
         table["block"] = number
         return table
 
@@ -123,12 +107,11 @@ def document_frequencies(
             return table[survivors[nearest] == table["hash"]]
 
         words, _ = _total(_each_block(recount, len(blocks), threads), max_words)
-        message = f"the corpus has more than {max_words:,} distinct words, so rare ones are left out. Raise max_words."
-        warn(message)
+        warn(f"the corpus has more than {max_words:,} distinct words, so rare ones are left out. Raise max_words.")
 
     tokens = [read().tokens for read in blocks]
     frequencies = {}
-    for _, documents, block, place, length in words.tolist():
+    for _, documents, block, place, length, _ in words.tolist():
         spelling = b"".join([pieces[token] for token in tokens[block][place : place + length].tolist()])
         with suppress(UnicodeDecodeError):  # a word cut at its length limit, inside a character, has no spelling
             frequencies[spelling.decode()] = documents

@@ -8,8 +8,7 @@ import numpy as np
 
 from maskloom.corpus.columns import Column, join_columns
 from maskloom.corpus.shard import Shard
-from maskloom.errors import OptionError, suggest
-from maskloom.storage.parallel import Answer, Item, in_parallel
+from maskloom.storage.parallel import MOST_THREADS, Answer, Item, in_parallel
 
 if TYPE_CHECKING:
     from maskloom.corpus.placing import Placement
@@ -36,7 +35,7 @@ class StoredDocuments:
 
     def each(self, read: Callable[[Item], Answer], items: Sequence[Item], threads: int = 1) -> list[Answer]:
         """As `map` on so many threads, or on many where reading means waiting for a server."""
-        return in_parallel(read, items, 16 if self.is_remote else threads, lazily=self.is_remote)
+        return in_parallel(read, items, MOST_THREADS if self.is_remote else threads, lazily=self.is_remote)
 
     @property
     def placement(self) -> "Placement":
@@ -79,11 +78,7 @@ class StoredDocuments:
         return [*sorted(everywhere), "tokens", "file"]
 
     def column(self, name: str) -> Column:
-        if name not in self.column_names:
-            raise OptionError(
-                f"this corpus has no column {name!r}. {suggest(name, self.column_names)} "
-                "To keep a field of the records as a column, build with --keep."
-            )
+        """One of `column_names`."""
         if name == "tokens":
             return Column("number", self.lengths, [])
         if name not in self._columns:

@@ -1,6 +1,6 @@
 """Documents as kernels see them: slices of text, in groups that have been checked and placed in memory."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple, NoReturn
 
 import numpy as np
@@ -39,7 +39,6 @@ SLICE = np.dtype(
 
 
 class GroupCopy(NamedTuple):
-    shard: int
     offsets: np.ndarray
     bits: np.ndarray
     """Which tokens start a word: as stored, or as `find_word_starts` finds."""
@@ -48,8 +47,8 @@ class GroupCopy(NamedTuple):
 class Placed(NamedTuple):
     slices: np.ndarray
     groups: np.ndarray
-    copies: Sequence[GroupCopy] = ()
-    """If the groups were made for these slices alone: what each points into."""
+    copy: GroupCopy | None = None
+    """If the groups were made for these slices alone: what they point into."""
 
 
 class WindowReads(NamedTuple):
@@ -73,24 +72,22 @@ class Placement:
 
     def __init__(self, shards: Sequence[Shard], firsts: np.ndarray, digest: str) -> None:
         self._shards, self._firsts, self.digest = shards, firsts, digest
-        counts = np.diff(firsts)
         tokens = np.array([max(1, shard.num_tokens) for shard in shards])
-        self._sizes = np.maximum(1, BLOCK_TOKENS * counts // tokens)
-        self._first_groups = np.concatenate([[0], np.cumsum(-(-counts // self._sizes))])
-        self._groups = np.zeros(self._first_groups[-1], GROUP)
-        self._placed = np.zeros(len(self._groups), bool)
+        sizes = np.maximum(1, BLOCK_TOKENS * np.diff(firsts) // tokens)
+        self._starts = np.concatenate([*map(np.arange, firsts[:-1], firsts[1:], sizes), firsts[-1:]])
+        """The stored number of each group's first document, with a closing entry."""
+        self._groups = np.zeros(len(self._starts) - 1, GROUP)
         self._marks: dict[int, tuple[np.ndarray, int]] = {}
 
     def place(self, stored: np.ndarray, documents: np.ndarray) -> Placed:
         """Whole documents, given by their stored numbers and by their numbers in a view."""
-        slices, tables = np.empty(len(stored), SLICE), (self._firsts, self._sizes, self._first_groups, self._placed)
-        done = 0
-        while (done := _fill(*tables, self._groups, stored, documents, done, slices)) < len(stored):
+        slices, done = np.empty(len(stored), SLICE), 0
+        while (done := _fill(self._starts, self._groups, stored, documents, done, slices)) < len(stored):
             self._place(int(slices["group"][done]))
         return Placed(slices, self._groups)
 
     def window_groups(self, count: int) -> np.ndarray:
-        """The groups for a window whose blocks use `count` of them. The caller puts in any that come with `copies`."""
+        """The groups for a window whose blocks use `count` of them. The caller puts in any that come with a `copy`."""
         return self._groups
 
     def edge_tokens(self, placed: Placed) -> np.ndarray:
@@ -104,8 +101,9 @@ class Placement:
     def find_word_starts(self, placed: Placed, flags: np.ndarray, longer_than: int) -> None:
         """Make sure that `starts_word` works in the sentences of more than `longer_than` tokens."""
 
-    def prepare(self, groups: np.ndarray, cuts: np.ndarray) -> None:
-        """Get these cuts' tokens ready, so that `in_memory` need not wait for them."""
+    def preparers(self, groups: np.ndarray, blocks: Iterable[np.ndarray]) -> list[Callable[[], None]]:
+        """Functions that get the tokens of some blocks' cuts ready, so that `in_memory` need not wait for them."""
+        return []
 
     def in_memory(self, extents: np.ndarray, spans: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray | None]:
         """The same rows' spans, with addresses that kernels may read, and any copy of tokens that those point into."""
@@ -121,33 +119,25 @@ class Placement:
         raise damaged_sums(shard.name)
 
     def _block(self, group: int) -> Block:
-        number = int(np.searchsorted(self._first_groups, group, "right")) - 1
-        size = int(self._sizes[number])
-        first = (group - int(self._first_groups[number])) * size
-        return Block(number, first, min(first + size, self._shards[number].num_documents))
+        number = int(np.searchsorted(self._firsts, self._starts[group], "right")) - 1
+        first, end = (self._starts[group : group + 2] - self._firsts[number]).tolist()
+        return Block(number, first, end)
 
     def _place(self, index: int) -> None:
         number, first, end = self._block(index)
         shard, group = self._shards[number], self._groups[index]
-        documents, offsets = start_group(group, shard, first, end)
+        documents, offsets = shard.offsets(first, end)
+        group["num_tokens"] = offsets[-1] - offsets[0]
+        group["offsets"], group["num_offsets"] = offsets.ctypes.data, len(offsets)
+        if max(group["num_tokens"], len(offsets)) > MAX_BLOCK_TOKENS:
+            raise too_long_for_a_block(shard, first)
         if number not in self._marks:
             self._marks.setdefault(number, new_marks(shard.tokens.ctypes.data, shard.tokens.nbytes))
         group["tokens"], group["width"] = shard.tokens[offsets[0] :].ctypes.data, shard.tokens.itemsize
-        group["documents"] = documents.ctypes.data
         group["sums"], group["marks"] = shard.sums_address(), self._marks[number][1]
         if shard.has_words:
             group["words"] = group["starts"] = 8 * shard.word_bits(*offsets[[0, -1]]).ctypes.data + offsets[0] % 8
-        self._placed[index] = True
-
-
-def start_group(group: Record, shard: Shard, first: int, end: int) -> tuple[np.ndarray, np.ndarray]:
-    """Give a group the sentences of these documents, and return their `Shard.offsets`."""
-    documents, offsets = shard.offsets(first, end)
-    group["num_tokens"] = offsets[-1] - offsets[0]
-    group["offsets"], group["num_offsets"] = offsets.ctypes.data, len(offsets)
-    if max(group["num_tokens"], len(offsets)) > MAX_BLOCK_TOKENS:
-        raise too_long_for_a_block(shard, first)
-    return documents, offsets
+        group["documents"] = documents.ctypes.data  # last, since it tells `_fill` that the group is placed
 
 
 @inline
@@ -180,30 +170,20 @@ def _read_edges(groups: np.ndarray, slices: np.ndarray, edges: np.ndarray) -> in
 
 @kernel
 def _fill(
-    firsts: np.ndarray,
-    sizes: np.ndarray,
-    first_groups: np.ndarray,
-    placed: np.ndarray,
-    groups: np.ndarray,
-    stored: np.ndarray,
-    documents: np.ndarray,
-    done: int,
-    out: np.ndarray,
+    group_starts: np.ndarray, groups: np.ndarray, stored: np.ndarray, documents: np.ndarray, done: int, out: np.ndarray
 ) -> int:
     """Stops at the first document whose group is not placed, and notes that group."""
     group = low = high = 0
     for index in range(done, len(stored)):
         number, part = stored[index], out[index]
         if not low <= number < high:
-            shard, after = 0, len(sizes)
-            while after - shard > 1:
-                middle = (shard + after) // 2
-                shard, after = (middle, after) if firsts[middle] <= number else (shard, middle)
-            place = (number - firsts[shard]) // sizes[shard]
-            group, low = first_groups[shard] + place, firsts[shard] + place * sizes[shard]
-            high = min(low + sizes[shard], firsts[shard + 1])
+            group, after = 0, len(group_starts) - 1
+            while after - group > 1:  # np.searchsorted would take half a second to compile
+                middle = (group + after) // 2
+                group, after = (middle, after) if group_starts[middle] <= number else (group, middle)
+            low, high = group_starts[group], group_starts[group + 1]
         part["group"] = group
-        if not placed[group]:
+        if not groups[group]["documents"]:
             return index
         starts = array_at(groups[group]["documents"], high - low + 1, np.int64)
         offsets = array_at(groups[group]["offsets"], groups[group]["num_offsets"], np.int64)

@@ -1,6 +1,5 @@
 """A shard at a URL."""
 
-from collections.abc import Callable
 from functools import cached_property, partial
 from typing import Any
 
@@ -57,10 +56,6 @@ class RemoteShard(StoredShard):
         values = self.file(name).read(*self._bytes(name, first, end)).view(dtype).reshape(-1, *shape[1:])
         values.flags.writeable = False
         return values
-
-    def downloads(self, name: str, first: int, end: int) -> list[Callable[[], None]]:
-        """Functions that download into the cache what `read` needs for the same arguments."""
-        return self.file(name).downloads(ranges_of(*self._bytes(name, first, end)), {})
 
     def array(self, name: str) -> np.ndarray:
         return self.read(name, 0, self.length(name))

@@ -1,6 +1,5 @@
 """Counts that take a pass over a corpus's offsets. They are kept in the cache, and may be saved beside the corpus."""
 
-import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
@@ -9,12 +8,10 @@ from tempfile import TemporaryDirectory
 
 from maskloom.corpus.corpus import Corpus
 from maskloom.corpus.remote_shard import RemoteShard
-from maskloom.errors import DataError, InputError, OptionError
+from maskloom.errors import DataError, InputError, OptionError, log
 from maskloom.storage import cache
 from maskloom.storage.files import write_file
 from maskloom.storage.remote.remote_folder import RemoteFolder
-
-log = logging.getLogger("maskloom")
 
 COUNTS = "counts"
 

@@ -121,10 +121,7 @@ class Shard(ABC):
     def _check(self, kind: str, offsets: np.ndarray, total: int, at_start: bool, at_end: bool) -> None:
         inside = offsets[0] >= 0 and offsets[-1] <= total and not (offsets[1:] < offsets[:-1]).any()
         if not inside or (at_start and offsets[0] != 0) or (at_end and offsets[-1] != total):
-            raise DataError(
-                f"{self.name}: its {kind} offsets are out of order or out of range, so the file is damaged. "
-                "Run `maskloom verify` on the data, then copy or build it again."
-            )
+            raise damaged_offsets(self.name, kind)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "_arrays": {}}
@@ -132,6 +129,11 @@ class Shard(ABC):
 
 def token_dtype(vocab_size: int) -> str:
     return "<u2" if vocab_size <= 1 << 16 else "<u4"
+
+
+def counting_from(firsts: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    """The ranges of these starts and lengths, end to end."""
+    return np.repeat(firsts - (np.cumsum(counts) - counts), counts) + np.arange(counts.sum())
 
 
 def hash_documents(tokens: np.ndarray, starts: np.ndarray) -> np.ndarray:
@@ -183,6 +185,13 @@ def check_ids(where: str, tokens: np.ndarray, vocab_size: int) -> None:
     highest = int(tokens.max(initial=0))
     if highest >= vocab_size:
         raise bad_token(where, highest, vocab_size)
+
+
+def damaged_offsets(where: str, kind: str) -> DataError:
+    return DataError(
+        f"{where}: its {kind} offsets are out of order or out of range, so the file is damaged. "
+        "Run `maskloom verify` on the data, then copy or build it again."
+    )
 
 
 def damaged_sums(where: str) -> DataError:

@@ -13,6 +13,7 @@ _STATIC_DIMENSIONS = [2, 2, 4, 1, 1, 1, 2, 2]
 _STATIC_SLOTS = (3, 4)
 _STATIC_SLOT_NAMES = ("masked_lm_positions", "masked_lm_labels")
 _CUMULATIVE_LENGTHS = ("cu_seq_lens_q", "cu_seq_lens_k")
+_LINE = " (one varlen line)"
 
 _Children = Mapping[str | int, Any]
 
@@ -21,8 +22,8 @@ def infer_batch_size(batch: Any, expected: int | None = None, strict: bool = Tru
     """The rows in a batch: the first axis of its arrays, in nested dicts, lists, tuples and dataclasses.
 
     Scalars are ignored. Sizes that differ from each other or from `expected` are an error; with `strict=False` they are
-    a warning, and the first array decides. A `varlen` batch does not state its number of rows. It is taken to be
-    `expected` if that fits, and otherwise the highest number of equal parts that no sequence crosses.
+    a warning, and the first array decides. A `varlen` batch does not state its number of rows, so it needs `expected`,
+    which is checked. With `strict=False` it is taken to be the highest number of equal parts that no sequence crosses.
     """
     check_flag("strict", strict)
     expected = None if expected is None else check_int("expected", expected)
@@ -36,6 +37,8 @@ def infer_batch_size(batch: Any, expected: int | None = None, strict: bool = Tru
     faults = [f"{first} has {size} rows, but {name} has {other}" for name, other in sizes if other != size]
     if expected not in (None, size):
         faults.append(f"{first} has {size} rows, but {expected} were expected")
+    if expected is None and size > 1 and first.endswith(_LINE):
+        faults.append(f"{first} may hold {size} rows or fewer. Give their number as expected=")
     if faults and strict:
         raise OptionError(f"{faults[0]}. Pass strict=False to go on with {size}.")
     if faults:
@@ -53,7 +56,7 @@ def _sizes(value: Any, path: str, expected: int | None, parents: tuple[int, ...]
     children = _children(value)
     rows = _varlen_rows(children, expected)
     if rows:
-        yield path, rows
+        yield path + _LINE, rows
         return
     slots = _static_slots(children)
     for key, child in children.items():

@@ -78,16 +78,24 @@ def from_numpy(array: Any, framework: str = "torch") -> Any:
     if not known and (array.dtype.kind not in "biufc" or array.dtype.char in "gG" or array.dtype.isbuiltin == 2):
         raise OptionError(f"{framework} has no arrays of {array.dtype}. Convert it with astype first.")
     if framework == "jax":
-        return library.device_put(narrow_for_jax(array, "this array").copy())
-    return _to_torch(array) if framework == "torch" else to_paddle(array, None)
+        return library.device_put(narrow_for_jax(array).copy())
+    if framework == "paddle":
+        return to_paddle(array, None)
+    odd_strides = any(stride < 0 or stride % array.itemsize for stride in array.strides)
+    if odd_strides or not (array.flags.writeable and array.flags.aligned):
+        array = array.copy()
+    if array.dtype.name in _EXTRA_FLOATS:
+        return library.from_numpy(array.view(f"i{array.itemsize}")).view(getattr(library, array.dtype.name))
+    return library.from_numpy(array.view(array.dtype.name))  # torch knows uint64 under only one of its two C names
 
 
-def narrow_for_jax(array: np.ndarray, name: str) -> np.ndarray:
+def narrow_for_jax(array: np.ndarray, name: str | None = None) -> np.ndarray:
     """Cast integers to the width that JAX uses. Raises if one doesn't fit, where JAX would silently wrap it."""
     if array.dtype.kind not in "iu":
         return array
     dtype = sys.modules["jax"].dtypes.canonicalize_dtype(array.dtype)
-    return _fit(array, dtype, name, 'Call jax.config.update("jax_enable_x64", True) first.')
+    what = "this array" if name is None else f"the batch's {name!r}"
+    return _fit(array, dtype, what, 'Call jax.config.update("jax_enable_x64", True) first.')
 
 
 def to_paddle(array: np.ndarray, place: Device) -> "paddle.Tensor":
@@ -120,17 +128,6 @@ def _fit(array: np.ndarray, dtype: np.dtype, name: str, remedy: str) -> np.ndarr
             if not np.iinfo(dtype).min <= value <= np.iinfo(dtype).max:
                 raise OptionError(f"{name} holds {value:,}, which would wrap around in {dtype}. {remedy}")
     return array.astype(dtype, copy=False)
-
-
-def _to_torch(array: np.ndarray) -> "torch.Tensor":
-    import torch
-
-    odd_strides = any(stride < 0 or stride % array.itemsize for stride in array.strides)
-    if odd_strides or not (array.flags.writeable and array.flags.aligned):
-        array = array.copy()
-    if array.dtype.name in _EXTRA_FLOATS:
-        return torch.from_numpy(array.view(f"i{array.itemsize}")).view(getattr(torch, array.dtype.name))
-    return torch.from_numpy(array.view(array.dtype.name))  # torch knows uint64 under only one of its two C names
 
 
 def _torch_to_numpy(tensor: "torch.Tensor") -> np.ndarray:

@@ -20,13 +20,11 @@ class Delivery:
 
     on_host = True
     """Batches are ordinary memory, which a DataLoader's worker may make and send."""
-
-    def ranks(self) -> tuple[int, int] | None:
-        """This process's data-parallel rank and world size, where the device decides them."""
-        return None
+    ranks: tuple[int, int] | None = None
+    """This process's data-parallel rank and world size, where the device decides them."""
 
     def begin(self) -> None:
-        """Called on the training loop's thread before a loop's first `stage`."""
+        """Called on the training loop's thread before a loop's first `prepare`."""
 
     def prepare(self, batches: list[Batch]) -> list[Any]:
         """The work that can be done ahead, on a prefetch thread. Returns one item for each batch."""

@@ -18,7 +18,7 @@ class _DefaultDelivery(Delivery):
     on_host = False
 
     def receive(self, prepared: Batch) -> Batch:
-        return converted(prepared, lambda array, name: jax.device_put(_narrowed(array, name)))
+        return converted(prepared, lambda array, name: jax.device_put(narrow_for_jax(array, name)))
 
 
 class _DeviceDelivery(Delivery):
@@ -33,7 +33,7 @@ class _DeviceDelivery(Delivery):
         return [converted(batch, self._put) for batch in batches]
 
     def _put(self, array: np.ndarray, name: str) -> jax.Array:
-        return jax.device_put(_narrowed(array, name), _find_device(self._device))
+        return jax.device_put(narrow_for_jax(array, name), _find_device(self._device))
 
 
 class _ShardedDelivery(_DeviceDelivery):
@@ -41,27 +41,20 @@ class _ShardedDelivery(_DeviceDelivery):
 
     def __init__(self, sharding: Sharding) -> None:
         super().__init__(sharding)
-        self._ranks = None if sharding.is_fully_addressable else _data_parallel_ranks(sharding)
-
-    def ranks(self) -> tuple[int, int] | None:
-        return self._ranks
+        self.ranks = None if sharding.is_fully_addressable else _data_parallel_ranks(sharding)
 
     def _put(self, array: np.ndarray, name: str) -> jax.Array:
-        array, sharding = _narrowed(array, name), _for_dimensions(self._device, array.ndim)
+        array, sharding = narrow_for_jax(array, name), _for_dimensions(self._device, array.ndim)
         try:
-            if self._ranks is None:
+            if self.ranks is None:
                 return jax.device_put(array, sharding)
-            whole = (len(array) * self._ranks[1], *array.shape[1:])
+            whole = (len(array) * self.ranks[1], *array.shape[1:])
             return jax.make_array_from_process_local_data(sharding, array, whole)
         except ValueError as error:
             raise OptionError(
                 f"the batch's {name!r}, of shape {array.shape}, can't be spread as {sharding}. Choose a batch_size and "
                 f'seq_len that its devices divide, and neither last="short" nor the varlen layout. JAX says: {error}'
             ) from error
-
-
-def _narrowed(array: np.ndarray, name: str) -> np.ndarray:
-    return narrow_for_jax(array, f"the batch's {name!r}")
 
 
 def _for_dimensions(sharding: Sharding, dimensions: int) -> Sharding:

@@ -11,16 +11,16 @@ _OF_A_LONE_TASK = dict.fromkeys(_TASK_COUNTS, 1) | dict.fromkeys(_TASK_NUMBERS, 
 """Set by srun and mpirun. SLURM_NTASKS is not among them: a batch script has it, though it runs only once."""
 
 
-def find_ranks(inherited: tuple[int, int] | None) -> tuple[int, int]:
-    """The rank and the world size. `inherited` are those of a parent's process group."""
-    return framework_ranks() or inherited or _launchers_ranks() or (0, 1)
+def find_ranks(inherited: tuple[int, int] | None) -> tuple[int, int] | None:
+    """The rank and the world size, if anything names them. `inherited` are those of a parent's process group."""
+    return framework_ranks() or inherited or _launchers_ranks()
 
 
-def refuse_missed_ranks(inherited: tuple[int, int] | None) -> None:
+def refuse_missed_ranks() -> None:
     """Refuse one of several tasks of Slurm or MPI that has no rank. Tasks need not be ranks, so we don't guess."""
     for name, alone in _OF_A_LONE_TASK.items():
         value = os.environ.get(name, "")
-        if value.isdecimal() and int(value) > alone and not (framework_ranks() or inherited or _launchers_ranks()):
+        if value.isdecimal() and int(value) > alone:
             raise OptionError(
                 f"{name}={value}, but no process group or RANK was found, so every task would get the same rows. Start "
                 "the process group before taking a batch, give the Loader rank= and world_size=, or set RANK and "

@@ -5,8 +5,3 @@ These libraries, the hosts, iterate over a loader, copy it or save it. We use th
 is iterating over it, so we find the host's objects on the call stack. Where that fails, the result is an error and
 never a wrong position. Importing this package imports no host.
 """
-
-from maskloom.integrations.lightning import Sampler
-from maskloom.integrations.link import Link, on_isinstance
-
-__all__ = ["Link", "Sampler", "on_isinstance"]

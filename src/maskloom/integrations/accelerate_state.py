@@ -12,14 +12,10 @@ from accelerate.state import GradientState
 from maskloom.batch import Batch
 
 
-class _RunningLoop(DataLoaderStateMixin):
-    def __init__(self) -> None:
-        self.gradient_state = GradientState()
-
-
 def announce_end(batches: Iterable[Batch], count: int, batch_size: int, last_rows: int) -> Iterator[Batch]:
     """Yields the `count` batches. Accelerate keeps `last_rows` of the last (all, if 0), which drops the filler."""
-    loop = _RunningLoop()
+    loop = DataLoaderStateMixin()
+    loop.gradient_state = GradientState()
     loop.begin()
     try:
         for number, batch in enumerate(batches, 1):

@@ -1,6 +1,7 @@
 """What the hosts need of a loader; finding a host on the call stack; finding a loader's state inside a host's."""
 
 import sys
+import threading
 from collections.abc import Generator, Iterator, Mapping
 from types import FrameType
 from typing import Any, Protocol
@@ -8,8 +9,7 @@ from typing import Any, Protocol
 from maskloom.batch import Batch
 from maskloom.errors import StateError
 from maskloom.frameworks.delivery import Delivery
-from maskloom.recipe import Recipe
-from maskloom.stream.choices import Options
+from maskloom.recipe import Options, Recipe
 from maskloom.stream.run import Run
 from maskloom.stream.schedule import Schedule
 from maskloom.stream.state import State
@@ -18,26 +18,39 @@ WORKER = "dataloader_worker"
 """In a state saved by a DataLoader's worker: the batches made so far in its loop, and the worker whose turn is next."""
 
 
-class Movable(Protocol):
-    """The loader's `Bookmark`."""
+class Bookmark:
+    """The loader's position, shared by its loops. Each move is checked, so no two loops can take the same batch."""
 
-    batches_taken: int
-    taken_by: int | None
+    __slots__ = ("_lock", "_replays", "batches_taken", "position", "taken_by")
 
-    def move(self, start: int, end: int, batches: int = 1) -> bool: ...
+    def __init__(self, position: int, replays: bool) -> None:
+        self.position, self._replays, self._lock = position, replays, threading.Lock()
+        self.batches_taken = 0
+        self.taken_by: int | None = None
+        """The thread whose loop made the latest move, if a loop did."""
+
+    def move(self, start: int, end: int, batches: int = 1) -> bool:
+        """Move from `start` to `end`, or return False if the position is no longer `start`.
+
+        Loops that replay an epoch are independent, so their moves always succeed.
+        """
+        with self._lock:
+            if self.position != start and not self._replays:
+                return False
+            self.position, self.taken_by = end, threading.get_ident()
+            self.batches_taken += batches
+            return True
 
 
 class Hosted(Protocol):
     """A Loader."""
 
+    run: Run
+    bookmark: Bookmark
     delivery: Delivery
 
     @property
     def recipe(self) -> Recipe: ...
-    @property
-    def run(self) -> Run: ...
-    @property
-    def bookmark(self) -> Movable: ...
     @property
     def position(self) -> int: ...
     @property
@@ -66,18 +79,14 @@ def frames_in(*packages: str) -> Iterator[FrameType]:
             frame = frame.f_back
 
 
-def loader_states_in(saved: Any) -> list[Options]:
-    """Every loader state in these nested mappings, so that we need not know how a host arranges them."""
-    if not isinstance(saved, Mapping):
-        return []
-    if "stream_version" in saved:
-        return [saved]
-    return [state for value in saved.values() for state in loader_states_in(value)]
-
-
 def latest_state_in(saved: Any) -> Options | None:
-    """Of the states that workers saved, the one after the last batch handed out."""
-    return max(loader_states_in(saved), key=lambda state: state.get(WORKER, [0])[0], default=None)
+    """Of the loader states anywhere in a host's nested mappings, the one after the last batch handed out."""
+    if not isinstance(saved, Mapping):
+        return None
+    if "stream_version" in saved:
+        return saved
+    states = filter(None, map(latest_state_in, saved.values()))
+    return max(states, key=lambda state: state.get(WORKER, [0])[0], default=None)
 
 
 def failing(message: str) -> Iterator[Batch]:

@@ -17,8 +17,8 @@ from typing import TYPE_CHECKING, Any
 from maskloom.batch import Batch
 from maskloom.errors import OptionError, StateError
 from maskloom.integrations import lightning
-from maskloom.integrations.callers import WORKER, Hosted, failing, frames_in, latest_state_in
-from maskloom.stream.choices import Options
+from maskloom.integrations.callers import WORKER, Bookmark, Hosted, failing, frames_in, latest_state_in
+from maskloom.recipe import Options
 from maskloom.stream.state import State
 
 if TYPE_CHECKING:
@@ -88,7 +88,7 @@ class _Follower:
                     "workers kept no position. Load the loader's own state_dict() instead, or seek to the position."
                 )
             loader.load_state_dict(saved)
-        dataloader.dataset.link.workers.board = self._board = _Board(loader.state_dict(), dataloader.num_workers)
+        dataloader.dataset.link.board = self._board = _Board(loader.state_dict(), dataloader.num_workers)
         self._announce(None if saved is None else saved[WORKER][1])
 
     def begin_again(self) -> None:
@@ -144,7 +144,7 @@ def _watched(kind: "type[DataLoader]") -> "type[DataLoader]":
 
     class Watched(kind):
         def __iter__(self) -> Iterator[Batch]:
-            if notes_of(self.dataset) is None:
+            if not isinstance(getattr(self.dataset, "bookmark", None), Bookmark):
                 return super().__iter__()
             return _one_for_one(self.dataset, self.dataset.bookmark.batches_taken, super().__iter__(), kind.__name__)
 
@@ -213,12 +213,6 @@ class WorkerNotes:
     """The batches made so far in this loop, and the worker whose turn is next. Saved under the key `WORKER`."""
     was_resumed = False
     """torchdata has given this copy a state that a worker saved."""
-
-
-def notes_of(dataset: Any) -> WorkerNotes | None:
-    """None unless the dataset is a loader."""
-    notes = getattr(getattr(dataset, "link", None), "workers", None)
-    return notes if isinstance(notes, WorkerNotes) else None
 
 
 def worker_batches(loader: Hosted, notes: WorkerNotes, worker: "WorkerInfo") -> Iterator[Batch]:

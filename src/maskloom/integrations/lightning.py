@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 from maskloom.batch import Batch
 from maskloom.errors import StateError
 from maskloom.integrations.callers import Hosted, frames_in, latest_state_in
-from maskloom.stream.choices import Options
+from maskloom.recipe import Options
 
 if TYPE_CHECKING:
     from lightning.pytorch import Trainer
@@ -46,7 +46,12 @@ class Sampler:
                 iter(_private(trainer.fit_loop, "_data_fetcher"))  # it may hold a batch from the old position
             if not loader.run.repeats:
                 _fit_to_stages(loader, trainer)
-            _end_finished_epoch(trainer)
+            # Resumed at an epoch's end under `max_steps`, Lightning would add a step of one batch to that epoch.
+            loop = trainer.fit_loop
+            if loop.restarting and loop.epoch_loop.batch_progress.current.completed >= trainer.num_training_batches:
+                fetcher = _private(loop, "_data_fetcher")
+                _private(fetcher, "done")
+                fetcher.done = True
         if loader.recipe.last == "wrap":  # the caller's epochs are not the loader's
             return
         if trainer is not None and (trainer.evaluating or trainer.sanity_checking) and loader.recipe.epoch is None:
@@ -62,15 +67,10 @@ def prepare(loader: Hosted) -> bool:
     trainer = _running_trainer()
     if trainer is None:
         return False
-    if _place_of(loader, trainer) is None:
-        _refuse_wrapped(loader, trainer)
-        return False
-    _catch_up(loader, trainer)
-    return True
-
-
-def _refuse_wrapped(loader: Hosted, trainer: "Trainer") -> None:
-    """Refuse a loader that gives the training batches from inside something else, if the run saves or resumes."""
+    if _place_of(loader, trainer) is not None:
+        _catch_up(loader, trainer)
+        return True
+    # Refuse a loader that gives the training batches from inside something else, if the run saves or resumes.
     fetching = any(frames_in(*(f"{package}.utilities.combined_loader" for package in _PACKAGES)))
     checkpoints = trainer.checkpoint_callback or trainer.ckpt_path
     if trainer.training and fetching and checkpoints and loader.recipe.epoch is None:
@@ -78,6 +78,7 @@ def _refuse_wrapped(loader: Hosted, trainer: "Trainer") -> None:
             "this loader is inside another dataset, so Lightning's checkpoints would lose its position. Give Lightning "
             "the loader itself, and change batches in on_before_batch_transfer; or set enable_checkpointing=False."
         )
+    return False
 
 
 def batches(loader: Hosted) -> Iterator[Batch]:
@@ -175,15 +176,6 @@ def _fit_to_stages(loader: Hosted, trainer: "Trainer") -> None:
     if trainer.num_training_batches == len(loader) and progress.completed + left > len(loader):
         done = max(0, len(loader) - left) // trainer.accumulate_grad_batches * trainer.accumulate_grad_batches
         progress.ready = progress.started = progress.processed = progress.completed = done
-
-
-def _end_finished_epoch(trainer: "Trainer") -> None:
-    """Resumed at an epoch's end under `max_steps`, Lightning would add a step of one batch to that epoch."""
-    loop = trainer.fit_loop
-    if loop.restarting and loop.epoch_loop.batch_progress.current.completed >= trainer.num_training_batches:
-        fetcher = _private(loop, "_data_fetcher")
-        _private(fetcher, "done")
-        fetcher.done = True
 
 
 def _private(owner: Any, name: str) -> Any:

@@ -1,5 +1,6 @@
 """The loader's hooks for host libraries: iterating, saving, loading, and `isinstance` checks."""
 
+import copy
 import sys
 from collections.abc import Iterator
 from multiprocessing import context
@@ -9,8 +10,8 @@ from maskloom.errors import OptionError, StateError
 from maskloom.frameworks.ranks import framework_ranks
 from maskloom.integrations import dataloader, lightning
 from maskloom.integrations.callers import WORKER, Hosted, failing, frames_in
+from maskloom.recipe import Options
 from maskloom.stream import upgrade
-from maskloom.stream.choices import Options
 from maskloom.stream.state import State
 
 _PREPARED = (
@@ -20,18 +21,17 @@ _PREPARED = (
 )
 
 
-class Link:
+class Link(dataloader.WorkerNotes):
     """One loader's state for its host libraries, such as a DataLoader."""
 
-    def __init__(self) -> None:
-        self.workers = dataloader.WorkerNotes()
-        self._parents_ranks: tuple[int, int] | None = None
+    _parents_ranks: tuple[int, int] | None = None
 
     def for_copy(self) -> "Link":
         """The Link for a copy of the loader. It is empty, unless the copy goes to a process that is being spawned."""
-        link = Link()
-        if context.get_spawning_popen() is not None:
-            link.workers, link._parents_ranks = self.workers, framework_ranks()
+        if context.get_spawning_popen() is None:
+            return Link()
+        link = copy.copy(self)
+        link._parents_ranks = framework_ranks()
         return link
 
     def parents_ranks(self) -> tuple[int, int] | None:
@@ -45,7 +45,7 @@ class Link:
             raise OptionError(_PREPARED)  # it is inside another dataset, or `on_isinstance` would have refused it
         worker = dataloader.current_worker()
         if worker is not None:
-            return dataloader.worker_batches(loader, self.workers, worker)
+            return dataloader.worker_batches(loader, self, worker)
         try:
             return lightning.batches(loader) if lightning.prepare(loader) else loader.loop()
         except StateError as error:
@@ -53,12 +53,12 @@ class Link:
 
     def saving(self, state: State) -> State:
         state = _in_checkpoints_form(state) if "parts" in state else state
-        return state if self.workers.progress is None else {**state, WORKER: self.workers.progress}
+        return state if self.progress is None else {**state, WORKER: self.progress}
 
     def loading(self, state: Options) -> None:
         worker = dataloader.current_worker()
         if worker is not None:
-            self.workers.was_resumed = WORKER in state or dataloader.notes_of(worker.dataset) is self.workers
+            self.was_resumed = WORKER in state or getattr(worker.dataset, "link", None) is self
 
 
 def on_isinstance(loader: Hosted) -> None:

@@ -1,5 +1,6 @@
 """The one decorator that owns Numba's settings, and the few low-level operations that kernels share."""
 
+import gc
 import os
 import pickle
 import sys
@@ -15,7 +16,7 @@ from numba.core import cgutils, event, serialize, types
 from numba.core.base import BaseContext
 from numba.core.caching import NullCache
 from numba.core.codegen import Codegen
-from numba.core.compiler import CompileResult
+from numba.core.compiler import Compiler, CompileResult
 from numba.core.runtime import rtsys
 from numba.core.typing import Context, Signature
 from numba.extending import intrinsic
@@ -45,6 +46,8 @@ def kernel(function: Function) -> Function:
     """
     dispatcher = numba.njit(function, **_OPTIONS)
     dispatcher._cache = _KernelCache(f"{function.__module__}.{function.__qualname__}")
+    # The hook would import every installed extension of Numba, which is half of start-up. Compiling still loads them.
+    dispatcher._compilation_chain_init_hook = lambda: None
     return cast(Function, dispatcher)
 
 
@@ -80,26 +83,46 @@ class _KernelCache(NullCache):
 def inline(function: Function) -> Function:
     """A helper that only kernels call. It is compiled into them."""
     options = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True, "forceinline": True}
-    return cast(Function, numba.njit(function, **_OPTIONS, **options))
+    dispatcher = numba.njit(function, pipeline_class=_HelperCompiler, **_OPTIONS, **options)
+    # Numba would compile it again for each constant that it is given.
+    template = dispatcher.get_call_template
+    dispatcher.get_call_template = lambda arguments, keywords: template([*map(types.unliteral, arguments)], keywords)
+    return cast(Function, dispatcher)
 
 
-class _CompileNotice(event.Listener):
-    """Explains the pause of the first use."""
+class _HelperCompiler(Compiler):
+    """Numba would optimize a helper fully by itself, and then again in each function that it is compiled into."""
 
-    said = False
+    def compile_extra(self, function: Callable[..., Any]) -> CompileResult:
+        self.state.library = self.state.targetctx.codegen().create_library(function.__qualname__)
+        self.state.library._optimize_final_module = lambda: None
+        return super().compile_extra(function)
+
+
+class _CompileListener(event.Listener):
+    """Explains the pause of the first use. It shortens it too, by collecting the compiler's garbage only at the end."""
+
+    said, paused_by = False, None
 
     def on_start(self, started: event.Event) -> None:
         # Numba reports the whole process's compiling, and others' functions may have no module.
-        module = getattr(getattr(started.data["dispatcher"], "py_func", None), "__module__", None)
-        if not self.said and str(module).startswith("maskloom."):
+        dispatcher = started.data["dispatcher"]
+        if not str(getattr(getattr(dispatcher, "py_func", None), "__module__", None)).startswith("maskloom."):
+            return
+        if gc.isenabled():
+            self.paused_by = dispatcher
+            gc.disable()
+        if not self.said:
             self.said = True
             print("maskloom: compiling kernels for this machine; later runs load them from a cache.", file=sys.stderr)
 
     def on_end(self, ended: event.Event) -> None:
-        pass
+        if ended.data["dispatcher"] is self.paused_by:
+            self.paused_by = None
+            gc.enable()
 
 
-event.register("numba:compile", _CompileNotice())
+event.register("numba:compile", _CompileListener())
 
 
 @inline

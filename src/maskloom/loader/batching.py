@@ -22,7 +22,7 @@ from maskloom.storage.parallel import in_parallel, start_thread
 from maskloom.stream.readers import Selection
 from maskloom.stream.row_maker import RowMaker
 from maskloom.stream.schedule import StepRange
-from maskloom.stream.source import Stream
+from maskloom.stream.stream import Stream
 
 Result = TypeVar("Result")
 _Queues = tuple[SimpleQueue[Callable[[], Result] | None], SimpleQueue[Result | BaseException]]
@@ -36,8 +36,8 @@ SELECTION_POSITIONS = 1 << 18
 _STEPS_BEFORE_PREPARING = 4
 """Background work starts only after this many steps, so that a quick look at the data starts none."""
 _THREADS_FOR_SLOW_DATA = 16
-_WINDOW_WAIT_SECONDS = 10
-"""How long a selection waits for its window's download. A request for each row would starve that download."""
+_WAIT_SECONDS = 0.25
+"""How long each step waits for its window's download, before it fetches its own rows. That slows the download."""
 CLOSE_SECONDS = 0.5
 """How long closing waits for running jobs. A slower one ends by itself, and its result is dropped."""
 
@@ -45,13 +45,13 @@ CLOSE_SECONDS = 0.5
 class BatchMaker:
     """One loop's batches. Make it on the loop's thread. `prepare` runs on any thread, and `receive` on the loop's."""
 
-    def __init__(self, rows: RowMaker, recipe: Recipe, delivery: Delivery, batch_size: int) -> None:
-        self._batch_size = batch_size
+    def __init__(self, rows: RowMaker, recipe: Recipe, delivery: Delivery, step_range: StepRange) -> None:
+        self._range, self._batch_size = step_range, step_range.batch_size
         self._rows, self._recipe, self._layout, self._delivery = rows, recipe, recipe.layout, delivery
         delivery.begin()
         self.receive: Callable[[Any], Batch] = self._finish if self._layout.finishes(rows.shape) else delivery.receive
 
-    def prefetcher(self, step_range: StepRange, steps: range) -> "Prefetcher[list[Any]]":
+    def prefetcher(self, steps: range) -> "Prefetcher[list[Any]]":
         """Gives the prepared batches of `steps`, some at a time."""
         recipe = self._recipe
         # One thread outruns any model; more help where the data must first come from a disk.
@@ -60,14 +60,12 @@ class BatchMaker:
         ahead = max(threads if recipe.prefetch else 0, -(-recipe.prefetch // per_job))
         stopping = threading.Event()
         selector = _Selector(self._rows.stream, stopping, threads > 0)
-        return Prefetcher(self._jobs(step_range, steps, per_job, selector), threads, ahead, stopping)
+        return Prefetcher(self._jobs(steps, per_job, selector), threads, ahead, stopping)
 
-    def _jobs(
-        self, step_range: StepRange, steps: range, per_job: int, selector: "_Selector"
-    ) -> Iterator[Callable[[], list[Any]]]:
-        most = min(SELECTION_ROWS // step_range.batch_size, SELECTION_POSITIONS // (step_range.stride * steps.step))
+    def _jobs(self, steps: range, per_job: int, selector: "_Selector") -> Iterator[Callable[[], list[Any]]]:
+        most = min(SELECTION_ROWS // self._batch_size, SELECTION_POSITIONS // (self._range.stride * steps.step))
         per_job = max(1, min(per_job, most))
-        per_selection, job_rows = per_job * max(1, most // per_job), per_job * step_range.batch_size
+        per_selection, job_rows = per_job * max(1, most // per_job), per_job * self._batch_size
         selecting = threading.Lock()
 
         # Selecting can take as long as a training step, so it too is done off the loop: by the first job to need it.
@@ -78,9 +76,9 @@ class BatchMaker:
 
         first = 0
         while first < len(steps):
-            count = min(per_selection, selector.most_steps(first, step_range.stride * steps.step))
-            positions = step_range.positions(steps[first : first + count])
-            select = cache(partial(selector.select, positions, looks_ahead=first >= _STEPS_BEFORE_PREPARING))
+            count = min(per_selection, selector.most_steps(first, self._range.stride * steps.step))
+            positions = self._range.positions(steps[first : first + count])
+            select = cache(partial(selector.select, positions, count, looks_ahead=first >= _STEPS_BEFORE_PREPARING))
             first += count
             for start in range(0, len(positions), job_rows):
                 yield partial(job, select, start)
@@ -106,36 +104,47 @@ class _Selector:
         self._slow = stream.table if stream.table and stream.table.is_slow else None
         self._threads = _THREADS_FOR_SLOW_DATA if self._slow else int(may_use_threads)
         self._preparing: weakref.WeakKeyDictionary[BlockWindow, threading.Thread] = weakref.WeakKeyDictionary()
+        self._is_ready = False
+        """Whether the windows in use had all arrived at the last selection."""
 
     def most_steps(self, taken: int, stride: int) -> int:
         """The most steps to select at once, after `taken` steps.
 
         Only slow data has a limit: its first rows each wait for a download, and its cache holds only two windows.
         """
-        return max(1, min(taken, self._slow.window_rows // 4 // stride)) if self._slow else sys.maxsize
+        if not self._slow:
+            return sys.maxsize
+        return max(1, min(taken, self._slow.window_rows // 4 // stride)) if self._is_ready else 1
 
-    def select(self, positions: np.ndarray, looks_ahead: bool) -> Selection:
+    def select(self, positions: np.ndarray, steps: int, looks_ahead: bool) -> Selection:
         selection, table = self._stream.select(positions), self._stream.table
         if looks_ahead and self._threads and table:
             in_use, following = table.windows_to_prepare()
             self._begin(in_use)
-            deadline = time.monotonic() + _WINDOW_WAIT_SECONDS
-            for thread in {self._preparing[window] for window in in_use if window in self._preparing}:
+            deadline = time.monotonic() + steps * _WAIT_SECONDS
+            threads = {self._preparing[window] for window in in_use if window in self._preparing}
+            for thread in threads:
                 thread.join(deadline - time.monotonic())
+            self._is_ready = not any(thread.is_alive() for thread in threads)
             self._begin(following)
         return selection
 
     def _begin(self, windows: list[BlockWindow]) -> None:
-        if windows := [window for window in windows if window not in self._preparing]:
-            preparers = [prepare for window in windows for prepare in window.preparers()]
-            work = partial(in_parallel, self._do, preparers, self._threads, lazily=True)
-            if thread := start_thread(work):  # if none is free, the next selection tries again
-                self._preparing.update(dict.fromkeys(windows, thread))
+        windows = [window for window in windows if window not in self._preparing]
+        thread = start_thread(partial(self._prepare, windows)) if windows else None
+        if thread:  # if none is free, the next selection tries again
+            self._preparing.update(dict.fromkeys(windows, thread))
+
+    def _prepare(self, windows: list[BlockWindow]) -> None:
+        """All blocks are cut first, so that their tokens can come in large requests."""
+        for jobs_of in (BlockWindow.cutters, BlockWindow.preparers):
+            with suppress(Exception):  # the batch that needs this work will do it again, and report the fault
+                jobs = [job for window in windows if not self._stopping.is_set() for job in jobs_of(window)]
+                in_parallel(self._do, jobs, self._threads, lazily=True)
 
     def _do(self, prepare: Callable[[], None]) -> None:
         if not self._stopping.is_set():
-            with suppress(Exception):  # the batch that needs this work will do it again, and report the fault
-                prepare()
+            prepare()
 
 
 class Prefetcher(Generic[Result]):

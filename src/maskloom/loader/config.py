@@ -3,7 +3,7 @@
 import dataclasses
 import inspect
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,27 +12,35 @@ from omegaconf.errors import OmegaConfBaseException
 from yaml import YAMLError
 
 from maskloom.errors import OptionError, check_choice
-from maskloom.loader.config_data import open_data
+from maskloom.loader.config_data import open_data, trained_side
 from maskloom.loader.config_keys import check_keys, field_names
+from maskloom.loader.known_data import open_or_build, remember
 from maskloom.objectives import Ramp
 from maskloom.recipe import KINDS, Options, Recipe, Stage
 
 Config = str | os.PathLike[str] | Options | None
 
 HERE = "<here>/"
+_RIVALS = ({"train.tokens", "train.epochs", "train.steps"}, {"model.name", "model.type", "model.digest"})
+"""An override of one of these takes the place of another in the file."""
+_OF_A_STAGE = ("seq_len", "batch_size", "rows", "objective")
+_OF_A_RUN = ("model", "train", "needs", "as_trained")
+"""The keys for `maskloom train`. It writes the last two itself, in the recipe that it saves."""
 
 
 def loader_arguments(loader: type, values: Options, given: Options) -> dict[str, Any]:
     """The arguments of `loader` for a recipe's plain values. Those `given` win."""
     own = inspect.signature(loader).parameters  # a subclass may take more
-    check_keys(values, dict.fromkeys(["data", *field_names(Recipe), *own]), "")
-    values = _options({name: value for name, value in values.items() if name not in given})
+    check_keys(values, dict.fromkeys(["data", *field_names(Recipe), *own, *_OF_A_RUN]), "")
+    as_trained = {} if "data" in given else values.get("as_trained") or {}
+    values = {"objective": as_trained.get("objective"), **values}
+    values = _options({name: value for name, value in values.items() if name not in (*given, *_OF_A_RUN)})
     if values.get("stages") is not None:
         values["stages"] = _stages(values["stages"])
     if "data" not in given:
         if values.get("data") is None:
             raise OptionError("the recipe names no data. Add `data: PATH` to it, or pass data=.")
-        values["data"] = open_data(values["data"])
+        values["data"] = trained_side(open_data(values["data"]), as_trained)
     return {**{name: value for name, value in values.items() if value is not None}, **given}
 
 
@@ -53,14 +61,45 @@ def read_config(config: Config, overrides: Sequence[str]) -> dict[str, Any]:
         for where in overrides:
             if "=" not in where:
                 raise OptionError(f"{where!r} is not an override. Write key=value, as in objective.rate=0.3.")
+            key = "model.name" if where.startswith("model=") else where.partition("=")[0]
+            for rivals in _RIVALS:
+                for rival in rivals - {key} if key in rivals else ():
+                    if OmegaConf.select(loaded, rival) is not None:
+                        OmegaConf.update(merged, rival, None)
             if where.startswith("stages."):  # only this way can reach into a list
                 merged.merge_with_dotlist([where])
             else:
                 merged.merge_with(_spelled_out(OmegaConf.from_dotlist([where])))
         values: dict[str, Any] = _placed(OmegaConf.to_container(merged, resolve=True, throw_on_missing=True), config)
-        return values
     except (OSError, UnicodeError, YAMLError, OmegaConfBaseException, RecursionError) as error:
-        raise OptionError(f"{where} can't be read as a recipe: {error}") from error
+        remedy = "\nYAML is indented by spaces, not tabs, and saved as UTF-8." if isinstance(error, YAMLError) else ""
+        raise OptionError(f"{where} can't be read as a recipe: {error}{remedy}") from error
+    check_not_in_every_stage(values, [each.partition("=")[0] for each in overrides if not each.endswith("=null")])
+    return values
+
+
+def check_not_in_every_stage(values: Options, keys: Iterable[str]) -> None:
+    """Refuse keys that were given to change the recipe, and that all its stages would overrule."""
+    stages = values.get("stages")
+    if not (stages and isinstance(stages, list)):
+        return
+    for key in keys:
+        name = key.partition(".")[0]
+        if name in _OF_A_STAGE and all(isinstance(each, dict) and each.get(name) is not None for each in stages):
+            raise OptionError(f"{key} would have no effect, as every stage has its own. Give stages.0.{key}=...")
+
+
+def with_paths(data: Options, paths: Sequence[Any]) -> Options:
+    """A recipe's `data`, to be read from these paths."""
+    parts = data["mix"].values() if isinstance(data.get("mix"), dict) else ()
+    by_digest = [part for part in parts if isinstance(part, dict) and "digest" in part]
+    if not by_digest:
+        others = {name: value for name, value in data.items() if name not in ("mix", "by")}
+        return {**others, "path": list(paths) if len(paths) > 1 else paths[0]}
+    build, tokenizer = by_digest[0].get("build"), by_digest[0].get("tokenizer")
+    for path in paths if build is None else [paths]:  # each is one of the parts, which are then found by their digests
+        remember(open_or_build(path, build, tokenizer=tokenizer))
+    return data
 
 
 def _placed(values: Any, config: Config) -> Any:
@@ -70,7 +109,7 @@ def _placed(values: Any, config: Config) -> Any:
     if isinstance(values, list):
         return [_placed(value, config) for value in values]
     if isinstance(values, str) and values.startswith(HERE) and isinstance(config, str | os.PathLike):
-        return str(Path(config).expanduser().parent / values.removeprefix(HERE))
+        return str(Path(config).expanduser().absolute().parent / values.removeprefix(HERE))
     return values
 
 
@@ -88,7 +127,7 @@ def _load(config: Config) -> DictConfig | ListConfig:
 def _spelled_out(config: DictConfig) -> DictConfig:
     """Expand `rows: pairs` to `rows: {kind: pairs}` and `data: X` to `data: {path: X}`, so overrides can add keys."""
     values: Any = OmegaConf.to_container(config)
-    for name, key in (*((name, "kind") for name in KINDS), ("data", "path")):
+    for name, key in (*((name, "kind") for name in KINDS), ("data", "path"), ("model", "name")):
         if isinstance(values.get(name), str | list):
             values[name] = {key: values[name]}
     for stage in values["stages"] if isinstance(values.get("stages"), list) else ():

@@ -14,7 +14,9 @@ from maskloom.formats.records import Records
 from maskloom.loader.config_keys import check_keys
 from maskloom.loader.known_data import open_known
 from maskloom.recipe import Options
-from maskloom.stream.mix import Data, Mix, untrained
+from maskloom.storage.parallel import MOST_THREADS, in_parallel
+from maskloom.stream.mix import Data, Mix, untrained, with_corpora
+from maskloom.tokenizer import Tokenizer
 
 VIEW_KEYS = ("select", "where", "split", "mix_by")
 """These apply to a corpus, in this order."""
@@ -43,13 +45,13 @@ class _MixByKeys(msgspec.Struct, forbid_unknown_fields=True):
 
 def open_data(spec: Options | str | list[str]) -> Data:
     """`spec` is a path, a list of them, a mapping of `ml.open`'s arguments, or `{mix: {name: {path, weight}}}`."""
-    opened: dict[str, Corpus | Records] = {}
-    parts, specs = {}, data_parts(spec)
-    for name, part in specs.items():
-        key = repr(part.arguments)
-        if key not in opened:  # parts of one corpus share its columns
-            opened[key] = (open_known if "digest" in part.arguments else formats.open)(**part.arguments)
-        parts[name] = apply_views(opened[key], part.views, part.key), part.weight
+    specs = data_parts(spec)
+    distinct = {repr(part.arguments): part.arguments for part in specs.values()}  # parts of a corpus share its columns
+    opened = dict(zip(distinct, in_parallel(_opened, list(distinct.values()), MOST_THREADS, lazily=True), strict=True))
+    parts = {
+        name: (apply_views(opened[repr(part.arguments)], part.views, part.key), part.weight)
+        for name, part in specs.items()
+    }
     if None in parts:
         return parts[None][0]
     other_sides = {name: _training_side(part.views) for name, part in specs.items() if _is_held_out(part.views)}
@@ -62,6 +64,21 @@ def open_data(spec: Options | str | list[str]) -> Data:
     return Mix(
         {str(name): part for name, part in parts.items()}, by=spec.get("by") if isinstance(spec, Mapping) else None
     )
+
+
+def _opened(arguments: Options) -> Corpus | Records:
+    return open_known(**arguments) if "digest" in arguments else formats.open(**arguments)
+
+
+def trained_side(data: Data, as_trained: Options) -> Data:
+    """What a run made of its data, as its saved recipe tells: it held some out, and may have had more words."""
+    if as_trained.get("split_tokens") and not isinstance(data, Records):
+        data = data.split(tokens=as_trained["split_tokens"])[0]
+    if as_trained.get("tokenizer"):
+        from maskloom.corpus.respelling import Respeller
+
+        data = with_corpora(data, Respeller(Tokenizer(as_trained["tokenizer"])))
+    return data
 
 
 def _is_held_out(views: Options) -> bool:

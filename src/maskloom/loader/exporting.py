@@ -3,10 +3,11 @@
 import os
 from collections import Counter
 from collections.abc import Callable, Iterator
+from contextlib import closing
 from dataclasses import asdict, dataclass, replace
 from functools import partial
-from importlib import import_module
 from pathlib import Path
+from pkgutil import resolve_name
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,7 @@ from maskloom.batch import EXTRAS, IGNORE
 from maskloom.corpus.corpus import Corpus
 from maskloom.errors import DataError, OptionError, check_choice, check_flag, check_int
 from maskloom.formats.exported import TOKENIZER, commit_export, staging
+from maskloom.formats.megatron import write_megatron
 from maskloom.formats.records import RowFault, Writer
 from maskloom.loader.batching import Prefetcher
 from maskloom.loader.loader import Loader
@@ -25,11 +27,11 @@ from maskloom.stream.row_maker import RowMaker
 from maskloom.tokenizer import Tokenizer
 
 _WRITERS = {
-    "tfrecord": ("tfrecord.writer", "TFRecordWriter"),
-    "hdf5": ("hdf5", "HDF5Writer"),
-    "jsonl": ("jsonl", "JsonlWriter"),
-    "raw": ("raw", "RawWriter"),
-    "mds": ("mds_writer", "MDSWriter"),
+    "tfrecord": "maskloom.formats.tfrecord.writer:TFRecordWriter",
+    "hdf5": "maskloom.formats.hdf5:HDF5Writer",
+    "jsonl": "maskloom.formats.jsonl:JsonlWriter",
+    "raw": "maskloom.formats.raw:RawWriter",
+    "mds": "maskloom.formats.mds_writer:MDSWriter",
 }
 FILE_TOKENS = 1 << 26
 
@@ -88,7 +90,12 @@ def export(
     if kind in ("megatron", "mds documents"):
         if not isinstance(data, Corpus):
             raise OptionError(f"Megatron files hold one corpus's documents, which {data!r:.200} does not have.")
-        write = partial(_write_documents, data, format, sentences, append_eos, report)
+        if format == "mds":
+            from maskloom.formats.mds_writer import write_mds_documents
+
+            write = partial(write_mds_documents, data, append_eos, report)
+        else:
+            write = partial(write_megatron, data, sentences, append_eos, report)
         tokenizer: Tokenizer | None = data.tokenizer
     elif isinstance(loader, Loader) and loader.recipe.stages:
         raise OptionError("an export's rows are all of one shape and recipe, so it takes no stages. Leave them out.")
@@ -98,8 +105,7 @@ def export(
             'place for those. Train from the loader itself, or export the documents with format="megatron".'
         )
     elif isinstance(loader, Loader):
-        module, name = _WRITERS[format]
-        writer = getattr(import_module(f"maskloom.formats.{module}"), name)(loader.shape, loader.tokenizer, masked)
+        writer = resolve_name(_WRITERS[format])(loader.shape, loader.tokenizer, masked)
         files = _plan_files(loader, writer, epochs, rows_per_file, num_rows)
         write, tokenizer = partial(_write_rows, loader, writer, files, threads, report), loader.tokenizer
     else:
@@ -166,12 +172,10 @@ def _write_rows(
             yield batch
             progress(counts["rows"], total)
 
-    try:
+    with closing(results):
         for name, rows in files.items():
             writer.write(work / name, len(rows), encoded(len(rows)))
-    finally:
-        results.close()
-    writer.finish(work, list(files))
+    writer.finish(work)
     if loader.account is not None and loader.num_rows:
         counts["dropped_tokens"] = loader.account.dropped * total // loader.account.rows
     shape = loader.shape if writer.masked else replace(loader.shape, max_predictions=0, causal=False)
@@ -185,20 +189,5 @@ def _encode(maker: RowMaker, writer: Writer, selection: Selection) -> tuple[Any,
     try:
         batch = writer.encode(examples)
     except RowFault as fault:
-        source = maker.reader.sources(selection.take(slice(fault.row, fault.row + 1)))[0][0]
-        where = f"{source.file}:{source.line}" if source.file else f"document {source.document}"
-        raise DataError(f"the row at position {selection.positions[fault.row]} ({where}): {fault.problem}") from None
+        raise DataError(f"{maker.reader.name_row(selection, fault.row)}: {fault.problem}") from None
     return batch, {"rows": len(examples), "tokens": int(examples.lengths.sum()), "targets": targets}
-
-
-def _write_documents(
-    corpus: Corpus, format: str, sentences: bool, append_eos: bool, progress: Callable[[int, int], None], work: Path
-) -> dict[str, Any]:
-    from maskloom.formats.mds_writer import write_mds_documents
-    from maskloom.formats.megatron import write_megatron
-
-    if format == "mds":
-        names, counts = write_mds_documents(corpus, work, append_eos, lambda done: progress(done, len(corpus)))
-        return {"data": names, "counts": counts}
-    name, counts = write_megatron(corpus, work, sentences, append_eos, lambda done: progress(done, len(corpus)))
-    return {"data": [name], "counts": counts}

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Mapping
-from itertools import count
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -48,6 +48,11 @@ def open_known(digest: str, build: Mapping[str, Any] | None = None, **arguments:
 
 
 def open_or_build(path: Any, build: Mapping[str, Any] | None, **arguments: Any) -> Corpus | Records:
+    if build is None and kind_of_tokens(path) is None and isinstance(path, str | os.PathLike) and os.path.exists(path):
+        raise OptionError(
+            f"{path}: is not the recipe's data, which is tokenized. Give that. To train on other text, replace the "
+            "recipe's `data`, and delete its `as_trained`."
+        )
     if build is None or is_tokenized(path, build):
         return formats.open(path, **arguments)
     corpus = built_in_cache(path, Tokenizer(arguments.get("tokenizer")), build, progress=True)
@@ -74,15 +79,11 @@ def built_in_cache(text: Any, tokenizer: Tokenizer, options: Mapping[str, Any], 
     settings = sorted((option, value) for option, value in options.items() if option != "workers")
     key = cache.entry_name((name, tokenizer.digest, settings))
     # If the files have changed, their earlier corpus is left alone: another run may be training on it.
-    for version in count():
-        try:
-            corpus: Corpus = build(
-                text, corpora / f"{key}-{version}", tokenizer=tokenizer, progress=progress, **options
-            )
-            break
-        except OtherCorpusError:
-            continue
-    return corpus
+    version = 0
+    while True:
+        with suppress(OtherCorpusError):
+            return build(text, corpora / f"{key}-{version}", tokenizer=tokenizer, progress=progress, **options)
+        version += 1
 
 
 def _name_of(text: Any) -> object:

@@ -11,13 +11,16 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from maskloom import integrations
 from maskloom.batch import Batch, RowShape
 from maskloom.declared import check_keywords, names_of, parameters_of, show_options
 from maskloom.display import legend_html, row_html
 from maskloom.errors import OptionError, StateError, check_int
 from maskloom.frameworks import delivery_for
+from maskloom.frameworks.delivery import Delivery
 from maskloom.frameworks.ranks import find_ranks, refuse_missed_ranks
+from maskloom.integrations.callers import Bookmark
+from maskloom.integrations.lightning import Sampler
+from maskloom.integrations.link import Link, on_isinstance
 from maskloom.layouts import Layout
 from maskloom.loader import for_model
 from maskloom.loader.batching import BatchMaker, Prefetcher
@@ -36,7 +39,7 @@ from maskloom.stream.readers import Selection, Source
 from maskloom.stream.row_maker import RowMaker
 from maskloom.stream.run import PlannedStage, Run, plan_run
 from maskloom.stream.schedule import Schedule, StepRange
-from maskloom.stream.state import Standing, State
+from maskloom.stream.state import State
 from maskloom.tokenizer import Tokenizer
 
 _OPTIONS = names_of(Recipe)
@@ -52,30 +55,6 @@ class EndlessError(OptionError, TypeError):
 
 class FrozenError(OptionError, AttributeError):
     """An assignment to one of a loader's options."""
-
-
-class Bookmark:
-    """The loader's position, shared by its loops. Each move is checked, so no two loops can take the same batch."""
-
-    __slots__ = ("_lock", "_replays", "batches_taken", "position", "taken_by")
-
-    def __init__(self, position: int, replays: bool) -> None:
-        self.position, self._replays, self._lock = position, replays, threading.Lock()
-        self.batches_taken = 0
-        self.taken_by: int | None = None
-        """The thread whose loop made the latest move, if a loop did."""
-
-    def move(self, start: int, end: int, batches: int = 1) -> bool:
-        """Move from `start` to `end`, or return False if the position is no longer `start`.
-
-        Loops that replay an epoch are independent, so their moves always succeed.
-        """
-        with self._lock:
-            if self.position != start and not self._replays:
-                return False
-            self.position, self.taken_by = end, threading.get_ident()
-            self.batches_taken += batches
-            return True
 
 
 class Loader:
@@ -106,36 +85,37 @@ class Loader:
         self._given = {name: value for name, value in options.items() if value is not None}
         self._defaults: Options = {}
         self._most_tokens: int | None = None
-        self._fresh: Standing | None = None
+        self._fresh: Run | None = None
         if model is not None:
             model = for_model.inner_model(model)
             self._given["layout"] = for_model.layout_for(model, self._given.get("layout", "hf"))
             self._defaults, self._most_tokens = for_model.defaults_for(model, data, self._given), max_tokens(model)
         chosen = {**self._defaults, **self._given}
         self.delivery = delivery_for(chosen.get("framework", Recipe.framework), chosen.get("device"))
-        fresh = self._planned(data, Choices(), self._defaults)
-        sharded, recipe = self.delivery.ranks(), fresh.recipe
+        self._use(self._planned(data, Choices(), self._defaults), self._defaults)
+        sharded, recipe = self.delivery.ranks, self.recipe
         if sharded and recipe.world_size and sharded != (recipe.rank, recipe.world_size):
             raise OptionError(f"the sharding makes this rank and world_size {sharded}. Leave both out.")
-        self._use(fresh, fresh)
-        self.link = integrations.Link()
+        self.link = Link()
         self._start_at(self._first_position)
         if model is not None:
             self.check_model(model)
 
-    def _planned(self, data: Data, saved: Choices, defaults: Options) -> Standing:
-        """The rows under these choices, before any state has moved a Mix's parts."""
+    def _planned(self, data: Data, saved: Choices, defaults: Options) -> Run:
+        """The rows under these choices, before any state has moved a Mix's parts. The latest plan is used again."""
         data, recipe = settled(data, self._given, saved, defaults)
-        if self._fresh is not None and data is self._fresh.data and recipe == self._fresh.recipe:
-            return self._fresh._replace(loaded=saved)
-        run = plan_run(data, recipe)
-        longest = max(stage.shape.seq_len for stage in run.stages)
+        if self._fresh is None or data is not self._fresh.data or recipe != self._fresh.recipe:
+            self._fresh = plan_run(data, recipe)
+        longest = max(stage.shape.seq_len for stage in self._fresh.stages)
         if self._most_tokens and longest > self._most_tokens:
-            raise OptionError(f"seq_len={longest}, but the model has only {self._most_tokens} positions. Lower it.")
-        return Standing(data, recipe, run, saved)
+            raise OptionError(
+                f"seq_len={longest}, but the model has only {self._most_tokens} positions. Lower it. A rotary model "
+                "can also be given more, with model.max_position_embeddings."
+            )
+        return replace(self._fresh, loaded=saved)
 
-    def _use(self, fresh: Standing, standing: Standing) -> None:
-        self._fresh, self._standing = fresh, standing
+    def _use(self, run: Run, defaults: Options) -> None:
+        self.run, self._defaults = run, defaults
         self._misfits = [misfit for stage in self.run.stages for misfit in stage.row_maker.misfits]
         self._untried = [stage.shape for stage in self.run.stages if self.layout.doubt(stage.shape)]
 
@@ -153,13 +133,11 @@ class Loader:
     def take_defaults(self, **defaults: int) -> None:
         """A host's values for options that the loader was not given. One that has begun keeps its rows."""
         merged = {**self._defaults, **defaults}
-        if self._standing.loaded.order or (self.position and self.recipe.epoch is None):
-            self._go_on_from(saved_state.save(self._standing, self.position), merged)
-            return
-        fresh = self._planned(self.data, Choices(), merged)
-        self._use(fresh, fresh)
-        self._defaults = merged
-        self._start_at(self._first_position)
+        if self.run.loaded.order or (self.position and self.recipe.epoch is None):
+            self._go_on_from(saved_state.save(self.run, self.position), merged)
+        else:
+            self._use(self._planned(self.data, Choices(), merged), merged)
+            self._start_at(self._first_position)
 
     @property
     def _first_position(self) -> int:
@@ -186,20 +164,15 @@ class Loader:
 
     @property
     def data(self) -> Data:
-        return self._standing.data
+        return self.run.data
 
     @property
     def recipe(self) -> Recipe:
-        return self._standing.recipe
-
-    @property
-    def run(self) -> Run:
-        return self._standing.run
+        return self.run.recipe
 
     @property
     def layout(self) -> Layout:
-        layout: Layout = self.recipe.layout
-        return layout
+        return self.recipe.layout
 
     @property
     def framework(self) -> str:
@@ -284,10 +257,10 @@ class Loader:
 
     def __len__(self) -> int:
         """Batches in a whole epoch, on each rank."""
-        steps = self.schedule(0).steps
-        if steps is None:
+        schedule = self.schedule(0)
+        if schedule.end is None:
             raise EndlessError('this loader never ends (a Mix, or last="wrap"), so it has no length. Count steps.')
-        return steps
+        return schedule.countdown
 
     def __bool__(self) -> bool:
         return True
@@ -336,14 +309,15 @@ class Loader:
                 raise OptionError(doubt)
         self._untried = []
 
-    def _batch_maker(self, steps: StepRange) -> BatchMaker:
+    def _batch_maker(self, steps: StepRange, layout: Layout | None = None) -> BatchMaker:
         self.refuse_misfits()
-        return BatchMaker(self.run.stages[steps.stage].row_maker, self.recipe, self.delivery, steps.batch_size)
+        recipe, delivery = (replace(self.recipe, layout=layout), Delivery()) if layout else (self.recipe, self.delivery)
+        return BatchMaker(self.run.stages[steps.stage].row_maker, recipe, delivery, steps)
 
     def _ranks(self) -> tuple[int, int]:
         recipe = self.recipe
-        given = (recipe.rank or 0, recipe.world_size) if recipe.world_size else self.delivery.ranks()
-        rank, world_size = given or find_ranks(self.link.parents_ranks())
+        given = (recipe.rank or 0, recipe.world_size) if recipe.world_size else self.delivery.ranks
+        rank, world_size = given or find_ranks(self.link.parents_ranks()) or (0, 1)
         recipe.check_ranks(world_size)
         return rank, world_size
 
@@ -352,8 +326,8 @@ class Loader:
         return self.run.schedule(start, *self._ranks(), self.last)
 
     def _refuse_missed_ranks(self) -> None:
-        if self.recipe.world_size is None and self.world_size == 1:
-            refuse_missed_ranks(self.link.parents_ranks())
+        if self.recipe.world_size is None and self.world_size == 1 and not find_ranks(self.link.parents_ranks()):
+            refuse_missed_ranks()
 
     # Where it is
 
@@ -395,7 +369,7 @@ class Loader:
 
         It can be loaded with another batch size, number of ranks, objective or layout.
         """
-        return self.link.saving(saved_state.save(self._standing, self.position))
+        return self.link.saving(saved_state.save(self.run, self.position))
 
     def load_state_dict(self, state: Options) -> None:
         """Go on from a state. It supplies each option that decides its rows and that this loader was not given."""
@@ -409,10 +383,8 @@ class Loader:
             fresh = self._planned(self.data, choices, defaults)
         except OptionError as error:
             raise StateError(f"this state's rows don't suit this loader: {error}") from None
-        standing = saved_state.resumed(fresh, state)
+        self._use(saved_state.resumed(fresh, state), defaults)
         self.close()
-        self._use(fresh, standing)
-        self._defaults = defaults
         if state["position"]:  # a run that has begun on such text may finish, but no such part may join a plain Mix
             self._misfits = [misfit for misfit in self._misfits if "parts" in state and misfit[0] not in repr(state)]
         self.bookmark.position = state["position"] if self.recipe.epoch is None else self._first_position
@@ -422,7 +394,7 @@ class Loader:
         """A copy that yields this one epoch on every loop."""
         other = copy.copy(self)
         other._given = {**self._given, "epoch": epoch, "last": last}
-        other._standing = self._standing._replace(recipe=replace(self.recipe, epoch=epoch, last=last))
+        other.run = replace(self.run, recipe=replace(self.recipe, epoch=epoch, last=last))
         other._start_at(self.position)
         return other
 
@@ -482,16 +454,19 @@ class Loader:
                     "Loop on one thread, or give each its own Loader with rank= and world_size=."
                 )
 
-    def batches(self, schedule: Schedule, steps: range) -> Generator[Batch, None, None]:
-        """The batches of these steps, made ahead on the loader's threads. The loader does not move."""
+    def batches(self, schedule: Schedule, steps: range, layout: Layout | None = None) -> Generator[Batch, None, None]:
+        """The batches of these steps, made ahead on the loader's threads. The loader does not move.
+
+        With a `layout`, they are in that one, and stay NumPy.
+        """
         for step_range, own in schedule.divide(steps):
             for stage in self.run.stages[: step_range.stage]:
                 assert stage.stream.table is not None
                 stage.stream.table.forget()
-            maker, done = self._batch_maker(step_range), 0
+            maker, done = self._batch_maker(step_range, layout), 0
             receive, count = maker.receive, len(own)
             while done < count:  # again after a close or a fork
-                prefetcher = maker.prefetcher(step_range, own[done:])
+                prefetcher = maker.prefetcher(own[done:])
                 self._prefetchers.add(prefetcher)
                 with closing(prefetcher):
                     while done < count and prefetcher.usable:
@@ -522,14 +497,14 @@ class Loader:
     batch_sampler = None
 
     @property
-    def sampler(self) -> integrations.Sampler:
+    def sampler(self) -> Sampler:
         """For loops that call `loader.sampler.set_epoch(n)`."""
-        return integrations.Sampler(self)
+        return Sampler(self)
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
         if "_prefetchers" in self.__dict__:
-            integrations.on_isinstance(self)
+            on_isinstance(self)
         return type(self)
 
 

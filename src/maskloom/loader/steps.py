@@ -55,7 +55,9 @@ def plan_steps(
         )
     per_epoch, dropped = divmod(batches, grad_accum_steps) if batches else (None, None)
 
-    limits, loader = [], _our_loader(loader_or_length)
+    candidates = loader_or_length, getattr(loader_or_length, "dataset", None)  # a torch DataLoader may hold ours
+    loader = next((found for found in candidates if isinstance(found, Loader)), None)
+    limits = []
     if loader is not None and not loader.run.repeats:
         limits.append(loader.rest_of_epoch().countdown // grad_accum_steps)
     if num_steps is not None:
@@ -97,11 +99,6 @@ def _length(loader: int | Sized | Iterable[Batch]) -> int | None:
     if length == 0:
         raise OptionError('loader_or_length is an empty loader. Lower the batch size, or give it last="pad".')
     return length
-
-
-def _our_loader(loader: int | Sized | Iterable[Batch]) -> Loader | None:
-    """The maskloom Loader, given directly or as a torch DataLoader's dataset. None if there is none."""
-    return next((found for found in (loader, getattr(loader, "dataset", None)) if isinstance(found, Loader)), None)
 
 
 def _amounts(loader: Loader, steps: int, grad_accum_steps: int) -> tuple[int, int, int]:

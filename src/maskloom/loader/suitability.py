@@ -26,7 +26,9 @@ def check_rows(model: Model, recipe: Recipe, shape: RowShape, own_call: bool = F
         check_apart(model, recipe.layout, shape, own_call)
 
 
-def check_apart(model: Model, layout: Layout, shape: RowShape, own_call: bool = False) -> None:
+def check_apart(
+    model: Model, layout: Layout, shape: RowShape, own_call: bool = False, knows_direction: bool = True
+) -> None:
     """Refuse a model that lets the sequences of this layout see each other. Unless that is known, it is tried."""
     config: Config = config_of(model)
     verdict = configs.packing_verdict(config, shape.seq_len, by_type=True).status if config else "unknown"
@@ -38,7 +40,10 @@ def check_apart(model: Model, layout: Layout, shape: RowShape, own_call: bool = 
     # Other layouts are judged only by running the model, since a recurrent kernel may read varlen's lengths.
     feature = config and isinstance(layout, HuggingFace) and configs.leaky_feature(config, shape.seq_len)
     length = min(shape.seq_len, CHECK_LENGTH)
-    finding = Finding(feature) if feature else try_packing(model, layout, length, shape.causal, shape.next_token)
+    # These attentions take the edges and ignore them. So the model must find them by itself, beyond all doubt.
+    is_suspect = isinstance(layout, Varlen) and config is not None and not configs.reads_lengths(config)
+    causal = shape.causal if knows_direction else None
+    finding = Finding(feature) if feature else try_packing(model, layout, length, causal, shape.next_token, is_suspect)
     if finding == Finding() or (is_proven and finding.doubt):
         if same_config:
             configs.record_check(config)
@@ -55,7 +60,7 @@ def check_apart(model: Model, layout: Layout, shape: RowShape, own_call: bool = 
     task = "attend both ways within each sequence" if shape.next_token else "keep sequences apart"
     if finding.fault and not own_call:
         raise OptionError(f"{subject} can't {task}: {finding}. {remedy}")
-    if same_config:
+    if same_config or (is_suspect and not own_call):
         raise OptionError(f"{subject} may not {task}: {finding}. {remedy}")
     # The trial can't show what the user's own call does with the batch, or what an untrained model will do.
     warn(f"{subject} may not {task}: {finding}. {remedy}")

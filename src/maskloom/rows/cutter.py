@@ -9,7 +9,7 @@ import numpy as np
 from maskloom.batch import RowShape
 from maskloom.errors import OptionError
 from maskloom.kernels.randomness import root_key
-from maskloom.rows.cutting import SEPARATOR, SentenceRule, cut_across, cut_chunks, cut_sentences
+from maskloom.rows.cutting import SEPARATOR, CutRule, cut_across, cut_chunks, cut_sentences
 from maskloom.rows.framing import Frame
 from maskloom.rows.packing import pack
 from maskloom.rows.row_kinds import MOST_PER_ROW, Chunks, Pairs, Rows, Sentences
@@ -43,29 +43,31 @@ class Cutter:
         self.rows, self.tokenizer = rows, tokenizer
         self.length: int | str = f"{text.limit} tokens of text" if text else seq_len
         """The length, as cached counts and saved states record it."""
-        self.seed = seed if isinstance(rows, Sentences | Pairs) and rows.short_prob else 0
+        short_prob = float(rows.short_prob) if isinstance(rows, Sentences | Pairs) else 0.0
+        self.seed = seed if short_prob else 0
         self.frame = _frame(rows, tokenizer)
-        self.min_tokens = rows.min_tokens if isinstance(rows, Sentences) else 1
-        if isinstance(rows, Pairs):
-            self.min_tokens = 2
+        min_sentences = 2 if isinstance(rows, Pairs) else 1
+        min_tokens = int(rows.min_tokens) if isinstance(rows, Sentences) else min_sentences
         if text:
             self.frame = Frame(*(np.array(part, np.int32) for part in ((), (), (text.end,))))
-            seq_len, self.min_tokens = text.limit + 1, max(self.min_tokens, text.min_tokens)
+            seq_len, min_tokens = text.limit + 1, max(min_tokens, text.min_tokens)
         self.across = isinstance(rows, Chunks) and rows.across_documents
         self.separator = _separator(rows, tokenizer)
         self._ends_documents = rows.ends == "document" and self.separator is not None
         specials = self.frame.size + self._ends_documents
-        if seq_len < specials + self.min_tokens:
+        if seq_len < specials + min_tokens:
             raise OptionError(
                 f"seq_len={seq_len} is too short: a sequence needs {specials} special tokens and at least "
-                f"{self.min_tokens} of text. Raise seq_len to {specials + self.min_tokens} or more."
+                f"{min_tokens} of text. Raise seq_len to {specials + min_tokens} or more."
             )
         self.limit = seq_len - (self.frame.size if isinstance(rows, Chunks) else specials)
         """The most text in a sequence. Chunks make room for an end token only where a document ends."""
         drops_tails = isinstance(rows, Chunks) and rows.tail == "drop"
-        self._shortest = self.limit if drops_tails else self.min_tokens
-        self._ends_are_targets = self._ends_documents and not drops_tails  # or else every row is to be full
+        ends_are_targets = self._ends_documents and not drops_tails  # or else every row is to be full
+        shortest = self.limit if drops_tails else min_tokens
+        self._rule = CutRule(self.limit, shortest, ends_are_targets, min_sentences, short_prob)
         self._openings, self._closings = self._added_at_edges()
+        self.may_repeat_edges = bool(self._openings or self._closings)
         self.shape = RowShape(
             seq_len=seq_len,
             max_per_row=int(rows.max_per_row or 1) if rows.pack else 1,
@@ -84,10 +86,6 @@ class Cutter:
             return separator, separator
         return [*separator, *self.frame.prefix[-1:].tolist()], separator or self.frame.suffix[:1].tolist()
 
-    @property
-    def may_repeat_edges(self) -> bool:
-        return bool(self._openings or self._closings)
-
     def key(self, with_edges: bool) -> Rows:
         """The rows, as saved counts name them. `ends` is left out where it changes no cut."""
         return self.rows if with_edges or self.rows.ends == "document" else replace(self.rows, ends=None)
@@ -104,8 +102,11 @@ class Cutter:
         ended = slices["document"][is_ended]
         if self.across:  # these rows are full, so there is nothing to pack
             cuts, row_firsts = self._cut_across(slices, closes, is_ended)
+        elif isinstance(self.rows, Chunks):
+            cuts, row_firsts = self._into_rows(cut_chunks(slices, self._rule, closes), ended)
         else:
-            cuts, row_firsts = self._into_rows(self._cut_within(groups, slices, shard, closes), ended)
+            rule = self._rule._replace(key=root_key(self.seed, f"short/{shard}"))
+            cuts, row_firsts = self._into_rows(cut_sentences(groups, slices, rule, self.tokenizer.token_flags), ended)
         stored_ends = np.count_nonzero(_is_last(cuts, ended) & (cuts["room"] > cuts["length"])) if len(ended) else 0
         return BlockRows(cuts, row_firsts, int(stored_ends))
 
@@ -113,24 +114,16 @@ class Cutter:
         self, slices: np.ndarray, closes: np.ndarray, is_ended: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray]:
         separated = (slices["start"] < slices["end"]) & (self.separator is not None)
-        if self._ends_are_targets:
+        if self._rule.ends_are_targets:
             separated &= closes
         elif not self._ends_documents:
             last = np.flatnonzero(separated)[-1:]
             separated[last] = is_ended[last]
-        return cut_across(slices, self.limit, self._shortest, separated, self._ends_are_targets)
-
-    def _cut_within(self, groups: np.ndarray, slices: np.ndarray, shard: int, closes: np.ndarray) -> np.ndarray:
-        rows = self.rows
-        if isinstance(rows, Sentences | Pairs):
-            key, min_sentences = root_key(self.seed, f"short/{shard}"), 2 if isinstance(rows, Pairs) else 1
-            rule = SentenceRule(self.limit, int(self.min_tokens), min_sentences, float(rows.short_prob), key)
-            return cut_sentences(groups, slices, rule, self.tokenizer.token_flags)
-        return cut_chunks(slices, self.limit, self._shortest, closes & self._ends_are_targets)
+        return cut_across(slices, self._rule, separated)
 
     def _into_rows(self, cuts: np.ndarray, ended: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Give each sequence a row, or pack them, and put a separator after the cuts that end a document."""
-        gets_end = _is_last(cuts, ended) if self._ends_are_targets else np.zeros(len(cuts), bool)
+        gets_end = _is_last(cuts, ended) if self._rule.ends_are_targets else np.zeros(len(cuts), bool)
         row_firsts = np.arange(len(cuts) + 1)
         if self.rows.pack:
             sizes = cuts["length"] + self.frame.size + gets_end

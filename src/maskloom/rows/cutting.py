@@ -25,50 +25,47 @@ SEPARATOR = -1
 
 
 class DamagedTokens(Exception):
-    """Tokens that decide a cut in this group fail their checksums. A caller that knows the corpus reports it."""
-
-    def __init__(self, group: int) -> None:
-        self.group = group
+    """Tokens that decide a cut in the group `args[0]` fail their checksums. A caller that knows the corpus says so."""
 
 
-class SentenceRule(NamedTuple):
+class CutRule(NamedTuple):
     limit: int
     min_tokens: int
+    ends_are_targets: bool
+    """Then the token that ends a document must be in the row that has its last text."""
     min_sentences: int
     """A short sequence still takes this many, where they fit the limit."""
     short_prob: float
-    key: int
+    key: int = 0
 
 
 def count_tokens(slices: np.ndarray) -> int:
     return int((slices["end"] - slices["start"]).sum())
 
 
-def cut_chunks(slices: np.ndarray, limit: int, min_tokens: int, needs_room: np.ndarray) -> np.ndarray:
+def cut_chunks(slices: np.ndarray, rule: CutRule, closes: np.ndarray) -> np.ndarray:
     """Each slice in cuts of `limit` tokens. A last cut of under `min_tokens` is dropped.
 
-    Where a slice `needs_room`, its last cut leaves a place for the token that ends it.
+    With `ends_are_targets`, the last cut of a slice that `closes` its document leaves a place for the end token.
     """
-    cuts = np.empty(count_tokens(slices) // limit + len(slices), CUT)
-    return cuts[: _cut_chunks(slices, limit, min_tokens, needs_room, cuts)]
+    cuts = np.empty(count_tokens(slices) // rule.limit + len(slices), CUT)
+    return cuts[: _cut_chunks(slices, rule, closes, cuts)]
 
 
-def cut_across(
-    slices: np.ndarray, limit: int, min_tokens: int, separated: np.ndarray, ends_are_targets: bool
-) -> tuple[np.ndarray, np.ndarray]:
+def cut_across(slices: np.ndarray, rule: CutRule, separated: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Cut the slices as one text into rows of `limit` tokens, with a separator after those that are `separated`.
 
     A row's first token is never predicted. So with `ends_are_targets`, a row ends a place early rather than leave its
     separator to the next, and it also ends where a slice stops with no separator.
     Returns the cuts, and the index of each row's first cut followed by the number of cuts.
     """
-    most_rows = (count_tokens(slices) + 2 * len(slices)) // limit + np.count_nonzero(~separated) + 1
+    most_rows = (count_tokens(slices) + 2 * len(slices)) // rule.limit + np.count_nonzero(~separated) + 1
     cuts, row_firsts = np.empty(most_rows + 2 * len(slices), CUT), np.zeros(most_rows + 1, np.int32)
-    rows = _cut_across(slices, limit, min_tokens, separated, ends_are_targets, cuts, row_firsts)
+    rows = _cut_across(slices, rule, separated, cuts, row_firsts)
     return cuts[: row_firsts[rows]], row_firsts[: rows + 1]
 
 
-def cut_sentences(groups: np.ndarray, slices: np.ndarray, rule: SentenceRule, flags: np.ndarray) -> np.ndarray:
+def cut_sentences(groups: np.ndarray, slices: np.ndarray, rule: CutRule, flags: np.ndarray) -> np.ndarray:
     """Each slice in cuts of whole sentences."""
     # Any two successive cuts of one sentence hold more than the limit together.
     sentences = np.minimum(slices["sentences"], slices["end"] - slices["start"])
@@ -87,14 +84,14 @@ def _record(cut: Record, part: Record, start: int, end: int, ordinal: int, sente
 
 
 @kernel
-def _cut_chunks(slices: np.ndarray, limit: int, min_tokens: int, needs_room: np.ndarray, cuts: np.ndarray) -> int:
+def _cut_chunks(slices: np.ndarray, rule: CutRule, closes: np.ndarray, cuts: np.ndarray) -> int:
     count = 0
     for number in range(len(slices)):
         part = slices[number]
         start, end, ordinal = int64(part["start"]), int64(part["end"]), 0
-        while end - start >= min_tokens:
-            stop = min(start + limit, end)
-            if end - start == limit and needs_room[number]:
+        while end - start >= rule.min_tokens:
+            stop = min(start + rule.limit, end)
+            if end - start == rule.limit and closes[number] and rule.ends_are_targets:
                 stop -= 1
             _record(cuts[count], part, start, stop, ordinal, 0)
             start, ordinal, count = stop, ordinal + 1, count + 1
@@ -103,13 +100,7 @@ def _cut_chunks(slices: np.ndarray, limit: int, min_tokens: int, needs_room: np.
 
 @kernel
 def _cut_across(
-    slices: np.ndarray,
-    limit: int,
-    min_tokens: int,
-    separated: np.ndarray,
-    ends_are_targets: bool,
-    cuts: np.ndarray,
-    row_firsts: np.ndarray,
+    slices: np.ndarray, rule: CutRule, separated: np.ndarray, cuts: np.ndarray, row_firsts: np.ndarray
 ) -> int:
     count, rows, filled = 0, 0, 0
     for number in range(len(slices)):
@@ -117,9 +108,9 @@ def _cut_across(
         start, end, ordinal = int64(part["start"]), int64(part["end"]), 0
         owes_separator = separated[number]
         while start < end or owes_separator:
-            length, ends_row = min(limit - filled, end - start), False
-            if ends_are_targets and length and length == end - start:
-                ends_row = not owes_separator or filled + length == limit
+            length, ends_row = min(rule.limit - filled, end - start), False
+            if rule.ends_are_targets and length and length == end - start:
+                ends_row = not owes_separator or filled + length == rule.limit
                 if ends_row and owes_separator:
                     length -= 1
             if start == end:
@@ -129,10 +120,10 @@ def _cut_across(
             elif length:
                 _record(cuts[count], part, start, start + length, ordinal, 0)
                 start, ordinal, filled, count = start + length, ordinal + 1, filled + length, count + 1
-            if filled == limit or ends_row:
+            if filled == rule.limit or ends_row:
                 rows, filled = rows + 1, 0
                 row_firsts[rows] = count
-    if filled >= min_tokens:
+    if filled >= rule.min_tokens:
         rows += 1
         row_firsts[rows] = count
     return rows
@@ -166,9 +157,7 @@ def _sentence_at(offsets: np.ndarray, part: Record, start: int) -> int:
 
 
 @kernel
-def _cut_sentences(
-    groups: np.ndarray, slices: np.ndarray, rule: SentenceRule, flags: np.ndarray, cuts: np.ndarray
-) -> int:
+def _cut_sentences(groups: np.ndarray, slices: np.ndarray, rule: CutRule, flags: np.ndarray, cuts: np.ndarray) -> int:
     """Returns how many cuts there are, or -1 - the number of a slice with damaged tokens."""
     count = 0
     for number in range(len(slices)):

@@ -9,7 +9,6 @@ import copy
 import math
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
-from functools import cached_property
 from itertools import pairwise
 
 import numpy as np
@@ -18,7 +17,7 @@ from maskloom.corpus.corpus import Corpus
 from maskloom.corpus.numbering import DOCUMENTS_AT_ONCE
 from maskloom.corpus.placing import Placed
 from maskloom.corpus.saved_counts import counted_once
-from maskloom.corpus.shard import BLOCK_TOKENS, Block, block_scale
+from maskloom.corpus.shard import BLOCK_TOKENS, Block, block_scale, counting_from
 from maskloom.kernels.randomness import permute, root_key
 from maskloom.rows import windows
 from maskloom.rows.cutter import Cutter
@@ -37,10 +36,16 @@ class EpochText:
     def __init__(self, corpus: Corpus, name: str, seed: int, shuffle: bool) -> None:
         self.corpus, self.key = corpus, (name, seed) if shuffle else None
         self._latest: tuple[int, np.ndarray, np.ndarray] | None = None
+        self._found: np.ndarray | None = None
 
-    @cached_property
+    @property
     def _sections(self) -> np.ndarray:
         """A SECTION for each section, and one more for the end of the corpus."""
+        if self._found is None:  # before Python 3.12, a cached_property would have all parts wait for one
+            self._found = self._saved_or_new_sections()
+        return self._found
+
+    def _saved_or_new_sections(self) -> np.ndarray:
         if self.corpus.stored.num_tokens < windows.MIN_CACHED_TOKENS:
             return _find_sections(self.corpus)
         key = STREAM_VERSION, "runs", self.corpus.digest  # saved counts are found by this word
@@ -61,20 +66,25 @@ class EpochText:
             latest = self._latest = epoch, sections, np.concatenate([[0], np.cumsum(lengths)])
         return latest[1:]
 
-    def slices(self, epoch: int, start: int, end: int) -> Placed:
+    def documents(self, epoch: int, start: int, end: int) -> np.ndarray:
+        return _documents_of(*self._sections_at(epoch, start, end)[:2])[0]
+
+    def _sections_at(self, epoch: int, start: int, end: int) -> tuple[np.ndarray, np.ndarray, int]:
+        """The sections that hold this text, the one that follows each in the corpus, and the first one's place."""
         order, places = self.order(epoch)
         first, after = np.searchsorted(places, start, "right") - 1, np.searchsorted(places, end)
-        opening, closing = self._sections[order[first:after]], self._sections[order[first:after] + 1]
-        counts = closing["document"] + (closing["skip"] > 0) - opening["document"]
-        firsts = np.cumsum(counts) - counts
-        documents = np.repeat(opening["document"] - firsts, counts) + np.arange(counts.sum())
-        placed = slices_of(self.corpus, documents)
+        return self._sections[order[first:after]], self._sections[order[first:after] + 1], int(places[first])
+
+    def slices(self, epoch: int, start: int, end: int) -> Placed:
+        opening, closing, place = self._sections_at(epoch, start, end)
+        documents, counts = _documents_of(opening, closing)
+        placed, firsts = slices_of(self.corpus, documents), np.cumsum(counts) - counts
         slices = placed.slices
         lasts = (firsts + counts - 1)[closing["skip"] > 0]
         slices["end"][lasts] = slices["start"][lasts] + closing["skip"][closing["skip"] > 0]
         slices["start"][firsts] += opening["skip"]
         lengths = slices["end"] - slices["start"]
-        ends = places[first] + np.cumsum(lengths)
+        ends = place + np.cumsum(lengths)
         slices["start"] += np.clip(start - (ends - lengths), 0, lengths)
         slices["end"] -= np.clip(ends - end, 0, lengths)
         return placed._replace(slices=slices[slices["end"] > slices["start"]])
@@ -85,6 +95,12 @@ class EpochText:
         ends = _sentence_ends(self.corpus, part["document"])
         within = ends[-1] - (part["document_end"] - part["end"])
         return [place + shift for shift in _shifts(ends, within)]
+
+
+def _documents_of(opening: np.ndarray, closing: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The documents of some sections, and how many each has."""
+    counts = closing["document"] + (closing["skip"] > 0) - opening["document"]
+    return counting_from(opening["document"], counts), counts
 
 
 def _sentence_ends(corpus: Corpus, document: int) -> np.ndarray:
@@ -131,6 +147,10 @@ class TextPlan(RowPlan):
 
     def slices(self, block: Block) -> Placed:
         return self._text.slices(self.epoch, block.first, block.end)
+
+    def fetch_offsets(self, blocks: Sequence[Block]) -> None:
+        documents = [self._text.documents(self.epoch, block.first, block.end) for block in blocks]
+        slices_of(self.corpus, np.concatenate(documents))
 
     def count(self, blocks: Sequence[Block]) -> np.ndarray:
         new = [block for block in blocks if block not in self._known]

@@ -4,6 +4,7 @@ import numpy as np
 
 from maskloom.corpus.corpus import Corpus
 from maskloom.corpus.sampling import sample_documents
+from maskloom.corpus.saved_counts import counted_once
 from maskloom.errors import warn
 
 _COMMON = 0.1
@@ -21,7 +22,10 @@ def has_special_edges(corpus: Corpus) -> bool:
     if manifest and not kept and not any(shard.get("special_tokens") for shard in manifest["shards"]):
         return False
     tokens = corpus.stored.num_tokens if corpus.selected is None else corpus.num_tokens
-    return tokens <= _READ_WHOLE or bool(_marked_in_sample(corpus).any())
+    if tokens <= _READ_WHOLE:
+        return True
+    key = "special edges", corpus.digest, corpus.tokenizer.digest  # from a bucket, the sample is a hundred requests
+    return counted_once(corpus, key, lambda: _marked_in_sample(corpus).any().tobytes()) != b"\0"
 
 
 def check_separators(corpus: Corpus) -> None:
@@ -29,11 +33,10 @@ def check_separators(corpus: Corpus) -> None:
     bare = ~_marked_in_sample(corpus)
     if bare.sum() > _COMMON * len(bare):
         name = f"{corpus.location}: " if corpus.location else ""
-        message = (
+        warn(
             f"{name}{bare.sum()} of {len(bare)} sampled documents have no special token at either end, so with "
             "add_separator=False nothing marks where they meet. Leave that option out, and each gets one separator."
         )
-        warn(message)
 
 
 def _marked_in_sample(corpus: Corpus) -> np.ndarray:

@@ -1,6 +1,6 @@
 """Counts of the tokens that are used, dropped, or added as framing and padding."""
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 from dataclasses import dataclass, field, fields
 
 
@@ -23,18 +23,9 @@ class MixAccount(TokenAccount):
     parts: dict[str, TokenAccount] = field(repr=False)
 
 
-def _totals(accounts: Iterable[TokenAccount]) -> list[int]:
-    accounts = list(accounts)
-    return [sum(getattr(account, entry.name) for account in accounts) for entry in fields(TokenAccount)]
-
-
-def add_up(accounts: Iterable[TokenAccount]) -> TokenAccount:
-    return TokenAccount(*_totals(accounts))
+def add_up(accounts: Sequence[TokenAccount]) -> TokenAccount:
+    return TokenAccount(*(sum(getattr(account, entry.name) for account in accounts) for entry in fields(TokenAccount)))
 
 
 def times(account: TokenAccount, epochs: int) -> TokenAccount:
-    return TokenAccount(*(total * epochs for total in _totals([account])))
-
-
-def of_parts(parts: dict[str, TokenAccount]) -> MixAccount:
-    return MixAccount(*_totals(parts.values()), parts=parts)  # type: ignore[arg-type, misc]
+    return TokenAccount(*(count * epochs for count in vars(account).values()))

@@ -48,6 +48,7 @@ BLOCK_COUNTS = np.dtype([(name, "<i8") for name in _FIELDS])
 
 
 _BLOCKS_TO_A_THREAD = 64
+_BLOCKS_FETCHED_TOGETHER = 64
 _DONORS = 64
 _FEW_DOCUMENTS = 4096
 _PARTS_OF_A_WINDOW = ("rows", "cuts", "groups")
@@ -71,17 +72,18 @@ class RowPlan(ABC):
         padding = rows * self.cutter.shape.seq_len - used - framing
         self.account = TokenAccount(rows, sequences, used, int(counts["tokens"].sum()) - used, framing, padding)
         self._counts = counts[counts["rows"] > 0]
+        self.rows_per_block = self._counts["rows"]
 
     @property
     def placement(self) -> Placement:
         return self.corpus.stored.placement
 
-    @property
-    def rows_per_block(self) -> np.ndarray:
-        return self._counts["rows"]
-
     @abstractmethod
     def slices(self, block: Block) -> Placed: ...
+
+    @abstractmethod
+    def fetch_offsets(self, blocks: Sequence[Block]) -> None:
+        """Where blocks lie beside or among each other, their offsets take far fewer requests together than apart."""
 
     def count(self, blocks: Sequence[Block]) -> np.ndarray:
         """BLOCK_COUNTS for each block."""
@@ -109,7 +111,7 @@ class RowPlan(ABC):
         try:
             return cutter.cut(placed.groups, placed.slices, shard, edges)
         except DamagedTokens as damage:
-            self.placement.report_damage(damage.group)
+            self.placement.report_damage(damage.args[0])
 
     def _count(self, block: Block, out: np.void) -> None:
         placed = self.slices(block)
@@ -128,7 +130,8 @@ class RowPlan(ABC):
             out["groups"], out["spread"] = len(firsts), spans.sum()
 
     def window(self, numbers: list[int]) -> "BlockWindow":
-        return BlockWindow(self, self._counts[numbers])
+        first_rows = np.cumsum(self.rows_per_block) - self.rows_per_block
+        return BlockWindow(self, self._counts[numbers], first_rows[numbers])
 
     def donors(self, document: int) -> tuple[Placed, np.ndarray]:
         """Cuts of other documents. A window of a single document draws its random Bs from them."""
@@ -148,16 +151,18 @@ class RowPlan(ABC):
 class BlockWindow:
     """The rows of some blocks, numbered consecutively. Any thread may cut any block; cutting one twice is harmless."""
 
-    def __init__(self, plan: RowPlan, counts: np.ndarray) -> None:
+    def __init__(self, plan: RowPlan, counts: np.ndarray, first_rows: np.ndarray) -> None:
         if counts["cuts"].sum() >= 1 << 31:
             raise OptionError(f"a window of {len(counts):,} blocks has too many sequences. Lower shuffle_window.")
         self._plan, self._blocks = plan, [Block(*block) for block in counts[list(Block._fields)].tolist()]
         self._rows, self._cuts, self._groups = (np.append(0, np.cumsum(counts[name])) for name in _PARTS_OF_A_WINDOW)
+        self.first_rows = np.stack([self._rows[:-1], first_rows])
+        """Each block's first row in the window, and then in the plan."""
         self.is_slow, self._is_paired = plan.placement.is_slow, plan.cutter.shape.pair_task is not None
         groups = plan.placement.window_groups(self._groups[-1])
         self.arrays = Window(groups, np.empty(self._cuts[-1], CUT), np.zeros(self._rows[-1] + 1, np.int32))
         self._uncut = np.ones(len(counts), bool)
-        self._memory: list[GroupCopy | np.ndarray] = []
+        self._memory: list[GroupCopy | np.ndarray | None] = []
 
     def begin(self) -> None:
         """Cut the blocks before the first row is drawn. Slow blocks are cut on demand, unless pairs need them all."""
@@ -168,7 +173,7 @@ class BlockWindow:
         if self._plan.cutter.shape.pair_task == "nsp" and (cuts["document"] == cuts["document"][0]).all():
             placed, donors = self._plan.donors(cuts["document"][0])
             donors["group"] += len(groups)
-            self._memory += placed.copies
+            self._memory.append(placed.copy)
             self.arrays = Window(np.concatenate([groups, placed.groups]), np.concatenate([cuts, donors]), row_firsts)
 
     @property
@@ -177,16 +182,25 @@ class BlockWindow:
 
     def cut_jobs(self, rows: np.ndarray) -> list[Callable[[], None]]:
         """Functions that cut the still uncut blocks of these rows."""
-        indices = np.unique(np.searchsorted(self._rows, rows, "right") - 1)
-        return [partial(self._cut, index) for index in indices[self._uncut[indices]].tolist()]
+        return self._cutters(np.unique(np.searchsorted(self._rows, rows, "right") - 1))
+
+    def cutters(self) -> list[Callable[[], None]]:
+        """Functions that cut every block."""
+        return self._cutters(np.arange(len(self._blocks)))
+
+    def _cutters(self, indices: np.ndarray) -> list[Callable[[], None]]:
+        uncut, step = indices[self._uncut[indices]].tolist(), _BLOCKS_FETCHED_TOGETHER if self.is_slow else 1
+        return [partial(self._cut_together, uncut[first : first + step]) for first in range(0, len(uncut), step)]
+
+    def _cut_together(self, indices: list[int]) -> None:
+        if len(indices) > 1:
+            self._plan.fetch_offsets([self._blocks[index] for index in indices])
+        self._plan.corpus.stored.each(self._cut, indices)
 
     def preparers(self) -> list[Callable[[], None]]:
-        """Functions that cut every block and get its tokens ready, so that no row has to wait."""
-        return [partial(self._prepare, index) for index in range(len(self._blocks))]
-
-    def _prepare(self, index: int) -> None:
-        self._cut(index)
-        self._plan.placement.prepare(self.arrays.groups, self.arrays.cuts[self._cuts[index] : self._cuts[index + 1]])
+        """Functions that get all tokens ready, so that no row has to wait. Empty until every block is cut."""
+        blocks = (self.arrays.cuts[first:end] for first, end in pairwise(self._cuts.tolist()))
+        return self._plan.placement.preparers(self.arrays.groups, blocks) if self.is_whole else []
 
     def _cut(self, index: int) -> None:
         if not self._uncut[index]:
@@ -200,12 +214,12 @@ class BlockWindow:
         if (len(row_firsts), len(cuts)) != (row_end - row + 1, cut_end - cut):
             name = corpus.location if block.shard == ANY_SHARD else corpus.shards[block.shard].name
             raise DataError(f"{name} has changed since its rows were counted. Run `maskloom verify` on the data.")
-        if placed.copies:
+        if placed.copy:
             first = placed.slices["group"][0]
             self.arrays.groups[group:group_end] = placed.groups[first : first + group_end - group]
             cuts["group"] += group - first
             if self._is_paired or corpus.has_words:
-                self._memory += placed.copies if self._is_paired else [copy.bits for copy in placed.copies]
+                self._memory.append(placed.copy if self._is_paired else placed.copy.bits)
         self.arrays.cuts[cut:cut_end].view(np.int32)[:] = cuts.view(np.int32)
         self.arrays.row_firsts[row : row_end + 1] = cut + row_firsts
         self._uncut[index] = False
@@ -243,13 +257,22 @@ class EpochPlan(RowPlan):
         return [Block(ANY_SHARD, first, end) for first, end in pairwise(sorted({0, *edges, len(corpus)}))]
 
     def slices(self, block: Block) -> Placed:
-        corpus = self.corpus
+        stored = self._stored(block)
         if block.shard == ANY_SHARD:
-            return slices_of(corpus, np.arange(block.first, block.end))
-        stored = corpus.stored.firsts[block.shard] + corpus.kept(*block)
+            return self.placement.place(stored, np.arange(block.first, block.end))
         if self._first_documents is None:  # a side of a split is numbered once it is counted
             return self.placement.place(stored, stored)
         return self.placement.place(stored, self._first_documents[block[:2]] + np.arange(len(stored)))
+
+    def fetch_offsets(self, blocks: Sequence[Block]) -> None:
+        stored = np.concatenate([self._stored(block) for block in blocks])
+        self.placement.place(stored, stored)
+
+    def _stored(self, block: Block) -> np.ndarray:
+        """The block's documents, as the stored corpus numbers them."""
+        if block.shard == ANY_SHARD:
+            return self.corpus.members.at(np.arange(block.first, block.end))
+        return self.corpus.stored.firsts[block.shard] + self.corpus.kept(*block)
 
     def window(self, numbers: list[int]) -> BlockWindow:
         if self.cutter.shape.pair_task == "nsp" and self._counts["documents_used"][numbers].sum() < 2:

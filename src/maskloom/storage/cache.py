@@ -7,11 +7,9 @@ content, so one that is damaged or misplaced is never used.
 import os
 import stat
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import suppress
-from importlib import resources
 from pathlib import Path
-from typing import Any
 
 import platformdirs
 import xxhash
@@ -85,15 +83,8 @@ def unsealed(path: Path, stored: bytes) -> bytes | None:
 
 def source_digest() -> str:
     """A hash of all the package's source, for cache keys: a change to any file may change what is cached."""
-    return checksum(b"\0".join(_source_files(resources.files("maskloom"))))
-
-
-def _source_files(folder: Any) -> Iterator[bytes]:
-    for entry in sorted(folder.iterdir(), key=lambda entry: entry.name):
-        if entry.name.endswith(".py"):
-            yield entry.read_bytes()
-        elif entry.name != "__pycache__" and entry.is_dir():
-            yield from _source_files(entry)
+    paths = sorted(Path(__file__).parents[1].rglob("*.py"))
+    return checksum(b"\0".join(path.read_bytes() for path in paths))
 
 
 SOURCE_DIGEST = source_digest()

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-log = logging.getLogger("maskloom")
+from maskloom.errors import log
 
 LEASE = ".lease"
 """Ends the name of the file that stands in for a lock, on a file system that has none."""

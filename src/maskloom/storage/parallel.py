@@ -8,6 +8,7 @@ import os
 import threading
 from collections import deque
 from collections.abc import Callable, Sequence
+from contextvars import copy_context
 from typing import TypeVar
 
 FETCHING = "maskloom-fetch"
@@ -36,7 +37,7 @@ def start_thread(work: Callable[[], object]) -> threading.Thread | None:
         _running[:] = [thread for thread in _running if thread.is_alive()]
         if len(_running) >= MOST_THREADS:
             return None
-        thread = threading.Thread(target=work, name=FETCHING, daemon=True)
+        thread = threading.Thread(target=copy_context().run, args=(work,), name=FETCHING, daemon=True)
         _running.append(thread)
         thread.start()
         return thread

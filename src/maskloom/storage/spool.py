@@ -17,9 +17,6 @@ class Spool(io.RawIOBase):
         self._starts, self._dropped = [0], [0]
         """Where each kept part starts in the stream, and how many bytes were dropped before it."""
 
-    def readable(self) -> bool:
-        return True
-
     def seekable(self) -> bool:
         return True
 

@@ -58,7 +58,7 @@ def find_files(name: str, exclude: FolderTest) -> list[Match] | None:
     if os.path.lexists(name):
         return [_local_match(name, exclude)]
     if paths := glob_paths(name):
-        return [_local_match(path, exclude) for path in paths if not _is_inside(path, exclude)]
+        return [_local_match(path, exclude) for path in paths if not any(map(exclude, (path, *parents(path))))]
     for found in INTO_ARCHIVE.finditer(name):
         archive, members = name[: found.end() - 1], name[found.end() :]
         paths = list(filter(os.path.isfile, [archive] if os.path.lexists(archive) else glob_paths(archive)))
@@ -144,12 +144,10 @@ def litter_in(path: str) -> str | None:
     return None
 
 
-def _is_inside(path: str, test: FolderTest) -> bool:
-    while path and path != os.path.dirname(path):
-        if test(path):
-            return True
-        path = os.path.dirname(path)
-    return False
+def parents(name: str) -> Iterator[str]:
+    """The folders above `name`, the nearest first."""
+    while name := name.rpartition("/")[0]:
+        yield name
 
 
 def _url_match(url: str) -> Match:

@@ -31,7 +31,7 @@ class Budget(NamedTuple):
 
     @property
     def account(self) -> TokenAccount:
-        return add_up(times(plan.account, epochs) for plan, epochs in self.plans)
+        return add_up([times(plan.account, epochs) for plan, epochs in self.plans])
 
 
 class PartBudgeter:
@@ -81,11 +81,8 @@ def budgets_for(
     """A Budget for each part. Together they hold `tokens` of text, in these shares of the tokens or rows."""
 
     def take(total: int, measure: str) -> list[Budget]:
-        taken = []
-        for part, amount in enumerate(shares.of(total).tolist()):
-            with reader.naming(part):
-                taken.append(budgeters[part].take(amount, measure))
-        return taken
+        amounts = shares.of(total).tolist()
+        return reader.for_parts(lambda part: budgeters[part].take(amounts[part], measure), range(len(amounts)))
 
     if by == "tokens" or sum(map(bool, shares.weights)) == 1:
         return take(tokens, "tokens_used")

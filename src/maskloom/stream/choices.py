@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, replace
 
 from maskloom.corpus.corpus import Corpus
+from maskloom.objectives import MLM
 from maskloom.recipe import Options, Recipe
 from maskloom.rows.cutter import fitted_rows
 from maskloom.rows.row_kinds import Pairs
@@ -37,22 +38,22 @@ def settled(data: Data, given: Options, saved: Choices, defaults: Options) -> tu
         if recipe.stages is None:
             recipe = replace(recipe, last="wrap")
     corpora = list(corpora_of(data).values())
-    if not corpora:
+    if not corpora:  # records keep the length, rows and targets that they store
         return data, recipe
     sequence_tokens = min(map(_mean_length, corpora))
 
     def cut(number: int, own: Options) -> Options:
         begun = saved.cuts[number] if number < len(saved.cuts) else {}
         chosen = {**defaults, **begun, **given, **own}
-        plain = Recipe(**{name: chosen[name] for name in _OF_A_STAGE if name in chosen}).for_documents()
-        rows, objective, tokenizer = plain.rows, plain.objective, corpora[0].tokenizer
-        assert rows is not None and objective is not None and plain.seq_len is not None
+        plain = Recipe(**{name: chosen[name] for name in _OF_A_STAGE if name in chosen})
+        objective, tokenizer = plain.objective or MLM(), corpora[0].tokenizer
+        seq_len, rows = plain.seq_len or 512, plain.rows or objective.default_rows
         known = asdict(begun["rows"]) if type(begun.get("rows")) is type(rows) else saved.later_rows
         rows = replace(rows, **{name: value for name, value in known.items() if getattr(rows, name) is None})
         if rows.ends is None:
             rows = replace(rows, ends="sequence" if isinstance(rows, Pairs) else objective.ends(tokenizer))
-        rows = fitted_rows(rows, tokenizer, plain.seq_len, sequence_tokens)
-        return {"seq_len": plain.seq_len, "rows": rows, "objective": objective}
+        rows = fitted_rows(rows, tokenizer, seq_len, sequence_tokens)
+        return {"seq_len": seq_len, "rows": rows, "objective": objective}
 
     if recipe.stages is None:
         return data, replace(recipe, **cut(0, {}))

@@ -1,7 +1,7 @@
 """A Mix: several corpora, or sets of records, in fixed shares."""
 
 import copy
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 
 import numpy as np
 
@@ -36,8 +36,7 @@ class Mix:
         self.parts = {
             name: (parts[name][0], check_number(f"{name}'s weight", parts[name][1], 0)) for name in sorted(parts)
         }
-        weights = {name: weight for name, (_, weight) in self.parts.items()}
-        if not any(weights.values()):
+        if not any(weights_of(self)):
             raise OptionError("every weight of this Mix is 0. Give one part a weight above 0.")
         self.of_documents = all(isinstance(data, Corpus) for data, _ in self.parts.values())
         if not self.of_documents and any(isinstance(data, Corpus) for data, _ in self.parts.values()):
@@ -108,7 +107,7 @@ class Mix:
     @property
     def shares(self) -> dict[str, float]:
         """Each part's share of the rows or of the tokens, as `by` says. They add up to 1."""
-        total = sum(weight for _, weight in self.parts.values())
+        total = sum(weights_of(self))
         return {name: weight / total for name, (_, weight) in self.parts.items()}
 
     def __repr__(self) -> str:
@@ -131,8 +130,21 @@ def parts_of(data: Data) -> dict[str, Corpus | Records]:
     return {name: part for name, (part, _) in data.parts.items()} if isinstance(data, Mix) else {"": data}
 
 
+def weights_of(data: Data) -> list[float]:
+    return [weight for _, weight in data.parts.values()] if isinstance(data, Mix) else [1.0]
+
+
 def corpora_of(data: Data) -> dict[str, Corpus]:
     return {name: part for name, part in parts_of(data).items() if isinstance(part, Corpus)}
+
+
+def with_corpora(data: Data, change: Callable[[Corpus], Corpus]) -> Data:
+    """The data, with what `change` makes of each corpus in it."""
+    if not isinstance(data, Mix):
+        return change(data) if isinstance(data, Corpus) else data
+    other = copy.copy(data)
+    other.parts = {name: (change(corpus), data.parts[name][1]) for name, corpus in data.corpora.items()} or data.parts
+    return other
 
 
 def untrained(held_out: Mapping[str, Corpus], training: Iterable[Corpus]) -> dict[str, Corpus]:

@@ -14,7 +14,6 @@ from maskloom.corpus.numbering import slowest
 from maskloom.corpus.placing import GROUP
 from maskloom.kernels.jit import Record, array_at, inline, kernel
 from maskloom.kernels.randomness import draw, draws, permute, permuted, root_key
-from maskloom.rows.cutter import Cutter
 from maskloom.rows.cutting import CUT
 from maskloom.rows.pairs import pair_spans
 from maskloom.rows.spans import SPAN, RowSpans, Window, single_spans
@@ -70,13 +69,6 @@ class Order:
         return rows, draws(draws(self.mask_key, epochs), rows)
 
 
-class PortionRows(NamedTuple):
-    """Rows without end: a plan's rows, epoch after epoch."""
-
-    plan: RowPlan
-    order: Order
-
-
 _SLOT = np.dtype(
     [
         (name, "i8")
@@ -84,40 +76,41 @@ _SLOT = np.dtype(
             *("first", "end", "start", "size", "number"),  # of a WindowPlace
             *("num_rows", "shuffle", "row_key", "mask_key"),  # of its Order
             *("groups", "num_groups", "cuts", "num_cuts", "row_firsts"),  # a Window, as addresses and lengths
-            *("blocks", "num_blocks"),  # each block's first row in the window, and then in the plan
+            *("blocks", "num_blocks"),  # a BlockWindow's `first_rows`
         )
     ]
 )
-
-
-class Held(NamedTuple):
-    """What a slot points into."""
-
-    window: BlockWindow
-    arrays: Window
-    blocks: np.ndarray
+_LASTING = 4
+"""A slow window that lasts so many times as long as the others is fetched row by row: a run may use little of it."""
+_Held = list[BlockWindow | None]
+"""The window that each slot points into."""
 
 
 class WindowTable:
     """The latest window of each portion's rows, cut when it is first drawn from. Safe on any thread."""
 
-    def __init__(self, portions: Sequence[PortionRows], cutter: Cutter) -> None:
-        self._portions, self._cutter = portions, cutter
-        placement = slowest(plan.corpus.stored for plan, _ in portions).placement
-        placement.check_room(plan.reads(order.window_blocks) for plan, order in portions)
-        self.is_slow, self.window_rows = placement.is_slow, sum(order.window_rows for _, order in portions)
+    def __init__(self, plans: Sequence[RowPlan], orders: Sequence[Order], shares: Sequence[float]) -> None:
+        """`shares` are each portion's of the rows."""
+        self._plans, self._orders, self._shares = plans, orders, shares
+        placement = slowest(plan.corpus.stored for plan in plans).placement
+        placement.check_room(plan.reads(order.window_blocks) for plan, order in zip(plans, orders, strict=True))
+        self.is_slow, self.window_rows = placement.is_slow, sum(order.window_rows for order in orders)
+        self._is_lasting = [
+            plan.placement.is_slow and order.window_rows > _LASTING * share * self.window_rows
+            for plan, order, share in zip(plans, orders, shares, strict=True)
+        ]
         self.forget()
 
     def forget(self) -> None:
-        held: list[Held | None] = [None] * len(self._portions)
-        self._latest = np.zeros(len(self._portions), _SLOT), held  # replaced as a whole, and never changed
-        self._reached = np.zeros(len(self._portions), np.int64)
+        held: _Held = [None] * len(self._plans)
+        self._latest = np.zeros(len(self._plans), _SLOT), held  # replaced as a whole, and never changed
+        self._reached = np.zeros(len(self._plans), np.int64)
         self._coming: dict[int, tuple[WindowPlace, BlockWindow]] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return WindowTable, (self._portions, self._cutter)  # without addresses
+        return WindowTable, (self._plans, self._orders, self._shares)  # without addresses
 
-    def find(self, portions: np.ndarray, own: np.ndarray, count: int) -> tuple[np.ndarray, RowSpans, list[Held | None]]:
+    def find(self, portions: np.ndarray, own: np.ndarray, count: int) -> tuple[np.ndarray, RowSpans, _Held]:
         """Find `count` rows: those at each portion's `own` positions, which ascend, and then filler.
 
         Returns their random keys, their spans, and the windows whose copies those point into. A key depends only on the
@@ -126,10 +119,10 @@ class WindowTable:
         slots, slot_of, held = self._slots_for(portions, own)
         self._reached[portions] = own
         rows, keys, extents = np.empty(len(own), np.int64), np.zeros(count, np.int64), np.zeros((count, 2), np.int64)
-        cutter, task = self._cutter, self._cutter.shape.pair_task
+        cutter, task = self._plans[0].cutter, self._plans[0].cutter.shape.pair_task
         find_rows = partial(_find_rows, slots, slot_of, own, 2 if task else 1, rows, keys, extents)
         used = {slot: held[slot] for slot in np.unique(slot_of).tolist()} if self.is_slow else {}
-        if uncut := {slot: each.window for slot, each in used.items() if each and not each.window.is_whole}:
+        if uncut := {slot: window for slot, window in used.items() if window and not window.is_whole}:
             find_rows()  # which tells the blocks that are needed
             jobs = [cut for slot, window in uncut.items() for cut in window.cut_jobs(rows[slot_of == slot])]
             call_all(jobs, lazily=True)
@@ -143,23 +136,25 @@ class WindowTable:
     def windows_to_prepare(self) -> tuple[list[BlockWindow], list[BlockWindow]]:
         """The slow windows that are in use; and from halfway through any window, the next one."""
         slots, held = self._latest
-        in_use = [each.window for each in held if each and each.window.is_slow] if self.is_slow else []
+        windows = zip(held, self._is_lasting, strict=True) if self.is_slow else ()
+        in_use = [window for window, is_lasting in windows if window and window.is_slow and not is_lasting]
         halfway, following = slots["first"] + (slots["end"] - slots["first"]) // 2, []
         for portion in np.flatnonzero((slots["end"] > 0) & (self._reached >= halfway)).tolist():
-            end, (plan, order) = int(slots["end"][portion]), self._portions[portion]
-            if end % order.num_rows or not plan.placement.is_slow:  # there may be no next epoch to wait for
+            end, plan, order = int(slots["end"][portion]), self._plans[portion], self._orders[portion]
+            is_wanted = end % order.num_rows or not plan.placement.is_slow  # there may be no next epoch to wait for
+            if is_wanted and not self._is_lasting[portion]:
                 self._coming[portion] = coming = self._window_at(portion, end)
                 following.append(coming[1])
         return in_use, following
 
     def _window_at(self, portion: int, position: int) -> tuple[WindowPlace, BlockWindow]:
-        coming, (plan, order) = self._coming.pop(portion, None), self._portions[portion]
+        coming = self._coming.pop(portion, None)
         if coming and position in coming[0].positions:
             return coming
-        place = order.window_at(position)
-        return place, plan.window(place.blocks.tolist())
+        place = self._orders[portion].window_at(position)
+        return place, self._plans[portion].window(place.blocks.tolist())
 
-    def _slots_for(self, portions: np.ndarray, own: np.ndarray) -> tuple[np.ndarray, np.ndarray, list[Held | None]]:
+    def _slots_for(self, portions: np.ndarray, own: np.ndarray) -> tuple[np.ndarray, np.ndarray, _Held]:
         """Slots, each row's slot, and what each slot points into."""
         slots, held = self._latest
         missed = np.flatnonzero((own < slots["first"][portions]) | (own >= slots["end"][portions]))
@@ -185,21 +180,20 @@ class WindowTable:
         self._latest = newest_slots, newest_held
         return np.concatenate(all_slots), slot_of, all_held
 
-    def _cut(self, portion: int, position: int, slot: Record) -> Held:
+    def _cut(self, portion: int, position: int, slot: Record) -> BlockWindow:
         """Cut the window that holds a position, and describe it in `slot`."""
-        order, (place, window) = self._portions[portion].order, self._window_at(portion, position)
+        order, (place, window) = self._orders[portion], self._window_at(portion, position)
         window.begin()
-        arrays, sizes = window.arrays, order.rows[place.blocks]
-        blocks = np.concatenate([np.cumsum(sizes) - sizes, np.cumsum(order.rows)[place.blocks] - sizes])
+        arrays = window.arrays
         slot["first"], slot["end"] = place.positions.start, place.positions.stop
-        slot["start"], slot["size"], slot["number"] = place.start, sizes.sum(), place.number
+        slot["start"], slot["size"], slot["number"] = place.start, order.rows[place.blocks].sum(), place.number
         slot["num_rows"], slot["shuffle"] = order.num_rows, order.shuffle
         slot["row_key"], slot["mask_key"] = order.row_key, order.mask_key
         slot["groups"], slot["num_groups"] = arrays.groups.ctypes.data, len(arrays.groups)
         slot["cuts"], slot["num_cuts"] = arrays.cuts.ctypes.data, len(arrays.cuts)
         slot["row_firsts"] = arrays.row_firsts.ctypes.data
-        slot["blocks"], slot["num_blocks"] = blocks.ctypes.data, len(sizes)
-        return Held(window, arrays, blocks)
+        slot["blocks"], slot["num_blocks"] = window.first_rows.ctypes.data, window.first_rows.shape[1]
+        return window
 
 
 @inline

@@ -1,7 +1,7 @@
 """Reading the rows that a stream has selected, from corpora or records. Data that is not a Mix counts as one part."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -19,9 +19,10 @@ from maskloom.recipe import Recipe
 from maskloom.rows.cutter import Cutter
 from maskloom.rows.cutting import SEPARATOR
 from maskloom.rows.framing import Framing, frame_rows, start_framing, stored_word_starts
-from maskloom.rows.spans import SPAN, RowSpans
+from maskloom.rows.spans import RowSpans
 from maskloom.rows.text_checks import check_separators
-from maskloom.stream.order import Order, WindowTable
+from maskloom.storage.parallel import Answer
+from maskloom.stream.order import Order
 from maskloom.stream.schedule import FILLER
 from maskloom.tokenizer import Tokenizer
 
@@ -91,26 +92,17 @@ class Reader(ABC):
     @abstractmethod
     def sources(self, selection: Selection) -> list[list[Source]]: ...
 
+    def name_row(self, selection: Selection, row: int) -> str:
+        """For an error message."""
+        sources = self.sources(selection.take(slice(row, row + 1)))[0]
+        return f"the row at position {selection.positions[row]}" + (f" ({sources[0]})" if sources else "")
+
     def use_user_ids(self, examples: Examples, selection: Selection) -> None:  # noqa: B027
         """Replace document numbers in `examples.origins` by the user's ids."""
 
     @abstractmethod
     def identity(self, part: int) -> dict[str, str]:
         """The entries of a saved state that identify a part's data."""
-
-    def check_identity(self, part: int, saved: Mapping[str, Any]) -> None:
-        own = self.identity(part)
-        with self.naming(part):
-            if saved.get("data") != own["data"]:
-                raise StateError(
-                    f"this state is for other data: its digest is {saved.get('data') or 'of a Mix'}, and this data's "
-                    f"is {own['data']}. Open the same data, with the same tokenizer, selection and split, or start "
-                    "without loading the state."
-                )
-            if saved.get("tokenizer") != own.get("tokenizer"):  # special tokens decide where rows are cut
-                raise StateError(
-                    "this state was saved with another tokenizer or other special tokens. Give the same ones."
-                )
 
     @contextmanager
     def naming(self, part: int) -> Iterator[None]:
@@ -144,12 +136,14 @@ class DocumentReader(Reader):
             for corpus in list(distinct.values())[:_PARTS_CHECKED_FOR_SEPARATORS]:
                 check_separators(corpus)
 
-    def selection(
-        self, table: WindowTable, positions: np.ndarray, parts: np.ndarray, portions: np.ndarray, own: np.ndarray
-    ) -> Selection:
-        """The rows at `positions`. `parts`, `portions` and `own` have no entries for filler."""
-        keys, found, memory = table.find(portions, own, len(positions))
-        return Selection(positions, keys, _filled(parts, len(positions)), *found, memory=(self, memory))
+    def for_parts(self, work: Callable[[int], Answer], parts: Sequence[int]) -> list[Answer]:
+        """As `map`. Remote parts are worked on together, so that their requests overlap."""
+
+        def named(part: int) -> Answer:
+            with self.naming(part):
+                return work(part)
+
+        return self._slowest.each(named, parts)
 
     def fetched(self, selection: Selection) -> Selection:
         rows, spans, copy = self._slowest.placement.in_memory(selection.rows, selection.spans)
@@ -160,9 +154,7 @@ class DocumentReader(Reader):
         examples, framing = self.start_reading(selection, wide=False)
         row = frame_rows(framing)
         if row < len(examples):
-            # This reads the row's documents in Python, which names a damaged file.
-            source = self.sources(selection.take(slice(row, row + 1)))[0][0]
-            where = f"the row at position {selection.positions[row]}, which starts in {source}"
+            where = self.name_row(selection, row)  # this reads its documents in Python, which names a damaged file
             check_ids(where, examples.inputs[row].view(np.uint32), len(framing.ids.flags))
             raise damaged_sums(where)
         return examples
@@ -213,8 +205,6 @@ class RecordReader(Reader):
                     f"seq_len={recipe.seq_len}, but these records have {records.shape.seq_len} tokens. "
                     "Leave seq_len out."
                 )
-            if not len(records):
-                raise OptionError("there are no records in these files.")
             if records.shape != self.shape or (records.tokenizer is None) != (self.tokenizer is None):
                 raise OptionError(
                     f"the Mix parts {self.names[0]!r} and {name!r} must have rows of one shape and one tokenizer: "
@@ -222,12 +212,12 @@ class RecordReader(Reader):
                 )
         self._orders = [Order(np.array([len(parts[name])]), recipe.seed, name, recipe.shuffle, 1) for name in parts]
 
-    def selection(self, positions: np.ndarray, parts: np.ndarray, own: np.ndarray) -> Selection:
-        """The rows at `positions`. `parts` and `own` have no entries for filler."""
-        numbers, keys = np.full(len(positions), FILLER, np.int64), np.zeros(len(positions), np.int64)
+    def find(self, parts: np.ndarray, own: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
+        """The random keys and the numbers of `count` records: those at each part's `own` positions, and then filler."""
+        numbers, keys = np.full(count, FILLER, np.int64), np.zeros(count, np.int64)
         for part, rows in _grouped(parts):
             numbers[rows], keys[rows] = self._orders[part].of_one_block(own[rows])
-        return Selection(positions, keys, _filled(parts, len(positions)), numbers, np.empty(0, SPAN), None)
+        return keys, numbers
 
     def read(self, selection: Selection) -> Examples:
         numbers, count = selection.rows, np.count_nonzero(selection.rows != FILLER)
@@ -240,7 +230,11 @@ class RecordReader(Reader):
         if self._unmask:
             examples.inputs = examples.tokens
             examples.labels.fill(IGNORE)
-            self._check_ids(examples, selection)
+            highest = examples.inputs.view(np.uint32).max(axis=1)  # masking kernels use ids as unchecked indices
+            row = highest.argmax()
+            if self.tokenizer is not None and highest[row] >= self.tokenizer.vocab_size:
+                origin = self.records[selection.parts[row]].origin(int(selection.rows[row]))
+                raise bad_token(f"{origin.file}, record {origin.line}", int(highest[row]), self.tokenizer.vocab_size)
         return examples
 
     def sources(self, selection: Selection) -> list[list[Source]]:
@@ -255,18 +249,6 @@ class RecordReader(Reader):
     def identity(self, part: int) -> dict[str, str]:
         return {"data": self.records[part].digest}
 
-    def _check_ids(self, examples: Examples, selection: Selection) -> None:
-        """Refuse ids outside the vocabulary, since masking kernels use ids as unchecked indices."""
-        highest = examples.inputs.view(np.uint32).max(axis=1)
-        row = highest.argmax()
-        if self.tokenizer is not None and highest[row] >= self.tokenizer.vocab_size:
-            origin = self.records[selection.parts[row]].origin(int(selection.rows[row]))
-            raise bad_token(f"{origin.file}, record {origin.line}", int(highest[row]), self.tokenizer.vocab_size)
-
 
 def _grouped(parts: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
     return ((part, np.flatnonzero(parts == part)) for part in np.flatnonzero(np.bincount(parts)).tolist())
-
-
-def _filled(values: np.ndarray, count: int) -> np.ndarray:
-    return values if len(values) == count else np.append(values, np.zeros(count - len(values), np.int64))

@@ -1,7 +1,5 @@
 """From positions to labelled rows: select them, read them, label them and, with `check=True`, test them."""
 
-import copy
-
 import numpy as np
 
 from maskloom.batch import IGNORE, Examples
@@ -9,8 +7,8 @@ from maskloom.errors import DataError, OptionError
 from maskloom.objectives.masking.mlm import MLM, warn_if_unframed
 from maskloom.recipe import Recipe
 from maskloom.rows.misfits import misfits
-from maskloom.stream.readers import DocumentReader, Reader, Selection, Source
-from maskloom.stream.source import Stream
+from maskloom.stream.readers import DocumentReader, Selection, Source
+from maskloom.stream.stream import Stream
 
 COVERAGE_TOKENS = 1 << 18
 
@@ -41,12 +39,6 @@ class RowMaker:
             sample = self.first_positions(COVERAGE_TOKENS)
             self.word_coverage = self._labeller.word_coverage(lambda: self.reader.read(stream.select(sample)))
 
-    def on(self, stream: Stream) -> "RowMaker":
-        """A copy that reads from `stream`, for resuming."""
-        other = copy.copy(self)
-        other.stream = stream
-        return other
-
     def first_positions(self, places: int) -> np.ndarray:
         """The first positions of an epoch or stage, for about `places` tokens. A fair sample if it is shuffled."""
         count = max(8, places // self.shape.seq_len)
@@ -69,7 +61,12 @@ class RowMaker:
             if not self._labeller.label(examples, framing, selection.keys, selection.positions - self.stream.start):
                 self.reader.read(selection)  # raises, naming the row
         if self._check:
-            _check_examples(examples, selection, self.reader)
+            found = find_fault(examples, self.reader.tokenizer.vocab_size if self.reader.tokenizer else None)
+            if found:
+                raise DataError(
+                    f"{self.reader.name_row(selection, found[0])}: {found[1]}. "
+                    "Check that the tokenizer is the data's own, and run `maskloom verify` on the data."
+                )
         if user_ids:
             self.reader.use_user_ids(examples, selection)
         return examples
@@ -98,14 +95,3 @@ def find_fault(examples: Examples, vocab_size: int | None) -> tuple[int, str] | 
         "its pair label is neither 0 nor 1": ~np.isin(examples.pair_labels, (0, 1, IGNORE)),
     }
     return next(((int(np.argwhere(wrong)[0, 0]), fault) for fault, wrong in faults.items() if wrong.any()), None)
-
-
-def _check_examples(examples: Examples, selection: Selection, reader: Reader) -> None:
-    if found := find_fault(examples, reader.tokenizer.vocab_size if reader.tokenizer else None):
-        row, fault = found
-        sources = reader.sources(selection.take(slice(row, row + 1)))[0]
-        where = f" ({sources[0].file}:{sources[0].line})" if sources and sources[0].file else ""
-        raise DataError(
-            f"the row at position {selection.positions[row]}{where}: {fault}. "
-            "Check that the tokenizer is the data's own, and run `maskloom verify` on the data."
-        )

@@ -1,67 +1,89 @@
 """A run: a list of stages. A loader that was given none has one, which repeats."""
 
+import copy
 from bisect import bisect_right
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 from itertools import zip_longest
+from typing import NamedTuple
 
-from maskloom.batch import RowShape
 from maskloom.corpus.corpus import Corpus
 from maskloom.errors import OptionError, check_int, suggest
 from maskloom.recipe import Recipe, Stage, batch_sizes
 from maskloom.rows.epoch_text import EpochText
-from maskloom.rows.token_account import TokenAccount, add_up, of_parts
+from maskloom.rows.token_account import MixAccount, TokenAccount, add_up
 from maskloom.storage.files import checksum
 from maskloom.stream.budget import Cursor, PartBudgeter, budgets_for
+from maskloom.stream.choices import Choices
 from maskloom.stream.interleave import Apportionment
-from maskloom.stream.mix import Data, Mix, by_exponent, corpora_of
+from maskloom.stream.mix import Data, Mix, by_exponent, corpora_of, weights_of
 from maskloom.stream.readers import DocumentReader
 from maskloom.stream.row_maker import RowMaker
 from maskloom.stream.schedule import ENDLESS, Schedule, StepRange
-from maskloom.stream.source import MAX_POSITION, Stream, repeating_stream, stage_stream
+from maskloom.stream.stream import MAX_POSITION, Stream, repeating_stream, stage_stream
 
 
-@dataclass(frozen=True)
+class SavedPart(NamedTuple):
+    """A state has a list for each part of a Mix: its name, and then these."""
+
+    position: int
+    data: str
+    tokenizer: str | None
+    window: int | None = None
+    """Left out if it is the whole `shuffle_window`."""
+
+
 class PlannedStage:
-    recipe: Recipe
-    row_maker: RowMaker
-    digests: dict[str, str] = field(default_factory=dict)
-    """Of its weights and its data, for a saved state."""
+    def __init__(self, stream: Stream, digests: dict[str, str]) -> None:
+        """`digests` are of its weights and its data, for a saved state."""
+        self.recipe, self.digests, self.row_maker = stream.recipe, digests, RowMaker(stream, stream.recipe)
+        self.shape, self.first_batch_size = self.row_maker.shape, batch_sizes(self.recipe.batch_size)[0][1]
+        self.recipe.check_batch(self.shape, stream.num_rows)
 
     @property
     def stream(self) -> Stream:
         return self.row_maker.stream
 
-    @property
-    def shape(self) -> RowShape:
-        return self.row_maker.shape
+    def on(self, stream: Stream) -> "PlannedStage":
+        """A copy that reads from `stream`, for resuming."""
+        other = copy.copy(self)
+        other.row_maker = copy.copy(self.row_maker)
+        other.row_maker.stream = stream
+        return other
 
-    @property
-    def first_batch_size(self) -> int:
-        return batch_sizes(self.recipe.batch_size)[0][1]
 
-
+@dataclass(eq=False)
 class Run:
-    """All stages are counted up front, so that resuming costs the same in any. An epoch goes through them all."""
+    """All that a loader is, but for its position. An epoch goes through all its stages.
 
-    def __init__(self, stages: Sequence[PlannedStage], repeats: bool) -> None:
-        self.stages, self.repeats = list(stages), repeats
-        self.starts = [stage.stream.start for stage in stages]
-        last = stages[-1].stream
+    They are counted up front, so that resuming costs the same in any.
+    """
+
+    data: Data
+    recipe: Recipe
+    stages: Sequence[PlannedStage]
+    loaded: Choices = field(default_factory=Choices)
+    absent: Mapping[str, SavedPart] = field(default_factory=dict)
+    """Parts that a loaded state had and this Mix lacks, for when they come back."""
+
+    def __post_init__(self) -> None:
+        self.repeats, last = self.recipe.stages is None, self.stages[-1].stream
+        self.starts = [stage.stream.start for stage in self.stages]
         self.num_rows = None if last.num_rows is None else last.start + last.num_rows
         """In an epoch. None for a Mix that repeats, whose parts each have their own epochs."""
-        self.end = MAX_POSITION if repeats else self.num_rows or 0
-        accounts = {name: add_up(stage.stream.accounts[name] for stage in stages) for name in last.accounts}
-        # Data that is not a Mix is one part, with no name.
-        self.account: TokenAccount | None = accounts.get("") or (of_parts(accounts) if accounts else None)
+        self.end = MAX_POSITION if self.repeats else self.num_rows or 0
+
+    @cached_property
+    def account(self) -> TokenAccount | None:
+        streams = [stage.stream for stage in self.stages]
+        accounts = {name: add_up([stream.accounts[name] for stream in streams]) for name in streams[-1].accounts}
+        if isinstance(self.data, Mix) and accounts:
+            return MixAccount(**vars(add_up(list(accounts.values()))), parts=accounts)
+        return accounts.get("")  # other data is one part, with no name
 
     def epoch_at(self, position: int) -> int:
         return min(position, self.end - 1) // self.num_rows if self.num_rows else 0
-
-    def stage_at(self, position: int) -> int:
-        """At the end of the run, its last stage."""
-        return bisect_right(self.starts, position) - 1
 
     def check_within(self, position: int) -> None:
         if check_int("position", position, 0, MAX_POSITION) >= self.end and not self.repeats:
@@ -83,7 +105,7 @@ class Run:
     def _ranges(self, position: int, epoch_start: int, rank: int, world_size: int, last: str) -> Iterator[StepRange]:
         """A batch's size follows from its first position, and no batch spans two stages."""
         step_range = partial(StepRange, rank=rank, world_size=world_size, last=last)
-        for number in range(self.stage_at(position), len(self.stages)):
+        for number in range(bisect_right(self.starts, position) - 1, len(self.stages)):
             stage = self.stages[number]
             if last == "wrap" or stage.stream.num_rows is None:
                 size = stage.first_batch_size
@@ -106,7 +128,7 @@ class Run:
 
 def plan_run(data: Data, recipe: Recipe) -> Run:
     if recipe.stages is None:
-        return Run([_planned(repeating_stream(data, recipe), recipe, {})], repeats=True)
+        return Run(data, recipe, [PlannedStage(repeating_stream(data, recipe), {})])
     if not isinstance(data, Corpus | Mix) or not corpora_of(data):
         raise OptionError(f"stages cut text into rows, so they take a corpus or a Mix of corpora, not {data!r:.100}.")
     corpora = corpora_of(data)
@@ -120,20 +142,14 @@ def plan_run(data: Data, recipe: Recipe) -> Run:
             budgeters = [PartBudgeter(text, reader.cutter, at) for text, at in zip(texts, cursors, strict=True)]
             budgets = budgets_for(reader, budgeters, shares, by, int(stage.tokens))
             stream = stage_stream(reader, own, budgets, shares, number, start)
-            stages.append(_planned(stream, own, _digests(corpora, shares, by)))
+            stages.append(PlannedStage(stream, _digests(corpora, shares, by)))
             cursors = [budget.after for budget in budgets]
             start = check_int("the run's rows", start + (stream.num_rows or 0), 1, MAX_POSITION)
         except OptionError as error:
             raise OptionError(f"stage {number}: {error}") from None
         assert stream.table is not None
         stream.table.forget()  # any sample that the objective took
-    return Run(stages, repeats=False)
-
-
-def _planned(stream: Stream, recipe: Recipe, digests: dict[str, str]) -> PlannedStage:
-    row_maker = RowMaker(stream, recipe)
-    recipe.check_batch(row_maker.shape, stream.num_rows)
-    return PlannedStage(recipe, row_maker, digests)
+    return Run(data, recipe, stages)
 
 
 def _digests(corpora: dict[str, Corpus], shares: Apportionment, by: str) -> dict[str, str]:
@@ -153,7 +169,7 @@ def _weights(data: Corpus | Mix, stage: Stage) -> tuple[list[float], str]:
     if stage.exponent is not None:
         return list(by_exponent(data.corpora, stage.exponent).values()), "tokens"
     if stage.weights is None:
-        return [weight for _, weight in data.parts.values()], data.by
+        return weights_of(data), data.by
     for name in stage.weights:
         if name not in data.parts:
             quotes = "" if isinstance(name, str) else "In YAML, put quotes around a name such as no or 2024. "

@@ -2,7 +2,6 @@
 
 import json
 import re
-from collections.abc import Iterator, Mapping
 from dataclasses import asdict
 
 import numpy as np
@@ -12,7 +11,7 @@ from maskloom.recipe import KINDS, STREAM_OPTIONS, Options, Recipe
 from maskloom.rows.row_kinds import Rows
 from maskloom.stream import upgrade
 from maskloom.stream.choices import Choices
-from maskloom.stream.mix import Data, Mix
+from maskloom.stream.mix import Data, Mix, weights_of
 
 WEIGHTS = ""
 """Names an extra part of a Mix: the position at which its weights were set, and their digest."""
@@ -70,7 +69,7 @@ def _read_choices(state: Options, data: Data) -> Choices:
     by = options.pop("by", None)
     if by is None and isinstance(data, Mix):
         has_weights = any(part[0] == WEIGHTS for part in state.get("parts", ()))
-        by = upgrade.unlisted_by(has_weights, [weight for _, weight in data.parts.values()])
+        by = upgrade.unlisted_by(has_weights, weights_of(data))
     return Choices(order=order, cuts=[_cut(settings["seq_len"], _rows(kind, options))], by=by)
 
 
@@ -84,8 +83,11 @@ def check_settings(state: Options, saved: Choices, recipe: Recipe, length: int |
     was = {**saved.order, "seq_len": state["settings"].get("seq_len")}
     now = {name: getattr(recipe, name) for name in saved.order} | {"seq_len": length}
     if recipe.stages is None:
-        was["rows"], now["rows"] = _described(saved.cuts[0]["rows"] if saved.cuts else None), _described(recipe.rows)
-    differences = list(_differences(was, now))
+        was |= _described(saved.cuts[0]["rows"] if saved.cuts else None)
+        now |= _described(recipe.rows)
+    differences = [
+        f"{name} was {was[name]!r} and is now {now[name]!r}" for name in now if name in was and was[name] != now[name]
+    ]
     if differences:
         raise StateError(
             f"this state is of another stream of rows: {'; '.join(differences)}. Use the saved settings, or start "
@@ -106,8 +108,7 @@ def _read_rows(written: str) -> Rows:
 
 
 def _rows(kind: str, options: Options) -> Rows:
-    rows: Rows = KINDS["rows"][kind](**{**upgrade.ROWS_BY_KIND[kind], **options})
-    return rows
+    return KINDS["rows"][kind](**{**upgrade.ROWS_BY_KIND[kind], **options})
 
 
 def _kind_of(rows: Rows) -> str:
@@ -123,15 +124,6 @@ def _listed(rows: Rows) -> Options:
     return {name: value for name, value in _options_of(rows).items() if (name, value) not in unlisted.items()}
 
 
-def _described(rows: Rows | None) -> Options | None:
-    return None if rows is None else {"kind": _kind_of(rows), **_options_of(rows)}
-
-
-def _differences(saved: Options, current: Options, prefix: str = "") -> Iterator[str]:
-    names = ["kind"] if saved.get("kind") != current.get("kind") else dict.fromkeys([*current, *saved])
-    for name in names:
-        was, now = saved.get(name), current.get(name)
-        if isinstance(was, Mapping) and isinstance(now, Mapping):
-            yield from _differences(was, now, f"{name}.")
-        elif was != now:
-            yield f"{prefix}{name} was {was!r} and is now {now!r}"
+def _described(rows: Rows | None) -> Options:
+    options = {"kind": None} if rows is None else {"kind": _kind_of(rows), **_options_of(rows)}
+    return {f"rows.{name}": value for name, value in options.items()}

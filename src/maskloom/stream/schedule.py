@@ -62,10 +62,6 @@ class Schedule:
         """Its steps, or ENDLESS."""
         return sum(each.steps for each in self.ranges)
 
-    @property
-    def steps(self) -> int | None:
-        return None if self.end is None else self.countdown
-
     def position_after(self, steps: int) -> int:
         """After a stage's last step, this is the next stage's start. After the last of all, it is the next epoch's."""
         if not steps and self.ranges:

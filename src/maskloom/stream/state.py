@@ -7,7 +7,7 @@ only the keys that the receiving loader has, so a key that came and went would b
 import json
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -15,40 +15,18 @@ from maskloom.errors import StateError
 from maskloom.recipe import Options, Recipe
 from maskloom.rows.windows import STREAM_VERSION
 from maskloom.stream import saved_settings, upgrade
-from maskloom.stream.choices import Choices
-from maskloom.stream.mix import Data, Mix
-from maskloom.stream.run import PlannedStage, Run
+from maskloom.stream.mix import Mix, weights_of
+from maskloom.stream.run import PlannedStage, Run, SavedPart
 from maskloom.stream.saved_settings import WEIGHTS
-from maskloom.stream.source import MAX_POSITION, Stream
+from maskloom.stream.stream import MAX_POSITION, Stream
 
 State = dict[str, Any]
 
 _ONLY_LATER = "Only later stages may change. To go on longer, add a stage; to end one early, seek to the next."
 
 
-class SavedPart(NamedTuple):
-    """A state has a list for each part of a Mix: its name, and then these."""
-
-    position: int
-    data: str
-    tokenizer: str | None
-    window: int | None = None
-    """Left out if it is the whole `shuffle_window`."""
-
-
-class Standing(NamedTuple):
-    """All that a loader is, but for its position."""
-
-    data: Data
-    recipe: Recipe
-    run: Run
-    loaded: Choices = Choices()
-    absent: Mapping[str, SavedPart] = {}
-    """Parts that a loaded state had and this Mix lacks, for when they come back."""
-
-
-def save(standing: Standing, position: int) -> State:
-    data, recipe, run = standing.data, standing.recipe, standing.run
+def save(run: Run, position: int) -> State:
+    data, recipe = run.data, run.recipe
     stream = run.stages[0].stream
     by = data.by if isinstance(data, Mix) else None
     state: State = {"stream_version": STREAM_VERSION, "position": position}
@@ -57,11 +35,11 @@ def save(standing: Standing, position: int) -> State:
         state["stages"] = [json.dumps(_identity(stage)) for stage in run.stages if stage.stream.start < position]
         state["tokenizer"] = stream.reader.identity(0)["tokenizer"]
     elif isinstance(data, Mix):
-        state["parts"] = _part_lists(stream, position, standing.absent)
+        state["parts"] = _part_lists(stream, position, run.absent)
         by = by if stream.weights_digest else None
     else:
         state |= stream.reader.identity(0)
-    return state | {"settings": saved_settings.settings_of(recipe, _length(standing), by, standing.loaded)}
+    return state | {"settings": saved_settings.settings_of(recipe, _length(run), by, run.loaded)}
 
 
 def checked(state: Options, recipe: Recipe) -> State:
@@ -82,23 +60,33 @@ def checked(state: Options, recipe: Recipe) -> State:
     return upgrade.upgraded({**state, "position": position})
 
 
-def resumed(fresh: Standing, state: State) -> Standing:
+def resumed(fresh: Run, state: State) -> Run:
     """What goes on from a `checked` state, whose choices `fresh` has. A state of other rows is a StateError."""
     saved_settings.check_settings(state, fresh.loaded, fresh.recipe, _length(fresh))
-    first = fresh.run.stages[0]
+    first = fresh.stages[0]
     if "stages" in state:
-        _check_stages(fresh.run, state)
+        _check_stages(fresh, state)
     elif isinstance(fresh.data, Mix):
         stream, absent = _resumed_mix(first.stream, fresh.data, state)
-        run = Run([replace(first, row_maker=first.row_maker.on(stream))], repeats=True)
-        return fresh._replace(run=run, absent=absent)
+        return replace(fresh, stages=[first.on(stream)], absent=absent)
     else:
-        first.stream.reader.check_identity(0, state)
+        _check_identity(state, first.stream.reader.identity(0))
     return fresh
 
 
-def _length(standing: Standing) -> int | str | None:
-    return None if standing.recipe.stages else standing.run.stages[0].stream.reader.length
+def _length(run: Run) -> int | str | None:
+    return run.stages[0].stream.reader.length if run.repeats else None
+
+
+def _check_identity(saved: Options, own: Options) -> None:
+    if saved.get("data") != own.get("data"):
+        raise StateError(
+            f"this state is for other data: its digest is {saved.get('data') or 'of a Mix'}, and this data's is "
+            f"{own.get('data')}. Open the same data, with the same tokenizer, selection and split, or start without "
+            "loading the state."
+        )
+    if saved.get("tokenizer") != own.get("tokenizer"):  # special tokens decide where rows are cut
+        raise StateError("this state was saved with another tokenizer or other special tokens. Give the same ones.")
 
 
 def _checked_position(position: object) -> int:
@@ -110,11 +98,10 @@ def _checked_position(position: object) -> int:
 def _identity(stage: PlannedStage) -> dict[str, int | str]:
     """All that decides a stage's rows, given the stages before it."""
     assert stage.recipe.stages is not None and stage.recipe.rows is not None
-    rows = saved_settings.written_rows(stage.recipe.rows)
     return {
         "tokens": stage.recipe.stages[0].tokens,
         "seq_len": stage.stream.reader.length,
-        "rows": rows,
+        "rows": saved_settings.written_rows(stage.recipe.rows),
         **stage.digests,
     }
 
@@ -131,8 +118,7 @@ def _check_stages(run: Run, state: State) -> None:
         ]
         if changes:
             raise StateError(f"stage {number} has begun, but {'; '.join(changes)}. {_ONLY_LATER}")
-    if state.get("tokenizer") != run.stages[0].stream.reader.identity(0)["tokenizer"]:
-        raise StateError("this state was saved with another tokenizer or other special tokens. Give the same ones.")
+    _check_identity(state, {"tokenizer": run.stages[0].stream.reader.identity(0)["tokenizer"]})
     if state["position"] > [*run.starts, run.end][len(state["stages"])]:
         raise StateError("the state's position is past the stages that it lists, so the state is damaged.")
 
@@ -162,7 +148,7 @@ def _resumed_mix(stream: Stream, mix: Mix, state: State) -> tuple[Stream, dict[s
             f"this state is for {had}, but this Mix has {reader.names!r:.300}. Keep the names of its parts."
         )
     if weights is None and mix.by == upgrade.MIX_BY:
-        stream = upgrade.mix_by_rows(stream, [weight for _, weight in mix.parts.values()])
+        stream = upgrade.mix_by_rows(stream, weights_of(mix))
     windows, positions = dict(stream.window_blocks), np.zeros(len(mix.parts), np.int64)
     for part, name in enumerate(reader.names):
         if name in saved:
@@ -173,7 +159,7 @@ def _resumed_mix(stream: Stream, mix: Mix, state: State) -> tuple[Stream, dict[s
                     windows[part] = _checked_position(saved[name].window)
                 elif positions[part]:
                     windows.pop(part, None)
-            reader.check_identity(part, saved[name]._asdict())
+                _check_identity(saved[name]._asdict(), reader.identity(part))
     origin = 0
     if stream.weights_digest:
         is_same = weights is not None and weights.data == stream.weights_digest

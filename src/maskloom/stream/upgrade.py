@@ -6,7 +6,7 @@ from fractions import Fraction
 from typing import Any
 
 from maskloom.stream.interleave import PERIOD, Apportionment, Interleaver
-from maskloom.stream.source import Stream
+from maskloom.stream.stream import Stream
 
 SETTINGS = {"seed": 0, "shuffle": True, "shuffle_window": 1024}
 

@@ -3,17 +3,15 @@
 import io
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 import xxhash
 
 from maskloom.errors import InputError
 from maskloom.storage.files import Checksummed
-from maskloom.storage.remote.retries import SHORT_PATIENCE, Interruption, with_retries
+from maskloom.storage.remote.retries import SHORT_PATIENCE, Interruption, T, with_retries
 
 _PIECE_BYTES = 1 << 22
-
-T = TypeVar("T")
 
 
 class NoSuchFile(InputError):

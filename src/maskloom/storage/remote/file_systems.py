@@ -7,12 +7,12 @@ from contextlib import contextmanager, suppress
 from fnmatch import fnmatchcase
 from functools import partial
 from glob import has_magic
-from typing import IO, TYPE_CHECKING, Any, TypeVar
+from typing import IO, TYPE_CHECKING, Any
 
 from maskloom.errors import Error, InputError, MissingExtraError, import_extra
 from maskloom.storage.files import checksum
 from maskloom.storage.remote.download import Download, NoSuchFile
-from maskloom.storage.remote.retries import Interruption, answer_behind, interruption_behind, with_retries
+from maskloom.storage.remote.retries import Interruption, T, answer_behind, interruption_behind, with_retries
 from maskloom.storage.remote.urls import is_web, layers, public_name
 
 if TYPE_CHECKING:
@@ -26,7 +26,6 @@ _EXTRAS = {
 }
 """For a protocol, the module that it needs and the extra that has it."""
 
-T = TypeVar("T")
 Options = Mapping[str, Any]
 """The arguments of an fsspec file system."""
 Details = dict[str, Any]

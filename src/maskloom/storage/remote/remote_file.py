@@ -19,7 +19,7 @@ KNOWN_HEAD = 2
 KNOWN_ADDRESSES = np.zeros(1 << 63 - OFFSET_BITS, np.int64)
 """For kernels: the address of each file's `known`, by the file's number."""
 
-_SEGMENT = 16
+_SEGMENT = 64
 """The most ranges in a request, and under one lock."""
 
 _numbers = count(1)

@@ -1,32 +1,27 @@
 """A folder at a URL, and its small files, which are read whole."""
 
-import logging
 import posixpath
 import re
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
-from functools import cache, cached_property, partial
+from functools import cache, partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING
 
-from maskloom.errors import DataError, InputError, OptionError
+from maskloom.errors import DataError, InputError, OptionError, log
 from maskloom.storage.files import Checksummed
 from maskloom.storage.parallel import MOST_THREADS, about_to_wait
 from maskloom.storage.remote.download import NoSuchFile
 from maskloom.storage.remote.file_systems import Options, check_extras, on_file_system
 from maskloom.storage.remote.range_cache import DEFAULT_LIMIT, RangeCache, checked_limit, range_cache
-from maskloom.storage.remote.retries import Garbled, with_retries
+from maskloom.storage.remote.retries import Garbled, T, with_retries
 from maskloom.storage.remote.urls import is_web, public_name
 
 if TYPE_CHECKING:
     from fsspec import AbstractFileSystem
 
-log = logging.getLogger("maskloom")
-
 _STREAMED_BYTES = 1 << 25
 _TO_THE_END = 1 << 50
-
-T = TypeVar("T")
 
 
 class RemoteFolder:
@@ -49,10 +44,7 @@ class RemoteFolder:
         self.name = public_name(self._url)
         self.limit = checked_limit(DEFAULT_LIMIT if cache_limit is None else cache_limit)
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in self.__dict__.items() if name != "cache"}
-
-    @cached_property
+    @property
     def cache(self) -> RangeCache:
         return range_cache(self.limit)
 
@@ -64,7 +56,16 @@ class RemoteFolder:
         about_to_wait()
         url = self._url_of(name)
         if is_web(url):
-            return self._from_web(url, start, end)
+            check_extras(url)
+            from maskloom.storage.remote.web import WebDownload
+
+            with WebDownload(url, self._headers) as download:
+                download.first = not self._answered
+                data = download.read_range(start, end)
+                self._answered = True
+                if download.ignores_ranges:
+                    _warn_of_whole_files(self.name)
+                return data
         if url.startswith("hf://"):
             return self._on_store(url, partial(self._from_hub, name, start, end))
         limits = {} if end == _TO_THE_END else {"start": start, "end": end}
@@ -74,18 +75,6 @@ class RemoteFolder:
         result = on_file_system(url, action, self._options, first=not self._answered)
         self._answered = True
         return result
-
-    def _from_web(self, url: str, start: int, end: int) -> bytes:
-        check_extras(url)
-        from maskloom.storage.remote.web import WebDownload
-
-        with WebDownload(url, self._headers) as download:
-            download.first = not self._answered
-            data = download.read_range(start, end)
-            self._answered = True
-            if download.ignores_ranges:
-                _warn_of_whole_files(self.name)
-            return data
 
     def _from_hub(self, name: str, start: int, end: int, system: "AbstractFileSystem", path: str) -> bytes:
         """One request. The Hub's file system would read ahead, and spend the rate limit on listings in each thread."""

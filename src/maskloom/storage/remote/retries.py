@@ -1,7 +1,6 @@
 """Which failures pass, and how long they are waited out."""
 
 import errno
-import logging
 import math
 import os
 import random
@@ -14,10 +13,8 @@ from threading import current_thread
 from time import monotonic, sleep, time
 from typing import NamedTuple, TypeVar
 
-from maskloom.errors import InputError
+from maskloom.errors import InputError, log
 from maskloom.storage.parallel import FETCHING
-
-log = logging.getLogger("maskloom")
 
 PATIENCE = 900.0
 """Seconds from a first failure to the last attempt. It spans three of the Hub's windows for rate limits."""

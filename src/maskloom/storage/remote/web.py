@@ -14,7 +14,7 @@ import re
 from collections.abc import Awaitable, Callable, Coroutine, Mapping
 from contextlib import AbstractAsyncContextManager
 from functools import cache
-from typing import IO, Any, TypeVar
+from typing import IO, Any
 from urllib.parse import quote
 
 import aiohttp
@@ -24,7 +24,7 @@ from fsspec.asyn import get_loop
 
 from maskloom.errors import InputError
 from maskloom.storage.remote.download import Download, NoSuchFile
-from maskloom.storage.remote.retries import Answer, Interruption, broken_connection
+from maskloom.storage.remote.retries import Answer, Interruption, T, broken_connection
 from maskloom.storage.remote.urls import public_name
 
 STALL_SECONDS = 60.0
@@ -42,7 +42,6 @@ _REMEDIES = {
 _UNSENDABLE = re.compile(r"[^!-~]|%(?![0-9a-fA-F]{2})")
 _CONTENT_RANGE = re.compile(r"bytes (?:(\d+)-\d+|\*)/(?:(\d+)|\*)")
 
-T = TypeVar("T")
 _Send = Callable[[aiohttp.ClientRequest], Awaitable[aiohttp.ClientResponse]]
 _Request = AbstractAsyncContextManager[aiohttp.ClientResponse]
 
@@ -201,10 +200,8 @@ class WebDownload(Download):
     def _run(self, coroutine: Coroutine[None, None, T]) -> T:
         try:
             return asyncio.run_coroutine_threadsafe(coroutine, self._loop).result()
-        except _FAILURES as error:
+        except (*_FAILURES, concurrent.futures.TimeoutError) as error:  # a type of its own before Python 3.11
             failure = self._failure(error)
-        except concurrent.futures.TimeoutError as error:  # a type of its own before Python 3.11
-            failure = self._failure(TimeoutError(*error.args))
         raise failure
 
     def _failure(self, error: Exception) -> Exception:

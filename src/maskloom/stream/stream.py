@@ -10,13 +10,14 @@ from maskloom.corpus.corpus import Corpus
 from maskloom.errors import OptionError
 from maskloom.formats.records import Records
 from maskloom.recipe import Recipe
+from maskloom.rows.spans import SPAN
 from maskloom.rows.token_account import TokenAccount
 from maskloom.rows.windows import EpochPlan, RowPlan
 from maskloom.storage.files import checksum
 from maskloom.stream.budget import Budget
 from maskloom.stream.interleave import Apportionment, Interleaver
-from maskloom.stream.mix import Data, Mix, parts_of
-from maskloom.stream.order import Order, PortionRows, WindowTable
+from maskloom.stream.mix import Data, Mix, corpora_of, parts_of, weights_of
+from maskloom.stream.order import Order, WindowTable
 from maskloom.stream.readers import DocumentReader, RecordReader, Selection
 from maskloom.stream.schedule import FILLER
 
@@ -61,18 +62,17 @@ class Stream:
     def __post_init__(self) -> None:
         self.table: WindowTable | None = None
         if isinstance(self.reader, DocumentReader):
-            rows = [
-                PortionRows(portion.plan, self._order(portion, self.reader.window_blocks)) for portion in self.portions
-            ]
-            self.table = WindowTable(rows, self.reader.cutter)
+            orders = []
+            for part, plan, purpose, _ in self.portions:
+                window = self.window_blocks.get(part, self.reader.window_blocks)
+                orders.append(Order(plan.rows_per_block, self.recipe.seed, purpose, self.recipe.shuffle, window))
+            weights = self.interleaver.shares.weights
+            shares = np.array([weights[portion.part] for portion in self.portions]) / sum(weights)
+            self.table = WindowTable([portion.plan for portion in self.portions], orders, shares.tolist())
         parts = [portion.part for portion in self.portions]
         self._first_portions = np.searchsorted(parts, np.arange(len(self.reader.names)))
         self._portion_starts = np.cumsum([0, *(portion.rows for portion in self.portions)])
         self._has_later_portions = len(set(parts)) < len(parts)
-
-    def _order(self, portion: Portion, whole_window: int) -> Order:
-        window = self.window_blocks.get(portion.part, whole_window)
-        return Order(portion.plan.rows_per_block, self.recipe.seed, portion.purpose, self.recipe.shuffle, window)
 
     def select(self, positions: np.ndarray) -> Selection:
         """Find the rows at `positions`, which must ascend, except for any FILLER at the end."""
@@ -82,15 +82,18 @@ class Stream:
         parts, own = self.interleaver.locate(real - self.origin)
         if self.offsets is not None:
             own += self.offsets[parts]
+        with_filler = np.append(parts, np.zeros(len(positions) - len(parts), np.int64))
         if isinstance(self.reader, RecordReader):
-            return self.reader.selection(positions, parts, own)
+            keys, numbers = self.reader.find(parts, own, len(positions))
+            return Selection(positions, keys, with_filler, numbers, np.empty(0, SPAN), None)
         portions = self._first_portions[parts]
         if self._has_later_portions:
             own += self._portion_starts[portions]
             portions = np.searchsorted(self._portion_starts, own, "right") - 1
             own -= self._portion_starts[portions]
         assert self.table is not None
-        return self.reader.selection(self.table, positions, parts, portions, own)
+        keys, found, memory = self.table.find(portions, own, len(positions))
+        return Selection(positions, keys, with_filler, *found, memory=(self.reader, memory))
 
     def drawn(self, position: int) -> np.ndarray:
         """How many rows each part has given before `position`."""
@@ -112,16 +115,14 @@ def repeating_stream(data: Data, recipe: Recipe) -> Stream:
         raise OptionError(
             f"a Loader takes what ml.build or ml.open returns, or an ml.Mix; not a {type(data).__name__}."
         )
-    parts = parts_of(data)
-    weights = [weight for _, weight in data.parts.values()] if isinstance(data, Mix) else [1.0]
-    corpora = {name: part for name, part in parts.items() if isinstance(part, Corpus)}
+    parts, weights, corpora = parts_of(data), weights_of(data), corpora_of(data)
     records = {name: part for name, part in parts.items() if isinstance(part, Records)}
     reader = DocumentReader(corpora, recipe) if corpora else RecordReader(records, recipe)
     portions, window_blocks = [], {}
     if isinstance(reader, DocumentReader):
-        for part in np.flatnonzero(weights).tolist():
-            with reader.naming(part):
-                plan = EpochPlan(reader.corpora[part], reader.cutter)
+        used = np.flatnonzero(weights).tolist()
+        plans = reader.for_parts(lambda part: EpochPlan(reader.corpora[part], reader.cutter), used)
+        for part, plan in zip(used, plans, strict=True):
             portions.append(Portion(part, plan, reader.names[part], plan.account.rows))
             if isinstance(data, Mix) and data.by == "tokens":
                 weights[part] *= plan.account.rows / plan.account.used
