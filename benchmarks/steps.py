@@ -4,7 +4,7 @@ import gzip
 import json
 import subprocess
 import sys
-from itertools import chain, islice
+from itertools import islice
 
 import torch
 import transformers
@@ -13,6 +13,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 import maskloom as ml
 from benchmarks.build import MEASURE, emptied
 from benchmarks.harness import BERT, Figure, Result, cpu_seconds, race
+from benchmarks.run_mlm import LIKE_THEIRS, joined_rows, run_mlm
 
 XLMR = "FacebookAI/xlm-roberta-base"
 LENGTH, BATCH = 512, 8
@@ -40,24 +41,6 @@ def wikipedia(path, count=None):
         return [json.loads(line)["text"] for line in islice(lines, count)]
 
 
-def joined_rows(texts, tokenizer):
-    """As run_mlm.py makes them: each text is framed, then all are joined and cut."""
-    columns = tokenizer(texts, return_special_tokens_mask=True, verbose=False)
-    joined = {name: list(chain.from_iterable(rows)) for name, rows in columns.items()}
-    starts = range(0, len(joined["input_ids"]) - LENGTH + 1, LENGTH)
-    return [{name: values[start : start + LENGTH] for name, values in joined.items()} for start in starts]
-
-
-def run_mlm(model, rows, tokenizer, folder, **arguments):
-    quiet = {"save_strategy": "no", "logging_strategy": "no", "report_to": "none", "disable_tqdm": True}
-    settings = transformers.TrainingArguments(
-        str(folder), dataloader_pin_memory=torch.cuda.is_available(), **quiet, **arguments
-    )
-    trainer = transformers.Trainer(model, settings, transformers.DataCollatorForLanguageModeling(tokenizer), rows)
-    trainer.remove_callback(transformers.PrinterCallback)
-    trainer.train()
-
-
 def seconds_of_steps(train):
     """From the end of the first step, which warms up, to the end of the last."""
     ends = []
@@ -75,13 +58,15 @@ def seconds_of_steps(train):
 def against_run_mlm(bench, layers, width, name, batch_size, steps, rounds, target):
     texts, tokenizer = wikipedia(bench.wikipedia, 2000), transformers.AutoTokenizer.from_pretrained(name)
     corpus = ml.build(texts, bench.scratch / "steps.corpus", tokenizer=name, overwrite=True, progress=False)
-    rows, folder = joined_rows(texts, tokenizer), bench.scratch / "run"
+    rows, folder = joined_rows(texts, tokenizer, LENGTH), bench.scratch / "run"
     text_per_row = LENGTH - sum(sum(row["special_tokens_mask"]) for row in rows) / len(rows)
 
     def ours(seed):
-        model, options = new_bert(layers, width, tokenizer), {"held_out_tokens": 0, "progress": False, "seed": seed}
+        model, options = new_bert(layers, width, tokenizer), {**LIKE_THEIRS, "dropout": 0.1, "seed": seed}
         seconds = seconds_of_steps(
-            lambda: ml.train(model, corpus, emptied(folder), steps=1 + steps, batch_size=batch_size, **options)
+            lambda: ml.train(
+                model, corpus, emptied(folder), steps=1 + steps, batch_size=batch_size, progress=False, **options
+            )
         )
         first, *_, last = map(json.loads, (folder / "metrics.jsonl").read_text().splitlines())
         return (last["tokens"] - first["tokens"]) / seconds

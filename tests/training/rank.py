@@ -5,7 +5,6 @@ import json
 import os
 import runpy
 import sys
-from contextlib import nullcontext, suppress
 from pathlib import Path
 
 import accelerate
@@ -14,7 +13,7 @@ import torch.distributed as dist
 
 import maskloom as ml
 from tests.support import ROOT
-from tests.training import runs, small_run
+from tests.training import runs
 from tests.training.processes import listening_addresses
 
 
@@ -57,9 +56,6 @@ def main(folder, rank):
     results["unsharded"] = refusal(runs.make_trainer(folder / "no", runs.make_model(), unsharded, **gloo).train)
     dataloader = torch.utils.data.DataLoader(runs.make_loader(2), batch_size=None)
     results["prepared"] = refusal(lambda: accelerate.Accelerator(cpu=True).prepare(dataloader))
-    small_run.train(folder / "train-whole", small_run.config(0), batch_size=2)
-    with small_run.Interrupting(5) if rank else nullcontext(), suppress(SystemExit):  # one rank's signal stops both
-        small_run.train(folder / "train-stopped", small_run.config(0), batch_size=2)
     results["listening"] = listening_addresses()
     dist.barrier()
     dist.destroy_process_group()

@@ -23,7 +23,8 @@ from tests.training.runs import SIZES
 STEPS = 12
 
 
-def config(dropout=0.1):
+def config(dropout=0.2):
+    """A new model trains without dropout if its config has the usual 0.1."""
     drops = {"hidden_dropout_prob": dropout, "attention_probs_dropout_prob": dropout}
     return transformers.BertConfig(vocab_size=256, max_position_embeddings=32, **SIZES, **drops)
 

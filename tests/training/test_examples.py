@@ -30,6 +30,7 @@ def held_out_losses(capsys):
     return [float(loss) for loss in re.findall(r"held-out loss (\S+)", capsys.readouterr().out)]
 
 
+@pytest.mark.interop
 def test_trainer_learns_on_packed_rows_and_resumes(run, tmp_path, capsys):
     run("trainer", 2)
     assert run("trainer", 6)["trainer"].train_dataset.position == 24

@@ -11,7 +11,7 @@ import torch
 import transformers
 
 import maskloom as ml
-from maskloom.training import loop
+from maskloom.training import passes
 from tests import toy
 from tests.servers import FolderServer
 from tests.support import move_cache
@@ -128,7 +128,7 @@ def test_the_command_trains_on_a_corpus_at_a_url_and_scores_another():
 
 
 def test_a_checkpoint_is_a_model_and_one_that_is_damaged_is_never_loaded():
-    options = {"steps": 6, "save_every": 2}
+    options = {"steps": 6, "save_every": 2, "schedule": "linear"}
     train(Path("run"), **options)
     expected = outcome(Path("run"))
     assert train(Path("next"), "run/checkpoints/step-00000002", steps=1).steps == 1
@@ -277,13 +277,13 @@ def test_a_later_stage_may_bring_a_new_part():
 
 def test_evaluations_score_a_small_share_of_a_long_run(monkeypatch):
     monkeypatch.setattr("maskloom.training.held_out.LEAST_TOKENS", 1)
-    rows, loss = {True: 0, False: 0}, loop.unchecked_loss
+    rows, loss = {True: 0, False: 0}, passes.unchecked_loss
 
     def counting(model, batch):
         rows[model.training] += int((batch["labels"].view(-1, 32) != -100).any(1).sum())
         return loss(model, batch)
 
-    monkeypatch.setattr(loop, "unchecked_loss", counting)
+    monkeypatch.setattr(passes, "unchecked_loss", counting)
     train(Path("run"), data=toy.sample(2000), steps=10, batch_size=100, grad_accum_steps=1, held_out_tokens=None)
     assert rows[True] == 1000 and 0 < rows[False] / 3 < 0.05 * rows[True]
 

@@ -134,8 +134,7 @@ def test_the_mmbert_recipe_is_planned_and_trained(tmp_path, monkeypatch):
     model = config()
     model.max_position_embeddings = 256
     model.save_pretrained("model")
-    said = command(
-        "train", "model", "--from-scratch", "--tokenizer", "web.corpus", *recipe, "-o", "run", "--learning-rate", 0.02
-    )
+    method = "--learning-rate", 0.02, "--optimizer", "adamw", "--schedule", "linear"
+    said = command("train", "model", "--from-scratch", "--tokenizer", "web.corpus", *recipe, "-o", "run", *method)
     losses = re.findall(r"^ *(en|de|mt)\b\D*([\d.]+)\D+([\d.]+)", said, re.M)
     assert sorted(name for name, before, after in losses if float(after) < float(before)) == ["de", "en", "mt"]

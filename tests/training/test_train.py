@@ -71,7 +71,7 @@ def assert_it_learns(model, text, output, *options):
         (DISTILBERT, "one file"),
         (DISTILBERT, "a folder"),
         (GPT2, "one file"),
-        (MODERNBERT, "one file"),
+        pytest.param(MODERNBERT, "one file", marks=pytest.mark.interop),
         pytest.param(XLMR, "a folder", marks=pytest.mark.interop),
     ],
 )
@@ -125,7 +125,8 @@ def test_a_step_is_the_mean_over_its_targets_however_it_is_cut(tmp_path):
     assert cut_metrics == [pytest.approx(line, abs=1e-5) for line in whole_metrics]
     torch.manual_seed(0)
     model = transformers.BertForMaskedLM(config(0))
-    batch = training_loader(layout=ml.layouts.HuggingFace(model.config), framework="torch").batch_at(0)
+    layout = ml.layouts.HuggingFace(model.config)
+    batch = training_loader(layout=layout, framework="torch", objective=ml.MLM(rate=0.3)).batch_at(0)
     assert whole_metrics[1]["loss"] == pytest.approx(model(**batch).loss.item(), abs=1e-5)
 
 
@@ -136,7 +137,7 @@ def test_a_signal_saves_and_the_rerun_ends_as_an_unbroken_run(unbroken, number, 
     assert [path.name for path in (tmp_path / "checkpoints").iterdir()] == ["step-00000005"]
     train(tmp_path, save_every=2, keep_model="last")
     assert outcome(tmp_path) == outcome(unbroken[0])
-    assert sorted(path.name[-2:] for path in (tmp_path / "checkpoints").iterdir()) == ["08", "10", "12"]
+    assert sorted(path.name[-2:] for path in (tmp_path / "checkpoints").iterdir()) == ["08", "09", "10", "12"]
 
 
 @pytest.mark.parametrize("count", [2, pytest.param(40, marks=pytest.mark.interop)])
@@ -158,8 +159,8 @@ def test_a_finished_run_does_nothing_and_a_longer_one_goes_on(tmp_path):
     assert {path: path.stat().st_mtime_ns for path in stamps} == stamps
     with pytest.warns(ml.DataWarning, match="a step had 8 rows and now has 4"):
         longer = train(tmp_path, steps=6, batch_size=2)
-    assert (longer.steps, longer.loss_before) == (8, first.loss_before)
-    assert [line["position"] for line in outcome(tmp_path)[1] if "loss" in line] == [8, 16, 24, 32, 36, 40, 44, 48]
+    assert (longer.steps, longer.loss_before) == (9, first.loss_before)
+    assert [line["position"] for line in outcome(tmp_path)[1] if "loss" in line] == [8, 16, 24, 28, 32, 36, 40, 44, 48]
 
 
 def test_an_epoch_is_every_token_once_and_tokens_are_met(tmp_path):
@@ -173,7 +174,9 @@ def test_an_epoch_is_every_token_once_and_tokens_are_met(tmp_path):
         ({"seq_len": 24}, "seq_len"),
         ({"seed": 1}, "seed"),
         ({"learning_rate": 0.5}, "learning_rate was 0.01"),
-        ({"objective": ml.MLM(rate=0.3)}, "the objective"),
+        ({"objective": ml.MLM(rate=0.2)}, "the objective"),
+        ({"optimizer": "adamw"}, "optimizer was muon"),
+        ({"schedule": "cosine"}, "schedule was wsd"),
         ({"data": toy.sample(seed=1)}, "data"),
     ],
 )
@@ -291,7 +294,7 @@ def test_a_corpus_at_a_url_and_its_exported_ids_train_like_the_local_corpus(tmp_
 
 def test_a_finished_runs_rows_can_be_shown_and_its_last_steps_taken_again_without_them(tmp_path):
     objective = ml.MLM(word_weights=toy.sample().document_frequencies())
-    options = {"steps": 6, "save_every": 2, "objective": objective}
+    options = {"steps": 6, "save_every": 2, "objective": objective, "schedule": "linear"}
     train(tmp_path / "run", **options)
     weights, metrics = outcome(tmp_path / "run")
     before, step = (line for line in metrics if "loss" in line and line["step"] in (4, 5))

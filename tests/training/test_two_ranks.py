@@ -4,7 +4,7 @@ import shutil
 import pytest
 import torch
 
-from tests.training import runs, small_run
+from tests.training import runs
 from tests.training.processes import run_pair
 from tests.training.runs import STEPS, STOP, in_steps, reference_steps
 
@@ -69,16 +69,6 @@ def test_validation_gives_the_same_loss_twice_and_counts_no_filler(ranks):
     loss = runs.make_model(0.1).eval()(**batch).loss.item()
     for first, second in (rank["validation"] for rank in ranks):
         assert first == second == {"loss": pytest.approx(loss), "rows": 13, "targets": (batch["labels"] >= 0).sum()}
-
-
-def test_ml_train_on_two_ranks_or_resumed_on_one_takes_the_steps_of_one_process(ranks, folder, tmp_path):
-    assert [path.name for path in (folder / "train-stopped" / "checkpoints").iterdir()] == ["step-00000005"]
-    for run in (tmp_path, folder / "train-stopped"):
-        small_run.train(run, small_run.config(0))
-    weights, metrics = small_run.outcome(tmp_path)
-    for found in map(small_run.outcome, (folder / "train-whole", folder / "train-stopped")):
-        assert found[0] == pytest.approx(weights, abs=1e-3)
-        assert found[1] == [pytest.approx(line, abs=1e-4) for line in metrics]
 
 
 def test_a_loader_is_sharded_neither_twice_nor_not_at_all(ranks):

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from maskloom.errors import StateError
 from maskloom.hf.feeds import TrainingFeed
 from maskloom.loader import Loader
-from maskloom.storage.files import atomic_path
+from maskloom.storage.files import write_file
 from maskloom.stream import upgrade
 from maskloom.stream.state import State
 
@@ -23,8 +23,7 @@ def snapshot(feed: TrainingFeed) -> State:
 
 def write_state(folder: Path, state: State) -> None:
     folder.mkdir(parents=True, exist_ok=True)
-    with atomic_path(folder / STATE_FILE) as path:
-        path.write_text(json.dumps(state, indent=2) + "\n", encoding="utf-8")
+    write_file(folder / STATE_FILE, f"{json.dumps(state, indent=2)}\n".encode())
 
 
 def load_state(folder: Path, loader: Loader) -> tuple[int, int | None]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import closing
+from itertools import islice
 
 import torch
 
@@ -63,8 +64,8 @@ class TrainingFeed(Feed):
 
     @property
     def steps_left(self) -> int:
-        """Optimizer steps left in this epoch."""
-        return (self.loader.rest_of_epoch().steps or 0) // self._accumulation
+        """Optimizer steps left in this epoch, if the loader has epochs."""
+        return self.loader.rest_of_epoch().countdown // self._accumulation
 
     def __len__(self) -> int:
         return (self.steps_per_epoch or len(self.loader)) * self._accumulation
@@ -78,12 +79,10 @@ class TrainingFeed(Feed):
             yield from self._counted()
             return
         epoch, count = self.loader.epoch, self.steps_left * self._accumulation
-        for number, batch in enumerate(self._counted() if count else (), 1):
+        for number, batch in enumerate(islice(self._counted(), count), 1):
             if number == count:
                 self.loader.close()
                 self.loader.set_epoch(epoch + 1)
-                yield batch
-                return
             yield batch
 
 

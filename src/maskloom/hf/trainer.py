@@ -148,7 +148,7 @@ class Trainer(transformers.Trainer):
         if any(map(sets_attention, shapes)) and self.args.include_num_input_tokens_seen == "non_padding":
             raise OptionError('these rows have no mask to count: use include_num_input_tokens_seen="all".')
         check_collator(self.data_collator, loader)
-        key = id(self.model), loader.layout, loader.tokenizer, *shapes
+        key = id(self.model), loader.layout, loader.tokenizer, loader.batch_size == 1, *shapes
         if key not in self._suited:
             tokenizers = [self.processing_class, getattr(self.data_collator, "tokenizer", None)]
             for tokenizer in tokenizers:
@@ -157,10 +157,6 @@ class Trainer(transformers.Trainer):
             own_loss = own_call or self.compute_loss_func is not None
             loader.check_model(self.model, own_call, own_loss, trusts_ids=tokenizers != [None, None])
             self._suited.append(key)
-
-    def __follow_dtype(self, batch: Batch) -> None:
-        if isinstance(batch, CountedBatch) and batch.follows_model:
-            cast_masks(batch, self.model)
 
     def num_examples(self, dataloader: Batches) -> int:
         return (dataloader.loader.num_rows or 0) if isinstance(dataloader, Feed) else super().num_examples(dataloader)
@@ -250,7 +246,10 @@ class Trainer(transformers.Trainer):
         return super()._get_num_items_in_batch(batch_samples, device)
 
     @contextmanager
-    def __as_on_one_device(self, model: Model, batch: Batch) -> Iterator[None]:
+    def __running(self, model: Model, batch: Batch) -> Iterator[None]:
+        """The batch's masks get the model's dtype, and its loss is what one device would give."""
+        if isinstance(batch, CountedBatch) and batch.follows_model:
+            cast_masks(batch, self.model)
         if not (isinstance(batch, CountedBatch) and isinstance(model, torch.nn.DataParallel) and model.device_ids[1:]):
             yield
             return
@@ -285,8 +284,7 @@ class Trainer(transformers.Trainer):
             for name in {"labels", *PAIR_LOGITS} & inputs.keys():
                 last = inputs[name].view(-1)[-1:]
                 last.masked_fill_(inputs.targets == 0, 0)
-        self.__follow_dtype(inputs)
-        with self.__as_on_one_device(model, inputs):
+        with self.__running(model, inputs):
             return super().training_step(model, inputs, num_items_in_batch)
 
     def compute_loss(
@@ -305,8 +303,7 @@ class Trainer(transformers.Trainer):
         return super().compute_loss(model, inputs, return_outputs, *others, **options)
 
     def prediction_step(self, model: Model, inputs: Batch, *arguments: Any, **options: Any) -> Any:
-        self.__follow_dtype(inputs)
-        with self.__as_on_one_device(model, inputs):
+        with self.__running(model, inputs):
             loss, logits, labels = super().prediction_step(model, inputs, *arguments, **options)
             if loss is None and self.__weighs(inputs) and target_loss.known_model(model):  # a pair head, and no pairs
                 with torch.no_grad(), self.compute_loss_context_manager():

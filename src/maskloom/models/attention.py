@@ -1,14 +1,10 @@
 """Attention for packed rows that needs no [B, 1, L, L] mask and no extra package.
 
 transformers knows it as "maskloom". Like flash attention, it takes a batch as one long row with the sequences' edges.
-So its cost follows the sequences' lengths, and not the square of the row's.
+So its cost follows the sequences' lengths, and not the square of the row's. On an accelerator it makes one call for
+each layer, and never waits for the device.
 """
 
-import inspect
-from collections.abc import Callable
-from functools import cache
-from importlib import import_module
-from importlib.util import find_spec
 from typing import Any, NamedTuple
 
 import torch
@@ -72,19 +68,36 @@ def attend(
         )
     causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
     rule = _Rule(causal, None if sliding_window is None else sliding_window - 1, dropout, scaling)
+    device = query.device
+    dtype = torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else value.dtype
+    if cu_seq_lens_q is not None and max_length_q is not None:
+        if rule.reach is not None and rule.reach >= max_length_q - 1:
+            rule = rule._replace(reach=None)
+        if has_flash(device, dtype, query.shape[-1]):
+            query, key, value = (states[0].transpose(0, 1).to(dtype).contiguous() for states in (query, key, value))
+            return _by_flash(query, key, value, cu_seq_lens_q, max_length_q, rule)[None], None
     groups = query.shape[1] // key.shape[1]
     if groups > 1:
         key, value = key.repeat_interleave(groups, 1), value.repeat_interleave(groups, 1)
     if cu_seq_lens_q is None or max_length_q is None:
-        return _by_mask(query, key, value, attention_mask, rule).transpose(1, 2).contiguous(), None
-    if rule.reach is not None and rule.reach >= max_length_q - 1:
-        rule = rule._replace(reach=None)
-    output = _by_flash(query, key, value, cu_seq_lens_q, max_length_q, rule)
-    if output is not None:
-        return output, None
-    by_bands = rule.reach is not None and 3 * max(rule.reach, _LEAST_BAND) < max_length_q
-    output = (_by_bands if by_bands else _by_sequence)(query, key, value, cu_seq_lens_q, rule)
+        output = _by_mask(query, key, value, attention_mask, rule)
+    elif rule.reach is not None and 3 * max(rule.reach, _LEAST_BAND) < max_length_q:
+        output = _by_bands(query, key, value, cu_seq_lens_q, rule)
+    elif device.type == "cpu" and not torch.compiler.is_compiling():
+        output = _by_sequence(query, key, value, cu_seq_lens_q, rule)
+    else:  # no token sees further than the longest sequence, so that is a window too
+        rule = rule._replace(reach=max_length_q if rule.reach is None else rule.reach)
+        output = _by_bands(query, key, value, cu_seq_lens_q, rule)
     return output.transpose(1, 2).contiguous(), None
+
+
+@torch.compiler.assume_constant_result
+def has_flash(device: torch.device, dtype: torch.dtype, head_width: int) -> bool:
+    """torch's flash kernel needs half precision and an NVIDIA GPU from Ampere on. Wider heads fail on some of those."""
+    if device.type != "cuda" or torch.version.hip or not torch.backends.cuda.is_flash_attention_available():
+        return False
+    suits = dtype in (torch.float16, torch.bfloat16) and head_width % 8 == 0 and head_width <= 192
+    return suits and torch.cuda.get_device_capability(device)[0] >= 8
 
 
 def _by_mask(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, rule: _Rule) -> Tensor:
@@ -110,6 +123,12 @@ def _by_sequence(query: Tensor, key: Tensor, value: Tensor, edges: Tensor, rule:
 def _by_bands(query: Tensor, key: Tensor, value: Tensor, edges: Tensor, rule: _Rule) -> Tensor:
     """For a short window: each band of queries meets only its own keys and those of the bands beside it."""
     length, band = query.shape[2], max(rule.reach or 0, _LEAST_BAND)
+    numbers = torch.bucketize(torch.arange(length, device=edges.device, dtype=edges.dtype), edges, right=True)
+    if length <= 3 * band:
+        places = torch.arange(length, device=query.device)
+        return _by_mask(
+            query, key, value, ((numbers[:, None] == numbers) & rule.near(places, places))[None, None], rule
+        )
     spare, neighbours = -length % band, 2 if rule.causal else 3
 
     def with_neighbours(values: Tensor) -> Tensor:
@@ -118,7 +137,6 @@ def _by_bands(query: Tensor, key: Tensor, value: Tensor, edges: Tensor, rule: _R
         return torch.cat([bands[first : len(bands) - 2 + first] for first in range(neighbours)], 2)
 
     places = torch.arange(neighbours * band, device=query.device)
-    numbers = torch.bucketize(torch.arange(length, device=edges.device), edges, right=True)
     sequences = with_neighbours(numbers[None, :, None])
     mask = (sequences[:, :, band : 2 * band] == sequences.mT) & rule.near(places[band : 2 * band], places)
     queries = pad(query[0], (0, 0, 0, spare)).unflatten(1, (-1, band)).transpose(0, 1)
@@ -126,28 +144,14 @@ def _by_bands(query: Tensor, key: Tensor, value: Tensor, edges: Tensor, rule: _R
     return output.transpose(0, 1).flatten(1, 2)[None, :, :length]
 
 
-def _by_flash(query: Tensor, key: Tensor, value: Tensor, edges: Tensor, longest: int, rule: _Rule) -> Tensor | None:
-    """Returns None if no flash kernel can be used. They need half precision and an NVIDIA GPU from Ampere on."""
-    dtype = torch.get_autocast_dtype("cuda") if query.is_cuda and torch.is_autocast_enabled() else value.dtype
-    width = query.shape[-1]
-    if not (query.is_cuda and dtype in (torch.float16, torch.bfloat16) and width % 8 == 0 and width <= 256):
-        return None
-    if torch.version.hip or torch.cuda.get_device_capability(query.device)[0] < 8:
-        return None
-    states = [states[0].transpose(0, 1).to(dtype) for states in (query, key, value)]
-    side = -1 if rule.reach is None else rule.reach
-    arguments, window = (*states, edges, edges, longest, longest), (side, 0 if rule.causal else side)
-    flash = _kernel("flash_attn", "flash_attn_varlen_func")
-    if flash:
-        return flash(*arguments, rule.dropout, rule.scale, rule.causal, window)[None]
-    own = None if rule.dropout else _kernel("torch.nn.attention.varlen", "varlen_attn")
-    return own(*arguments, scale=rule.scale, window_size=window)[None] if own else None
-
-
-@cache
-def _kernel(module: str, name: str) -> Callable[..., Tensor] | None:
-    function = getattr(import_module(module), name, None) if find_spec(module) else None
-    return function if function and "window_size" in inspect.signature(function).parameters else None
+def _by_flash(query: Tensor, key: Tensor, value: Tensor, edges: Tensor, longest: int, rule: _Rule) -> Tensor:
+    """[tokens, heads, D] three times. This is what `varlen_attn` calls, which itself passes on no dropout."""
+    window = {}
+    if rule.reach is not None:
+        window = {"window_size_left": rule.reach, "window_size_right": 0 if rule.causal else rule.reach}
+    return torch.ops.aten._flash_attention_forward(
+        query, key, value, edges, edges, longest, longest, rule.dropout, rule.causal, False, scale=rule.scale, **window
+    )[0]
 
 
 AttentionInterface.register(PACKED_ATTENTION, attend)

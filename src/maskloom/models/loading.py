@@ -12,6 +12,7 @@ from transformers import PretrainedConfig, PreTrainedModel
 from maskloom.errors import InputError, OptionError
 from maskloom.models.kinds import kind_of
 from maskloom.tokenizer.hub import HubRepository
+from maskloom.tokenizer.tokenizer import Tokenizer
 
 HEADS = {
     "masked": "AutoModelForMaskedLM",
@@ -21,6 +22,8 @@ HEADS = {
 
 
 def load_config(name: str, trust_remote_code: bool) -> PretrainedConfig:
+    if (name.startswith((".", "/")) or name.count("/") > 1) and not os.path.lexists(name):  # no hub name looks so
+        raise InputError(f"{name}: can't be loaded as a language model, as there is no such folder. Check the path.")
     with explained(name):
         settings, _ = PretrainedConfig.get_config_dict(name)
     check_code(name, settings.get("auto_map"), trust_remote_code)
@@ -47,11 +50,13 @@ def language_model_kind(config: PretrainedConfig, model: torch.nn.Module | None 
     return kind
 
 
-def load_model(name: str, head: str, dtype: str, trust_remote_code: bool) -> tuple[PreTrainedModel, list[str]]:
+def load_model(
+    name: str, head: str, dtype: str, trust_remote_code: bool, config: PretrainedConfig | None = None
+) -> tuple[PreTrainedModel, list[str]]:
     """The model, and the weights of its head that start at random. A body that would do so is refused."""
     with explained(name):
         model, report = getattr(transformers, head).from_pretrained(
-            name, dtype=dtype, trust_remote_code=trust_remote_code, output_loading_info=True
+            name, config=config, dtype=dtype, trust_remote_code=trust_remote_code, output_loading_info=True
         )
     missing = sorted(report["missing_keys"])
     for key in missing:
@@ -61,6 +66,30 @@ def load_model(name: str, head: str, dtype: str, trust_remote_code: bool) -> tup
                 "config.json. To train a new model of this shape, use `maskloom train --from-scratch`."
             )
     return model, missing
+
+
+def load_tokenizer(source: object, trust_remote_code: bool) -> Tokenizer:
+    """As `Tokenizer(source)`, but transformers converts a model that has only a SentencePiece file."""
+    try:
+        return Tokenizer(source)
+    except InputError:
+        name = os.fspath(source) if isinstance(source, str | os.PathLike) else ""
+        if not any(find_file(name, f"{stem}.model") for stem in ("spm", "spiece", "sentencepiece.bpe", "tokenizer")):
+            raise
+    with explained(name, 'A SentencePiece file needs the extra: pip install ".[hf]"'):
+        converted = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=trust_remote_code)
+    return Tokenizer(converted)
+
+
+def usable_device(device: str | None) -> str:
+    """The one that is named, or else a CUDA GPU if there is one."""
+    device = device or ("cuda" if torch.cuda.is_available() else "cpu")
+    try:
+        torch.zeros(1, device=device).item()
+    except Exception as error:  # each backend has an error type of its own
+        reason = str(error).strip().partition("\n")[0]
+        raise OptionError(f"--device {device} can't be used ({reason}). Try cpu.") from error
+    return device
 
 
 def find_file(name: str, file: str) -> Path | None:

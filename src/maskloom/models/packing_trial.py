@@ -46,11 +46,17 @@ class Finding:
 
 
 def try_packing(
-    model: Model, layout: LaysOut, seq_len: int, causal: bool | None = None, next_token: bool = False
+    model: Model,
+    layout: LaysOut,
+    seq_len: int,
+    causal: bool | None = None,
+    next_token: bool = False,
+    is_strict: bool = False,
 ) -> Finding:
     """Compare sequences' logits when packed in `layout`, when their neighbours change, and when run alone.
 
-    With `causal=None`, the direction of attention is detected from the model.
+    With `causal=None`, the direction of attention is detected from the model. With `is_strict`, half precision
+    excuses no change with the neighbours: a new model's whole leak is smaller than its rounding.
     """
     seq_len = max(SHORTEST, min(seq_len, max_tokens(model) or seq_len))
     # A leak through a convolution or a recurrent state shows most in the short middle sequence.
@@ -86,8 +92,8 @@ def try_packing(
             found = packed(tokens)
         except Exception as error:
             if not expected:
-                return Finding(doubt="it does not run on input_ids", detail=_brief(failure))
-            return Finding(TAKES_NO_PACKED_BATCH, detail=_brief(error))
+                return Finding(doubt="it does not run on input_ids", detail=brief(failure))
+            return Finding(TAKES_NO_PACKED_BATCH, detail=brief(error))
         middles = [spans[1], spans[4]]
         for span in middles:
             others[span] = tokens[span]
@@ -100,7 +106,8 @@ def try_packing(
         ahead = _gap(packed(others)[1, 2], changed[1, 2]) if next_token else np.inf
     rounding = max(roundings)
     gap = max(_gap(among_others[span], found[span]) for span in middles)
-    if not gap <= rounding:
+    leeway = min(roundings) if is_strict else rounding
+    if not gap <= leeway:
         return Finding(MIXES, detail=f"by {gap:.2g} of their size")
     # If the objective changes the direction of attention, the logits are meant to differ.
     if expected and causal == hides_later:
@@ -108,8 +115,8 @@ def try_packing(
         if not gap <= 10 * rounding:
             return Finding(DIFFERS, detail=f"by {gap:.2g} of their size")
     if not expected and config_of(model):  # a model of the user's own may need the layout's other arrays
-        return Finding(doubt="it does not run on input_ids", detail=_brief(failure))
-    if not signal > rounding:
+        return Finding(doubt="it does not run on input_ids", detail=brief(failure))
+    if not signal > leeway:
         return Finding(doubt="its logits hardly depend on other tokens, so a leak would not show")
     if not ahead > rounding:
         return Finding(ONE_WAY)
@@ -171,5 +178,5 @@ def _gap(found: torch.Tensor, expected: torch.Tensor) -> float:
     return float(np.nan_to_num(gap, nan=np.inf))
 
 
-def _brief(error: Exception) -> str:
+def brief(error: Exception) -> str:
     return f"{type(error).__name__}: {str(error).partition(chr(10))[0][:200]}"

@@ -35,6 +35,7 @@ _PAIR_MODELS = {head.model_class for head in PAIR_HEADS.values()}
 _KNOWN = {*(f"{family}ForMaskedLM" for family in _FAMILIES), *_PAIR_MODELS}
 """Forward passes whose head treats each place by itself, and whose loss is plain cross-entropy."""
 _FOR_THE_LOSS = {"labels", "cls_positions", "loss_weights", "loss_denominator", *PAIR_LOGITS}
+_FOR_THE_LOSS |= {"target_places", "target_labels", "pair_weight"}  # which a run adds on the host
 
 
 def loss_size(batch: Batch, causal: bool) -> Tensor:
@@ -47,16 +48,30 @@ def unchecked_loss(model: Model, batch: Batch) -> Tensor:
     inner = known_model(model)
     if inner is None:
         return weighted_loss(model, batch)[0] if "loss_weights" in batch else _own_loss(model, batch)
-    has_pair_head, targets = stock_class(inner) in _PAIR_MODELS, batch["labels"] != IGNORE
+    has_pair_head, (places, targets) = stock_class(inner) in _PAIR_MODELS, _targets_of(batch)
     firsts = batch.get("cls_positions") if has_pair_head else None
-    with inner.base_model.register_forward_hook(partial(_keep_targets, targets, firsts)):
+    with inner.base_model.register_forward_hook(partial(_keep_targets, places, firsts)):
         token_logits, *others = model(**inputs_of(batch), return_dict=True).values()
-    total = _token_loss(token_logits, batch, targets)
+    total = _token_loss(token_logits, batch, places, targets)
     if has_pair_head:
         labels = next((batch[name] for name in PAIR_LOGITS if name in batch), None)
         # Without pairs the head still joins the graph, or DDP would wait for its gradient.
-        total = total + (0 * others[0].sum() if labels is None else mean_loss(others[0], labels))
+        pair_loss = 0 * others[0].sum() if labels is None else mean_loss(others[0], labels)
+        total = total + batch.get("pair_weight", 1) * pair_loss
     return total
+
+
+def _targets_of(batch: Batch) -> tuple[Tensor, Tensor]:
+    """The targets' places in the flattened batch, and their labels. Finding them here makes the host wait."""
+    if "target_places" in batch:
+        return batch["target_places"], batch["target_labels"]
+    labels = batch["labels"].flatten()
+    places = (labels != IGNORE).nonzero()[:, 0]
+    return places, labels[places]
+
+
+def _at(values: Tensor, places: Tensor) -> Tensor:
+    return values.flatten(0, 1).index_select(0, places.to(values.device))
 
 
 def weighted_loss(model: Model, batch: Batch) -> tuple[Tensor, Any]:
@@ -64,11 +79,11 @@ def weighted_loss(model: Model, batch: Batch) -> tuple[Tensor, Any]:
     pair_labels = [name for name in PAIR_LOGITS if name in batch]
     if pair_labels:
         raise OptionError(f"{type(model).__name__} can't score {pair_labels[0]} beside loss_weights. Leave pairs out.")
-    output, targets = model(**inputs_of(batch)), batch["labels"] != IGNORE
+    (places, targets), output = _targets_of(batch), model(**inputs_of(batch))
     logits = output
     if not isinstance(output, Tensor):
         logits = output["logits" if isinstance(output, Mapping) else 0]
-    return _token_loss(logits[targets.to(logits.device)], batch, targets), output
+    return _token_loss(_at(logits, places), batch, places, targets), output
 
 
 def inputs_of(batch: Batch) -> Batch:
@@ -89,11 +104,11 @@ def _passes_on(wrapper: Model) -> bool:
     return type(wrapper).__name__ in ("DistributedDataParallel", "FullyShardedDataParallel")
 
 
-def _keep_targets(targets: Tensor, firsts: Tensor | None, encoder: Model, _: Any, output: Any) -> None:
+def _keep_targets(places: Tensor, firsts: Tensor | None, encoder: Model, _: Any, output: Any) -> None:
     hidden = output.last_hidden_state
     if firsts is not None:  # the model's pooler has read only each row's first token
         output.pooler_output = pooled(encoder, hidden, firsts)
-    output.last_hidden_state = hidden[targets.to(hidden.device)][None]
+    output.last_hidden_state = _at(hidden, places)[None]
 
 
 def pooled(encoder: Model, hidden: Tensor, firsts: Tensor) -> Tensor:
@@ -104,11 +119,11 @@ def pooled(encoder: Model, hidden: Tensor, firsts: Tensor) -> Tensor:
     return encoder.pooler(states[:, None])
 
 
-def _token_loss(logits: Tensor, batch: Batch, targets: Tensor) -> Tensor:
+def _token_loss(logits: Tensor, batch: Batch, places: Tensor, targets: Tensor) -> Tensor:
     """The loss, from the logits of the targets only."""
     if "loss_weights" not in batch:
-        return mean_loss(logits, batch["labels"][targets])
-    total = (_losses(logits, batch["labels"][targets]) * batch["loss_weights"][targets].to(logits.device)).sum()
+        return mean_loss(logits, targets)
+    total = (_losses(logits, targets) * _at(batch["loss_weights"], places).to(logits.device)).sum()
     return total / batch["loss_denominator"].clamp(min=1).to(logits.device)
 
 

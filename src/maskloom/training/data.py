@@ -5,32 +5,31 @@ from collections.abc import Generator, Mapping
 from contextlib import closing, suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 
 from maskloom import formats
-from maskloom.batch import IGNORE, Batch
+from maskloom.batch import IGNORE, Batch, Examples, RowShape
 from maskloom.building.build import build
 from maskloom.building.builder import OtherCorpusError
 from maskloom.corpus import Corpus
 from maskloom.errors import OptionError, StateError
 from maskloom.formats.finding import kind_of_tokens
 from maskloom.formats.records import Records
+from maskloom.layouts import Layout
 from maskloom.loader import Loader
 from maskloom.loader.config_data import VIEW_KEYS, apply_views, columns_named, open_data
-from maskloom.loader.for_model import USUAL_LENGTH
 from maskloom.loader.known_data import built_in_cache, is_tokenized
 from maskloom.models.attention import use_packed_attention
-from maskloom.models.kinds import PAIR_LOGITS, max_tokens
-from maskloom.recipe import Options, Recipe
+from maskloom.recipe import Options
 from maskloom.rows.cutter import end_of_text
 from maskloom.storage.files import checksum
 from maskloom.stream.mix import Data, Mix, parts_of
-from maskloom.stream.row_maker import RowMaker
+from maskloom.stream.schedule import Schedule
 from maskloom.tokenizer import Tokenizer
 from maskloom.training import upgrade_run
+from maskloom.training.passes import blanked
 
 
 class TextBuilder:
@@ -65,8 +64,7 @@ class TextBuilder:
         return opened
 
     def check_options_were_used(self) -> None:
-        if self._options and not self._has_built:
-            name = next(iter(self._options))
+        for name in self._options.keys() - {"workers"} if not self._has_built else ():
             raise OptionError(f"{name} says how to read text, and this data is tokenized. Leave it out.")
 
     def _opened(self, data: Any, tokenizer: Tokenizer | None) -> Data | None:
@@ -148,9 +146,8 @@ def training_loader(data: Data, recipe: Options, model: Any, state: Mapping[str,
             raise OptionError(f"a training run sets {name} itself. Leave it out of the recipe.")
     options = {name: value for name, value in recipe.items() if value is not None}
     options |= {"last": "pad" if "stages" in options else "wrap", "layout": "hf", "framework": "torch"}
-    if "batch_size" not in options:
-        options |= _batch_sizes(first_part(data), options, model)
-    loader = Loader(data, **options | {"model": model, "device": model.device})
+    options |= {"model": model, "device": "cpu"}
+    loader = Loader(data, **options)
     if state is not None:
         with suppress(StateError):  # the run names all that differs, once it knows its other settings
             loader.load_state_dict(state)
@@ -159,17 +156,9 @@ def training_loader(data: Data, recipe: Options, model: Any, state: Mapping[str,
     return loader
 
 
-def _batch_sizes(first: Corpus | Records, options: Options, model: Any) -> dict[str, Any]:
-    """The options that give each batch a number of tokens that suits the device."""
-    tokens = 4096 if model.device.type == "cpu" else 16_384
-    recipe = Recipe(seq_len=options.get("seq_len"), stages=options.get("stages"))
-    usual = first.shape.seq_len if isinstance(first, Records) else min(USUAL_LENGTH, max_tokens(model) or USUAL_LENGTH)
-
-    def rows(seq_len: int | None) -> int:
-        return max(1, tokens // (seq_len or recipe.seq_len or usual))
-
-    stages = [replace(stage, batch_size=stage.batch_size or rows(stage.seq_len)) for stage in recipe.stages or ()]
-    return {"batch_size": rows(None), "stages": stages or None}
+class StageBatch(NamedTuple):
+    stage: int
+    rows: Examples
 
 
 class TrainingBatches:
@@ -192,35 +181,42 @@ class TrainingBatches:
             means = [portion.plan.account.used / portion.plan.account.rows for portion in stream.portions]
             return float(np.average(means, weights=np.array(shares, float)))
         examples = self.loader.row_maker.at(np.arange(max(8, (1 << 20) // self.loader.seq_len)))
-        return max(1, int(self.count_text({"input_ids": examples.inputs, "labels": examples.labels}))) / len(examples)
+        return max(1, self.count_text(examples)) / len(examples)
 
-    def count_text(self, batch: Batch) -> torch.Tensor:
-        """Count the batch's tokens, without padding and special tokens such as `[CLS]` and `[SEP]`."""
-        inputs, labels = torch.as_tensor(batch["input_ids"]), torch.as_tensor(batch["labels"])
-        apart = self.loader.shape.target_len
-        tokens = torch.cat([inputs, labels], 1) if apart else torch.where(labels == IGNORE, inputs, labels)
-        return (~torch.isin(tokens, torch.tensor(self._not_text, device=tokens.device))).sum()
+    def count_text(self, rows: Examples) -> int:
+        """Count the rows' tokens, without padding and special tokens such as `[CLS]` and `[SEP]`."""
+        tokens = np.hstack([rows.inputs, rows.labels]) if rows.shape.target_len else rows.tokens
+        return int(np.count_nonzero(~np.isin(tokens, self._not_text)))
 
-    def until(self, end: int, skipped: tuple[range, ...]) -> Generator[Batch, None, None]:
-        """Batches from the loader's position on. Rows that are skipped or past the end become padding."""
+    def until(self, end: int, skipped: tuple[range, ...]) -> Generator[StageBatch, None, None]:
+        """Batches from the loader's position on, wherever it moves. Skipped rows, and those past `end`, are blank."""
         loader = self.loader
-        with closing(loader.loop()) as batches:
-            while ranges := loader.rest_of_epoch().ranges:
-                positions = ranges[0].positions(range(1))
-                blank = positions >= end
-                for rows in skipped:
-                    blank |= (rows.start <= positions) & (positions < rows.stop)
-                yield blanked(next(batches), blank, loader.run.stages[ranges[0].stage].row_maker, positions)
+        while (schedule := loader.begin_loop()).ranges:
+            with closing(rows_of(loader, schedule, range(schedule.countdown))) as batches:
+                for (positions, batch), after in zip(batches, schedule.positions_after(), strict=False):
+                    blank = positions >= end
+                    for rows in skipped:
+                        blank |= (rows.start <= positions) & (positions < rows.stop)
+                    loader.seek(after)
+                    yield batch._replace(rows=blanked(batch.rows, blank))
+                    if loader.position != after:
+                        break
 
 
-def blanked(batch: Batch, rows: np.ndarray, maker: RowMaker, positions: np.ndarray) -> Batch:
-    """Turn these rows into padding. Inputs are cleared too: NaNs would spoil the gradient even with no targets."""
-    if rows.any():
-        for name in {"input_ids", "labels", *PAIR_LOGITS} & batch.keys():
-            chosen = torch.from_numpy(rows).to(batch[name].device)
-            batch[name].view(len(rows), -1)[chosen] = maker.shape.pad_id if name == "input_ids" else IGNORE
-        if "loss_denominator" in batch:
-            counts = maker.at(positions).loss_counts
-            assert counts is not None
-            batch["loss_denominator"].fill_(int(counts[~rows].sum()))
-    return batch
+def rows_of(loader: Loader, schedule: Schedule, steps: range) -> Generator[tuple[np.ndarray, StageBatch], None, None]:
+    """These steps' positions and rows. They are laid out only once it is known how many fit the device."""
+    with closing(loader.batches(schedule, steps, _AsRows())) as batches:
+        for step_range, own in schedule.divide(steps):
+            for step in own:
+                yield step_range.positions(range(step, step + 1)), StageBatch(step_range.stage, next(batches)["rows"])
+
+
+class _AsRows(Layout):
+    def arrays(self, examples: Examples, batch_size: int) -> dict[str, np.ndarray]:
+        return {}
+
+    def batches(self, examples: Examples, batch_size: int) -> list[Batch]:
+        return [{"rows": examples[start : start + batch_size]} for start in range(0, len(examples), batch_size)]
+
+    def finishes(self, shape: RowShape) -> bool:
+        return False

@@ -9,6 +9,7 @@ import re
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+from typing import NamedTuple
 
 import msgspec
 from accelerate import Accelerator
@@ -27,6 +28,11 @@ _OURS, _STATE, _CHECKSUMS = ".maskloom-run", "run.json", "checksums.json"
 
 Write = Callable[[Path], None]
 """Fills an empty folder."""
+
+
+class Checkpoint(NamedTuple):
+    path: Path
+    state: RunState
 
 
 class RunFolder:
@@ -97,25 +103,20 @@ class RunFolder:
     # Checkpoints
 
     def checkpoints(self) -> list[Path]:
-        """The oldest first."""
-        found = (path for path in self.path.glob("checkpoints/step-*") if re.fullmatch("step-[0-9]+", path.name))
-        return sorted(found, key=lambda path: int(path.name[5:]))
+        return checkpoints_in(self.path)
 
-    def latest(self) -> RunState | None:
-        if not self.checkpoints():
+    def latest(self) -> Checkpoint | None:
+        return read_checkpoint(self.checkpoints()[-1]) if self.checkpoints() else None
+
+    def before_decay(self, state: RunState) -> Checkpoint | None:
+        """The checkpoint that was kept, if the run has begun its decay."""
+        if state.held_step is None or not state.plan.decays_at(state.step_start):
             return None
-        with self.checked_checkpoint(only=_STATE) as path:
-            content = (path / _STATE).read_bytes()
-            return _of_this_format(upgrade_run.state_in(content) or msgspec.json.decode(content, type=RunState))
+        path = self._checkpoint_at(state.held_step)
+        return read_checkpoint(path) if path.exists() else None
 
-    @contextmanager
-    def checked_checkpoint(self, only: str = "*") -> Iterator[Path]:
-        """The latest checkpoint, with its files checked, or `only` one. A failure to read it is reported as damage."""
-        path = self.checkpoints()[-1]
-        with _reading(path, "Delete it, and the run goes on from what came before it."):
-            if not upgrade_run.is_earlier(path):
-                _check_files(path, only)
-            yield path
+    def _checkpoint_at(self, step: int) -> Path:
+        return self.path / "checkpoints" / f"step-{step:08d}"
 
     def save_checkpoint(self, state: RunState, write: Write) -> None:
         def with_state(staged: Path) -> None:
@@ -125,14 +126,15 @@ class RunFolder:
             (staged / _STATE).write_bytes(msgspec.json.encode(state))
 
         def save(staged: Path, names: list[str]) -> None:
-            target = self.path / "checkpoints" / f"step-{state.step:08d}"
+            target = self._checkpoint_at(state.step)
             checksums = {name: file_checksum(staged / name) for name in names}
             write_file(staged / _CHECKSUMS, json.dumps(checksums, indent=1).encode())
             target.parent.mkdir(exist_ok=True)
             if target.exists():  # no step since the last one, but perhaps skipped rows
                 self._discard(target)
             staged.rename(target)
-            for old in self.checkpoints()[:-KEPT_CHECKPOINTS]:
+            others = [path for path in self.checkpoints() if _step_of(path) != state.held_step]
+            for old in others[:-KEPT_CHECKPOINTS]:
                 self._discard(old)
 
         self._commit(with_state, save)
@@ -149,7 +151,7 @@ class RunFolder:
             return None
         with _reading(self._finished, "Delete it, and the run saves its model again."):
             content = self._finished.read_bytes()
-            finished = upgrade_run.finished_in(content, self.path) or msgspec.json.decode(content, type=Finished)
+            finished = upgrade_run.finished_in(content, self.path)
             _of_this_format(finished.state)
             return finished
 
@@ -191,12 +193,15 @@ class RunFolder:
     # While it trains
 
     def begin_steps(self, state: RunState, earlier: Finished | None) -> None:
-        """Mark any model as outdated, and drop the metrics of steps that no checkpoint holds: they are taken again."""
+        """Mark any model as outdated, and drop the checkpoints and metrics of later steps: those are taken again."""
 
         def begin() -> None:
             if earlier is not None:
                 earlier.is_outdated = True
                 self._record(earlier)
+            for later in reversed(self.checkpoints()):
+                if _step_of(later) > state.step:
+                    self._discard(later)
             with open(self._metrics, "ab") as file:
                 file.truncate(min(file.tell(), state.metrics_bytes))
 
@@ -219,6 +224,30 @@ class RunFolder:
     def write_files(self, write: Write) -> None:
         """Put what `write` makes into the folder, each file whole."""
         self._commit(write, lambda staged, names: move_files(staged, self.path, names))
+
+
+def checkpoints_in(folder: Path) -> list[Path]:
+    """The oldest first."""
+    found = (path for path in folder.glob("checkpoints/step-*") if re.fullmatch("step-[0-9]+", path.name))
+    return sorted(found, key=_step_of)
+
+
+def _step_of(checkpoint: Path) -> int:
+    return int(checkpoint.name.removeprefix("step-"))
+
+
+def read_checkpoint(path: Path) -> Checkpoint:
+    with checked_checkpoint(path, only=_STATE):
+        return Checkpoint(path, _of_this_format(upgrade_run.state_in((path / _STATE).read_bytes())))
+
+
+@contextmanager
+def checked_checkpoint(path: Path, only: str = "*") -> Iterator[None]:
+    """Check its files, or `only` one. A failure to read it is reported as damage."""
+    with _reading(path, "Delete it, and the run goes on from what came before it."):
+        if not upgrade_run.is_earlier(path):
+            _check_files(path, only)
+        yield
 
 
 def check_if_checkpoint(model: str) -> None:

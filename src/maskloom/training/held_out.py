@@ -1,23 +1,25 @@
 """The text that a run is scored on: what it holds out of its data, and the sets that the user names."""
 
-import logging
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import closing, suppress
 from dataclasses import fields, replace
-from typing import Any
 
-from maskloom.batch import Batch
+import numpy as np
+
+from maskloom.batch import Examples
 from maskloom.corpus import Corpus
-from maskloom.errors import DataWarning, OptionError
+from maskloom.errors import DataWarning, OptionError, log
 from maskloom.formats.records import Records
 from maskloom.loader import Loader
+from maskloom.models.kinds import Model
+from maskloom.objectives import Objective
 from maskloom.storage.files import checksum
 from maskloom.stream.mix import Data, Mix, corpora_of, untrained
 from maskloom.tokenizer.tokenizer import Tokenizer, same_vocabulary
-from maskloom.training.data import blanked
-
-log = logging.getLogger("maskloom")
+from maskloom.training.data import rows_of
+from maskloom.training.leaks import find_leaks
+from maskloom.training.run_state import Leaks
 
 MOST_TOKENS, SHARE_OF_DATA = 200_000, 0.02
 """By default, this many tokens or this share of the data is held out, whichever is less."""
@@ -55,23 +57,40 @@ class HeldOut:
     """Loaders of the scored text. They follow the first stage's recipe, so that all of a run's losses compare."""
 
     def __init__(
-        self, training: Loader, model: Any, parts: Mapping[str, Corpus], named: Mapping[str, Corpus | Records]
+        self,
+        training: Loader,
+        model: Model,
+        parts: Mapping[str, Corpus],
+        named: Mapping[str, Corpus | Records],
+        objective: Objective | None,
+        end: int,
+        known_leaks: Mapping[str, Leaks],
     ) -> None:
+        """`objective` takes the place of the first stage's. The run ends at the position `end`."""
+        named = {name: _checked(name, data, training) for name, data in named.items()}
+        texts = {name: data for name, data in {**parts, **named}.items() if isinstance(data, Corpus)}
+        self.leaks = find_leaks(texts, training, end, known_leaks)
+        for name, found in self.leaks.items():
+            if len(found.documents) == found.among:
+                if name in named:
+                    raise _all_trained_on(name)
+                del texts[name]
+            elif found.documents:
+                texts[name] = texts[name].select(np.delete(np.arange(found.among), found.documents))
         stage = training.run.stages[0]
         first = replace(stage.recipe, seq_len=stage.shape.seq_len, batch_size=stage.first_batch_size)
-        first = replace(first, last="pad", stages=None)
+        first = replace(first, last="pad", stages=None, objective=objective or first.objective)
         options = {field.name: getattr(first, field.name) for field in fields(first)}
         self.loaders: dict[str, Loader] = {}
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", DataWarning)  # the training loader has given them
-            for name, corpus in parts.items():
+            for name in filter(texts.__contains__, parts):
                 with suppress(OptionError):  # too little text for these rows
-                    self.loaders[name] = Loader(corpus, **options)
+                    self.loaders[name] = Loader(texts[name], **options)
             own = list(self.loaders)
             for name, data in named.items():
-                data = _checked(name, data, training)
                 as_stored = {"seq_len": None, "rows": None} if isinstance(data, Records) else {}
-                self.loaders[name] = Loader(data, **{**options, **as_stored, "model": model})
+                self.loaders[name] = Loader(texts.get(name, data), **{**options, **as_stored, "model": model})
         lengths = [(self.loaders[name].num_rows or 0) * stage.shape.seq_len for name in own]
         self.longest_part = max(lengths, default=0)
         """The tokens, with padding, of the part that holds out most."""
@@ -80,18 +99,16 @@ class HeldOut:
         digests = [(name, getattr(loader.data, "digest", None)) for name, loader in self.loaders.items()]
         self.digest = checksum(ascii(digests).encode())
 
-    def batches(self, name: str, tokens: int | None) -> Iterator[Batch]:
-        """A set's first rows, for about so many tokens: the same every time, and equally many batches on each rank."""
+    def batches(self, name: str, tokens: int | None) -> Iterator[Examples]:
+        """A set's first rows, for about so many tokens: this rank's share, and the same every time."""
         loader = self.loaders[name]
         rows = loader.num_rows or 0
         if tokens is not None:
             rows = min(rows, -(-tokens // loader.seq_len))
         schedule = loader.schedule(0)
         steps = range(-(-rows // schedule.ranges[0].stride))
-        with closing(loader.batches(schedule, steps)) as batches:
-            for step, batch in zip(steps, batches, strict=True):
-                positions = schedule.ranges[0].positions(range(step, step + 1))
-                yield blanked(batch, positions >= rows, loader.row_maker, positions)
+        with closing(rows_of(loader, schedule, steps)) as batches:
+            yield from (batch.rows[positions < rows] for positions, batch in batches if positions[0] < rows)
 
 
 def _checked(name: str, data: Corpus | Records, training: Loader) -> Corpus | Records:
@@ -104,10 +121,14 @@ def _checked(name: str, data: Corpus | Records, training: Loader) -> Corpus | Re
         return data
     kept = untrained({name: data}, corpora_of(training.data).values()).get(name)
     if kept is None:
-        raise OptionError(f"the run trains on every document of eval_data {name!r}. Give text that it does not.")
+        raise _all_trained_on(name)
     if len(kept) < len(data):
         log.info("%s: %s of its documents are trained on, and so are not scored", name, f"{len(data) - len(kept):,}")
     return kept
+
+
+def _all_trained_on(name: str) -> OptionError:
+    return OptionError(f"the run trains on every document of eval_data {name!r}. Give text that it does not.")
 
 
 def _agree(first: Tokenizer, second: Tokenizer) -> bool:

@@ -1,14 +1,13 @@
 """The training loop: steps, evaluations and checkpoints, and the model that it keeps in the end."""
 
 import json
-import logging
 import math
 import shlex
 import signal
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import closing, contextmanager, nullcontext
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
 from itertools import islice
@@ -18,14 +17,12 @@ import torch
 from accelerate import Accelerator
 from safetensors.torch import load_file, save_file
 
-from maskloom.batch import Batch
-from maskloom.errors import Error
+from maskloom.errors import Error, log
 from maskloom.kernels.randomness import root_key
-from maskloom.models.target_loss import loss_size, unchecked_loss
 from maskloom.progress import progress_bar
 from maskloom.training import upgrade_run
 from maskloom.training.data import TrainingBatches
-from maskloom.training.folder import RunFolder
+from maskloom.training.folder import RunFolder, checked_checkpoint
 from maskloom.training.held_out import HeldOut
 from maskloom.training.model import ModelSource
 from maskloom.training.optimizer import load_optimizer, new_optimizer, save_optimizer
@@ -33,8 +30,8 @@ from maskloom.training.options import TrainOptions
 from maskloom.training.report import RunReport
 from maskloom.training.run_state import Finished, Losses, RunState
 from maskloom.training.saved_recipe import RECIPE
-
-log = logging.getLogger("maskloom")
+from maskloom.training.step import Stepper
+from maskloom.training.watch import Watch
 
 SAVE_SECONDS = 900
 """Seconds between checkpoints, unless `save_every` is given."""
@@ -53,11 +50,16 @@ class Loop:
     held_out: HeldOut
     options: TrainOptions
     state: RunState
+    given_sizes: list[bool]
 
     def __post_init__(self) -> None:
         self.loader, self.module = self.batches.loader, self.source.module
         self.report = RunReport(self.source, self.loader, self.options, self.state)
-        self.model, self.optimizer = self.accelerator.prepare(self.module, new_optimizer(self.module))
+        self.optimizer = new_optimizer(self.module, self.state.method)
+        run_tokens = self.state.plan.progress[-1] * self.loader.run.stages[0].shape.seq_len
+        self.stepper = Stepper(
+            self.accelerator, self.module, self.optimizer, self.loader, self.options, self.given_sizes, run_tokens
+        )
         self._best_weights: dict[str, torch.Tensor] = {}
         """Those of `state.best`, on the CPU."""
         self._last_rows = range(self.state.plan.step_rows)
@@ -71,11 +73,11 @@ class Loop:
             state.before, state.latest, state.best = self._losses(step=0, position=0), None, None
         state.scored = self.held_out.digest
 
-    def load_checkpoint(self) -> None:
+    def load_checkpoint(self, path: Path) -> None:
         state = self.state
         if state.best is not None and state.best.position <= state.plan.positions[-2]:  # a stage was added
             state.best = None
-        with self.folder.checked_checkpoint() as path:
+        with checked_checkpoint(path):
             if upgrade_run.is_earlier(path):
                 state.scaler = upgrade_run.load_checkpoint(path, self.module, self.optimizer)
             else:
@@ -83,8 +85,8 @@ class Loop:
                 load_optimizer(path, self.optimizer, self.module)
             if state.best is not None:
                 self._best_weights = self._weights() if state.best.step == state.step else load_file(path / _BEST)
-        if state.scaler and self.accelerator.scaler:
-            self.accelerator.scaler.load_state_dict(state.scaler)
+        if state.scaler and self.stepper.scaler:
+            self.stepper.scaler.load_state_dict(state.scaler)
 
     # Steps
 
@@ -94,6 +96,7 @@ class Loop:
         self.accelerator.init_trackers(self.folder.path.name)
         if not state.step and state.before is not None:
             self._record_losses(state.before)
+        watch = Watch(state, loader, self.source.is_untrained)
         pace, saved_at = _Pace(state, loader.position), time.monotonic()
         with (
             _catching_signals() as signals,
@@ -101,22 +104,30 @@ class Loop:
             closing(self.batches.until(plan.end, options.skip)) as stream,
         ):
             while (start := self._past_skipped_rows()) < plan.end:
+                self._keep_if_decay_begins(start)
                 batches = list(islice(stream, options.grad_accum_steps))
-                # Sum these over the ranks, so that all make the same decisions.
                 is_late = options.save_every is None and time.monotonic() - saved_at > SAVE_SECONDS
-                counts = (sum(map(self._targets, batches)), sum(map(self.batches.count_text, batches)))
-                targets, tokens, is_due = self._sums(*counts, is_late)
+                tokens = sum(self.batches.count_text(batch.rows) for batch in batches)
+                # Seeding dropout by position means that a resumed run needs no saved random state.
+                self.stepper.backward(batches, root_key(loader.recipe.seed, f"dropout/{start}/{loader.rank}"))
+                # These are summed over the ranks, so that all make the same decisions.
+                loss, norm, targets, (all_tokens, is_due, stops) = self.stepper.totals(tokens, is_late, len(signals))
                 if targets:
-                    pace.loss, norm = self._step(batches, targets, start)
-                    state.step, state.tokens = state.step + 1, state.tokens + int(tokens)
+                    self._update(loss, norm, start)
+                    pace.loss = loss
+                    state.step, state.tokens = state.step + 1, state.tokens + int(all_tokens)
+                    state.step_start = start
+                    watch.note(pace.loss)
                     self._record(loss=pace.loss, learning_rate=plan.rate_at(start), grad_norm=norm)
                     is_due = is_due or bool(options.save_every and state.step % options.save_every == 0)
+                self.optimizer.zero_grad()
                 pace.move_to(self._position)
                 if targets and loader.position < plan.end and self._is_time_to_evaluate(start):
                     with pace.paused():
                         self.evaluate()
                 show(round(plan.progress_at(pace.position)), round(plan.progress[-1]))
-                (stops,) = self._sums(len(signals))
+                if loader.world_size == 1:  # several ranks hear of a late signal with the next step's totals
+                    stops = len(signals)
                 if stops or (is_due and loader.position < plan.end):
                     with pace.paused():
                         self._save_checkpoint()
@@ -129,29 +140,25 @@ class Loop:
                 self.evaluate()
             self._save_checkpoint()
 
-    def _step(self, batches: list[Batch], targets: float, start: int) -> tuple[float, float]:
-        """One optimizer step on the mean loss over all ranks' targets. Returns that loss, and the gradient's norm."""
-        accelerator, total = self.accelerator, 0.0
-        # Seeding dropout by position means that a resumed run needs no saved random state.
-        torch.manual_seed(root_key(self.loader.recipe.seed, f"dropout/{start}/{self.loader.rank}"))
-        self.model.train()
-        for batch in batches:
-            with nullcontext() if batch is batches[-1] else accelerator.no_sync(self.model):
-                share = unchecked_loss(self.model, batch) * (self._targets(batch) / targets)
-                accelerator.backward(share * accelerator.num_processes)  # the ranks' gradients are averaged
-            total += share.detach()
-        norm = accelerator.clip_grad_norm_(self.model.parameters(), 1.0)
-        loss, norm = self._sums(total, norm / accelerator.num_processes)
+    def _update(self, loss: float, norm: float, start: int) -> None:
+        """The optimizer's step, unless the gradients would spoil the weights."""
+        scaler = self.stepper.scaler
         self._last_rows = range(start, self.loader.position)
         if not math.isfinite(loss):
             raise self._divergence(f"the loss is {loss}")
-        if not (math.isfinite(norm) or accelerator.scaler):  # under fp16, the scaler skips such a step
+        if not (math.isfinite(norm) or scaler):  # under fp16, such a step is skipped, and the scale lowered
             raise self._divergence("the gradient is not finite")
         for group in self.optimizer.param_groups:
             group["lr"] = self.state.plan.rate_at(start)
-        self.optimizer.step()
-        self.optimizer.zero_grad()
-        return loss, norm
+        if math.isfinite(norm):
+            self.optimizer.step()
+
+    def _keep_if_decay_begins(self, start: int) -> None:
+        state, plan = self.state, self.state.plan
+        begins = plan.schedule == "wsd" and plan.decays_at(start) and not plan.decays_at(state.step_start)
+        if begins and state.step and state.held_step != state.step:
+            state.held_step = state.step
+            self._save_checkpoint()
 
     def _past_skipped_rows(self) -> int:
         """Seek past steps whose rows are all skipped. In other steps, the skipped rows become padding."""
@@ -175,14 +182,6 @@ class Loop:
     @property
     def _position(self) -> int:
         return min(self.loader.position, self.state.plan.end)
-
-    def _targets(self, batch: Batch) -> torch.Tensor:
-        return loss_size(batch, self.loader.shape.causal)
-
-    def _sums(self, *values: torch.Tensor | float) -> list[float]:
-        """Sum each value over the ranks."""
-        own = torch.stack([torch.as_tensor(value, device=self.accelerator.device).float() for value in values])
-        return list(self.accelerator.gather(own[None]).cpu().double().sum(0).tolist())
 
     def _record(self, **values: float) -> None:
         values = {name: value for name, value in values.items() if math.isfinite(value)}  # JSON has no others
@@ -208,15 +207,8 @@ class Loop:
         self._record_losses(latest)
 
     def _losses(self, step: int, position: int) -> Losses:
-        self.model.eval()
-        sums = {}
-        for name, loader in self.held_out.loaders.items():
-            total, targets = torch.zeros(2, device=self.accelerator.device)
-            with torch.no_grad():
-                for batch in self.held_out.batches(name, self.state.sizes.scored_tokens):
-                    count = loss_size(batch, loader.shape.causal)
-                    total, targets = total + unchecked_loss(self.model, batch) * count, targets + count
-            sums[name] = self._sums(total, targets)
+        tokens = self.state.sizes.scored_tokens
+        sums = {name: self.stepper.score(self.held_out.batches(name, tokens)) for name in self.held_out.loaders}
         overall = [sum(sums[name][index] for name in self.held_out.overall) for index in range(2)]
         means = {name: total / count for name, (total, count) in {**sums, "": overall}.items() if count}
         means = {name: mean for name, mean in means.items() if math.isfinite(mean)}
@@ -239,13 +231,13 @@ class Loop:
         return {name: values.detach().to("cpu", copy=True).contiguous() for name, values in trained.items()}
 
     def _check_weights(self) -> None:
-        (broken,) = self._sums(sum(not weights.isfinite().all() for weights in self.module.parameters()))
+        (broken,) = self.stepper.sums([sum(~weights.isfinite().all() for weights in self.module.parameters())])
         if broken:
             raise self._divergence("the weights are not finite")
 
     def _save_checkpoint(self) -> None:
         self._check_weights()
-        state, scaler = self.state, self.accelerator.scaler
+        state, scaler = self.state, self.stepper.scaler
         # The last step's rows past the end were blanked. Seek back, so that a longer run trains on them.
         self.loader.seek(min(self.loader.position, max(state.plan.end, state.position)))
         state.loader, state.scaler = self.loader.state_dict(), scaler.state_dict() if scaler else {}

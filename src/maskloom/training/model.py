@@ -15,13 +15,18 @@ from huggingface_hub.repocard import metadata_load
 from transformers import PretrainedConfig, PreTrainedModel
 
 from maskloom.errors import DataError, InputError, OptionError, warn
-from maskloom.models import loading
+from maskloom.loader.config import HERE
+from maskloom.models import config_changes, loading
+from maskloom.models.configs import packing_verdict
+from maskloom.models.embeddings import grow_vocabulary
 from maskloom.models.kinds import PAIR_HEADS, max_tokens, uncompiled, unwrapped
 from maskloom.models.loading import HEADS, find_file, quietly
+from maskloom.storage import cache
 from maskloom.tokenizer.tokenizer import Tokenizer, same_vocabulary
 from maskloom.training import model_files
 
-_NEW = "new"
+_NEW, _PLACES = "new", "model-places"
+_NAME_IT = "Give the model as an argument."
 _STARTS: WeakKeyDictionary[torch.nn.Module, set[str]] = WeakKeyDictionary()
 """The starting weights of each run that trained an object in place, so that it can be given to that run again."""
 _NOT_COMPARED = ("transformers_version", "architectures", "dtype", "use_cache")
@@ -35,6 +40,11 @@ class ModelSource:
     def __init__(self, model: object, tokenizer: object, from_scratch: bool, trust_remote_code: bool) -> None:
         self.is_new, self._trusted = from_scratch, trust_remote_code
         self._given: PreTrainedModel | None = None
+        self.changes: config_changes.Settings = {}
+        """The keys of the config that the user set."""
+        self._expected = model.get("digest") if isinstance(model, Mapping) and not model.get("name") else None
+        if isinstance(model, Mapping):
+            model, self.changes = _model_and_keys(model)
         if isinstance(model, str | os.PathLike):
             self.name: str = os.fspath(model) if os.path.lexists(model) else os.path.expanduser(model)
             self.config = loading.load_config(self.name, trust_remote_code)
@@ -46,8 +56,13 @@ class ModelSource:
             self.name, self.config = self._given.config.name_or_path, self._given.config
         else:
             raise OptionError(f"the model must be a hub name, a folder, a model or a config, not {model!r:.80}.")
+        if self.changes:
+            if not self.is_new:
+                config_changes.check_weights_fit(self.config, self.changes, trust_remote_code)
+            self.config = config_changes.changed(self.config, self.changes)
         self.kind = loading.language_model_kind(self.config, self._given)
         self._tokenizer_source = tokenizer
+        self._old_pieces: list[list[int]] = []
         self._own = self._read_tokenizer(self.name, required=False)
         self.tokenizer = self._own if tokenizer is None else self._read_tokenizer(tokenizer, required=True)
         """The one given, or else the model's own. None if neither is known."""
@@ -74,10 +89,9 @@ class ModelSource:
         return None
 
     @property
-    def default_rate(self) -> float:
-        """The default learning rate. It is higher for a new model, and higher still for a narrow one."""
-        width = getattr(self.config.get_text_config(), "hidden_size", None) or 768
-        return min(1e-3, 0.2 / width) if self.is_new else 5e-5
+    def is_untrained(self) -> bool:
+        """Whether the weights are random, as those of an object that was just made are too. Call `load` first."""
+        return self.is_new or (self._given is not None and not self._is_adapter and self._identity["weights"] == _NEW)
 
     def adopt_tokenizer(self, tokenizer: Tokenizer | None) -> None:
         """Choose the run's tokenizer. The data's is refused if its ids or special tokens differ from the model's."""
@@ -113,11 +127,22 @@ class ModelSource:
                     setattr(text, f"{role}_token_id", id)
         if self.is_new and self.kind == "encoder-decoder":  # as in T5; a config made in Python has no start token
             self.config.decoder_start_token_id = chosen.pad_id
+        for key, value in self.changes.items():
+            if key.endswith(("vocab_size", "_token_id")) and getattr(text, key, value) != value:
+                raise OptionError(f"model.{key} follows from the tokenizer, and is {getattr(text, key)}. Leave it out.")
+        if chosen.pad_id is not None and self.changes.get("pad_token_id", chosen.pad_id) != chosen.pad_id:
+            raise OptionError(f"model.pad_token_id follows from the tokenizer, and is {chosen.pad_id}. Leave it out.")
         if chosen.vocab_size > text.vocab_size:
             raise OptionError(
                 f"the tokenizer has {chosen.vocab_size:,} tokens, and the model only {text.vocab_size:,}. Use the "
                 "model's own tokenizer, or resize its embeddings first."
             )
+
+    def add_words(self, larger: Tokenizer, old_pieces: list[list[int]]) -> None:
+        """Call this before `load`, which gives the model their rows."""
+        if hasattr(self._given, "peft_config") or (not self.is_new and find_file(self.name, "adapter_config.json")):
+            raise OptionError("an adapter's base is frozen, so it can't learn add_words. Merge the adapter first.")
+        self.tokenizer, self._old_pieces = larger, old_pieces
 
     def load(self, with_pairs: bool, seed: int) -> PreTrainedModel:
         """Load or create the model in float32, which is how mixed precision keeps its weights."""
@@ -125,12 +150,14 @@ class ModelSource:
         has_pair_head = self.config.model_type in PAIR_HEADS and not hasattr(self.config, "auto_map")
         head = "AutoModelForPreTraining" if with_pairs and has_pair_head else HEADS[self.kind]
         torch.manual_seed(seed % 2**63)
+        self._first_config = self.config.to_json_string(use_diff=False)
         if self.is_new:
             module = self._create(head)
         elif self._given is not None:
             module = self._given
         else:
-            module, missing = loading.load_model(self.name, head, "float32", self._trusted)
+            config = self.config if self.changes else None
+            module, missing = loading.load_model(self.name, head, "float32", self._trusted, config)
             if hasattr(module, "peft_config"):
                 module.set_adapter(module.active_adapters())  # which is loaded frozen
             if missing:
@@ -139,7 +166,11 @@ class ModelSource:
         self.module, self._is_adapter = module, hasattr(module, "peft_config")
         if not self._is_adapter:  # an adapter's base is frozen, and may be too large for float32
             module.float().config.dtype = torch.float32
+        if self._old_pieces:
+            grow_vocabulary(module, self.tokenizer.vocab_size - len(self._old_pieces), self._old_pieces)
         self._identity = {"weights": _digest(module, self._own), **_flattened(module.config)}
+        if self._expected not in (None, self._identity["weights"]):
+            raise OptionError(f"{self.name}: no longer has the weights that the recipe's run began with. {_NAME_IT}")
         self._was_trained = module in _STARTS
         _STARTS.setdefault(module, set()).add(self._identity["weights"])
         pretrained = any(map(_was_loaded, module.parameters()))
@@ -151,7 +182,7 @@ class ModelSource:
                 with suppress(Exception):  # maskloom reads some files that AutoTokenizer can't
                     original = transformers.AutoTokenizer.from_pretrained(original, trust_remote_code=self._trusted)
         with quietly():
-            self._files |= model_files.tokenizer_files(self.tokenizer, original, module)
+            self._files |= model_files.tokenizer_files(self.tokenizer, original, module, bool(self.changes))
         return module
 
     def _create(self, head: str) -> PreTrainedModel:
@@ -174,6 +205,29 @@ class ModelSource:
         if max_tokens(module) in (0, 1, 2):
             raise past_positions
         return module
+
+    def load_shapes(self) -> None:
+        """In place of `load`, for a run that is only planned."""
+        assert self.tokenizer is not None
+        text = self.config.get_text_config()
+        text.vocab_size = max(text.vocab_size, self.tokenizer.vocab_size)
+        self.module = config_changes.without_weights(self.config, self._trusted)
+        if packing_verdict(self.config, 1, by_type=True).status == "unknown":  # only running it tells if it can pack
+            with quietly():
+                self.module = self._create(HEADS[self.kind])
+
+    def in_a_recipe(self, folder: Path) -> dict[str, object]:
+        """The `model` that gives this one again. A new one's config is written to the folder, beside that recipe."""
+        if self.is_new and self._given is None and not getattr(self.config, "auto_map", None):
+            settings = json.loads(self._first_config, object_hook=model_files.without_paths)
+            (folder / "config.json").write_text(json.dumps(settings, indent=2) + "\n")
+            return {"name": f"{HERE}{folder.name}", **self.changes}
+        if self._given is None and self.name == self.public_name:
+            return {"name": self.name, **self.changes}
+        digest = self._identity["weights"]
+        if self._given is None and digest != _NEW:
+            cache.store(_PLACES, digest, os.fsencode(os.path.abspath(self.name)))
+        return {"digest": digest, **self.changes}
 
     def identity(self) -> dict[str, str]:
         """A digest of the starting weights, and each key of the config as it was at the start."""
@@ -250,6 +304,22 @@ class ModelSource:
         logits = model.eval()(**dict.fromkeys(names, ids.to(model.device)))[0]
         model.train(training)
         return logits.float().cpu().clamp(-1e4, 1e4)
+
+
+def _model_and_keys(given: Mapping[str, object]) -> tuple[object, config_changes.Settings]:
+    keys = {key: value for key, value in given.items() if key not in ("name", "type", "digest")}
+    name, kind = given.get("name"), given.get("type")
+    if name is None and given.get("digest") is not None:
+        name = os.fsdecode(cache.load(_PLACES, str(given["digest"])) or b"")
+        if not os.path.isdir(name):
+            raise OptionError(
+                f"this machine does not know where the model is that the recipe's run began with. {_NAME_IT}"
+            )
+    if (name is None) == (kind is None):
+        raise OptionError("`model` takes either a `name`, which is a hub name or a folder, or a `type` such as bert.")
+    if keys and isinstance(name, torch.nn.Module):
+        raise OptionError(f"model.{min(keys)} can't change a model that is already made. Give its name or its config.")
+    return config_changes.config_of_type(kind) if name is None else name, keys
 
 
 def _was_loaded(weights: torch.Tensor) -> bool:

@@ -12,7 +12,8 @@ from maskloom.report.run_summary import Table, stage_table, stages_of
 from maskloom.report.statistics import as_written
 from maskloom.stream.mix import Mix, corpora_of
 from maskloom.training.model import ModelSource
-from maskloom.training.run_state import Losses, RunState
+from maskloom.training.plan import RunPlan
+from maskloom.training.run_state import Losses, Method, RunState
 
 _MOST_ROWS = 20
 
@@ -26,11 +27,34 @@ def facts(source: ModelSource, loader: Loader, state: RunState, after: Losses | 
     return [
         ("model", f"{source.config.model_type}, from {'scratch' if source.is_new else origin}"),
         ("held-out loss", held_out),
+        *([("not scored", leak_count(state))] if state.leaked_documents else []),
         ("trained for", f"{state.step:,} steps, {state.tokens:,} tokens"),
         ("data", data if corpora else "records"),
         *([("parts", repr(loader.data))] if isinstance(loader.data, Mix) else []),
-        ("optimizer", f"AdamW, with {plan.step_rows:,} rows in the first step"),
-        ("learning rate", f"{plan.peak_rate:.3g} after a warm-up of {plan.warmup:,} rows, then falling linearly to 0"),
+        *([("added words", f"{len(state.words.merges):,}")] if state.words and state.words.merges else []),
+        *([("branched from", state.branch)] if state.branch else []),
+        *method_facts(state.method, plan),
+    ]
+
+
+def leak_count(state: RunState) -> str:
+    among = sum(each.among for each in state.leaks.values())
+    is_whole = all(each.is_whole for each in state.leaks.values())
+    text = "the training text" if is_whole else "the training text that was checked"
+    return f"{state.leaked_documents:,} of {among:,} held-out documents, which mostly occur in {text}"
+
+
+def method_facts(method: Method, plan: RunPlan) -> Table:
+    optimizer = "Muon for the hidden matrices and AdamW for the rest" if method.optimizer == "muon" else "AdamW"
+    settings = f"betas {method.betas[0]:g} and {method.betas[1]:g}, weight decay {method.weight_decay:g}"
+    peaks = ", ".join(f"{rate:.3g}" for rate in (plan.rates if len(set(plan.rates)) > 1 else plan.rates[:1]))
+    share = max(0, 1 - plan.decay_start / plan.progress[-1])
+    decays = {"linear": "falling linearly to 0", "cosine": "falling to 0 along a cosine"}
+    decays["wsd"] = f"held, and falling to 0 over the last {share:.0%} (wsd)" if share else "held (wsd)"
+    return [
+        ("optimizer", f"{optimizer}, with {settings}, and {plan.step_rows:,} rows in the first step"),
+        ("learning rate", f"{peaks} after a warm-up of {plan.warmup:,} rows, then {decays[plan.schedule]}"),
+        ("dropout", "the model's own" if method.dropout is None else f"{method.dropout:g}"),
     ]
 
 

@@ -97,7 +97,9 @@ def companion_files(name: str, config: transformers.PretrainedConfig) -> dict[st
     return files
 
 
-def tokenizer_files(tokenizer: Tokenizer, original: object, model: PreTrainedModel) -> dict[str, bytes]:
+def tokenizer_files(
+    tokenizer: Tokenizer, original: object, model: PreTrainedModel, is_changed: bool
+) -> dict[str, bytes]:
     """`original`'s files, for its class and chat template. Where they give other ids, `tokenizer` replaces them."""
     with tempfile.TemporaryDirectory() as temporary:
         folder, settings, kept = Path(temporary), tokenizer_settings(tokenizer, model), {}
@@ -106,7 +108,8 @@ def tokenizer_files(tokenizer: Tokenizer, original: object, model: PreTrainedMod
             original.save_pretrained(folder)
             kept = json.loads((folder / "tokenizer_config.json").read_bytes())
         if kept and not kept.pop("auto_map", None) and gives_same_ids(folder, tokenizer):
-            settings = {role: token for role, token in settings.items() if role.endswith("_token")}
+            renewed = ("_token", "model_max_length") if is_changed else "_token"  # its context may have changed
+            settings = {name: value for name, value in settings.items() if name.endswith(renewed)}
         else:
             (folder / "tokenizer.json").write_bytes(tokenizer.json.encode())
         (folder / "tokenizer_config.json").write_text(json.dumps(kept | settings, indent=2) + "\n")

@@ -1,20 +1,27 @@
 """A run's optimizer, and its state as a file with no pickle."""
 
+from functools import partial
 from pathlib import Path
 
 import torch
 from safetensors.torch import load_file, save_file
 
+from maskloom.training.muon import hidden_matrices, muon_step
+from maskloom.training.run_state import Method
+
 _FILE = "optimizer.safetensors"
 
 
-def new_optimizer(model: torch.nn.Module) -> torch.optim.Optimizer:
+def new_optimizer(model: torch.nn.Module, method: Method) -> torch.optim.Optimizer:
     trained = [weights for weights in model.parameters() if weights.requires_grad]
     groups = [
-        {"params": [weights for weights in trained if weights.ndim > 1], "weight_decay": 0.01},
+        {"params": [weights for weights in trained if weights.ndim > 1], "weight_decay": method.weight_decay},
         {"params": [weights for weights in trained if weights.ndim < 2], "weight_decay": 0.0},
     ]
-    return torch.optim.AdamW(groups, betas=(0.9, 0.98), eps=1e-6, fused=True)
+    optimizer = torch.optim.AdamW(groups, betas=method.betas, eps=1e-6, fused=True)
+    if method.optimizer == "muon":
+        optimizer.register_step_pre_hook(partial(muon_step, hidden_matrices(model)))
+    return optimizer
 
 
 def save_optimizer(folder: Path, optimizer: torch.optim.Optimizer, model: torch.nn.Module) -> None:

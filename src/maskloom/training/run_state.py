@@ -29,6 +29,49 @@ class HeldOutSizes(msgspec.Struct, kw_only=True):
     """Scored of each part and named set. None is all."""
 
 
+class Method(msgspec.Struct, kw_only=True):
+    """How a run trains, whether the user chose that or a default did. A rerun keeps what it is not given anew."""
+
+    optimizer: str
+    weight_decay: float
+    betas: tuple[float, float]
+    learning_rate: tuple[float, ...]
+    """One for each stage. The last also serves any further stages."""
+    schedule: str
+    decay_share: float
+    step_tokens: int | None
+    """None if batch sizes were given instead."""
+    dropout: float | None
+    """None is the model's own."""
+    mask_rate: float | None
+    """Where the recipe has no objective. None is the Loader's choice."""
+
+
+class AddedWords(msgspec.Struct, kw_only=True):
+    """A run keeps the words that it began with, even if its data gains a part."""
+
+    asked: int = 0
+    """0 if the model came with words that its corpus lacks."""
+    tokenizer: str = ""
+    """The digest of the one that they were added to."""
+    merges: list[tuple[int, int]] = []
+
+
+class Leaks(msgspec.Struct, kw_only=True):
+    """The documents of a scored set that mostly occur in the training text."""
+
+    digest: str
+    """Of the set and the training text."""
+    documents: list[int]
+    among: int
+    is_whole: bool
+    """Whether all of the training text was checked."""
+
+
+Conditions = dict[str, dict[str, Any]]
+"""What `clean` keeps of each part, as `where` takes it."""
+
+
 class RunState(msgspec.Struct, kw_only=True):
     format: int
     model: dict[str, str]
@@ -36,9 +79,20 @@ class RunState(msgspec.Struct, kw_only=True):
     identity: dict[str, str | int | float | bool | None]
     """The other settings that must stay the same when the run goes on, besides those in the loader's state."""
     loader: dict[str, Any]
+    method: Method
     plan: RunPlan
     sizes: HeldOutSizes
+    words: AddedWords | None = None
+    cleaned: Conditions = {}
+    leaks: dict[str, Leaks] = {}
+    """Of each held-out part and named set."""
+    branch: str | None = None
+    """Names the checkpoint of another run at which this one began."""
     step: int = 0
+    step_start: int = 0
+    """The position at which the last step began."""
+    held_step: int | None = None
+    """The last step before the decay. Its checkpoint is kept, and a longer run goes on from it."""
     tokens: int = 0
     scored: str | None = None
     """A digest of the data that the losses are of."""
@@ -58,6 +112,10 @@ class RunState(msgspec.Struct, kw_only=True):
     @property
     def position(self) -> int:
         return int(self.loader["position"])
+
+    @property
+    def leaked_documents(self) -> int:
+        return sum(len(each.documents) for each in self.leaks.values())
 
     def trained_on(self, skip: tuple[range, ...]) -> bool:
         """Whether it is too late to pass over these positions."""

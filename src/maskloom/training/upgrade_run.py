@@ -1,6 +1,5 @@
-"""Reads the run folders of release 2, which are format 1. Nothing else knows of them."""
+"""Reads the states of runs, including those of release 2, which are format 1. Nothing else knows of older forms."""
 
-import logging
 import os
 from pathlib import Path
 from typing import Any
@@ -8,13 +7,12 @@ from typing import Any
 import msgspec
 import torch
 
+from maskloom.errors import log
 from maskloom.stream import upgrade
 from maskloom.stream.mix import Mix
 from maskloom.training.model import ModelSource
 from maskloom.training.plan import RunPlan
-from maskloom.training.run_state import FORMAT, Finished, HeldOutSizes, Losses, RunState
-
-log = logging.getLogger("maskloom")
+from maskloom.training.run_state import FORMAT, Finished, HeldOutSizes, Losses, Method, RunState
 
 _WEIGHTS, _MODEL = "pytorch_model.bin", "the model"
 
@@ -22,7 +20,9 @@ _WEIGHTS, _MODEL = "pytorch_model.bin", "the model"
 class _StateOfFormat1(msgspec.Struct):
     identity: dict[str, Any]
     loader: dict[str, Any]
+    method: Method
     plan: RunPlan
+    step_start: int
     step: int
     tokens: int
     loss_before: float | None
@@ -37,11 +37,26 @@ def is_earlier(checkpoint: Path) -> bool:
     return (checkpoint / _WEIGHTS).exists() and not (checkpoint / "config.json").exists()
 
 
-def state_in(content: bytes, is_finished: bool = False) -> RunState | None:
-    """None unless this is a state of format 1."""
-    if "loss_before" not in msgspec.json.decode(content, type=dict):
-        return None
-    old = msgspec.json.decode(content, type=_StateOfFormat1)
+def state_in(content: bytes) -> RunState:
+    stored = _with_method(msgspec.json.decode(content, type=dict))
+    return _from_format_1(stored) if "loss_before" in stored else msgspec.convert(stored, RunState)
+
+
+def _with_method(stored: dict[str, Any]) -> dict[str, Any]:
+    """A state that names no method had AdamW, a linear decay, and the defaults of the model and Loader."""
+    if "method" in stored:
+        return stored
+    plan = stored["plan"]
+    method = {"optimizer": "adamw", "weight_decay": 0.01, "betas": (0.9, 0.98), "learning_rate": [plan["peak_rate"]]}
+    method |= {"schedule": "linear", "decay_share": 0.3, "step_tokens": None, "dropout": None, "mask_rate": None}
+    rates = [plan["peak_rate"]] * (len(plan["positions"]) - 1)
+    plan = {**plan, "rates": rates, "schedule": "linear", "decay_start": plan["warmup"]}
+    step_start = max(0, stored["loader"]["position"] - plan["step_rows"])
+    return {**stored, "method": method, "plan": plan, "step_start": step_start}
+
+
+def _from_format_1(stored: dict[str, Any], is_finished: bool = False) -> RunState:
+    old = msgspec.convert(stored, _StateOfFormat1)
     model = {_MODEL: old.identity.pop(_MODEL)}
     # A table of word weights was named by its path, which must not be stored again.
     identity = {name: value for name, value in old.identity.items() if "=…) " not in str(value) or "#" in value}
@@ -51,7 +66,9 @@ def state_in(content: bytes, is_finished: bool = False) -> RunState | None:
         model=model,
         identity=identity,
         loader=old.loader,
+        method=old.method,
         plan=old.plan,
+        step_start=old.step_start,
         sizes=HeldOutSizes(),
         step=old.step,
         tokens=old.tokens,
@@ -64,10 +81,12 @@ def state_in(content: bytes, is_finished: bool = False) -> RunState | None:
     )
 
 
-def finished_in(content: bytes, folder: Path) -> Finished | None:
-    state = state_in(content, is_finished=True)
-    if state is None or state.latest is None:
-        return None
+def finished_in(content: bytes, folder: Path) -> Finished:
+    stored = msgspec.json.decode(content, type=dict)
+    if "loss_before" not in stored:
+        return msgspec.convert({**stored, "state": _with_method(stored["state"])}, Finished)
+    state = _from_format_1(_with_method(stored), is_finished=True)
+    assert state.latest is not None
     weights = [path.name for path in folder.glob("*.safetensors")] or ["model.safetensors"]
     return Finished(state=state, kept=state.latest, files=dict.fromkeys(weights))
 
@@ -101,7 +120,7 @@ def load_checkpoint(checkpoint: Path, model: torch.nn.Module, optimizer: torch.o
         return torch.load(checkpoint / name, map_location="cpu", weights_only=True)
 
     model.load_state_dict({name.replace("_orig_mod.", ""): values for name, values in read(_WEIGHTS).items()})
-    optimizer.load_state_dict(read("optimizer.bin"))
+    optimizer.load_state_dict({**optimizer.state_dict(), "state": read("optimizer.bin")["state"]})
     return dict(read("scaler.pt")) if (checkpoint / "scaler.pt").exists() else {}
 
 
