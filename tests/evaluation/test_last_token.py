@@ -70,9 +70,15 @@ def test_ids_that_are_framed_and_padded_give_the_rows_of_their_text():
 
 
 def test_masked_rows_hide_every_piece_of_the_word_and_keep_their_frame_when_cut():
-    [(ids, labels, indices)] = rows(load(["one two three four unaffable"], BERT, target="word", seq_len=7))
-    assert tokenizer(BERT).pieces(ids) == ["[CLS]", "three", "four", "[MASK]", "[MASK]", "[MASK]", "[SEP]"]
+    [(ids, labels, indices)] = rows(load(["one two three four unaffable"], BERT, target="word", seq_len=8))
+    assert tokenizer(BERT).pieces(ids) == ["[CLS]", "three", "four", "[MASK]", "[MASK]", "[MASK]", ".", "[SEP]"]
     assert (tokenizer(BERT).decode(labels), indices) == ("unaffable", [3, 4, 5])
+
+
+@pytest.mark.parametrize(("text", "options"), [("one two!", {}), ("one two three", {"ending": ""})])
+def test_no_full_stop_follows_masks_that_hide_punctuation_or_an_empty_ending(text, options):
+    [(ids, _, _)] = rows(load([text], BERT, **options))
+    assert tokenizer(BERT).pieces(ids) == ["[CLS]", "one", "two", "[MASK]", "[SEP]"]
 
 
 def test_an_ending_follows_the_masks_and_takes_room_from_the_context():

@@ -53,19 +53,22 @@ def decoder_as_encoder():
 def naive(model, name, texts, target, early=0):
     """(target, predicted, log probability) of each passage: one at a time, with every logit and none of our code."""
     reference, results = reference_tokenizer(name), []
+    stop_at_words = 2 * sum(text[-1].isalnum() for text in texts) > len(texts)
     for text in texts:
         ids = reference.encode(text, add_special_tokens=False)
         word = reference.encode(" " + text.split(" ")[-1], add_special_tokens=False)
         labels = word if target == "word" else ids[-1:]
         context = ids[: -len(labels)]
+        row, after = ids, 1
         if early or type(model).__name__.endswith("ForMaskedLM"):
-            row = [reference.cls_token_id, *context, *[reference.mask_token_id] * len(labels), reference.sep_token_id]
-        else:
-            row = ids
-        with torch.no_grad():
-            scores = (
-                model(torch.tensor([row])).logits[0, -len(labels) - 1 - early : -1 - early].double().log_softmax(-1)
+            stop = reference.encode(".", add_special_tokens=False) if stop_at_words else []
+            masks = [reference.mask_token_id] * len(labels)
+            row, after = (
+                [reference.cls_token_id, *context, *masks, *stop, reference.sep_token_id],
+                1 + len(stop) + early,
             )
+        with torch.no_grad():
+            scores = model(torch.tensor([row])).logits[0, -len(labels) - after : -after].double().log_softmax(-1)
         results.append(
             (tuple(labels), tuple(scores.argmax(-1).tolist()), scores[range(len(labels)), labels].sum().item())
         )

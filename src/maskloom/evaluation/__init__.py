@@ -1,18 +1,6 @@
-"""Tools for quantizing and scoring a model: calibration data, last-token accuracy, latency and throughput."""
+"""Comparing models, and tools for quantizing one: calibration data, last-token accuracy, latency and throughput."""
 
-from maskloom.evaluation.accuracy import Evaluation, Passage, evaluate
-from maskloom.evaluation.calibration import CalibrationLoader
-from maskloom.evaluation.last_token import LastTokenLoader
-from maskloom.evaluation.timing import Latency, Timing, measure, summarize
+import lazy_loader as _lazy_loader
 
-__all__ = [
-    "CalibrationLoader",
-    "Evaluation",
-    "LastTokenLoader",
-    "Latency",
-    "Passage",
-    "Timing",
-    "evaluate",
-    "measure",
-    "summarize",
-]
+# `__init__.pyi` lists the names. The command line reads `compare`'s options, and must not wait for the rest.
+__getattr__, __dir__, __all__ = _lazy_loader.attach_stub(__name__, __file__)

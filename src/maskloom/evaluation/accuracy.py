@@ -85,7 +85,13 @@ def evaluate(
     config = None
     if kinds.is_module(model):
         config = kinds.config_of(kinds.unwrapped(model))
-        _check_fit(model, config, loader)
+        if config is not None:
+            _check_config(kinds.unwrapped(model), config, loader)
+        if loader.masked and "attention_mask" not in argument_names(model) and loader._has_padding():
+            raise OptionError(
+                f"{type(model).__name__} takes no attention_mask, so it would attend to padding. "
+                "Use batch_size=1 without pad_to, or give a function that passes the mask on."
+            )
     # A decoder that was made an encoder predicts a masked token from the place before it.
     early = bool(config and loader.masked and kinds.kind_of(config) == "causal")
     passages: list[Passage] = []
@@ -123,18 +129,8 @@ def _score(model: Model, arrays: Batch, delivered: Batch) -> Iterator[Passage]:
         yield Passage(int(arrays["passages"][row]), target == predicted, target, predicted, float(scores[here].sum()))
 
 
-def _check_fit(model: Model, config: "Config | None", loader: LastTokenLoader) -> None:
-    """Refuse rows on which a torch module would crash, or get a score that means nothing."""
-    if config is not None:
-        _check_config(kinds.unwrapped(model), config, loader)
-    if loader.masked and "attention_mask" not in argument_names(model) and loader._has_padding():
-        raise OptionError(
-            f"{type(model).__name__} takes no attention_mask, so it would attend to padding. "
-            "Use batch_size=1 without pad_to, or give a function that passes the mask on."
-        )
-
-
 def _check_config(model: Model, config: Config, loader: LastTokenLoader) -> None:
+    """Refuse rows on which a torch module would crash, or get a score that means nothing."""
     name, causal = type(model).__name__, kinds.is_causal(config)
     if kinds.kind_of(config) == "encoder-decoder":
         raise OptionError(f"{name} is an encoder-decoder. Give a causal or a masked language model.")

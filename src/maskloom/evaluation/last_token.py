@@ -34,8 +34,8 @@ class LastTokenLoader(Batches):
     with rows whose passage is -1 and whose label is -100.
 
     `masked` rows show mask tokens in place of the target; causal rows end before its last token. The default is masked
-    if the tokenizer has a mask token and closes its sequences. `ending` is text to put after the masks, such as ".":
-    without it, BERT fills the last place with punctuation.
+    if the tokenizer has a mask token and closes its sequences. `ending` is text to put after the masks. It defaults to
+    "." if most passages stop at a word, since BERT would otherwise fill the last place with punctuation.
     """
 
     def __init__(
@@ -50,7 +50,7 @@ class LastTokenLoader(Batches):
         device: Device = None,
         *,
         masked: bool | None = None,
-        ending: str = "",
+        ending: str | None = None,
         limit: int | None = None,
         framework: str = "torch",
         **reading: Any,
@@ -70,9 +70,8 @@ class LastTokenLoader(Batches):
                 f"masked=True needs a mask token, and {tokenizer.name!r} has none. "
                 "Name one with ml.Tokenizer(source, mask=...)."
             )
-        if not isinstance(ending, str) or (ending and not self.masked):
+        if not isinstance(ending, str | None) or (ending and not self.masked):
             raise OptionError(f"ending={ending!r} must be text, and is for masked models only: no other can see it.")
-        self._closing = [*(tokenizer.encode(ending).tolist() if ending else ()), *tokenizer.template.suffix]
 
         self.truncated = 0
         """How many passages were cut from the left."""
@@ -82,7 +81,12 @@ class LastTokenLoader(Batches):
         passages = documents(data, tokenizer, how)
         if isinstance(data, Corpus):
             passages = (without_trailing_space(ids, tokenizer) for ids in data)
-        for number, (context, labels) in enumerate(split_passages(islice(passages, limit), tokenizer, target)):
+        split = list(split_passages(islice(passages, limit), tokenizer, target))
+        if ending is None and self.masked:
+            at_words = sum(tokenizer.decode(labels)[-1:].isalnum() for _, labels in split)
+            ending = "." if 2 * at_words > len(split) else ""
+        self._closing = [*(tokenizer.encode(ending).tolist() if ending else ()), *tokenizer.template.suffix]
+        for number, (context, labels) in enumerate(split):
             self._add(number, context, labels)
         self._report_skipped()
         self.num_rows = len(self._rows)

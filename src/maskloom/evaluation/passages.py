@@ -1,6 +1,5 @@
 """Reads any supported input as documents, each a text or an array of ids."""
 
-import logging
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import fields
@@ -10,16 +9,15 @@ from typing import Any
 import numpy as np
 
 from maskloom import formats
+from maskloom.building.input_plan import take
 from maskloom.corpus import Corpus
 from maskloom.corpus.stored import is_corpus
-from maskloom.errors import InputError, OptionError, check_choice, warn
+from maskloom.errors import InputError, OptionError, check_choice, log, warn
 from maskloom.inputs.find_inputs import find_inputs
 from maskloom.inputs.one_input import Input
 from maskloom.inputs.reading import Reading
 from maskloom.storage.walking import expand_home
 from maskloom.tokenizer.tokenizer import Tokenizer, same_vocabulary
-
-log = logging.getLogger("maskloom")
 
 CHUNK_BYTES = 1 << 20
 
@@ -51,10 +49,7 @@ def reading_of(options: dict[str, Any]) -> Reading:
 
 
 def documents(data: Any, tokenizer: Tokenizer, reading: Reading) -> Iterator[Document]:
-    """Yield documents lazily, in input order. Ids come without padding or special tokens around them."""
-    if isinstance(data, Corpus):
-        yield from data
-        return
+    """Of any input but a Corpus: lazily, in order. Ids come without padding or special tokens around them."""
     for each in find_inputs(data, reading, splits="refuse"):
         if each.left_out:
             some = ", ".join(f"{name} ({reason})" for name, reason in each.left_out[:10])
@@ -124,13 +119,9 @@ def encode(batch: Sequence[Document], tokenizer: Tokenizer) -> list[np.ndarray]:
 
 def in_batches(items: Iterable[Document]) -> Iterator[list[Document]]:
     """Group documents into lists of about `CHUNK_BYTES`, to be tokenized together."""
-    batch: list[Document] = []
-    size = 0
-    for item in items:
-        batch.append(item)
-        size += len(item) + 1
-        if size >= CHUNK_BYTES:
-            yield batch
-            batch, size = [], 0
-    if batch:
+    rest = iter(items)
+    while True:
+        batch = take(rest, CHUNK_BYTES, lambda item: len(item) + 1)
+        if not batch:
+            return
         yield batch
