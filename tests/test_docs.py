@@ -7,6 +7,7 @@ import json
 import re
 import shlex
 import shutil
+from itertools import pairwise
 
 import pytest
 import typer
@@ -22,6 +23,7 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 RUN_ELSEWHERE = {"migrating.md"}
 """Pages whose code has tests of its own, which also check what it makes."""
 SLOW = {"tutorial.md", "adapt-a-model.md", "clusters-and-buckets.md"}
+TAKE_NAMES = {"--text", "--against", "--eval-data"}
 OTHER_PROGRAMS = {"pip", "make", "dask", "jq", "export", "python"}
 
 
@@ -42,7 +44,8 @@ def commands(code):
             assert words[0] == "maskloom", f"an unknown program: {line}"
             typer.main.get_command(app).commands[words[1]].make_context(words[1], words[2:])
             if "--config" not in words:
-                loader_arguments(ml.Loader, read_config(None, list(filter(is_override, words))), {"data": None})
+                keys = [word for option, word in pairwise(words) if is_override(word) and option not in TAKE_NAMES]
+                loader_arguments(ml.Loader, read_config(None, keys), {"data": None})
             yield words[1:]
 
 

@@ -27,6 +27,7 @@ from .recipe import Stage as Stage
 from .rows import Chunks as Chunks
 from .rows import Pairs as Pairs
 from .rows import Sentences as Sentences
+from .scanning.scan import scan as scan
 from .stream.mix import Mix as Mix
 from .tokenizer import Tokenizer as Tokenizer
 from .training.train import train as train

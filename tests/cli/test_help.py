@@ -19,7 +19,7 @@ def test_the_version_is_printed():
 def test_help_shows_no_python_types_and_a_recipe_command_lists_its_keys(command):
     text = run(command, "--help")
     assert not re.search(r"<(list|str|int|float|path)|None|[{}]", text)
-    if command not in ("build", "merge", "verify", "eval"):
+    if command not in ("build", "merge", "verify", "eval", "compare", "scan"):
         assert all(word in text for word in ("objective.rate=0.15", "--seq-len N", "--batch-size N"))
 
 

@@ -8,7 +8,15 @@ from typing import Annotated, Any
 import typer
 
 from maskloom.__about__ import __version__
-from maskloom.cli import build_commands, eval_command, file_commands, recipe_commands, train_command
+from maskloom.cli import (
+    build_commands,
+    compare_command,
+    eval_command,
+    file_commands,
+    recipe_commands,
+    scan_command,
+    train_command,
+)
 from maskloom.cli.help import Command, RecipeCommand
 from maskloom.errors import Error
 from maskloom.markup import printable
@@ -22,8 +30,10 @@ app = typer.Typer(
 )
 _TRAINING_KEYS = "Training has its own defaults for the size, the rows and the objective, to suit the model."
 app.command("train", cls=RecipeCommand, epilog=_TRAINING_KEYS)(train_command.train)
+app.command("compare", cls=Command)(compare_command.compare)
 app.command("build", cls=Command)(build_commands.build)
 app.command("merge", cls=Command)(build_commands.merge)
+app.command("scan", cls=Command)(scan_command.scan)
 app.command("show", cls=RecipeCommand)(recipe_commands.show)
 app.command("stats", cls=RecipeCommand)(recipe_commands.stats)
 app.command("plan", cls=RecipeCommand)(recipe_commands.plan)

@@ -84,7 +84,7 @@ class RecipeArguments:
         return loader_arguments(Loader, self.read(), {})["data"]
 
     def read(self, *overrides: str) -> "Options":
-        from maskloom.loader.config import read_config
+        from maskloom.loader.config import read_config, with_paths
 
         words = [*with_sizes(self.overrides, self.seq_len, self.batch_size), *overrides]
         if self.data is not None:
@@ -92,21 +92,8 @@ class RecipeArguments:
         paths = [word for word in words if not is_override(word)]
         recipe = read_config(self.config, [word for word in words if is_override(word)])
         source = recipe["data"] if isinstance(recipe.get("data"), dict) else {}
-        mix = source.get("mix")
-        by_digest = [
-            part
-            for part in (mix.values() if isinstance(mix, dict) else ())
-            if isinstance(part, dict) and "digest" in part
-        ]
-        if paths and by_digest:  # each path is one of the parts, which are then found by their digests
-            from maskloom.loader.known_data import open_or_build, remember
-
-            build, own_tokenizer = by_digest[0].get("build"), by_digest[0].get("tokenizer")
-            for path in paths if build is None else [paths]:
-                remember(open_or_build(path, build, tokenizer=own_tokenizer))
-        elif paths:
-            source = {**source, "path": paths if len(paths) > 1 else paths[0]}
-            source = {name: value for name, value in source.items() if name not in ("mix", "by")}
+        if paths:
+            source = dict(with_paths(source, paths))
         if not source:
             raise OptionError("no data given. Name a corpus folder or record files, or a --config that has `data`.")
         named = {"tokenizer": self.tokenizer, "format": self.input_format}

@@ -1,6 +1,9 @@
 """`maskloom build` and `maskloom merge`."""
 
+import atexit
+import gc
 import logging
+import os
 import re
 import sys
 from contextlib import AbstractContextManager, nullcontext
@@ -32,6 +35,10 @@ def build(
     **options: Any,
 ) -> None:
     """Tokenize text into a corpus. Rerun it to resume."""
+    if "numpy" not in sys.modules:  # so this process is the command's own
+        os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # a build has no use for them, and they spin as they start
+        gc.set_threshold(100_000)  # importing makes many objects, and no garbage
+        atexit.register(gc.freeze)  # or exiting would walk them all
     from maskloom.building.build import build as build_corpus
 
     if not quiet:
@@ -72,6 +79,16 @@ class TypedPath:
     __str__ = __fspath__
 
 
+def named_paths(words: list[str], default: str | None) -> dict[str, list[TypedPath]]:
+    """From words that are NAME=PATH, or a path alone. Without a `default`, that is its own name."""
+    named: dict[str, list[TypedPath]] = {}
+    for word in words:
+        has_name = re.match(r"[\w .+-]+=", word) and not os.path.exists(word)
+        name, _, path = word.partition("=") if has_name else (default or word, "", word)
+        named.setdefault(name, []).append(TypedPath(os.path.expanduser(path)))
+    return named
+
+
 class _Notes(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         print(printable(record.getMessage()), file=sys.stderr)
@@ -96,10 +113,9 @@ def _cluster(address: str | None) -> AbstractContextManager[Any]:
         return nullcontext()
     distributed = import_extra("distributed", "dask")
     try:
-        client: AbstractContextManager[Any] = distributed.Client(address, set_as_default=False)
+        return distributed.Client(address, set_as_default=False)
     except (OSError, ValueError) as error:
         raise Error(f"{address}: no Dask scheduler answers ({error}). Give the address that it printed.") from error
-    return client
 
 
 def _report(corpus: "Corpus", output: str) -> None:

@@ -15,6 +15,8 @@ def options_of(options: type) -> list[inspect.Parameter]:
         usage: Usage | None = field.metadata.get("usage")
         if usage is not None:
             flag = f"--{field.name.replace('_', '-')}"
+            if field.type == bool | None:  # its default is neither
+                flag += f"/--no-{flag[2:]}"
             shown = Option(flag, metavar=usage.metavar, help=usage.help, show_default=bool(field.default))
             annotation = Annotated[usage.typed or field.type, shown]  # type: ignore[valid-type]
             default = None if field.default == () else field.default

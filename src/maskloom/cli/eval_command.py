@@ -29,8 +29,8 @@ def evaluate(
     file: Annotated[str, Argument(metavar="FILE", help="Passages: text with one a line, records, or a corpus.")],
     target: Annotated[str, Option(metavar="token|word", help="What to predict at each passage's end.")] = "token",
     ending: Annotated[
-        str, Option(metavar="TEXT", help="For a masked model: text to put after the target, such as '.'")
-    ] = "",
+        str | None, Option(metavar="TEXT", help="For a masked model: text after the target.  [default: . after words]")
+    ] = None,
     limit: Annotated[int | None, Option(metavar="N", help="Use only the first N passages.")] = None,
     batch_size: Annotated[int, Option(metavar="N", help="Passages at a time.")] = 8,
     seq_len: Annotated[int, Option(metavar="N", help="Cut longer passages from the left.")] = 512,
@@ -58,10 +58,8 @@ def evaluate(
     seq_len = min(seq_len, max_tokens(network) or seq_len)
     options = {"masked": masked, "ending": ending, "limit": limit, "document_per": document_per, **reading}
     loader = evaluation.LastTokenLoader(file, tokenizer or model, batch_size, seq_len, target, **options)
-    if loader.masked and not ending and not quiet:
-        print("note: masked models put punctuation last. If passages stop at a word, add --ending .", file=sys.stderr)
     if passages:
-        _write(passages, "", "a")  # A path that can't be written should not cost a whole evaluation.
+        write_text(passages, "", "a")  # A path that can't be written should not cost a whole evaluation.
     done = 0
 
     def advance(count: int) -> None:
@@ -80,7 +78,7 @@ def evaluate(
         if result.skipped or result.truncated:
             print(f"{result.skipped:,} left out; {result.truncated:,} cut from the left to {loader.seq_len} tokens")
     if passages:
-        _write(passages, "".join(_passage_lines(result, loader.tokenizer)), "w")
+        write_text(passages, "".join(_passage_lines(result, loader.tokenizer)), "w")
 
 
 _FOR_READING = ("text_field", "format", "encoding", "on_error")
@@ -89,16 +87,12 @@ show_options(evaluate, [each for each in options_of(Reading) if each.name in _FO
 
 def _load(name: str, dtype: str, device: str | None, trust_remote_code: bool) -> tuple["PreTrainedModel", bool]:
     """The model, and whether it is a masked one."""
-    torch, _ = import_extra("torch", "hf"), import_extra("transformers", "hf")
+    for module in ("torch", "transformers"):
+        import_extra(module, "hf")
     from maskloom.models.kinds import is_causal
-    from maskloom.models.loading import HEADS, language_model_kind, load_config, load_model
+    from maskloom.models.loading import HEADS, language_model_kind, load_config, load_model, usable_device
 
-    device = device or ("cuda" if torch.cuda.is_available() else "cpu")
-    try:
-        torch.zeros(1, device=device).item()
-    except Exception as error:  # each backend has an error type of its own
-        reason = str(error).strip().partition("\n")[0]
-        raise OptionError(f"--device {device} can't be used ({reason}). Try cpu.") from error
+    device = usable_device(device)
     config = load_config(name, trust_remote_code)
     kind = language_model_kind(config)
     model, missing = load_model(name, HEADS[kind], dtype, trust_remote_code)
@@ -123,9 +117,9 @@ def _passage_lines(result: "Evaluation", tokenizer: "Tokenizer") -> Iterator[str
         yield json.dumps({**passage._asdict(), "log_probability": _finite(passage.log_probability), **texts}) + "\n"
 
 
-def _write(path: Path, text: str, mode: str) -> None:
+def write_text(path: Path, text: str, mode: str) -> None:
     try:
-        with path.open(mode) as file:
+        with path.open(mode, encoding="utf-8") as file:
             file.write(text)
     except OSError as error:
         raise DataError(f"{path}: can't be written ({error.strerror}). Name another file.") from error

@@ -17,9 +17,10 @@ def recipe_keys() -> Iterator[tuple[str, str]]:
     yield "loader", f"{_keys('', Recipe, KINDS)} stages.0.tokens (and so on, after a --config)"
     for name in ("rows", "objective"):
         for kind, options in KINDS[name].items():
-            if kind != "custom":
-                yield f"{name}={kind}", f"{name}.kind={kind} {_keys(f'{name}.', options, {})}"
+            yield f"{name}={kind}", f"{name}.kind={kind} {_keys(f'{name}.', options, {})}"
     yield "layout", f"layout={', '.join(KINDS['layout'])}"
+    yield "model", "for train and plan: model.name or model.type, and keys of its config, such as model.hidden_size"
+    yield "train", "for train and plan: the options of `maskloom train`, such as train.learning_rate"
     opening = list(inspect.signature(formats.open).parameters)
     yield "data", " ".join(f"data.{key}" for key in (*opening, *VIEW_KEYS, "mix", "by"))
 

@@ -12,13 +12,15 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from maskloom.cli.arguments import ANY_ROWS, Json, RecipeArguments, takes_recipe
-from maskloom.errors import DataError, OptionError, check_int, check_number
+from maskloom.cli.scan_command import show_cluster
+from maskloom.errors import DataError, OptionError, check_int, check_number, import_extra
 from maskloom.markup import printable
 
 if TYPE_CHECKING:
     from maskloom.batch import Examples
     from maskloom.display import StyledText
     from maskloom.loader import Loader
+    from maskloom.recipe import Options
     from maskloom.stream.readers import Source
 
 
@@ -38,11 +40,16 @@ def show(
         int, typer.Option(metavar="N", help="The first row to show. A step starts at the loader.position before it.")
     ] = 0,
     count: Annotated[int, typer.Option("--count", "-n", metavar="N", help="How many rows.")] = 4,
+    cluster: Annotated[
+        int | None, typer.Option(metavar="DOCUMENT", help="Instead of rows, show this document's near-copies.")
+    ] = None,
     as_json: Json = False,
     **recipe: Any,
 ) -> None:
     """Print decoded rows, with their targets and sources."""
     first, count = check_int("--position", position, 0, 2**62), check_int("--count", count, 1, 1 << 20)
+    if cluster is not None:
+        return show_cluster(RecipeArguments(**recipe).open_data(), cluster, count, as_json)
     loader = RecipeArguments(**recipe).loader(ANY_ROWS)
     (_print_json if as_json else print_rows)(loader, range(first, first + count))
 
@@ -198,13 +205,25 @@ def plan(
     save_counts: Annotated[
         bool, typer.Option("--save-counts", help="Store the counts of rows with the corpus, so that runs start sooner.")
     ] = False,
+    trust_remote_code: Annotated[
+        bool, typer.Option("--trust-remote-code", help="Run the code that comes with the recipe's model.")
+    ] = False,
     **recipe: Any,
 ) -> None:
-    """Count a run's optimizer steps, epochs, rows and tokens. Give the number of ranks as world_size=N."""
+    """Print the run of a recipe that has a model, or count a loader's steps. Give the ranks as world_size=N."""
     from maskloom.corpus.saved_counts import saving_counts
     from maskloom.loader import plan_steps
     from maskloom.report.run_summary import parts_of_run, stages_of
 
+    written = RecipeArguments(**recipe).read()
+    if written.keys() & {"model", "train"}:
+        if any((num_steps, num_epochs, max_steps, initial_step, steps_per_epoch, grad_accum_steps > 1)):
+            raise OptionError(
+                "these flags count a loop of your own, and this recipe is for `maskloom train`. Give its options as "
+                "keys, such as train.steps=1000 or train.grad_accum_steps=4."
+            )
+        with saving_counts() if save_counts else nullcontext():
+            return _print_outline(written, trust_remote_code, as_json)
     with ExitStack() as stack:
         saved = stack.enter_context(saving_counts()) if save_counts else ()
         loader = RecipeArguments(**recipe).loader()
@@ -229,6 +248,17 @@ def plan(
         if figure is not None:
             print(f"{name.replace('_', ' '):17}{figure:,}{notes.get(name, '')}")
     _print_run(stages, parts)
+
+
+def _print_outline(recipe: "Options", trust_remote_code: bool, as_json: bool) -> None:
+    from maskloom.training.run_file import read_run
+
+    request = read_run(None, None, recipe, {"trust_remote_code": trust_remote_code})
+    import_extra("transformers", "hf")
+    from maskloom.training.preview import preview
+
+    figures, lines = preview(request)
+    print(json.dumps(figures) if as_json else "\n".join(map(printable, lines)))
 
 
 @takes_recipe

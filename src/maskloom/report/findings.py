@@ -3,8 +3,8 @@
 import json
 from collections.abc import Iterator
 
+from maskloom.recipe import Options
 from maskloom.report.statistics import LOW_RATE, MANY_WITHOUT_TARGETS, MUCH_PADDING, Statistics
-from maskloom.stream.choices import Options
 
 _SPREAD = "median {median:,.0f}, mean {mean:,.1f}, from {min:,} to {max:,}"
 _ACROSS = "rows.kind=chunks rows.across_documents=true"
@@ -21,11 +21,13 @@ def summary(statistics: Statistics) -> Iterator[tuple[str, str]]:
     data, epoch, sample, targets, pairs = (statistics[name] for name in ("data", "epoch", "sample", "targets", "pairs"))
     yield "data", data["name"]
     if data["kind"] == "corpus":
-        yield "documents", f"{data['documents']:,}, of which {data['duplicate_share']:.2%} are copies"
+        yield "documents", f"{data['documents']:,}, of which {data['duplicate_share']:.2%} are exact copies"
         yield "tokens", f"{data['tokens']:,}"
         yield "document length", _SPREAD.format(**data["document_lengths"])
     for name, column in statistics["columns"].items():
         yield f"column {name}", f"{column['kind'] or 'missing value'}s, {column['summary']}"
+    for name, amount in statistics["unclean"].items():
+        yield "train --clean drops", f"{name}: {amount}"
     if statistics["stages"]:
         stage, count = statistics["stage"], len(statistics["stages"])
         yield "stage", f"{stage}, of the {count} from 0; the figures below are its own"

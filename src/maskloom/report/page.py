@@ -93,7 +93,11 @@ def _charts(statistics: Statistics) -> Iterator[tuple[str, list[Bar]]]:
         yield f"{data['by'].capitalize()}, by part of the mix", _shares(largest(data["shares"]))
     yield "Tokens in the sample, by part", _shares(largest(data.get("token_shares", {})))
     for name, column in statistics["columns"].items():
-        yield f"Documents, by {name}", [(str(value)[:40], count, f"{count:,}") for value, count in column["commonest"]]
+        counts = [(f"{bin['from']:.3g} to {bin['to']:.3g}", bin["count"]) for bin in column["histogram"] or ()]
+        counts = counts or [
+            (f"{value:.8g}" if type(value) is float else str(value), n) for value, n in column["commonest"]
+        ]
+        yield f"Documents, by {name}", [(label[:40], count, f"{count:,}") for label, count in counts]
     if epoch and "used" in epoch:
         names = {"used": "text in rows", "framing": "framing", "padding": "padding", "dropped": "text dropped"}
         yield "Where an epoch's tokens go", [(label, epoch[name], f"{epoch[name]:,}") for name, label in names.items()]

@@ -18,14 +18,13 @@ _RECORD_FILE = re.compile(r"\.(jsonl?|ndjson|csv|tsv|parquet|arrow|mds)(\.\w+)?$
 
 def with_real_lines(sources: list[Source], data: Data) -> list[Source]:
     """Give each plain-text source the line of its first token, or None if that can't be found. Records keep theirs."""
-    return [_with_real_line(source, data) for source in sources]
-
-
-def _with_real_line(source: Source, data: Data) -> Source:
-    corpus = data.parts[source.part][0] if isinstance(data, Mix) and source.part is not None else data
-    if isinstance(corpus, Corpus) and _may_span_lines(source, corpus):
-        return replace(source, line=_line_of(source, corpus))
-    return source
+    found = []
+    for source in sources:
+        corpus = data.parts[source.part][0] if isinstance(data, Mix) and source.part is not None else data
+        if isinstance(corpus, Corpus) and _may_span_lines(source, corpus):
+            source = replace(source, line=_line_of(source, corpus))
+        found.append(source)
+    return found
 
 
 def _may_span_lines(source: Source, corpus: Corpus) -> bool:

@@ -2,12 +2,13 @@
 
 from collections.abc import Callable
 from dataclasses import asdict, fields, replace
-from itertools import combinations
+from itertools import combinations, pairwise
 from typing import Any
 
 import numpy as np
 
 from maskloom.batch import IGNORE, Examples
+from maskloom.corpus.columns import Column
 from maskloom.corpus.corpus import Corpus
 from maskloom.corpus.shard import bad_token
 from maskloom.kernels import ORDINARY
@@ -19,6 +20,7 @@ from maskloom.report.run_summary import parts_of_run, stages_of
 from maskloom.rows import Chunks, Pairs, Rows, Sentences
 from maskloom.rows.cutting import SEPARATOR
 from maskloom.rows.packing import pack
+from maskloom.scanning.cleaning import CLUSTER, COPY, conditions_for, drop_lines, failing
 from maskloom.stream.choices import Options
 from maskloom.stream.mix import Data, Mix, corpora_of
 from maskloom.stream.readers import Selection
@@ -56,6 +58,7 @@ def measure(loader: Loader) -> Statistics:
     return {
         "data": _data(loader) | _measured_shares(loader, selection, examples),
         "columns": _columns(loader.data),
+        "unclean": _scanned(loader.data),
         "stage": loader.stage,
         "stages": stages_of(loader),
         "parts": parts_of_run(loader),
@@ -149,16 +152,36 @@ def _columns(data: Data) -> Statistics:
         return {}
     step = -(-sum(map(len, corpora)) // SAMPLE_HASHES)
     sample = np.concatenate([corpus.members.at(np.arange(0, len(corpus), step)) for corpus in corpora])
-    columns = {name: corpora[0].stored.column(name).take(sample) for name in corpora[0].columns[:-2]}
+    columns = {name: corpora[0].column_at(name, sample) for name in corpora[0].columns[:-2]}
     return {
         name: {
             "kind": column.kind,
             "missing_share": float(np.isnan(column.values).mean()),
             "summary": column.summary(),
             "commonest": column.commonest(12),
+            "histogram": None if name == CLUSTER else _spread(column),
         }
         for name, column in columns.items()
     }
+
+
+def _spread(column: Column) -> list[Statistics] | None:
+    """For numbers that are too varied for the commonest to tell much. A bin is from `from` up to `to`."""
+    values = column.values[np.isfinite(column.values)]
+    if column.kind != "number" or len(np.unique(values)) <= 12:
+        return None
+    counts, edges = np.histogram(values.astype(np.float64), 10)
+    return [
+        {"from": low, "to": high, "count": int(n)}
+        for (low, high), n in zip(pairwise(edges.tolist()), counts, strict=True)
+    ]
+
+
+def _scanned(data: Data) -> dict[str, str]:
+    """What `train --clean` would leave out of a corpus that has been scanned, by column."""
+    if not isinstance(data, Corpus) or COPY not in data.columns or len(data) > SAMPLE_HASHES:
+        return {}
+    return dict(drop_lines(data, failing(data, conditions_for(data))))
 
 
 def _duplicates(corpus: Corpus) -> Statistics:
