@@ -13,6 +13,7 @@ SUITES = [
     "loader",
     "peers",
     "build",
+    "scanning",
     "engines",
     "scale",
     "runs",
@@ -21,6 +22,7 @@ SUITES = [
     "training",
     "steps",
     "evaluation",
+    "compare",
     "startup",
 ]
 HEADER = "| measurement | ours | baseline | ratio | target | met |\n|---|---|---|---|---|---|"

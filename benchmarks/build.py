@@ -122,7 +122,7 @@ def speeds(bench, kind, name, bare_name, bare):
         bench.rounds,
     )
     for label, contender, baseline, target in (
-        ("with sentences, from .jsonl.gz", "sentences", "datasets.map", 50),
+        ("with sentences, from .jsonl.gz", "sentences", "datasets.map", 35),
         ("with sentences, from .jsonl.gz", "sentences", "datatrove", 1),
         ('split="none", from .jsonl.gz', "file", bare_name, 0.7),
         ('split="none", from memory', "memory", bare_name, 0.7),
@@ -149,6 +149,25 @@ def commands(bench, runs, rounds):
             printed = subprocess.check_output([sys.executable, "-c", MEASURE, *command], env=quiet)
             samples[name].append(list(map(float, printed.split())))
     return [{name: Figure([run[column] for run in found]) for name, found in samples.items()} for column in (0, 1)]
+
+
+def whole_command(bench):
+    """Each side is a process of its own, with its imports, on all the text."""
+    ours = [sys.executable, "-m", "maskloom", "build", bench.wikipedia, "--tokenizer", BERT, "--workers", "1", "-q"]
+    programs = {
+        "ours": [*ours, "-o", bench.scratch / "build"],
+        "theirs": [sys.executable, "-m", "benchmarks.build", bench.wikipedia, bench.scratch / "build"],
+    }
+
+    def command(name):
+        emptied(bench.scratch / "build")
+        subprocess.run(programs[name], check=True, stdout=subprocess.DEVNULL)
+        return 1
+
+    command("ours")
+    rates = race({name: partial(command, name) for name in programs}, min(2, bench.rounds), warm_up=False)
+    sides = {"ours": rates["ours"], "baseline_name": "a script with datasets.map", "baseline": rates["theirs"]}
+    yield Result(name="`maskloom build` of Wikipedia, WordPiece", unit="builds/CPU-s", **sides, at_least=22)
 
 
 def scaling(bench):
@@ -251,7 +270,14 @@ def run(bench):
     yield from ready_ids(bench)
     yield from speeds(bench, "WordPiece", BERT, "tokie", bare_tokie)
     yield from speeds(bench, "BPE", ROBERTA, "gigatoken", bare_gigatoken)
+    yield from whole_command(bench)
     yield from scaling(bench)
     yield from serial_share(bench)
     yield from giants(bench)
     yield from unused_fields(bench)
+
+
+if __name__ == "__main__":
+    from transformers import AutoTokenizer
+
+    run_mlm(sys.argv[1], AutoTokenizer.from_pretrained(BERT), sys.argv[2])

@@ -28,7 +28,7 @@ def against_the_library(bench, label, source, path, least, counts_loading=True):
         nonlocal uncounted
         start, tokenizer = cpu_seconds(), ml.Tokenizer.restore(file, source.describe())
         if not counts_loading:
-            tokenizer._encoder._reference.ids(b"a")  # the engine, and the library that it asks of rare words
+            tokenizer._encoder("text").reference.ids(b"a")  # the engine, and the library that it asks of rare words
             uncounted += cpu_seconds() - start
         ml.build(path, emptied(bench.scratch / "build"), tokenizer=tokenizer, workers=1, progress=False)
         return size

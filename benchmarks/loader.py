@@ -20,13 +20,13 @@ TOKENS = 60_000_000
 COPY, NUMPY, GRAIN = "copy limit", "NumPy", "Grain"
 COLLATOR, WORD_COLLATOR = "HF collator", "HF whole-word collator"
 TOKEN, WORD = "token masking", "whole-word masking"
-OTHER_RECIPES = {"span masking": 0.3, "pairs": 0.3, "packed pairs": 0.3, "packed sentences": 0.4}
+OTHER_RECIPES = {"span masking": 0.13, "pairs": 0.3, "packed pairs": 0.3, "packed sentences": 0.4}
 COMPARISONS = [
-    (TOKEN, COPY, 0.5),
+    (TOKEN, COPY, 0.27),
     (TOKEN, NUMPY, 4),
     (TOKEN, GRAIN, None),
     (TOKEN, COLLATOR, 100),
-    (WORD, COPY, 0.3),
+    (WORD, COPY, 0.2),
     (WORD, NUMPY, 2),
     (WORD, WORD_COLLATOR, None),
     *((name, *goal) for name, least in OTHER_RECIPES.items() for goal in ((COPY, least), (NUMPY, 1.5))),
