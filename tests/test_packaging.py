@@ -1,10 +1,11 @@
-"""Installed as a user would: from a wheel or from git, without torch, into a folder that can't be written."""
+"""Installed as a user would: from a wheel or from git, outside the checkout."""
 
 import json
 import os
 import shutil
 import subprocess
 import sys
+from importlib.metadata import version
 
 import pytest
 
@@ -52,22 +53,36 @@ def checkout(tmp_path_factory):
     return folder
 
 
-@pytest.fixture(scope="module")
-def environment(tmp_path_factory):
+def new_environment(tmp_path_factory):
     folder = tmp_path_factory.mktemp("environment")
     run(sys.executable, "-m", "venv", folder)
     return folder
 
 
+@pytest.fixture(scope="module")
+def environment(tmp_path_factory):
+    return new_environment(tmp_path_factory)
+
+
+@pytest.fixture(scope="module")
+def environment_for_torch(tmp_path_factory):
+    return new_environment(tmp_path_factory)
+
+
+def install(source, checkout, python, folder, extras="", *others):
+    url = f"git+{checkout.as_uri()}"
+    if source == "wheel":
+        run(python, "-m", "pip", "wheel", "-q", "--no-deps", "-w", folder, checkout)
+        url = next(folder.glob("maskloom-*.whl")).as_uri()
+    run(python, "-m", "pip", "uninstall", "-qy", "maskloom")
+    run(python, "-m", "pip", "install", "-q", "--no-compile", f"maskloom{extras} @ {url}", *others)
+
+
 @pytest.mark.parametrize("source", ["wheel", "git"])
 @pytest.mark.interop
-def test_an_install_runs_the_main_job(source, checkout, environment, tmp_path):
-    python, requirement = environment / "bin" / "python", f"git+{checkout.as_uri()}"
-    if source == "wheel":
-        run(python, "-m", "pip", "wheel", "-q", "--no-deps", "-w", tmp_path, checkout)
-        (requirement,) = tmp_path.glob("maskloom-*.whl")
-    run(python, "-m", "pip", "uninstall", "-qy", "maskloom")
-    run(python, "-m", "pip", "install", "-q", "--no-compile", requirement)
+def test_an_install_makes_batches_without_torch_or_a_folder_to_write(source, checkout, environment, tmp_path):
+    python = environment / "bin" / "python"
+    install(source, checkout, python, tmp_path)
     (package,) = environment.glob("lib/*/site-packages/maskloom")
     assert (package / "py.typed").exists() and (package / "__init__.pyi").exists()
     # Permissions don't bind root, but nobody can make a folder where a file stands.
@@ -89,3 +104,21 @@ def test_an_install_runs_the_main_job(source, checkout, environment, tmp_path):
     assert sorted(package.rglob("*")) == installed
     for blocker in package.rglob("__pycache__"):
         blocker.unlink()
+
+
+@pytest.mark.parametrize("source", ["wheel", "git"])
+@pytest.mark.interop
+def test_an_install_does_the_readmes_job(source, checkout, environment_for_torch, tmp_path):
+    programs = environment_for_torch / "bin"
+    install(source, checkout, programs / "python", tmp_path, "[compare]", f"torch=={version('torch').split('+')[0]}")
+    for number, text in enumerate(dict.fromkeys(PROSE)):
+        (folder := tmp_path / ("novels" if number % 4 else "unseen")).mkdir(exist_ok=True)
+        (folder / f"{number}.txt").write_text(text, "utf-8")
+    options = {"cwd": tmp_path, "env": {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}}
+    train = "train distilbert/distilbert-base-uncased novels/ -o run --tokens 20K --seq-len 128"
+    run(programs / "maskloom", *train.split(), **options)
+    compare = "compare run --text new=unseen/ --words 100 --json"
+    compared = json.loads(run(programs / "maskloom", *compare.split(), **options))
+    assert compared["models"] == ["distilbert/distilbert-base-uncased", "run"]
+    before, after = compared["scores"]["new"]["values"]
+    assert after < before
