@@ -27,6 +27,7 @@ from maskloom.storage import parallel
 from maskloom.storage.files import checksum
 from maskloom.storage.parallel import FETCHING
 from maskloom.storage.remote import retries, web
+from maskloom.storage.remote.range_cache import RANGE_BYTES
 from maskloom.storage.remote.remote_folder import RemoteFolder
 from tests import toy
 from tests.array_corpora import write_corpus
@@ -449,3 +450,15 @@ def test_remote_offsets_that_are_out_of_order_never_reach_a_kernel(offsets, serv
     folder = write_corpus(served / tmp_path.name, toy.tokenizer(), [(np.full(20, 7), *map(np.array, offsets))]).path
     with pytest.raises(ml.DataError, match="offsets are out of order"):
         small(ml.open(f"{server.url}/{folder.name}"))
+
+
+@pytest.mark.parametrize(("holes", "requests"), [([3, 9], 1), ([2, 3, 4, 9, 10, 15], 4)])
+def test_one_request_spans_a_few_cached_ranges_but_not_many(holes, requests, served, server):
+    file = ml.open(f"{server.url}/large").shards[0].file("tokens")
+    for hole in holes:
+        file.read(hole * RANGE_BYTES, hole * RANGE_BYTES + 1)
+    server.sent.clear()
+    content = (served / "large" / file.name).read_bytes()
+    assert file.read(0, file.size).tobytes() == content
+    assert len(server.sent) == requests
+    assert file.read(0, file.size).tobytes() == content and len(server.sent) == requests

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from maskloom.storage.remote.range_cache import keys_of, range_checksums
+from maskloom.storage.remote.range_cache import keys_of, range_checksums, range_in
 from maskloom.storage.remote.remote_file import RemoteFile
 
 
@@ -16,7 +16,8 @@ def learn_checksums(file: RemoteFile) -> np.ndarray:
         found: list[int] = []
         for part in parts:
             first, found = len(found), found + range_checksums(part)
-            cache.put(keys_of(file.identity, range(first, len(found))), part)
+            ranges = [range_in(part, number) for number in range(len(found) - first)]
+            cache.put(keys_of(file.identity, range(first, len(found))), ranges)
         return np.array(found, "<u8").tobytes()
 
     def download() -> bytes:

@@ -33,7 +33,7 @@ JOB_TOKENS = 1 << 18
 SELECTION_ROWS = 1 << 13
 SELECTION_POSITIONS = 1 << 18
 """Rows are selected many jobs at a time, but on many ranks not so far ahead that later windows get cut."""
-_STEPS_BEFORE_PREPARING = 4
+_STEPS_BEFORE_PREPARING = 3
 """Background work starts only after this many steps, so that a quick look at the data starts none."""
 _THREADS_FOR_SLOW_DATA = 16
 _WAIT_SECONDS = 0.25

@@ -116,9 +116,9 @@ class RangeCache:
     def holds(self, stamp: int) -> bool:
         return bool(self._stamps[stamp & SLOT_MASK] == stamp)
 
-    def put(self, keys: np.ndarray, data: bytes) -> list[int]:
-        """Cut `data` into ranges, and store one under each key. Returns their stamps."""
-        stamps, view = [], memoryview(data)
+    def put(self, keys: np.ndarray, parts: Sequence[memoryview]) -> list[int]:
+        """Store a range under each key. Returns their stamps."""
+        stamps = []
         with self.lock(self._path.stem):
             found = self.find(keys).tolist()
             for number, (key, bucket) in enumerate(zip(keys.tolist(), self._buckets(keys).tolist(), strict=True)):
@@ -127,9 +127,8 @@ class RangeCache:
                 entries[entries == slot], self._keys[slot] = 0, 0
                 stamps.append((self._stamps.item(slot) >> SLOT_BITS) % (1 << 32) + 1 << SLOT_BITS | slot)
                 self._stamps[slot] = stamps[-1]
-                part = view[number * RANGE_BYTES : (number + 1) * RANGE_BYTES]
-                self._write(slot, part)
-                self._sizes[slot], self._used[slot], self._keys[slot] = len(part), now(), key
+                self._write(slot, parts[number])
+                self._sizes[slot], self._used[slot], self._keys[slot] = len(parts[number]), now(), key
                 self._index[bucket, self._index[bucket].argmin()] = slot
         return stamps
 
@@ -161,7 +160,8 @@ class RangeCache:
                 if content is None:
                     content = make()
                     data = checksum(key.encode() + content).encode() + content
-                    self.put(keys_of(key, range(len(data) // RANGE_BYTES + 1)), data)
+                    count = len(data) // RANGE_BYTES + 1  # a short range marks the end, so it may be empty
+                    self.put(keys_of(key, range(count)), [range_in(data, number) for number in range(count)])
         return content
 
     def _whole(self, key: str) -> bytes | None:
@@ -193,6 +193,10 @@ def _unwritable(folder: object, reason: str | None) -> DataError:
         f"{folder}: can't be written ({reason}). Set MASKLOOM_CACHE to a folder on a local disk with room, or lower "
         "cache_limit."
     )
+
+
+def range_in(data: bytes, number: int) -> memoryview:
+    return memoryview(data)[number * RANGE_BYTES : (number + 1) * RANGE_BYTES]
 
 
 def range_checksums(data: bytes | memoryview) -> list[int]:

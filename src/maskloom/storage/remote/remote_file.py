@@ -9,7 +9,7 @@ import numpy as np
 
 from maskloom.storage.files import checksum
 from maskloom.storage.parallel import about_to_wait, call_all
-from maskloom.storage.remote.range_cache import RANGE_BYTES, keys_of, range_checksums
+from maskloom.storage.remote.range_cache import RANGE_BYTES, keys_of, range_checksums, range_in
 from maskloom.storage.remote.remote_folder import RemoteFolder
 from maskloom.storage.remote.retries import Garbled
 
@@ -21,6 +21,8 @@ KNOWN_ADDRESSES = np.zeros(1 << 63 - OFFSET_BITS, np.int64)
 
 _SEGMENT = 64
 """The most ranges in a request, and under one lock."""
+_DENSE = 0.85
+"""A request may bring ranges that are not wanted, if at least this share of it is."""
 
 _numbers = count(1)
 FILES: "WeakValueDictionary[int, RemoteFile]" = WeakValueDictionary()
@@ -73,9 +75,8 @@ class RemoteFile:
         about_to_wait()
         self._checksums()
         with self._cache.lock(f"{self.identity}-{numbers[0] // _SEGMENT}"):
-            groups = groupby(enumerate(self._not_cached(numbers, places)), lambda pair: pair[1] - pair[0])
-            neighbours = [[number for _, number in group] for _, group in groups]
-            call_all([partial(self._fetch_neighbours, some, places) for some in neighbours])
+            requests = _as_requests(self._not_cached(numbers, places))
+            call_all([partial(self._fetch_neighbours, some, places) for some in requests])
 
     def _fetch_neighbours(self, numbers: list[int], places: dict[int, np.ndarray]) -> None:
         first, end = numbers[0], numbers[-1] + 1
@@ -87,10 +88,17 @@ class RemoteFile:
             return data
 
         data = self.folder.checked(self.name, attempt)
-        self.known[KNOWN_HEAD:][numbers] = self._cache.put(keys_of(self.identity, numbers), data)
+        parts = {number: range_in(data, number - first) for number in numbers}
+        self.known[KNOWN_HEAD:][numbers] = self._cache.put(keys_of(self.identity, numbers), list(parts.values()))
         for number in places.keys() & numbers:
-            part = memoryview(data)[(number - first) * RANGE_BYTES :][:RANGE_BYTES]
-            places[number][: len(part)] = part
+            places[number][: len(parts[number])] = parts[number]
+
+
+def _as_requests(numbers: list[int]) -> list[list[int]]:
+    """Ascending ranges, in groups. The first rows leave holes in what a window lacks, and one request spans those."""
+    if numbers and len(numbers) >= _DENSE * (numbers[-1] + 1 - numbers[0]):
+        return [numbers]
+    return [[number for _, number in group] for _, group in groupby(enumerate(numbers), lambda pair: pair[1] - pair[0])]
 
 
 def ranges_of(start: int, end: int) -> range:
