@@ -1,6 +1,7 @@
 """One file for a run: its sections, overrides, `maskloom plan`, and the recipe that a run saves."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -152,3 +153,19 @@ def test_a_recipe_says_when_its_run_changed_on_the_way():
         train(Path("run"), steps=steps, schedule="cosine")
     with pytest.warns(UserWarning, match="will differ"):
         planned(SAVED)
+
+
+def test_a_run_on_a_folder_says_what_it_read_and_left_out(caplog):
+    Path("notes").mkdir()
+    lines = [json.dumps({"text": text}) + "\n" for text in TEXTS]
+    Path("notes/train.jsonl").write_text("".join([*lines, '{"text": ""}\n']))
+    Path("notes/test.jsonl").write_text(lines[0])
+    Path("notes/\x1b[2J.txt.bak").write_text("An old note.")
+    train(Path("base"), data=corpus(), steps=1)
+    with caplog.at_level("INFO", "maskloom"):
+        ml.train("base", "notes", "run", steps=1, workers=1)
+    assert f"{len(lines) + 1:,} documents read = {len(lines):,} kept + 1 skipped" in caplog.text
+    assert re.search(r"left out \(test split\): \S*test.jsonl", caplog.text)
+    said = "".join(caplog.messages)
+    assert "[2J.txt.bak" in said and "\x1b" not in said
+    assert files_with("run", "test.jsonl") == []

@@ -178,7 +178,8 @@ def not_text(value: Value, reading: Reading) -> BadRecord:
     hint = " For ids, use --tokens-field." if isinstance(value, list | np.ndarray) else ""
     return BadRecord(
         "null text" if value is None else "not text",
-        f"the field {reading.text_field!r} is {_describe(value)}, not text. Choose another with --text-field.{hint}",
+        f"the field {reading.text_field!r} is {_describe(value)}, not text. If the text is in another, name that with "
+        f"--text-field.{hint}",
     )
 
 

@@ -11,6 +11,7 @@ import numpy as np
 
 from maskloom import formats
 from maskloom.batch import IGNORE, Batch, Examples, RowShape
+from maskloom.building.account import BuildAccount, total_account
 from maskloom.building.build import build
 from maskloom.building.builder import OtherCorpusError
 from maskloom.corpus import Corpus
@@ -39,7 +40,9 @@ class TextBuilder:
         self._folder, self._options, self._has_begun, self._progress = folder, options, has_begun, progress
         self.built_with: Options | None = None
         """The options that the training text was built with. None if the data was tokenized."""
-        self._has_built, self._earlier = False, upgrade_run.corpus_in(folder)
+        self.accounts: dict[str, BuildAccount] = {}
+        """Of each text that was built: "text", and "eval-NAME"."""
+        self._earlier = upgrade_run.corpus_in(folder)
 
     def training_data(self, data: Any, tokenizer: Tokenizer | None) -> Data:
         views = {}
@@ -64,7 +67,7 @@ class TextBuilder:
         return opened
 
     def check_options_were_used(self) -> None:
-        for name in self._options.keys() - {"workers"} if not self._has_built else ():
+        for name in self._options.keys() - {"workers"} if not self.accounts else ():
             raise OptionError(f"{name} says how to read text, and this data is tokenized. Leave it out.")
 
     def _opened(self, data: Any, tokenizer: Tokenizer | None) -> Data | None:
@@ -81,10 +84,13 @@ class TextBuilder:
         if tokenizer is None:
             raise OptionError("this model has no tokenizer with which to read the text. Name one with --tokenizer.")
         self._refuse_reading_itself(text)
-        self._has_built = True
         corpus = None if place else built_in_cache(text, tokenizer, options, self._progress)
-        if corpus is not None:
-            return corpus
+        if corpus is None:
+            corpus = self._built_beside(text, tokenizer, options, name, place)
+        self.accounts[name] = total_account(corpus.manifest)
+        return corpus
+
+    def _built_beside(self, text: Any, tokenizer: Tokenizer, options: Options, name: str, place: Path | None) -> Corpus:
         replaces = place is None and not self._has_begun
         place = place or self._folder.with_name(f"{self._folder.name}.{name}.corpus")
         try:

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import msgspec
 
+from maskloom.building.account import BuildAccount
 from maskloom.corpus import Corpus
 from maskloom.corpus.respelling import Respeller
 from maskloom.formats.records import Records
@@ -32,6 +33,7 @@ class Materials:
     given: Data
     """All the data, in its own ids."""
     built_with: Options | None
+    accounts: dict[str, BuildAccount]
     recipe: Options
     sizes: HeldOutSizes
     training: Data
@@ -66,6 +68,7 @@ def gather(request: RunRequest, folder: Path, saved: RunState | None, has_begun:
         tokenizer=source.tokenizer,
         given=data,
         built_with=text.built_with or _build_in(request.data),
+        accounts=text.accounts,
         recipe=recipe,
         sizes=sizes,
         training=training,

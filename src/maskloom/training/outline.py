@@ -39,15 +39,17 @@ def outline(
     corpora, origin = corpora_of(found.training).values(), "scratch" if source.is_untrained else source.name or "Python"
     data = f"{sum(map(len, corpora)):,} documents, {sum(each.num_tokens for each in corpora):,} tokens"
     epochs = f", {plan.end / loader.num_rows:.3g} times through the data" if loader.num_rows and not stages else ""
-    step = f"{rows:,} rows of {first.shape.seq_len:,} tokens: batch_size {first.first_batch_size:,}"
+    step = f"{counted(rows, 'row')} of {first.shape.seq_len:,} tokens: batch_size {first.first_batch_size:,}"
     length = f"{counted(figures['steps'], 'step')}, {counted(plan.end, 'row')}"
+    held_out = sum(map(len, found.held_out.values()))
     facts = [
         ("model", f"{figures['model']} from {origin}, with {figures['weights']:,} weights besides its head"),
         ("model keys", ", ".join(f"{key}={value}" for key, value in source.changes.items())),
         ("vocabulary", f"{figures['vocab_size']:,} tokens"),
         ("added words", f"{figures['added_words']:,}" if options.add_words else ""),
+        *((name, line) for name, account in found.accounts.items() for line in account.lines()),
         ("data", data if corpora else "records"),
-        ("held out", f"{figures['held_out_tokens']:,} tokens"),
+        ("held out", f"{counted(held_out, 'document')}, {figures['held_out_tokens']:,} tokens"),
         ("also scored", ", ".join(found.named)),
         ("length", f"{length}, about {figures['tokens']:,} tokens{epochs}"),
         ("first step", f"{step} × world_size {loader.world_size} × grad_accum_steps {accumulation}"),
@@ -56,7 +58,7 @@ def outline(
     recipe = recipe_table(loader, accumulation)
     if not stages:
         facts += zip(*recipe, strict=True)
-    lines = [f"{name:15}{text}" for name, text in facts if text]
+    lines = [f"{name:14} {text}" for name, text in facts if text]
     if stages:
         lines += ["", *table_lines([row[:-2] for row in recipe]), ""]
         lines += [f"stage {row[0]}: {row[-2]}, {row[-1]}" for row in recipe[1:]]

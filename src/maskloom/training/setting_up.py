@@ -8,6 +8,7 @@ import msgspec
 import torch
 
 from maskloom.errors import OptionError, StateError, log, warn
+from maskloom.markup import printable
 from maskloom.models.bases import remember_base
 from maskloom.objectives import MLM
 from maskloom.recipe import Options
@@ -70,7 +71,7 @@ def carry_out(
                     _check_length(folder, state, saved, finished)
                     if progress:
                         for line in outline(found, loop.options, state.method, state.plan, loop.batches)[1]:
-                            log.info("%s", line)
+                            log.info("%s", printable(line))
                         if state.leaked_documents:
                             log.info("not scored: %s", leak_count(state))
                     with loop.stepper.running():

@@ -200,7 +200,8 @@ def decode_whole(data: bytes, reading: Reading) -> tuple[Value, bool]:
 
 
 def _not_json(cause: object) -> BadRecord:
-    return BadRecord("bad JSON", f"this line is not JSON ({cause}). Repair it, or name the file's real --format.")
+    remedy = "Repair it, or name the file's real --format: json reads records that span or share lines."
+    return BadRecord("bad JSON", f"this line is not JSON ({cause}). {remedy}")
 
 
 def _is_deeper(data: bytes, most: int) -> bool:
