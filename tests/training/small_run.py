@@ -6,6 +6,7 @@ import random
 import shutil
 import signal
 import sys
+import threading
 import time
 from pathlib import Path
 
@@ -14,6 +15,7 @@ import safetensors.torch
 import torch
 import transformers
 from torch.optim.optimizer import register_optimizer_step_pre_hook
+from tqdm import tqdm
 
 import maskloom as ml
 from tests import toy
@@ -87,6 +89,8 @@ def forked_run(folder, seconds):
 
 
 def kill_runs(folder, count):
+    tqdm.monitor_interval = 0
+    tqdm.set_lock(threading.RLock())  # its own is shared with the children, and one that is killed would keep it
     cache = folder / "cache"
     move_cache(pytest.MonkeyPatch(), "corpora", cache)
     unbroken = overfit_on_text(folder / "unbroken")
