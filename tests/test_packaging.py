@@ -70,7 +70,7 @@ def environment_for_torch(tmp_path_factory):
 
 
 def install(source, checkout, python, folder, extras="", *others):
-    url = f"git+{checkout.as_uri()}"
+    url = f"git+file://localhost{checkout}"  # with a name before it, pip 23 needs a host
     if source == "wheel":
         run(python, "-m", "pip", "wheel", "-q", "--no-deps", "-w", folder, checkout)
         url = next(folder.glob("maskloom-*.whl")).as_uri()

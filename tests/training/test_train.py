@@ -31,11 +31,16 @@ def command(*arguments):
 
 
 def text_as(kind, folder):
+    """Without the paragraphs that these pages repeat, since held-out text that is also trained on is not scored."""
+    seen, pages = set(), []
+    for text in PROSE:
+        pages.append("\n\n".join(each for each in text.split("\n\n") if each not in seen))
+        seen.update(text.split("\n\n"))
     if kind == "one file":
-        (folder / "all.txt").write_text("\n\n".join(PROSE))
+        (folder / "all.txt").write_text("\n\n".join(pages))
         return folder / "all.txt"
     (folder / "texts").mkdir()
-    for number, text in enumerate(PROSE):
+    for number, text in enumerate(pages):
         (folder / "texts" / f"{number}.txt").write_text(text)
     return folder / "texts"
 
