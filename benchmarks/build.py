@@ -220,12 +220,13 @@ def giants(bench):
     with gzip.open(bench.wikipedia) as file:
         text = "\n\n".join(json.loads(line)["text"] for line in file)
     documents = {
-        "one 50 MB document": text[:50_000_000],
-        "1 MB without a space": "".join(filter(str.isalpha, text[:2_000_000]))[:1_000_000],
+        "one 50 MB document": [text[:50_000_000]],
+        # WordPiece makes one unknown token of it, and a build refuses an input that is mostly unknown.
+        "1 MB without a space": [text[:3_000_000], "".join(filter(str.isalpha, text[:2_000_000]))[:1_000_000]],
     }
-    for name, document in documents.items():
+    for name, texts in documents.items():
         path = bench.scratch / "giant.jsonl"
-        path.write_text(json.dumps({"text": document}))
+        path.write_text("\n".join(json.dumps({"text": each}) for each in texts))
         _, peaks = commands(bench, {"WordPiece": (path, BERT, 1), "BPE": (path, ROBERTA, 1)}, 1)
         for kind, peak in peaks.items():
             yield Result(name=f"peak memory, {name}, {kind}", unit="MB", ours=peak, at_most=2000)
