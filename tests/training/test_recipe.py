@@ -101,10 +101,26 @@ def test_new_weights_get_muon_and_a_rate_that_suits_their_norms_and_pretrained_o
         run(tmp_path / name, model, **UNSET | {"tokens": 900})
     pre, post, old = (state(tmp_path / name)["method"] for name in models)
     assert [each["optimizer"] for each in (pre, post, old)] == ["muon", "muon", "adamw"]
-    assert max(rates(tmp_path / "pre")) > max(rates(tmp_path / "post")) > max(rates(tmp_path / "old")) == 5e-5
+    assert max(rates(tmp_path / "pre")) > max(rates(tmp_path / "post")) > max(rates(tmp_path / "old"))
     assert (pre["mask_rate"], old["mask_rate"], len(rates(tmp_path / "pre"))) == (0.3, None, 3)
     cards = [(tmp_path / name / "README.md").read_text() for name in ("pre", "old")]
     assert ["Muon" in card for card in cards] == [True, False] and "(wsd)" in cards[0]
+
+
+@pytest.mark.parametrize(
+    ("sizes", "rate"),
+    [
+        ({"tokens": 900}, 1.8e-5),
+        ({"steps": 1}, 5e-5),
+        ({"steps": 1, "step_tokens": "1K"}, 2.5e-5),
+        ({"steps": 1, "batch_size": 16, "grad_accum_steps": 2}, 2.5e-5),
+        ({"steps": 1, "batch_size": 256}, 5e-5),
+    ],
+)
+def test_pretrained_weights_get_a_lower_rate_in_small_steps(sizes, rate, tmp_path):
+    transformers.BertForMaskedLM(config()).save_pretrained(tmp_path / "old")
+    run(tmp_path / "run", tmp_path / "old", **UNSET | {"seq_len": 32} | sizes)
+    assert state(tmp_path / "run")["method"]["learning_rate"] == [rate]
 
 
 def test_the_default_masks_are_scored_at_15_percent_like_any_other_runs(tmp_path):

@@ -91,10 +91,10 @@ def test_text_becomes_a_better_model_that_a_pipeline_loads(name, kind, tmp_path)
     [(DISTILBERT, "one file"), (DISTILBERT, "a folder"), ("distilbert/distilgpt2", "a folder"), (XLMR, "one file")],
 )
 def test_a_pretrained_model_adapts_to_the_text(name, kind, tmp_path):
-    steps, rows = (24, 8) if name == XLMR else (8, 4)  # it starts with a low loss, and gains slowly
-    assert_it_learns(
-        name, text_as(kind, tmp_path), tmp_path / "run", "--steps", steps, "--seq-len", 128, "--batch-size", rows
-    )
+    text = text_as(kind, tmp_path)
+    if name == XLMR:  # it knows these pages too well to gain from a few steps, so give it a spelling to learn
+        text.write_text(text.read_text().replace(" the ", " ye "))
+    assert_it_learns(name, text, tmp_path / "run", "--steps", 8, "--seq-len", 128, "--batch-size", 4)
 
 
 @pytest.fixture(scope="module")

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from typing import Any
 
 import torch
 from transformers import PretrainedConfig
@@ -23,6 +24,7 @@ from maskloom.training.run_state import Method
 
 MASK_RATE, DECAY_SHARE, BETAS = 0.3, 0.3, (0.9, 0.98)
 LEAST_STEP_TOKENS, ENOUGH_STEPS = 512, 2000
+PRETRAINED_RATE, FULL_RATE_TOKENS = 5e-5, 4096
 _PRE_NORM = {"modernbert", "modernbert-decoder", "megatron-bert", "roberta-prelayernorm", "xlm-roberta-xl", "esm"}
 _PRE_NORM |= {"gpt2", "gpt_neo", "gpt_neox", "gptj", "gpt_bigcode", "bloom", "falcon", "mpt", "olmo", "phi"}
 """Besides those with RMSNorm. Any other model gets the lower rate that a post-norm one needs."""
@@ -49,12 +51,18 @@ def _usual_method(options: TrainOptions, source: ModelSource, data: Data, recipe
     config, is_new = source.config.get_text_config(), source.is_untrained
     width = getattr(config, "hidden_size", None) or 768
     optimizer = options.optimizer or ("muon" if is_new and hidden_matrices(source.module) else "adamw")
-    rate = min(1e-3, 0.2 / width) if is_new else 5e-5
-    if is_new and (config.model_type in _PRE_NORM or hasattr(config, "rms_norm_eps")):
-        rate = min(3e-3, (0.8 if optimizer == "muon" else 0.4) / width)
     masks_itself = is_new and source.kind == "masked" and bool(corpora_of(data))
     # Muon's own work in a step is that of a batch of about four times the width.
     least = max(LEAST_STEP_TOKENS, 4 * width) if optimizer == "muon" else LEAST_STEP_TOKENS
+    step_tokens = _step_tokens(_run_tokens(options, data, recipe), least, ranks * _device_tokens())
+    if not is_new:
+        # At the full rate, the noise of a small step can undo more than the step teaches.
+        given = options.step_tokens or min(_batches(_shapes(source, data, recipe), ranks)) * options.grad_accum_steps
+        rate = round(PRETRAINED_RATE * math.sqrt(min(1, int(given or step_tokens) / FULL_RATE_TOKENS)), 6)
+    elif config.model_type in _PRE_NORM or hasattr(config, "rms_norm_eps"):
+        rate = min(3e-3, (0.8 if optimizer == "muon" else 0.4) / width)
+    else:
+        rate = min(1e-3, 0.2 / width)
     return Method(
         optimizer=optimizer,
         weight_decay=0.1 if optimizer == "muon" else 0.01,
@@ -62,7 +70,7 @@ def _usual_method(options: TrainOptions, source: ModelSource, data: Data, recipe
         learning_rate=(rate,),
         schedule="wsd",
         decay_share=DECAY_SHARE,
-        step_tokens=_step_tokens(_run_tokens(options, data, recipe), least, ranks * _device_tokens()),
+        step_tokens=step_tokens,
         dropout=0.0 if is_new and not _sets_dropout(config, source.changes) else None,
         mask_rate=MASK_RATE if masks_itself else None,
     )
@@ -104,26 +112,41 @@ def apply_method(
     """The options and the loader's recipe, with the masks, the batch sizes and the accumulation that follow."""
     if method.mask_rate and recipe.get("objective") is None:
         recipe = {**recipe, "objective": MLM(rate=method.mask_rate)}
-    first, given = first_part(data), Recipe(seq_len=recipe.get("seq_len"), stages=recipe.get("stages"))
-    usual = min(USUAL_LENGTH, max_tokens(source.module) or USUAL_LENGTH)
-    length = given.seq_len or (first.shape.seq_len if isinstance(first, Records) else usual)
-    size = recipe.get("batch_size")
-    shapes = [(stage.batch_size or size, stage.seq_len or length) for stage in given.stages or ()] or [(size, length)]
+    shapes = _shapes(source, data, recipe)
     if all(rows is not None for rows, _ in shapes):
         return _with_accumulation(options, shapes, ranks), recipe
     tokens = method.step_tokens // (ranks * options.grad_accum_steps) if method.step_tokens else _device_tokens()
     stages = [
         replace(stage, batch_size=rows or max(1, tokens // seq_len))
-        for stage, (rows, seq_len) in zip(given.stages or (), shapes, strict=False)
+        for stage, (rows, seq_len) in zip(Recipe(stages=recipe.get("stages")).stages or (), shapes, strict=False)
     ]
-    return options, {**recipe, "batch_size": max(1, tokens // length), "stages": stages or None}
+    batch_size = max(1, tokens // _row_length(source, data, recipe))
+    return options, {**recipe, "batch_size": batch_size, "stages": stages or None}
 
 
-def _with_accumulation(options: TrainOptions, shapes: list[tuple[object, int]], ranks: int) -> TrainOptions:
+def _row_length(source: ModelSource, data: Data, recipe: Options) -> int:
+    first, usual = first_part(data), min(USUAL_LENGTH, max_tokens(source.module) or USUAL_LENGTH)
+    given = Recipe(seq_len=recipe.get("seq_len")).seq_len
+    return given or (first.shape.seq_len if isinstance(first, Records) else usual)
+
+
+def _shapes(source: ModelSource, data: Data, recipe: Options) -> list[tuple[Any, int]]:
+    """Each stage's batch size, which is None unless it is given, and its length of rows."""
+    size, length = recipe.get("batch_size"), _row_length(source, data, recipe)
+    stages = Recipe(stages=recipe.get("stages")).stages or ()
+    return [(stage.batch_size or size, stage.seq_len or length) for stage in stages] or [(size, length)]
+
+
+def _batches(shapes: list[tuple[Any, int]], ranks: int) -> set[int]:
+    """The tokens in a batch of each shape, over all ranks. 0 where its size is not a given number."""
+    return {rows * seq_len * ranks if isinstance(rows, int) and rows > 0 else 0 for rows, seq_len in shapes}
+
+
+def _with_accumulation(options: TrainOptions, shapes: list[tuple[Any, int]], ranks: int) -> TrainOptions:
     """Where every batch size is given, `step_tokens` decides how many batches make a step."""
     if options.step_tokens is None:
         return options
-    batches = {rows * seq_len * ranks if isinstance(rows, int) and rows > 0 else 0 for rows, seq_len in shapes}
+    batches = _batches(shapes, ranks)
     count = round(int(options.step_tokens) / max(1, *batches))
     if len(batches) > 1 or 0 in batches or count < 1 or options.grad_accum_steps not in (1, count):
         raise OptionError(

@@ -19,7 +19,7 @@ class TrainOptions:
     step_tokens: int | str | None = option(None, "N", "Tokens in an optimizer step.  [default: by the length]", str)
     optimizer: str | None = option(None, "adamw|muon", "[default: muon for new weights, else adamw]")
     learning_rate: float | Sequence[float] | str | None = option(
-        None, "RATE", "The peak, or one for each stage, as in 8e-4,3e-4.  [default: 5e-5; more from scratch]", str
+        None, "RATE", "The peak, or one for each stage, as in 8e-4,3e-4.  [default: by the model and the step]", str
     )
     schedule: str | None = option(None, "wsd|linear|cosine", "wsd warms up, holds and decays.  [default: wsd]")
     decay_share: float | None = option(None, "SHARE", "The share of the run over which wsd decays.  [default: 0.3]")
