@@ -249,7 +249,9 @@ class Tokenizer:
 
     def pieces(self, ids: Ids) -> list[str]:
         """Each token as the vocabulary spells it."""
-        return [self._vocabulary.pieces[id] for id in self._checked(ids)]
+        # A build asks only for special tokens, and reading a large vocabulary would take half a second.
+        added = self._added_pieces
+        return [added.get(id) or self._vocabulary.pieces[id] for id in self._checked(ids)]
 
     def piece_ids(self, pieces: Iterable[str]) -> list[int]:
         ids = self._vocabulary.ids
@@ -307,6 +309,10 @@ class Tokenizer:
     @cached_property
     def _added_tokens(self) -> list[AddedToken]:
         return msgspec.json.decode(self.json, type=_AddedTokens).added_tokens
+
+    @cached_property
+    def _added_pieces(self) -> dict[int, str]:
+        return {token["id"]: token["content"] for token in self._added_tokens}
 
     @cached_property
     def _special_patterns(self) -> list[tuple[str, int, re.Pattern[str]]]:
