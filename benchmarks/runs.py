@@ -10,13 +10,13 @@ from itertools import islice
 import numpy as np
 
 import maskloom as ml
+from benchmarks.build import ROBERTA
 from benchmarks.harness import BERT, Figure, Result, race
 from benchmarks.loader import FULL, UNIT, consume, resharded
 from benchmarks.startup import seconds_to_first_line
 from tests.array_corpora import write_corpus
 
 PARTS, COPIES, DOCUMENTS = 2000, 20, 10**7
-MBERT = "google-bert/bert-base-multilingual-cased"
 
 BY_LANGUAGE = """
 import sys, maskloom as ml
@@ -129,7 +129,8 @@ def stages(bench, large):
 
 
 def run(bench):
-    udhr = ml.build(bench.data / "text" / "udhr.jsonl.gz", bench.scratch / "udhr", tokenizer=MBERT, keep=["lang"])
+    # Byte-level, since a loader refuses a language that is mostly unknown tokens, as some are to mBERT.
+    udhr = ml.build(bench.data / "text" / "udhr.jsonl.gz", bench.scratch / "udhr", tokenizer=ROBERTA, keep=["lang"])
     starts = [seconds_to_first_line([sys.executable, "-c", BY_LANGUAGE, udhr.path]) for _ in range(1 + bench.rounds)]
     languages = len(set(udhr.column("lang")))
     yield Result(name=f"the UDHR's {languages} languages: first batch", unit="s", ours=Figure(starts[1:]), at_most=3)
