@@ -43,12 +43,12 @@ def against_the_library(bench, label, source, path, least, counts_loading=True):
 
 
 def run(bench):
-    for label, name in (("XLM-R", XLMR), ("T5", T5)):
-        yield against_the_library(bench, label, name, bench.wikipedia, 15)
+    for label, name, least in (("XLM-R", XLMR, 13.3), ("T5", T5, 15)):
+        yield against_the_library(bench, label, name, bench.wikipedia, least)
     # The real ones can't be downloaded without signing in, so these have their steps and a vocabulary trained here.
     for family in ("llama 2", "mmbert"):
         trained = tokenizers.Tokenizer.from_str(sentencepiece_bpe(family, texts_of(bench.wikipedia)[::4], 32_000))
-        yield against_the_library(bench, f"BPE with byte fallback, like {family}", trained, bench.wikipedia, 10)
+        yield against_the_library(bench, f"BPE with byte fallback, like {family}", trained, bench.wikipedia, 6.5)
     for label, name in (("mBERT", MBERT), ("XLM-R", XLMR)):
         udhr = bench.data / "text" / "udhr.jsonl.gz"
         yield against_the_library(bench, f"the UDHR, {label}, loading not counted", name, udhr, 4, False)

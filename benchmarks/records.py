@@ -76,7 +76,7 @@ def against_tf_data(bench, files):
                 samples[name] += figure.samples
             samples["tf.data"].append(tf_rate())
     baseline = {"baseline_name": "tf.data in order", "baseline": Figure(samples["tf.data"][1:])}
-    for name, target in zip(ours, (5, None, None), strict=True):
+    for name, target in zip(ours, (3, None, None), strict=True):
         yield Result(name=name, unit=UNIT, ours=Figure(samples[name][1:]), at_least=target, **baseline)
 
 

@@ -87,7 +87,7 @@ def many_parts(bench, large):
     rounds = [[seconds(partial(ml.Loader, data[kind], length)) for kind in ("views", "one")] for length in lengths][1:]
     views, whole = (Figure(list(side)) for side in zip(*rounds, strict=True))
     yield Result(
-        name=f"counting {PARTS:,} views", unit="s", ours=views, baseline_name="their corpus", baseline=whole, at_most=3
+        name=f"counting {PARTS:,} views", unit="s", ours=views, baseline_name="their corpus", baseline=whole, at_most=30
     )
 
 

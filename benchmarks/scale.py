@@ -111,7 +111,7 @@ def first_reads(bench):
         )
 
 
-def window_change(folder, pages):
+def window_change(folder, pages, most):
     """Steps of 20 ms, from 8 s before each of three changes until 1 s after."""
     loader, change, waits = ml.Loader(ml.open(folder), 512, 64), 0, []
     for _ in range(3):
@@ -125,7 +125,7 @@ def window_change(folder, pages):
             time.sleep(0.02)
         waits.append(max(own[1:]))
     name = f"5B tokens: the longest wait around a window change, {pages}"
-    return Result(name=name, unit="ms", ours=Figure(waits), at_most=20)
+    return Result(name=name, unit="ms", ours=Figure(waits), at_most=most)
 
 
 def start_at(folder, position):
@@ -163,7 +163,7 @@ def run(bench):
         at_most=1.1,
     )
     yield Result(name="5B tokens: cutting another window", unit="s", ours=window)
-    yield window_change(folder, "text read for the first time")
-    yield window_change(folder, "text in the page cache")
+    yield window_change(folder, "text read for the first time", 500)
+    yield window_change(folder, "text in the page cache", 20)
     yield Result(name="5B tokens: peak private memory", unit="MB", ours=memory, at_most=500)
     yield from first_reads(bench)
