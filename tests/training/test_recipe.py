@@ -101,7 +101,7 @@ def test_new_weights_get_muon_and_a_rate_that_suits_their_norms_and_pretrained_o
         run(tmp_path / name, model, **UNSET | {"tokens": 900})
     pre, post, old = (state(tmp_path / name)["method"] for name in models)
     assert [each["optimizer"] for each in (pre, post, old)] == ["muon", "muon", "adamw"]
-    assert max(rates(tmp_path / "pre")) > max(rates(tmp_path / "post")) > max(rates(tmp_path / "old"))
+    assert max(rates(tmp_path / "pre")) > max(rates(tmp_path / "post")) > max(rates(tmp_path / "old")) == 1.8e-5
     assert (pre["mask_rate"], old["mask_rate"], len(rates(tmp_path / "pre"))) == (0.3, None, 3)
     cards = [(tmp_path / name / "README.md").read_text() for name in ("pre", "old")]
     assert ["Muon" in card for card in cards] == [True, False] and "(wsd)" in cards[0]
