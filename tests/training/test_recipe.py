@@ -115,6 +115,7 @@ def test_new_weights_get_muon_and_a_rate_that_suits_their_norms_and_pretrained_o
         ({"steps": 1, "step_tokens": "1K"}, 2.5e-5),
         ({"steps": 1, "batch_size": 16, "grad_accum_steps": 2}, 2.5e-5),
         ({"steps": 1, "batch_size": 256}, 5e-5),
+        ({"tokens": 9000, "grad_accum_steps": 2}, 5e-5),
     ],
 )
 def test_pretrained_weights_get_a_lower_rate_in_small_steps(sizes, rate, tmp_path):

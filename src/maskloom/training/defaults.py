@@ -57,7 +57,10 @@ def _usual_method(options: TrainOptions, source: ModelSource, data: Data, recipe
     step_tokens = _step_tokens(_run_tokens(options, data, recipe), least, ranks * _device_tokens())
     if not is_new:
         # At the full rate, the noise of a small step can undo more than the step teaches.
-        given = options.step_tokens or min(_batches(_shapes(source, data, recipe), ranks)) * options.grad_accum_steps
+        batch = min(_batches(_shapes(source, data, recipe), ranks))
+        if not batch and options.grad_accum_steps > 1:  # each batch then fills its device
+            batch = ranks * _device_tokens()
+        given = options.step_tokens or batch * options.grad_accum_steps
         rate = round(PRETRAINED_RATE * math.sqrt(min(1, int(given or step_tokens) / FULL_RATE_TOKENS)), 6)
     elif config.model_type in _PRE_NORM or hasattr(config, "rms_norm_eps"):
         rate = min(3e-3, (0.8 if optimizer == "muon" else 0.4) / width)
